@@ -1,0 +1,67 @@
+"""One convolution, described in the single layout that everything below the API speaks."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """A spatial axis. Output `o` reads input `o * stride + tap * dilation - low` for each tap."""
+
+    size: int = 1
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    low: int = 0
+    high: int = 0
+    lhs_dilation: int = 1
+
+    @property
+    def outputs(self) -> int:
+        padded = span(self.size, self.lhs_dilation) + self.low + self.high
+        return max(0, (padded - span(self.taps, self.dilation)) // self.stride + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """`x` of `(batch, *sizes, channels)` with `w` of `(*taps, channels // groups, features)`."""
+
+    batch: int
+    axes: tuple[Axis, ...]
+    channels: int
+    features: int
+    groups: int
+    dtype: np.dtype
+    out_dtype: np.dtype
+    exact_float32: bool = False  # float32 products must keep every bit, so TF32 will not do
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def group_features(self) -> int:
+        return self.features // self.groups
+
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        return (self.batch, *(axis.size for axis in self.axes), self.channels)
+
+    @property
+    def w_shape(self) -> tuple[int, ...]:
+        return (*(axis.taps for axis in self.axes), self.group_channels, self.features)
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return (self.batch, *(axis.outputs for axis in self.axes), self.features)
+
+    @property
+    def multiply_adds(self) -> int:
+        return math.prod(self.y_shape) * math.prod(self.w_shape[:-1])
+
+
+def span(count: int, spacing: int) -> int:
+    """The extent that `count` points cover when they lie `spacing` apart."""
+    return (count - 1) * spacing + 1 if count else 0
