@@ -1,0 +1,88 @@
+"""Launches a kernel, on the GPU or in the interpreter, with the resources that it names."""
+
+import contextvars
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+BLOCK_AXIS = "block"
+WARPGROUP_AXIS = "warpgroup"
+SHARED_BYTES = 227 * 1024  # the most that one block can have on Hopper
+_INTERPRETED_BLOCKS = 2  # blocks run one after another there, so more would only cost time
+
+_interpreting = contextvars.ContextVar("interpreting", default=False)
+
+
+def interpreting() -> bool:
+    """Whether the kernel being traced is for the interpreter. Only blocks may ask."""
+    return _interpreting.get()
+
+
+class Resource:
+    """Something made before the launch that holds memory inside the kernel.
+
+    The attributes named in `parts` hold input arrays, output types and scratch types, or
+    functions that `launch` calls to get them. The kernel receives a copy with refs in their place.
+    """
+
+    parts: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, cls._split, cls._join)
+
+    def _split(self) -> tuple[list[Any], Self]:
+        return [getattr(self, name) for name in self.parts], self
+
+    def _join(self, parts: Iterable[Any]) -> Self:
+        joined = copy.copy(self)
+        vars(joined).update(zip(self.parts, parts, strict=True))
+        return joined
+
+
+def launch(
+    body: Callable[..., None],
+    *resources: Any,
+    blocks: int,
+    warpgroups: int,
+    name: str = "kernel",
+    interpret: bool = False,
+) -> tuple[jax.Array, ...]:
+    """Runs `body(*resources)` in `blocks` blocks of `warpgroups`, and returns its outputs.
+
+    `resources` are `Window`s, `Buffer`s and `Ring`s, or pytrees of them. Among them an array is an
+    input, a `jax.ShapeDtypeStruct` an output, and `plgpu.SMEM` or `plgpu.Barrier` scratch.
+    The grid is persistent: `body` must be right for any number of blocks.
+    """
+    token = _interpreting.set(interpret)
+    try:
+        leaves, tree = jax.tree.flatten(resources)
+        leaves = [leaf() if callable(leaf) else leaf for leaf in leaves]
+        inputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+        outputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
+        scratch = [i for i in range(len(leaves)) if i not in inputs + outputs]
+
+        def kernel(*refs: Any) -> None:
+            by_leaf = dict(zip(inputs + outputs + scratch, refs, strict=True))
+            body(*tree.unflatten(by_leaf[i] for i in range(len(leaves))))
+
+        return tuple(
+            plgpu.kernel(
+                kernel,
+                out_type=[leaves[i] for i in outputs],
+                scratch_types=[leaves[i] for i in scratch],
+                grid=(min(blocks, _INTERPRETED_BLOCKS) if interpret else blocks,),
+                grid_names=(BLOCK_AXIS,),
+                num_threads=warpgroups,
+                thread_name=WARPGROUP_AXIS,
+                kernel_name=name,
+                compiler_params=plgpu.CompilerParams(
+                    lowering_semantics=plgpu.LoweringSemantics.Lane
+                ),
+                interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+            )(*(leaves[i] for i in inputs))
+        )
+    finally:
+        _interpreting.reset(token)

@@ -1,0 +1,47 @@
+"""What the planner needs to know about the device that a program is lowered for."""
+
+import dataclasses
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    name: str
+    hopper: bool = False
+    cores: int = 0  # streaming multiprocessors
+
+
+H100 = Device("NVIDIA H100", hopper=True, cores=132)
+UNKNOWN_GPU = Device("an unknown GPU")  # lowering for CUDA on a machine that has none
+_HOPPERS = {"H100": H100, "H200": Device("NVIDIA H200", hopper=True, cores=132)}
+_HOPPER_MODELS = ("H100", "H200", "H800", "H20")
+_OTHERS = ("CPU", "TPU", "T4", "L4", "V100", "A100", "B200")
+
+
+def named(name: str) -> Device:
+    """The device that a user asks about without having it."""
+    model = name.upper().removeprefix("NVIDIA ") if isinstance(name, str) else None
+    if model in _HOPPERS:
+        return _HOPPERS[model]
+    if model in _OTHERS:
+        return Device(model)
+    known = ", ".join(map(repr, (*_HOPPERS, *_OTHERS)))
+    raise ValueError(f"device must be None or one of {known}; got {name!r}")
+
+
+def current(platform: str | None = None) -> Device:
+    """The target on `platform`: JAX's abstract device if it names one, else the attached one."""
+    if platform not in (None, "cuda", "gpu"):
+        return Device(platform.upper())
+    attached = jax.config.jax_default_device or jax.default_backend()
+    if isinstance(attached, str):
+        attached = jax.local_devices(backend=attached)[0]
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    if abstract is not None and abstract.device_kind not in (attached.device_kind, "cpu"):
+        hopper = any(model in abstract.device_kind for model in _HOPPER_MODELS)
+        return Device(abstract.device_kind, hopper, abstract.num_cores or H100.cores)
+    if attached.platform != "gpu":
+        return Device(attached.platform.upper()) if platform is None else UNKNOWN_GPU
+    hopper = getattr(attached, "compute_capability", None) == "9.0"
+    return Device(attached.device_kind, hopper, attached.core_count)
