@@ -1,0 +1,98 @@
+"""An elementwise program as plain data, so that equal programs share one compiled kernel."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+NUMBERS = FLOATS | {np.dtype(np.int32)}
+BITS = frozenset(map(np.dtype, (np.bool_, np.int32)))
+DTYPES = NUMBERS | BITS
+
+# Every operation that a program may hold, by the name of its lax primitive, with the dtypes that
+# it may read. `blocks.pointwise` can run each of them.
+OPERATIONS: dict[str, frozenset[np.dtype]] = {
+    **dict.fromkeys(("convert_element_type", "select_n"), DTYPES),
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), DTYPES),
+    **dict.fromkeys(("and", "or", "xor", "not"), BITS),
+    **dict.fromkeys(("add", "sub", "mul", "neg", "square", "integer_pow", "pow"), NUMBERS),
+    **dict.fromkeys(("abs", "sign", "max", "min", "clamp"), NUMBERS),
+    **dict.fromkeys(("div", "sqrt", "rsqrt", "round", "floor", "ceil", "is_finite"), FLOATS),
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "tanh"), FLOATS),
+    **dict.fromkeys(("erf", "erfc", "sin", "cos", "tan", "atan", "atan2"), FLOATS),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """An array that a program reads. It has the output's rank, and each axis is 1 or whole."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """Defines one value from earlier ones. Value 0 is the accumulator; step `i` makes `i + 1`."""
+
+    operation: str  # "operand", "constant", or a key of OPERATIONS
+    inputs: tuple[int, ...]
+    dtype: np.dtype
+    # An operand's index, a power's exponent, a rounding method, or a constant. That last is text
+    # because floats compare badly: NaN differs from itself, and -0.0 equals 0.0.
+    detail: int | str = 0
+
+    def __call__(self, *inputs: jax.Array) -> jax.Array:
+        """Computes this step in plain JAX."""
+        match self.operation:
+            case "constant":
+                return jnp.asarray(np.array(float(self.detail)).astype(self.dtype))
+            case "convert_element_type":
+                return lax.convert_element_type(inputs[0], self.dtype)
+            case "select_n":  # lax's select and clamp do not broadcast
+                return jnp.where(inputs[0], inputs[2], inputs[1])
+            case "clamp":
+                return lax.min(lax.max(inputs[1], inputs[0]), inputs[2])
+            case "integer_pow":
+                return lax.integer_pow(inputs[0], int(self.detail))
+            case "round":
+                return lax.round(inputs[0], lax.RoundingMethod(int(self.detail)))
+            case "and" | "or" | "xor" | "not":
+                return getattr(lax, f"bitwise_{self.operation}")(*inputs)
+            case name:
+                return getattr(lax, name)(*inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """A function of the accumulator and some operands, whose result is its last value.
+
+    It says what to compute, not how to differentiate: `jax.nn.relu` and `jnp.maximum(y, 0)` are
+    the same program. A derivative is another program, traced from the caller's function.
+    """
+
+    operands: tuple[Operand, ...] = ()
+    steps: tuple[Step, ...] = ()
+
+    def __call__(self, accumulator: jax.Array, *operands: jax.Array) -> jax.Array:
+        result = self.evaluate(Step.__call__, accumulator, operands)
+        return jnp.broadcast_to(result, accumulator.shape)
+
+    def evaluate(
+        self,
+        compute: Callable[..., jax.Array],
+        accumulator: jax.Array,
+        operands: Sequence[jax.Array],
+    ) -> jax.Array:
+        """Runs the program, with `compute(step, *inputs)` for each constant and operation."""
+        values = [accumulator]
+        for step in self.steps:
+            if step.operation == "operand":
+                values.append(operands[int(step.detail)])
+            else:
+                values.append(compute(step, *(values[i] for i in step.inputs)))
+        return values[-1]
