@@ -1,0 +1,22 @@
+"""How far a result is from its reference, and how far it may be."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+
+def worst_error(result: ArrayLike, expected: ArrayLike) -> jax.Array:
+    """The largest error of any element, relative to its own size plus the typical size.
+
+    A norm would hide one wrong border pixel among millions. A NaN anywhere gives NaN.
+    """
+    result, expected = jnp.asarray(result, jnp.float32), jnp.asarray(expected, jnp.float32)
+    typical = jnp.sqrt(jnp.mean(jnp.square(expected)))
+    return jnp.max(jnp.abs(result - expected) / (jnp.abs(expected) + typical))
+
+
+def tolerance(dtype: DTypeLike, precision: str = "default") -> float:
+    """The `worst_error` that rounding explains, even among a hundred million outputs."""
+    if jnp.dtype(dtype) == jnp.float32:
+        return 1e-4 if precision == "highest" else 1e-2  # TF32 truncates every operand
+    return 5 * float(jnp.finfo(dtype).eps)

@@ -1,0 +1,45 @@
+"""GPU kernel time from CUPTI, for comparing functions with one another."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.mosaic.gpu import profiler
+
+# A slow function gets fewer calls in each round, so that it does not hold up the whole run.
+_ROUND_MICROSECONDS = 10_000
+
+
+def kernel_microseconds(
+    functions: Sequence[Callable[..., Any]], *args: Any, rounds: int = 5, max_calls: int = 10
+) -> list[float]:
+    """The median time of each `function(*args)`, summed over every kernel that it launches.
+
+    The functions take turns, a burst of up to `max_calls` calls each, so that drift in the GPU's
+    clock and power reaches all of them alike. Pass random data: zeros draw less power.
+    """
+    staged = (jax.stages.Wrapped, jax.stages.Compiled)  # another `jit` would compile these again
+    functions = [f if isinstance(f, staged) else jax.jit(f) for f in functions]
+    estimates = [_burst(function, args, calls=1)[0] for function in functions]
+    calls = [max(1, min(max_calls, int(_ROUND_MICROSECONDS / time))) for time in estimates]
+
+    samples: list[list[float]] = [[] for _ in functions]
+    turns = list(zip(functions, calls, samples, strict=True))
+    for _ in range(rounds):
+        for function, count, times in turns:
+            times += _burst(function, args, calls=count)
+        turns.reverse()  # whoever goes second finds a warmer chip
+    return [statistics.median(times) for times in samples]
+
+
+def _burst(function: Callable[..., Any], args: Sequence[Any], calls: int) -> list[float]:
+    """The microseconds of each of `calls` calls in a row, after one to warm up."""
+    # Finalizing would detach CUPTI from the process, only for the next burst to attach it again.
+    measure = profiler.Cupti(finalize=False).measure(function, aggregate=True, iterations=calls)
+    _, milliseconds = measure(*args)
+    if milliseconds is None:
+        raise RuntimeError(
+            "CUPTI saw no kernel: the function launches none, or another profiler is attached"
+        )
+    return [1e3 * time for time in ([milliseconds] if calls == 1 else milliseconds)]
