@@ -1,0 +1,122 @@
+"""The command line of `python -m benchmarks`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import layers
+from benchmarks.layers import Layer
+from benchmarks.passes import PASSES
+from pallas_conv._src.problem import span
+
+
+def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Layer]]:
+    """The options, and the layers that they choose."""
+    parser = _parser()
+    args = parser.parse_args(argv)
+    try:
+        if args.input:
+            return args, [*layers.select(args.layers), _custom_layer(args)]
+        for flag in _LAYER_FLAGS:
+            if getattr(args, flag) != parser.get_default(flag):
+                raise ValueError(f"--{flag.replace('_', '-')} describes a layer given by --input")
+        return args, layers.select(args.layers or ["*"])
+    except ValueError as error:
+        parser.error(str(error))
+
+
+_AXIS_FLAGS = ("kernel", "stride", "dilation", "lhs_dilation")
+_LAYER_FLAGS = (*_AXIS_FLAGS, "padding", "features", "groups", "dtype", "precision")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description="Checks and times convolution layers beside XLA."
+    )
+    add = parser.add_argument
+    add("layers", nargs="*", help="names, globs or families (default: every layer)")
+    add("--list", action="store_true", help="show the layers and stop")
+    add("--passes", type=_passes, default=list(PASSES), help=f"default: {','.join(PASSES)}")
+    add(
+        "--algorithm",
+        choices=["auto", "pallas", "implicit_gemm", "direct", "xla"],
+        default="auto",
+        help="pallas forces the kernel that suits each layer (default: auto)",
+    )
+    add("--interpret", action="store_true", help="only check values, in Pallas's interpreter")
+    add("--out", type=Path, default=Path("results"), help="where the files go (default: results)")
+    add("--redraw", type=Path, metavar="JSON", help="make the table and chart of an earlier run")
+
+    add = parser.add_argument_group(
+        "a layer of your own", "Lists take one value, or one for each axis with commas between."
+    ).add_argument
+    add("--input", type=_counts, metavar="N,...,C", help="the input's shape, channels last")
+    add("--features", type=_count, help="output channels (default: as many as the input has)")
+    add("--groups", type=_count, default=1)
+    add("--kernel", type=_counts, default=[3], help="taps (default: 3)")
+    add("--stride", type=_counts, default=[1])
+    add("--dilation", type=_counts, default=[1])
+    add("--lhs-dilation", type=_counts, default=[1])
+    add("--padding", type=_pairs, help="P or LOW:HIGH (default: keeps the size at stride 1)")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add("--precision", choices=["default", "highest"], default="default")
+    return parser
+
+
+def _custom_layer(args: argparse.Namespace) -> Layer:
+    if not 3 <= len(args.input) <= 5:
+        raise ValueError(f"--input needs a batch, 1 to 3 sizes and channels, got {args.input}")
+    batch, *spatial, channels = args.input
+    features = args.features or channels
+    if channels % args.groups or features % args.groups:
+        raise ValueError(f"--groups must divide the {channels} channels and {features} features")
+
+    def each_axis[T](flag: str, values: list[T]) -> list[T]:
+        if len(values) not in (1, len(spatial)):
+            raise ValueError(f"--{flag.replace('_', '-')} needs one value, or one for each axis")
+        return values * (len(spatial) // len(values))
+
+    options = {flag: each_axis(flag, getattr(args, flag)) for flag in _AXIS_FLAGS}
+    windows = map(span, options["kernel"], options["dilation"])
+    padding = args.padding or [((window - 1) // 2, window // 2) for window in windows]
+    layer = Layer(
+        name="custom",
+        family="custom",
+        n=batch,
+        spatial=spatial,
+        cin=channels,
+        cout=features,
+        groups=args.groups,
+        padding=each_axis("padding", padding),
+        dtype=args.dtype,
+        precision=args.precision,
+        **options,
+    )
+    if 0 in layer.problem.y_shape:
+        raise ValueError("the window is larger than the padded input, so there is nothing to time")
+    return layer
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return [_count(entry) for entry in text.split(",")]
+
+
+def _pairs(text: str) -> list[tuple[int, int]]:
+    entries = [entry.partition(":") for entry in text.split(",")]
+    try:
+        return [(int(low), int(high or low)) for low, _, high in entries]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected P or LOW:HIGH, got {text!r}") from None
+
+
+def _passes(text: str) -> list[str]:
+    names = list(dict.fromkeys(text.split(",")))
+    if not set(names) <= set(PASSES):
+        raise argparse.ArgumentTypeError(f"expected some of {','.join(PASSES)}, got {text!r}")
+    return names

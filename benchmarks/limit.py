@@ -1,0 +1,24 @@
+"""The least time that an H100 could take for a pass."""
+
+import math
+
+from benchmarks import passes
+from benchmarks.layers import Layer
+
+# The best rates measured on an H100 80GB: a large bfloat16 matrix product, and a large copy.
+FLOPS = 816e12
+BYTES_PER_SECOND = 3.05e12
+
+
+def microseconds(layer: Layer, name: str) -> float:
+    """The longer of the arithmetic on tensor cores and one trip of each array through memory."""
+    problem = layer.problem
+    # Taps in the padding count; the zeros that a transposed convolution inserts do not.
+    flops = 2 * problem.multiply_adds / math.prod(layer.lhs_dilation)
+    if layer.dtype == "float32":  # TF32 runs at half the rate, and full accuracy takes three passes
+        flops *= 6 if problem.exact_float32 else 2
+
+    operands = passes.operand_shapes(layer)
+    elements = sum(getattr(operands, operand).size for operand in passes.PASSES[name].reads)
+    traffic = (elements + math.prod(problem.y_shape)) * problem.dtype.itemsize
+    return 1e6 * max(flops / FLOPS, traffic / BYTES_PER_SECOND)

@@ -1,0 +1,142 @@
+"""The layer benchmark: what it selects, checks and reports. Nothing here is really timed."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+import pallas_conv
+from benchmarks import __main__ as command
+from benchmarks import check, flags, layers, limit, passes
+from benchmarks.results import Results, Row
+from pallas_conv._src import reference, timing
+
+TINY = ["--input", "1,6,6,8"]
+
+
+def custom_layer(text):
+    _, (layer,) = flags.parse(text.split())
+    return layer
+
+
+class LayersTest(parameterized.TestCase):
+    @parameterized.parameters(
+        (["*"], 39),
+        (["depthwise"], 9),
+        (["vae_*"], 4),
+        (["grouped", "resnext_*", "vit_patch16"], 4),
+    )
+    def test_selection(self, patterns, count):
+        self.assertLen(layers.select(patterns), count)
+
+    @parameterized.parameters(
+        ("resnet50_56x64", "forward", 36.3),  # bound by arithmetic
+        ("resnet50_56x64", "fused", 50.6),  # with the residual, by memory
+        ("dcgan_up_16x256", "forward", 42.1),
+        ("mamba_causal_k4", "forward", 176.0),
+        ("f32_resnet50_28x128", "forward", 72.5),
+        ("f32_highest_28x128", "forward", 217.6),
+    )
+    def test_limit(self, name, pass_name, microseconds):
+        (layer,) = layers.select([name])
+        self.assertAlmostEqual(limit.microseconds(layer, pass_name), microseconds, places=1)
+
+    @parameterized.parameters(
+        ("--input 2,9,6 --features 9 --groups 3 --stride 2 --padding 3:0", (2, 5, 9)),
+        ("--input 2,7,6,4 --kernel 3,2 --dilation 1,2 --padding=-1:2,0", (2, 6, 4, 4)),
+        ("--input 1,4,5,3 --kernel 4 --lhs-dilation 2 --features 6 --groups 3", (1, 7, 9, 6)),
+        ("--input 1,3,4,5,2 --groups 2", (1, 3, 4, 5, 2)),
+    )
+    def test_the_check_agrees_with_numpy(self, text, y_shape):
+        layer = custom_layer(f"{text} --dtype float32")
+        rng = np.random.default_rng(0)
+        x, w = rng.normal(size=layer.problem.x_shape), rng.normal(size=layer.problem.w_shape)
+        options = ("stride", "padding", "dilation", "lhs_dilation", "groups")
+        expected = reference.conv(x, w, **{name: getattr(layer, name) for name in options})
+        y = jax.jit(check.exact_conv, static_argnums=0)(layer.problem, x, w)
+        self.assertEqual(y.shape, y_shape)
+        np.testing.assert_allclose(y, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("resnet51", "no layer or family matches 'resnet51'"),
+        ("--passes dy", "expected some of forward,fused"),
+        ("--stride 2", "--stride describes a layer given by --input"),
+        ("--input 8,8", "--input needs a batch"),
+        ("--input 1,8,8,6 --groups 4", "--groups must divide"),
+        ("--input 1,8,8,6 --kernel 3,3,3", "--kernel needs one value, or one for each axis"),
+        ("--input 1,8,8,6 --stride 0", "expected a positive integer"),
+        ("--input 1,2,6 --padding 0", "nothing to time"),
+    ],
+)
+def test_bad_flags_are_explained(text, message, capsys):
+    with pytest.raises(SystemExit):
+        command.main(text.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine without a GPU")
+def test_without_a_gpu_it_says_so():
+    with pytest.raises(SystemExit, match="no GPU"):
+        command.main([])
+
+
+def test_interpret_checks_a_kernel(tmp_path):
+    assert command.main([*TINY, "--interpret", "--algorithm=pallas", f"--out={tmp_path}"]) == 0
+    rows = Results.load(tmp_path / "layers.json").rows
+    assert [(row.pass_name, row.algorithm, row.our_us) for row in rows] == [
+        ("forward", "implicit_gemm", None),
+        ("fused", "implicit_gemm", None),
+    ]
+    assert all(0 < row.error < 2**-8 for row in rows)  # bfloat16, rounded once
+
+
+def test_a_timed_run_goes_on_after_failures(tmp_path, monkeypatch):
+    def broken_conv(x, w, bias=None, **options):
+        if bias is None:
+            raise ValueError("does not fit")
+        return conv(x, w, bias, **options).at[0, 0, 0, 0].set(jnp.nan)
+
+    conv = pallas_conv.conv
+    monkeypatch.setattr(pallas_conv, "conv", broken_conv)
+    monkeypatch.setattr(timing, "kernel_microseconds", lambda functions, *args: [2.0, 3.0])
+    args, (broken,) = flags.parse([*TINY, "--algorithm=xla", f"--out={tmp_path}"])
+    transposed = custom_layer("--input 1,4,8 --lhs-dilation 2")  # this one does not call `conv`
+
+    rows = command.run([broken, transposed], args).rows
+    assert rows[0].failure == "ValueError: does not fit"
+    assert rows[1].failure.startswith("wrong values")
+    assert [row.speedup for row in rows] == [None, None, 1.5, 1.5]
+    saved = json.loads((tmp_path / "layers.json").read_text(), parse_constant=pytest.fail)
+    assert len(saved["rows"]) == 4
+
+
+def test_redraw(tmp_path, capsys):
+    rows = [
+        Row("a", "dense", "forward", 5.0, "implicit_gemm", our_us=10.0, xla_us=40.0),
+        Row("b", "dense", "forward", 5.0, "xla", our_us=20.0, xla_us=20.0),
+        Row("c", "thin", "forward", 5.0, "direct", our_us=1.0, xla_us=99.0, failure="wrong"),
+    ]
+    Results("H100", "0", "auto", rows).save(tmp_path / "run.json")
+    assert command.main([f"--redraw={tmp_path / 'run.json'}", f"--out={tmp_path}"]) == 1
+
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "| a | implicit_gemm | 10.0 | 40.0 | 4.00 | 50% |" in printed
+    assert "| b | XLA |" in printed
+    assert "| c | direct | 1.0 | 99.0 | FAILED |" in printed
+    assert "| dense | 2 | 2.00 | | thin | 1 | - | | all | 3 | 2.00 |" in printed
+    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_both_sides_of_the_fused_pass_are_silu_of_the_sum():
+    layer = custom_layer("--input 1,5,4 --dtype float32 --precision highest")
+    operands = passes.random_operands(layer, jax.random.key(0))
+    total = reference.conv(operands.x, operands.w, padding=[(1, 1)])
+    total += np.asarray(operands.bias + operands.residual)
+    for call in passes.our_call(layer, "fused", "xla"), passes.xla_call(layer, "fused"):
+        np.testing.assert_allclose(call(operands), total / (1 + np.exp(-total)), atol=1e-5)
