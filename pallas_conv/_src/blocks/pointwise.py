@@ -24,8 +24,8 @@ def apply(epilogue: Epilogue, layout: Any, tile: jax.Array, *operand_tiles: jax.
 class _TileMath:
     """The operations that Mosaic GPU lacks, gets wrong or does slowly, for one kind of tile.
 
-    A method named after a lax primitive replaces it. None of them branches: IEEE division and
-    square root call a subroutine for rare inputs, which stops neighbouring elements overlapping.
+    A method named after a lax primitive replaces it. IEEE division and square root are avoided:
+    they call a subroutine for rare inputs, and the branch stops neighbouring elements overlapping.
     """
 
     def __init__(self, shape: tuple[int, ...], layout: Any) -> None:
@@ -39,7 +39,9 @@ class _TileMath:
             # Mosaic would keep the lowest bit.
             return inputs[0] != 0 if step.dtype == jnp.bool_ else step(*inputs)
         # As in XLA, a 16-bit operation is the float32 one, rounded.
-        wide = [x.astype(jnp.float32) if jnp.issubdtype(x, jnp.floating) else x for x in inputs]
+        wide = [
+            x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in inputs
+        ]
         if step.operation == "integer_pow":
             return self.integer_pow(wide[0], int(step.detail)).astype(step.dtype)
         return getattr(self, step.operation, step)(*wide).astype(step.dtype)
