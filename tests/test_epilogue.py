@@ -31,6 +31,7 @@ FUSABLE = {
     "checkpoint": (jax.checkpoint(jax.nn.gelu), []),
     "custom_vjp": (straight_through, []),
     "stop_gradient": (lambda y: y + lax.stop_gradient(jnp.round(y) - y), []),
+    "derivative": (lambda y: jax.vjp(jax.nn.silu, y)[1](SKIP)[0], [WHOLE]),
     "constant": (jnp.ones_like, []),
     "comparison": (lambda y: y > 0, []),
     "unit_axis": (lambda y: jnp.tanh(y[None]).squeeze(0), []),

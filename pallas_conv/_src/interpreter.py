@@ -23,7 +23,8 @@ def run(plan: planner.Plan, result: jax.ShapeDtypeStruct, *arrays: jax.Array) ->
 
 
 def _run_on_host(plan: planner.Plan, *arrays: jax.Array) -> np.ndarray:
-    with _lock, jax.disable_jit(False):
+    # The caller's settings may reach this thread. The interpreter fills fresh memory with NaN.
+    with _lock, jax.disable_jit(False), jax.enable_x64(False), jax.debug_nans(False):
         try:
             y = np.asarray(_run_kernel(plan, *arrays))
             jax.effects_barrier()  # the kernel's clean-up comes after its result

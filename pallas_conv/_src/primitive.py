@@ -10,11 +10,13 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
+from jax.interpreters.xla import apply_primitive
 
 from pallas_conv._src import device, interpreter, planner, xla
 from pallas_conv._src.call import Call
 
 conv_p = core.Primitive("pallas_conv")
+conv_p.def_impl(functools.partial(apply_primitive, conv_p))  # compiles once for each `Call`
 
 
 def bind(call: Call, x: jax.Array, w: jax.Array, *operands: jax.Array) -> jax.Array:
@@ -69,15 +71,6 @@ def _result_type(x: Any, w: Any, *operands: Any, call: Call) -> Any:
     return y.update(dtype=call.problem.out_dtype, weak_type=y.weak_type and not call.epilogue.steps)
 
 
-_compiled = jax.jit(conv_p.bind, static_argnames="call")
-
-
-@conv_p.def_impl
-def _run_eagerly(*arrays: jax.Array, call: Call) -> jax.Array:
-    with jax.disable_jit(False):
-        return _compiled(*arrays, call=call)
-
-
 def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
     context = ctx.module_context.axis_context
@@ -87,11 +80,11 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
         partitioned = context.num_devices > 1
 
     plan = choose(call, device.current(platforms[0]), partitioned)
+    lower = functools.partial(mlir.lower_fun, multiple_results=False)
     if plan.algorithm == "xla":
-        run = functools.partial(xla.run, call, platforms)
-    else:
-        run = functools.partial(_run_kernel, call, plan)
-    return mlir.lower_fun(run, multiple_results=False)(ctx, *arrays)
+        return lower(functools.partial(xla.run, call, platforms))(ctx, *arrays)
+    with jax.enable_x64(False):  # a kernel's indices are int32, whatever its caller's default
+        return lower(functools.partial(_run_kernel, call, plan))(ctx, *arrays)
 
 
 def _run_kernel(

@@ -80,7 +80,8 @@ class _Equation:
 
     @property
     def name(self) -> str:
-        return self.original.primitive.name
+        name = self.original.primitive.name
+        return "add" if name == "add_any" else name  # the sum that derivatives use
 
 
 def _inline(jaxpr: Any, arguments: list[_Value], equations: list[_Equation]) -> list[_Value]:

@@ -1,0 +1,69 @@
+"""`explain` finds every convolution, and says what would run it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import pallas_conv
+
+X = jax.ShapeDtypeStruct((8, 32, 32, 64), jnp.bfloat16)
+W = jax.ShapeDtypeStruct((3, 3, 1, 64), jnp.bfloat16)
+depthwise = functools.partial(pallas_conv.conv, groups=64)
+
+
+def algorithms(fn, device):
+    return [plan.algorithm for plan in pallas_conv.explain(fn, X, W, device=device)]
+
+
+def test_plan_depends_on_the_device():
+    assert algorithms(depthwise, "H100") == ["direct"]
+    assert algorithms(depthwise, "A100") == ["xla"]
+    assert algorithms(functools.partial(depthwise, interpret=True), "CPU") == ["direct"]
+
+
+def test_default_device_is_the_one_that_lowering_sees():
+    [algorithm] = algorithms(depthwise, None)
+    assert ("mosaic_gpu" in jax.jit(depthwise).lower(X, W).as_text()) == (algorithm != "xla")
+
+
+def test_sees_through_control_flow_in_order():
+    def network(x, w):
+        kernel = functools.partial(depthwise, w=w)
+        xla = functools.partial(depthwise, w=w, algorithm="xla")
+        x = jax.jit(jax.checkpoint(kernel))(x)
+        x = lax.scan(lambda x, _: (xla(x), None), x, length=3)[0]
+        x = lax.cond(x.sum() > 0, kernel, kernel, x)
+        return lax.while_loop(lambda x: x.sum() > 0, xla, x)
+
+    assert algorithms(network, "H100") == ["direct", "xla", "direct", "direct", "xla"]
+
+
+def test_lists_convolutions_that_call_lax():
+    [plan] = pallas_conv.explain(lambda x: lax.conv(x, x, (1, 1), "VALID"), X, device="H100")
+    assert plan.algorithm == "xla"
+    assert "jax.lax" in plan.reason
+
+
+@pytest.mark.parametrize(("activation", "after"), [("gelu", False), (jax.nn.softmax, True)])
+def test_says_when_the_activation_runs_after_the_kernel(activation, after):
+    layer = functools.partial(depthwise, activation=activation)
+    [plan] = pallas_conv.explain(layer, X, W, device="H100")
+    assert ("runs after the kernel: it uses reduce_" in plan.reason) == after
+
+
+def test_prints_a_table():
+    layer = functools.partial(depthwise, stride=2, algorithm="xla")
+    header, row = str(pallas_conv.explain(layer, X, W)).splitlines()
+    assert header.split() == ["#", "x", "w", "options", "algorithm", "reason"]
+    assert row.startswith("0  bfloat16 8×32×32×64  3×3×1×64  stride 2×2, groups 64  xla")
+    assert str(pallas_conv.explain(jnp.sin, X)) == "no convolutions"
+
+
+def test_mistakes():
+    with pytest.raises(ValueError, match=r"device must.*'H100'.*got 'H1000'"):
+        pallas_conv.explain(depthwise, X, W, device="H1000")
+    with pytest.raises(TypeError, match="fn must be a function"):
+        pallas_conv.explain(X, W)
