@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Self
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_conv._src.blocks import interpreter
+
 BLOCK_AXIS = "block"
 WARPGROUP_AXIS = "warpgroup"
 SHARED_BYTES = 227 * 1024  # the most that one block can have on Hopper
@@ -68,21 +70,19 @@ def launch(
             by_leaf = dict(zip(inputs + outputs + scratch, refs, strict=True))
             body(*tree.unflatten(by_leaf[i] for i in range(len(leaves))))
 
-        return tuple(
-            plgpu.kernel(
-                kernel,
-                out_type=[leaves[i] for i in outputs],
-                scratch_types=[leaves[i] for i in scratch],
-                grid=(min(blocks, _INTERPRETED_BLOCKS) if interpret else blocks,),
-                grid_names=(BLOCK_AXIS,),
-                num_threads=warpgroups,
-                thread_name=WARPGROUP_AXIS,
-                kernel_name=name,
-                compiler_params=plgpu.CompilerParams(
-                    lowering_semantics=plgpu.LoweringSemantics.Lane
-                ),
-                interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-            )(*(leaves[i] for i in inputs))
+        call = plgpu.kernel(
+            kernel,
+            out_type=[leaves[i] for i in outputs],
+            scratch_types=[leaves[i] for i in scratch],
+            grid=(min(blocks, _INTERPRETED_BLOCKS) if interpret else blocks,),
+            grid_names=(BLOCK_AXIS,),
+            num_threads=warpgroups,
+            thread_name=WARPGROUP_AXIS,
+            kernel_name=name,
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+            interpret=interpreter.params() if interpret else None,
         )
+        arrays = [leaves[i] for i in inputs]
+        return tuple(interpreter.call(call, arrays) if interpret else call(*arrays))
     finally:
         _interpreting.reset(token)

@@ -1,0 +1,95 @@
+"""Runs a kernel in Pallas's interpreter, as a pure function that composes with everything else.
+
+The interpreter's ordered callbacks would not survive `checkpoint`, `shard_map` or a lowering rule,
+so the whole kernel hides inside one `pure_callback`.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import dispatch
+from jax._src.pallas.mosaic.interpret import thread_map
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import jaxpr_as_fun
+from jaxlib import xla_client
+
+_HOST_THREADS = 16  # more than the warpgroups of any block
+_lock = threading.Lock()  # the interpreter keeps its simulated memory in globals
+
+
+def params() -> plgpu.InterpretGPUParams:
+    return plgpu.InterpretGPUParams(detect_races=_detects_races())
+
+
+def call(kernel: Callable[..., Any], inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """`kernel(*inputs)`, for a kernel made with `interpret=params()`."""
+    types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
+    jaxpr, outputs = jax.make_jaxpr(kernel, return_shape=True)(*types)
+    run = functools.partial(_run_on_host, jax.jit(jaxpr_as_fun(jaxpr)), _detects_races())
+    return jax.pure_callback(run, list(outputs), *inputs, vmap_method="sequential")
+
+
+def _detects_races() -> bool:
+    return os.environ.get("PALLAS_CONV_DETECT_RACES", "0") != "0"
+
+
+def _run_on_host(kernel: Callable[..., Any], detects_races: bool, *inputs: Any) -> list[Any]:
+    with _lock, _own_threads(), _own_settings():
+        try:
+            outputs = [np.asarray(output) for output in kernel(*map(np.asarray, inputs))]
+            jax.effects_barrier()  # the kernel's clean-up comes after its result
+        except BaseException:
+            gpu_callbacks.reset_gpu_interpret_mode_state()  # or every later kernel would fail too
+            raise
+        finally:
+            dispatch.runtime_tokens.clear()
+        if detects_races and gpu_callbacks.get_races().races_found:
+            raise RuntimeError("the kernel has a race; the interpreter has printed where")
+    return outputs
+
+
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """The caller's settings may reach this thread, and fresh memory is filled with NaN."""
+    with jax.default_device(_host()), jax.disable_jit(False), jax.enable_x64(False):  # noqa: SIM117
+        with jax.debug_nans(False), jax.debug_infs(False):
+            yield
+
+
+@functools.cache
+def _host() -> Any:
+    """A CPU client of our own, which has at least as many threads as devices."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=_HOST_THREADS).devices()[0]
+
+
+@contextlib.contextmanager
+def _own_threads() -> Iterator[None]:
+    """Runs the interpreter's warpgroups on `_host()`, and compiles their program only once.
+
+    A warpgroup that waits at a barrier blocks one of XLA's threads. The default client has only one
+    for each core (or is a GPU), so there the waiters can starve the warpgroup that they wait for.
+    """
+    compiling = threading.Lock()
+    programs: dict[Any, Any] = {}
+
+    def run_warpgroup(jaxpr: Any, consts: Any, *args: Any) -> None:
+        arrays = jax.tree.map(np.asarray, (consts, *args))
+        with _own_settings():
+            with compiling:
+                if jaxpr not in programs:
+                    program = jax.jit(functools.partial(thread_map._run, jaxpr))
+                    programs[jaxpr] = program.trace(*arrays).lower().compile()
+            programs[jaxpr](*arrays)
+
+    original, thread_map._run_jaxpr = thread_map._run_jaxpr, run_warpgroup
+    try:
+        yield
+    finally:
+        thread_map._run_jaxpr = original

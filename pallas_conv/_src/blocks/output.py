@@ -1,0 +1,129 @@
+"""The end of every kernel: the epilogue on the sums, and the store."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_conv._src.blocks import pointwise
+from pallas_conv._src.blocks.launch import Resource
+from pallas_conv._src.blocks.shared import Box, Buffer, Index, Layout, Tile, round_up
+from pallas_conv._src.blocks.window import CHANNEL_MULTIPLE, Window, align_channels
+from pallas_conv._src.epilogue import Epilogue
+
+# Some sums, and the view of an output-shaped tile (a `Tile` or a `Matrix`) that they belong to.
+type Piece = tuple[jax.Array, Callable[[Tile], Any]]
+
+
+class Output(Resource):
+    """The output array, the epilogue's operands, and a tile of each for every consumer.
+
+    `y` is the output in the kernel's shape, and each operand has its rank and broadcasts to it.
+    """
+
+    parts = ("_y", "_staging", "_windows", "_buffers", "_arrived")
+
+    def __init__(
+        self,
+        y: jax.ShapeDtypeStruct,
+        spec: pl.BlockSpec,
+        epilogue: Epilogue,
+        operands: Sequence[jax.Array],
+        *,
+        consumers: int,
+        **placement: Any,
+    ) -> None:
+        self.features = y.shape[-1]
+        shape = (*y.shape[:-1], round_up(self.features, CHANNEL_MULTIPLE))
+        self._epilogue = epilogue
+        self._y = Window(jax.ShapeDtypeStruct(shape, y.dtype), spec, **placement)
+        self._staging = Buffer(self._y.box, consumers)
+        self._in_place = _in_place_operand(epilogue, y.dtype)
+
+        index_map: Any = spec.index_map
+        vector_spec = pl.BlockSpec((None, self._y.box.block[-1]), lambda *i: index_map(*i)[-2:])
+        self._windows = []
+        for operand, kind in zip(operands, epilogue.operands, strict=True):
+            array = align_channels(jnp.broadcast_to(operand, (*operand.shape[:-1], self.features)))
+            self._windows.append(
+                Window(array.reshape(array.shape[-2:]), vector_spec, shape=shape[-2:])
+                if _per_channel(kind)
+                else Window(array, spec, shape=shape, **placement)
+            )
+        self._buffers = [
+            None if i == self._in_place else Buffer(window.box, consumers)
+            for i, window in enumerate(self._windows)
+        ]
+        self._arrived: Any = (
+            plgpu.Barrier(num_arrivals=len(operands), num_barriers=consumers) if operands else None
+        )
+
+    def prefetch(self, index: Sequence[Index], consumer: Index) -> None:
+        """Starts to load a tile's operands, which then arrive while its sums are made."""
+        if self._in_place is not None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for window, tile in zip(self._windows, self._tiles(consumer), strict=True):
+            window.load(index, tile, self._arrived, consumer)
+
+    def store(
+        self,
+        index: Sequence[Index],
+        consumer: Index,
+        pieces: Iterable[Piece],
+        layout: Layout,
+        feature_axis: int,
+    ) -> None:
+        """Applies the epilogue to a tile, a piece at a time to spare registers, and stores it."""
+        if self._in_place is None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        if self._windows:
+            plgpu.barrier_wait(self._arrived.at[consumer])
+        tiles, staging = self._tiles(consumer), self._staging[consumer]
+        for sums, view in pieces:
+            operands = [
+                _spread(tile, sums.shape, layout, feature_axis)
+                if _per_channel(kind)
+                else view(tile).read(layout)
+                for tile, kind in zip(tiles, self._epilogue.operands, strict=True)
+            ]
+            view(staging).write(pointwise.apply(self._epilogue, layout, sums, *operands), layout)
+        self._y.store(index, staging)
+
+    def _tiles(self, consumer: Index) -> list[Tile]:
+        return [(buffer or self._staging)[consumer] for buffer in self._buffers]
+
+
+def shared_bytes(box: Box, epilogue: Epilogue, consumers: int) -> int:
+    """What an `Output` with tiles of `box` takes."""
+    in_place = _in_place_operand(epilogue, box.dtype)
+    others = [
+        Box(box.block[-1:], (0,), kind.dtype, None)
+        if _per_channel(kind)
+        else Box(box.block, box.order, kind.dtype, box.swizzle)
+        for i, kind in enumerate(epilogue.operands)
+        if i != in_place
+    ]
+    return sum(each.buffer_bytes(consumers) for each in (box, *others))
+
+
+def _per_channel(operand: Any) -> bool:
+    return math.prod(operand.shape[:-1]) == 1
+
+
+def _in_place_operand(epilogue: Epilogue, dtype: np.dtype) -> int | None:
+    """One operand, usually the residual, can arrive where the result will be written."""
+    fits = (not _per_channel(kind) and kind.dtype == dtype for kind in epilogue.operands)
+    return next((i for i, fit in enumerate(fits) if fit), None)
+
+
+def _spread(tile: Tile, shape: tuple[int, ...], layout: Layout, axis: int) -> jax.Array:
+    """Reads one value for each feature, and repeats it along every other axis."""
+    others = tuple(other for other in range(len(shape)) if other != axis)
+    vector = tile.read(layout.reduce(others)).reshape(shape[axis])
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)

@@ -1,0 +1,46 @@
+"""Tiles in registers: how they are spread over a warpgroup, and how they start."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_conv._src.blocks.shared import Layout
+
+LANES = 256  # elements in one register pair of each of a warpgroup's 128 threads
+_WARPS = 4
+
+
+def lane_layout(lanes: Sequence[int]) -> Layout:
+    """Spreads each block of shape `lanes`, 256 elements, over the threads, two neighbours each.
+
+    An axis of length 1 in `lanes` stays within a thread, so slicing along it moves no data.
+    """
+    if math.prod(lanes) != LANES or lanes[-1] < 2:
+        raise ValueError(f"lanes must hold {LANES} elements, at least 2 in the last axis: {lanes}")
+    warp, warps = [], _WARPS
+    for size in lanes:
+        warp.append(size // min(size, warps))
+        warps //= min(size, warps)
+    rank = len(lanes)
+    layout = mgpu.TiledLayout(
+        plgpu.Tiling((tuple(lanes), tuple(warp), (2,))),
+        warp_dims=tuple(range(-2 * rank - 1, -rank - 1)),
+        lane_dims=tuple(range(-rank - 1, -1)),
+        vector_dim=-1,
+        _check_canonical=False,
+    ).canonicalize()
+    return as_layout(layout)
+
+
+def as_layout(layout: mgpu.TiledLayout) -> Layout:
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def zeros(shape: Sequence[int], layout: Layout, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """A register tile filled with zero."""
+    return plgpu.layout_cast(jnp.zeros(shape, dtype), layout)

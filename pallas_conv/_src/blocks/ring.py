@@ -1,0 +1,66 @@
+"""A ring of shared-memory slots, through which tiles are fetched ahead of their use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_conv._src.blocks.launch import Resource
+from pallas_conv._src.blocks.shared import Box, Buffer, Index, Tile
+from pallas_conv._src.blocks.window import Window
+
+MAX_BARRIERS = 32  # in one of Pallas's arrays of barriers
+
+
+class Ring(Resource):
+    """`slots` stages, each with a tile for every one of `boxes`. A producer fills them in order.
+
+    Positions count the stages of one block from zero. Each is for one of `readers` consumers, or,
+    with `together`, for all of them.
+    """
+
+    parts = ("_buffers", "_full", "_free")
+
+    def __init__(self, *boxes: Box, slots: int, readers: int = 1, together: bool = False) -> None:
+        # A thread must see every phase of a barrier, so consumers that take turns have their own.
+        barriers = slots if together else slots * readers
+        if not 0 < barriers <= MAX_BARRIERS:
+            raise ValueError(f"slots × readers must be 1 to {MAX_BARRIERS}; got {slots} × {readers}")
+        self.slots = slots
+        self._reader_pitch = 0 if together else slots
+        self._buffers = [Buffer(box, slots) for box in boxes]
+        self._full: Any = plgpu.Barrier(num_arrivals=len(boxes), num_barriers=barriers)
+        self._free: Any = plgpu.Barrier(num_arrivals=readers if together else 1, num_barriers=slots)
+
+    def fill(
+        self, position: Index, windows: Sequence[Window], index: Sequence[Index], reader: Index = 0
+    ) -> None:
+        """Waits until the stage is free, and starts to load block `index` of each window."""
+        slot = self._slot(position)
+        pl.when(position >= self.slots)(lambda: plgpu.barrier_wait(self._free.at[slot]))
+        for window, buffer in zip(windows, self._buffers, strict=True):
+            window.load(index, buffer[slot], self._full, reader * self._reader_pitch + slot)
+
+    def wait(self, position: Index, reader: Index = 0) -> list[Tile]:
+        """Waits for the stage to arrive, and gives its tiles."""
+        slot = self._slot(position)
+        plgpu.barrier_wait(self._full.at[reader * self._reader_pitch + slot])
+        return [buffer[slot] for buffer in self._buffers]
+
+    def release(self, position: Index) -> None:
+        """Hands the stage back. Reads into registers need a `plgpu.commit_smem()` first."""
+        plgpu.barrier_arrive(self._free.at[self._slot(position)])
+
+    def drain(self, positions: Index) -> None:
+        """The producer's last call: waits until all `positions` stages have been handed back."""
+
+        @pl.loop(0, jnp.minimum(positions, self.slots))
+        def _(slot: Index) -> None:
+            plgpu.barrier_wait(self._free.at[slot])
+
+    def _slot(self, position: Index) -> Index:
+        # Unsigned, which spares the instructions that handle a sign.
+        return lax.rem(jnp.uint32(position), jnp.uint32(self.slots)).astype(jnp.int32)

@@ -1,0 +1,227 @@
+"""Tiles in shared memory, and their copies to and from registers.
+
+On the GPU a buffer is flat memory and a tile is a strided view of it. The interpreter has no such
+views, so there a buffer keeps the shape of its boxes, and a tile is an index into one.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, memref
+
+from pallas_conv._src.blocks import tma
+from pallas_conv._src.blocks.launch import Resource, interpreting
+
+type Index = int | jax.Array
+type Layout = Any  # a member of plgpu.Layout, or what calling one gives
+
+SWIZZLE_ROWS = 8  # the swizzle's pattern repeats after so many rows
+
+
+def round_up(size: int, multiple: int) -> int:
+    return pl.cdiv(size, multiple) * multiple
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    """How a block of an array lies in shared memory.
+
+    A swizzled box is a matrix whose rows are all axes but the last. It is cut into `parts`, each as
+    wide as the swizzle, which lie one after another.
+    """
+
+    block: tuple[int, ...]  # in the array's order of axes
+    order: tuple[int, ...]
+    dtype: np.dtype
+    swizzle: int | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.block[axis] for axis in self.order)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.block[:-1])
+
+    @property
+    def part_width(self) -> int:
+        return self.swizzle // self.dtype.itemsize if self.swizzle else self.block[-1]
+
+    @property
+    def parts(self) -> int:
+        return self.block[-1] // self.part_width
+
+    @property
+    def part_size(self) -> int:
+        """In elements, with the padding that aligns what follows for TMA."""
+        alignment = SWIZZLE_ROWS * self.swizzle if self.swizzle else 128
+        return round_up(self.rows * self.part_width, alignment // self.dtype.itemsize)
+
+    def buffer_bytes(self, count: int) -> int:
+        # A matrix operand is rounded up to whole swizzle patterns, so it may read past its box.
+        overrun = SWIZZLE_ROWS * (self.swizzle or 0)
+        return round_up(count * self.parts * self.part_size * self.dtype.itemsize + overrun, 1024)
+
+
+class Buffer(Resource):
+    """Shared memory for `count` tiles of a window's `box`. In a kernel, `buffer[i]` is one."""
+
+    parts = ("ref",)
+
+    def __init__(self, box: Box, count: int = 1) -> None:
+        def storage() -> Any:
+            flat = (box.buffer_bytes(count) // box.dtype.itemsize,)
+            return plgpu.SMEM((count, *box.block) if interpreting() else flat, box.dtype)
+
+        self.box = box
+        self.ref: Any = storage
+
+    def __getitem__(self, slot: Index) -> "Tile":
+        rank = len(self.box.shape)
+        return Tile(Slot(self.ref, self.box, slot), (0,) * rank, self.box.shape, (1,) * rank)
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One box of a buffer, and the two ways to get at it."""
+
+    ref: Any
+    box: Box
+    index: Index
+
+    @property
+    def offset(self) -> Index:
+        return self.index * (self.box.parts * self.box.part_size)
+
+    def get(self) -> jax.Array:
+        """The whole box, in the interpreter."""
+        return self.ref[self.index].transpose(self.box.order)
+
+    def set(self, value: jax.Array) -> None:
+        self.ref[self.index] = value.transpose(np.argsort(self.box.order))
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """A strided view of shared memory, on the GPU."""
+
+    ref: Any
+    offset: Index
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def inline(body: Callable[..., Any], *args: Any, result: Any = None) -> Any:
+    """Calls Mosaic GPU code with a memref for each `Region` and registers for each (array, layout)."""
+    flat: list[Any] = []
+    types: list[Any] = []
+    for arg in args:
+        if isinstance(arg, Region):
+            flat.append((arg.ref, jnp.int32(arg.offset)))
+            types.append((plgpu.RefType(), plgpu.Layout.WG_SPLAT(())))
+        else:
+            flat.append(plgpu.layout_cast(*arg))
+            types.append(arg[1])
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=result)
+    def call(_: Any, *lowered: Any) -> Any:
+        return body(
+            *(
+                tma.restride(*value, arg.shape, arg.strides) if isinstance(arg, Region) else value
+                for arg, value in zip(args, lowered, strict=True)
+            )
+        )
+
+    return call(*flat)
+
+
+def signedness(dtype: np.dtype) -> bool | None:
+    return jnp.issubdtype(dtype, jnp.signedinteger) if jnp.issubdtype(dtype, jnp.integer) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """A box in shared memory, or a strided part of one."""
+
+    slot: Slot
+    start: tuple[Index, ...]
+    shape: tuple[int, ...]
+    step: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.slot.box.dtype
+
+    def slice(
+        self, start: Sequence[Index], shape: Sequence[int], step: Sequence[int] | None = None
+    ) -> Self:
+        """`shape` elements from `start` on, `step` apart. A step of 0 repeats one element."""
+        step = step or (1,) * len(shape)
+        return dataclasses.replace(
+            self,
+            start=tuple(a + b * s for a, b, s in zip(self.start, start, self.step, strict=True)),
+            shape=tuple(shape),
+            step=tuple(a * b for a, b in zip(self.step, step, strict=True)),
+        )
+
+    def read(self, layout: Layout) -> jax.Array:
+        """Copies the tile into registers."""
+        if interpreting():
+            return self.slot.get()[self._indices()]
+
+        def load(ref: ir.Value) -> mgpu.FragmentedArray:
+            return mgpu.FragmentedArray.load_untiled(
+                ref, layout=layout.to_mgpu(), is_signed=signedness(self.dtype), optimized=False
+            )
+
+        result = plgpu.ShapeDtypeStruct(self.shape, self.dtype, layout)
+        return inline(load, self._region(), result=result)
+
+    def gather(self, last: jax.Array, layout: Layout) -> jax.Array:
+        """Like `read`, but each element's index along the last axis comes from `last`."""
+        if interpreting():
+            return jnp.take_along_axis(self.read(layout), last, axis=-1)
+
+        def load(ref: ir.Value, last: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+            def element(index: ir.Value, position: Sequence[ir.Value]) -> ir.Value:
+                column = arith.index_cast(ir.IndexType.get(), index)
+                return memref.load(ref, [*position[:-1], column])
+
+            return last.foreach(element, create_array=True, is_signed=signedness(self.dtype))
+
+        result = plgpu.ShapeDtypeStruct(last.shape, self.dtype, layout)
+        return inline(load, self._region(), (last, layout), result=result)
+
+    def write(self, value: jax.Array, layout: Layout) -> None:
+        """Copies registers into the tile, rounded to its dtype."""
+        value = value.astype(self.dtype)
+        if interpreting():
+            self.slot.set(self.slot.get().at[self._indices()].set(value))
+            return
+
+        def store(ref: ir.Value, registers: mgpu.FragmentedArray) -> None:
+            registers.store_untiled(ref, optimized=False)
+
+        inline(store, self._region(), (value, layout))
+
+    def _indices(self) -> tuple[jax.Array, ...]:
+        axes = zip(self.start, self.shape, self.step, strict=True)
+        return jnp.ix_(*(start + step * jnp.arange(size) for start, size, step in axes))
+
+    def _region(self) -> Region:
+        box = self.slot.box
+        if box.swizzle:
+            raise ValueError("a swizzled tile is read and written as a Matrix")
+        strides = [math.prod(box.shape[axis + 1 :]) for axis in range(len(box.shape))]
+        offset = self.slot.offset + sum(a * b for a, b in zip(self.start, strides, strict=True))
+        steps = tuple(a * b for a, b in zip(self.step, strides, strict=True))
+        return Region(self.slot.ref, offset, self.shape, steps)
