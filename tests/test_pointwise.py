@@ -30,7 +30,7 @@ def on_tile(programs, *, interpret):
     def body(inputs, outputs):
         for (epilogue, _), refs, output in zip(programs, inputs, outputs, strict=True):
             tiles = [plgpu.load(ref, layout=layout, optimized=False) for ref in refs]
-            output[...] = pointwise.apply(epilogue, layout, *tiles).astype(jnp.float32)
+            output[...] = pointwise.apply(epilogue, layout, *tiles)[0].astype(jnp.float32)
 
     outputs = [jax.ShapeDtypeStruct((SIZE,), jnp.float32) for _ in programs]
     return jax.jit(
@@ -135,7 +135,7 @@ def test_whatever_a_program_can_hold_matches_float64(dtype):
     programs = list(cases.values())
     with jax.enable_x64():
         expected = jax.device_get(
-            jax.jit(lambda: [e.evaluate(rounded_once, a[0], a[1:]) for e, a in programs])()
+            jax.jit(lambda: [e.evaluate(rounded_once, a[0], a[1:])[0] for e, a in programs])()
         )
     for name, actual, wanted in zip(cases, run(programs), expected, strict=True):
         np.testing.assert_allclose(actual, np.float32(wanted), rtol, atol, err_msg=name)

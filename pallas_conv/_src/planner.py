@@ -27,5 +27,5 @@ def plan(
     raise ValueError(f"algorithm={algorithm!r} cannot run this convolution: no such kernel")
 
 
-def run(plan: Plan, x: jax.Array, w: jax.Array, *operands: jax.Array) -> jax.Array:
+def run(plan: Plan, x: jax.Array, w: jax.Array, *operands: jax.Array) -> tuple[jax.Array, ...]:
     raise ValueError(f"{plan.algorithm!r} is not a kernel")

@@ -12,7 +12,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.interpreters.xla import apply_primitive
 
-from pallas_conv._src import device, interpreter, planner, xla
+from pallas_conv._src import device, planner, xla
 from pallas_conv._src.call import Call
 
 conv_p = core.Primitive("pallas_conv")
@@ -94,11 +94,7 @@ def _run_kernel(
     x_axes, (features, channels, *taps), y_axes = call.layout
     x = x.transpose(x_axes[0], *x_axes[2:], x_axes[1])
     w = w.transpose(*taps, channels, features)
-    if call.interpret:
-        result = jax.ShapeDtypeStruct(call.problem.y_shape, call.problem.out_dtype)
-        y = interpreter.run(plan, result, x, w, *operands)
-    else:
-        y = planner.run(plan, x, w, *operands)
+    (y,) = planner.run(plan, x, w, *operands)
     return y.transpose(np.argsort([y_axes[0], *y_axes[2:], y_axes[1]]).tolist())
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -26,7 +27,11 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`x` of `(batch, *sizes, channels)` with `w` of `(*taps, channels // groups, features)`."""
+    """`x` of `(batch, *sizes, channels)` with `w` of `(*taps, channels // groups, features)`.
+
+    It computes `y` from `(x, w)`, or a gradient: `dx` from `(dy, w)`, or `dw` from `(x, dy)`.
+    Both inputs have `dtype`, and the result has `out_dtype`.
+    """
 
     batch: int
     axes: tuple[Axis, ...]
@@ -36,6 +41,7 @@ class Problem:
     dtype: np.dtype
     out_dtype: np.dtype
     exact_float32: bool = False  # float32 products must keep every bit, so TF32 will not do
+    computes: Literal["y", "dx", "dw"] = "y"
 
     @property
     def group_channels(self) -> int:
@@ -56,6 +62,15 @@ class Problem:
     @property
     def y_shape(self) -> tuple[int, ...]:
         return (self.batch, *(axis.outputs for axis in self.axes), self.features)
+
+    @property
+    def input_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        x, w, y = self.x_shape, self.w_shape, self.y_shape
+        return {"y": (x, w), "dx": (y, w), "dw": (x, y)}[self.computes]
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return {"y": self.y_shape, "dx": self.x_shape, "dw": self.w_shape}[self.computes]
 
     @property
     def multiply_adds(self) -> int:

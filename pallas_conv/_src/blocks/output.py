@@ -92,7 +92,7 @@ class Output(Resource):
                 else view(tile).read(layout)
                 for tile, kind in zip(tiles, self._epilogue.operands, strict=True)
             ]
-            view(staging).write(pointwise.apply(self._epilogue, layout, sums, *operands), layout)
+            view(staging).write(pointwise.apply(self._epilogue, layout, sums, *operands)[0], layout)
         self._y.store(index, staging)
 
     def _tiles(self, consumer: Index) -> list[Tile]:

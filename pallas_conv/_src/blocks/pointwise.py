@@ -16,8 +16,10 @@ from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.epilogue import Epilogue, Step
 
 
-def apply(epilogue: Epilogue, layout: Any, tile: jax.Array, *operand_tiles: jax.Array) -> jax.Array:
-    """`epilogue(tile, *operand_tiles)` inside a kernel, on tiles of one shape and layout."""
+def apply(
+    epilogue: Epilogue, layout: Any, tile: jax.Array, *operand_tiles: jax.Array
+) -> list[jax.Array]:
+    """The epilogue's result and saved values, inside a kernel, on tiles of one shape and layout."""
     return epilogue.evaluate(_TileMath(tile.shape, layout).compute, tile, operand_tiles)
 
 

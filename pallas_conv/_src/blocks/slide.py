@@ -30,7 +30,7 @@ def slide(
         row = read(phase, outputs + taps[-1] * dilation // stride, stride).astype(jnp.float32)
         for tap in taps:
             shift = tap * dilation // stride
-            window = lax.slice_in_dim(row, shift, shift + outputs, axis=axis)
+            window = row[(slice(None),) * axis + (slice(shift, shift + outputs),)]
             # Mosaic broadcasts only along new axes. This too just names the same registers again.
             weight = lax.concatenate([weights[tap].astype(jnp.float32)] * outputs, axis)
             acc += weight * window

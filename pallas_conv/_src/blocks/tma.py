@@ -61,6 +61,9 @@ class TensorMap(mgpu.MemRefTransform):
     def transform_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return self.box
 
+    def transform_strides(self, strides: Sequence[int]) -> tuple[int, ...]:
+        return self.strides
+
     def transform_index(self, idx: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
         return tuple(idx[-len(self.box) :])
 

@@ -77,9 +77,14 @@ class Epilogue:
 
     operands: tuple[Operand, ...] = ()
     steps: tuple[Step, ...] = ()
+    saved: tuple[int, ...] = ()  # values that a kernel stores beside the result, for a gradient
+
+    @property
+    def saved_dtypes(self) -> tuple[np.dtype, ...]:
+        return tuple(self.steps[i - 1].dtype if i else np.dtype(np.float32) for i in self.saved)
 
     def __call__(self, accumulator: jax.Array, *operands: jax.Array) -> jax.Array:
-        result = self.evaluate(Step.__call__, accumulator, operands)
+        result, *_ = self.evaluate(Step.__call__, accumulator, operands)
         return jnp.broadcast_to(result, accumulator.shape)
 
     def evaluate(
@@ -87,12 +92,12 @@ class Epilogue:
         compute: Callable[..., jax.Array],
         accumulator: jax.Array,
         operands: Sequence[jax.Array],
-    ) -> jax.Array:
-        """Runs the program, with `compute(step, *inputs)` for each constant and operation."""
+    ) -> list[jax.Array]:
+        """The result, then the saved values. `compute(step, *inputs)` runs each operation."""
         values = [accumulator]
         for step in self.steps:
             if step.operation == "operand":
                 values.append(operands[int(step.detail)])
             else:
                 values.append(compute(step, *(values[i] for i in step.inputs)))
-        return values[-1]
+        return [values[i] for i in (-1, *self.saved)]
