@@ -30,6 +30,14 @@ def named(name: str) -> Device:
     raise ValueError(f"device must be None or one of {known}; got {name!r}")
 
 
+def kernel_cores(interpret: bool) -> int:
+    """How many blocks a kernel that is called directly should launch. It may need a Hopper GPU."""
+    target = current("cuda")
+    if not (interpret or target.hopper or target == UNKNOWN_GPU):
+        raise ValueError(f"this needs a Hopper GPU or interpret=True; the GPU is {target.name}")
+    return target.cores or H100.cores
+
+
 def current(platform: str | None = None) -> Device:
     """The target on `platform`: JAX's abstract device if it names one, else the attached one."""
     if platform not in (None, "cuda", "gpu"):

@@ -42,6 +42,7 @@ class Problem:
     out_dtype: np.dtype
     exact_float32: bool = False  # float32 products must keep every bit, so TF32 will not do
     computes: Literal["y", "dx", "dw"] = "y"
+    mirrored: bool = False  # `w` lies as in the adjoint convolution: taps reversed, C and K swapped
 
     @property
     def group_channels(self) -> int:
@@ -50,6 +51,10 @@ class Problem:
     @property
     def group_features(self) -> int:
         return self.features // self.groups
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.channels == self.features == self.groups
 
     @property
     def x_shape(self) -> tuple[int, ...]:
@@ -66,6 +71,8 @@ class Problem:
     @property
     def input_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         x, w, y = self.x_shape, self.w_shape, self.y_shape
+        if self.mirrored:
+            w = (*w[:-2], self.group_features, self.channels)
         return {"y": (x, w), "dx": (y, w), "dw": (x, y)}[self.computes]
 
     @property

@@ -1,6 +1,7 @@
 """The register-tile GEMM: matrices in shared memory, multiplied on the tensor cores."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
@@ -8,13 +9,12 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import nvvm
 
-from pallas_conv._src.blocks import registers
+from pallas_conv._src.blocks import registers, wgmma
 from pallas_conv._src.blocks.launch import interpreting
+from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.shared import (
     SWIZZLE_ROWS,
-    Index,
     Layout,
     Region,
     Slot,
@@ -39,6 +39,7 @@ class Matrix:
     column_count: int
     pitch: int = SWIZZLE_ROWS
     transposed: bool = False
+    shift: int | None = None  # in rows, between the copies that `repeated` sets side by side
 
     @classmethod
     def of(cls, tile: Tile) -> Self:
@@ -52,7 +53,7 @@ class Matrix:
         return (self.row_count, self.column_count)[:: -1 if self.transposed else 1]
 
     @property
-    def T(self) -> Self:  # noqa: N802
+    def T(self) -> Self:
         return dataclasses.replace(self, transposed=not self.transposed)
 
     def rows(self, first: Index, count: int, pitch: int = SWIZZLE_ROWS) -> Self:
@@ -66,6 +67,17 @@ class Matrix:
     def columns(self, first: Index, count: int) -> Self:
         """`count` of the tile's columns from `first` on, both multiples of the swizzle's width."""
         return dataclasses.replace(self, first_column=first, column_count=count)
+
+    def repeated(self, count: int, shift: int) -> Self:
+        """`count` copies of a matrix one swizzle wide, side by side, each `shift` rows further on.
+
+        Only `gemm` takes it. One instruction then multiplies by several taps of a box with a halo.
+        """
+        if count == 1:
+            return self
+        if self.column_count != self.slot.box.part_width:
+            raise ValueError(f"only a matrix one swizzle wide can be repeated; got {self.shape}")
+        return dataclasses.replace(self, column_count=count * self.column_count, shift=shift)
 
     def read(self, layout: Layout = MATRIX_LAYOUT) -> jax.Array:
         """Copies the matrix, whose shape must be a multiple of (64, 8), into registers."""
@@ -111,7 +123,7 @@ class Matrix:
                 f"a matrix must be a multiple of {SWIZZLE_ROWS} rows and {width} columns;"
                 f" got {self.row_count} and {self.column_count}"
             )
-        part = jax.lax.div(jnp.int32(self.first_column), jnp.int32(width))
+        part, _ = divide(self.first_column, width)
         offset = self.slot.offset + part * box.part_size + self.first_row * width
         shape = (self.row_count // SWIZZLE_ROWS, self.column_count // width, SWIZZLE_ROWS, width)
         strides = (self.pitch * width, box.part_size, width, 1)
@@ -120,6 +132,13 @@ class Matrix:
             self.slot.ref, offset, tuple(shape[i] for i in order), tuple(strides[i] for i in order)
         )
 
+    def operand(self, depth_axis: int) -> wgmma.Operand:
+        box = self.slot.box
+        swizzle = box.part_width * box.dtype.itemsize
+        part = box.part_size * box.dtype.itemsize if self.shift is None else self.shift * swizzle
+        along_rows = (depth_axis == 1) != self.transposed
+        return wgmma.Operand(box.dtype, swizzle, self.pitch * swizzle, part, along_rows)
+
     def _transfer_layout(self) -> Layout:
         # Only 16-bit pairs can be transposed on the way; wider elements go one at a time.
         wide = self.slot.box.dtype.itemsize == 4
@@ -127,8 +146,12 @@ class Matrix:
 
     def _indices(self) -> tuple[jax.Array, ...]:
         run, row = jnp.divmod(jnp.arange(self.row_count), SWIZZLE_ROWS)
-        columns = self.first_column + jnp.arange(self.column_count)
-        return jnp.ix_(self.first_row + run * self.pitch + row, columns)
+        rows = (self.first_row + run * self.pitch + row)[:, None]
+        columns = jnp.arange(self.column_count)
+        if self.shift is not None:
+            copy, columns = jnp.divmod(columns, self.slot.box.part_width)
+            rows += copy * self.shift
+        return rows, self.first_column + columns
 
 
 def accumulator(rows: int, columns: int) -> jax.Array:
@@ -143,28 +166,24 @@ def accumulator(rows: int, columns: int) -> jax.Array:
 def gemm(acc: jax.Array, a: Matrix, b: Matrix) -> jax.Array:
     """Starts `acc + a @ b`, and returns when the `gemm` before this one has read its operands.
 
-    The result goes only to another `gemm` or to `gemm_result`. The operands have one swizzle and
-    one dtype. 16-bit ones may be transposed at will; float32 is multiplied as TF32, and needs `a`
-    as it lies and `b` transposed.
+    The result goes only to another `gemm` or to `gemm_result`. 16-bit operands may be transposed
+    at will; float32 is multiplied as TF32, and needs `a` as it lies and `b` transposed.
     """
     if (a.shape[0], b.shape[1]) != acc.shape or a.shape[1] != b.shape[0]:
         raise ValueError(f"cannot add a {a.shape} @ b {b.shape} to acc {acc.shape}")
-    swizzle, dtype = a.slot.box.swizzle, a.slot.box.dtype
-    if (swizzle, dtype) != (b.slot.box.swizzle, b.slot.box.dtype):
-        raise ValueError(f"a and b need one swizzle and dtype; got {a.slot.box} and {b.slot.box}")
+    dtype, depth = a.slot.box.dtype, a.shape[1]
+    if dtype != b.slot.box.dtype or dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        raise TypeError(f"a and b need one float dtype; got {dtype} and {b.slot.box.dtype}")
+    if dtype == jnp.float32 and (a.transposed or not b.transposed):
+        raise ValueError("in float32, a must be as it lies and b transposed")
+    if depth * dtype.itemsize % wgmma.DEPTH_BYTES:
+        raise ValueError(f"a's rows must be a multiple of {wgmma.DEPTH_BYTES} bytes; got {depth}")
     if interpreting():
         product = jnp.dot(a.read(), b.read(), precision="highest", preferred_element_type=acc.dtype)
         plgpu.commit_smem()  # wgmma's reads are ordered with TMA's writes, and these must be too
         return acc + product
 
-    def multiply(sums: mgpu.FragmentedArray, a: ir.Value, b: ir.Value) -> mgpu.FragmentedArray:
-        nvvm.wgmma_fence_aligned()
-        start = mgpu.WGMMAAccumulator.from_registers(sums, sync=False)
-        sums = mgpu.wgmma(start, a, b, swizzle=swizzle).value
-        nvvm.wgmma_commit_group_sync_aligned()
-        nvvm.wgmma_wait_group_sync_aligned(1)
-        return sums
-
+    multiply = functools.partial(wgmma.multiply, (a.operand(1), b.operand(0)), depth)
     return inline(multiply, (acc, _SUMS_LAYOUT), a.region(), b.region(), result=_type(acc))
 
 

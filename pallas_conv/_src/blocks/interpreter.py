@@ -7,14 +7,16 @@ so the whole kernel hides inside one `pure_callback`.
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 from jax._src import dispatch
-from jax._src.pallas.mosaic.interpret import thread_map
+from jax._src.pallas.mosaic.interpret import race_detection_state, thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
@@ -41,7 +43,7 @@ def _detects_races() -> bool:
 
 
 def _run_on_host(kernel: Callable[..., Any], detects_races: bool, *inputs: Any) -> list[Any]:
-    with _lock, _own_threads(), _own_settings():
+    with _lock, _own_threads(), _own_settings(), _strided_races():
         try:
             outputs = [np.asarray(output) for output in kernel(*map(np.asarray, inputs))]
             jax.effects_barrier()  # the kernel's clean-up comes after its result
@@ -69,8 +71,7 @@ def _host() -> Any:
     return xla_client.make_cpu_client(asynchronous=False, num_devices=_HOST_THREADS).devices()[0]
 
 
-@contextlib.contextmanager
-def _own_threads() -> Iterator[None]:
+def _own_threads() -> contextlib.AbstractContextManager[Any]:
     """Runs the interpreter's warpgroups on `_host()`, and compiles their program only once.
 
     A warpgroup that waits at a barrier blocks one of XLA's threads. The default client has only one
@@ -88,8 +89,18 @@ def _own_threads() -> Iterator[None]:
                     programs[jaxpr] = program.trace(*arrays).lower().compile()
             programs[jaxpr](*arrays)
 
-    original, thread_map._run_jaxpr = thread_map._run_jaxpr, run_warpgroup
-    try:
-        yield
-    finally:
-        thread_map._run_jaxpr = original
+    return mock.patch.object(thread_map, "_run_jaxpr", run_warpgroup)
+
+
+def _strided_races() -> contextlib.AbstractContextManager[Any]:
+    """The race detector's own test fails on a stride, and misses an access to a whole axis."""
+
+    def overlap(*indices: slice | int) -> bool:
+        a, b = (
+            range(*index.indices(sys.maxsize)) if isinstance(index, slice) else [index]
+            for index in indices
+        )
+        shorter, longer = sorted((a, b), key=len)
+        return any(element in longer for element in shorter)
+
+    return mock.patch.object(race_detection_state, "_slices_overlap", overlap)

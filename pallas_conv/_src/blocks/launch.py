@@ -12,7 +12,7 @@ from pallas_conv._src.blocks import interpreter
 
 BLOCK_AXIS = "block"
 WARPGROUP_AXIS = "warpgroup"
-SHARED_BYTES = 227 * 1024  # the most that one block can have on Hopper
+BUFFER_BYTES = 226 * 1024  # of a block's shared memory on Hopper, less 1 KiB for barriers
 _INTERPRETED_BLOCKS = 2  # blocks run one after another there, so more would only cost time
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)

@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.launch import Resource
-from pallas_conv._src.blocks.shared import Box, Buffer, Index, Layout, Tile, round_up
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile, round_up
 from pallas_conv._src.blocks.window import CHANNEL_MULTIPLE, Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
 
@@ -27,7 +28,7 @@ class Output(Resource):
     `y` is the output in the kernel's shape, and each operand has its rank and broadcasts to it.
     """
 
-    parts = ("_y", "_staging", "_windows", "_buffers", "_arrived")
+    parts = ("_results", "_staging", "_windows", "_buffers", "_arrived")
 
     def __init__(
         self,
@@ -39,18 +40,22 @@ class Output(Resource):
         consumers: int,
         **placement: Any,
     ) -> None:
-        self.features = y.shape[-1]
-        shape = (*y.shape[:-1], round_up(self.features, CHANNEL_MULTIPLE))
+        self._features = y.shape[-1]
+        shape = (*y.shape[:-1], round_up(self._features, CHANNEL_MULTIPLE))
         self._epilogue = epilogue
-        self._y = Window(jax.ShapeDtypeStruct(shape, y.dtype), spec, **placement)
-        self._staging = Buffer(self._y.box, consumers)
+        self._results = [
+            Window(jax.ShapeDtypeStruct(shape, dtype), spec, **placement)
+            for dtype in (y.dtype, *epilogue.saved_dtypes)
+        ]
+        self._staging = [Buffer(window.box, consumers) for window in self._results]
         self._in_place = _in_place_operand(epilogue, y.dtype)
 
         index_map: Any = spec.index_map
-        vector_spec = pl.BlockSpec((None, self._y.box.block[-1]), lambda *i: index_map(*i)[-2:])
+        width = self._results[0].box.block[-1]
+        vector_spec = pl.BlockSpec((None, width), lambda *i: index_map(*i)[-2:])
         self._windows = []
         for operand, kind in zip(operands, epilogue.operands, strict=True):
-            array = align_channels(jnp.broadcast_to(operand, (*operand.shape[:-1], self.features)))
+            array = align_channels(jnp.broadcast_to(operand, (*operand.shape[:-1], self._features)))
             self._windows.append(
                 Window(array.reshape(array.shape[-2:]), vector_spec, shape=shape[-2:])
                 if _per_channel(kind)
@@ -64,7 +69,7 @@ class Output(Resource):
             plgpu.Barrier(num_arrivals=len(operands), num_barriers=consumers) if operands else None
         )
 
-    def prefetch(self, index: Sequence[Index], consumer: Index) -> None:
+    def prefetch(self, index: Sequence[Any], consumer: Index) -> None:
         """Starts to load a tile's operands, which then arrive while its sums are made."""
         if self._in_place is not None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -73,7 +78,7 @@ class Output(Resource):
 
     def store(
         self,
-        index: Sequence[Index],
+        index: Sequence[Any],
         consumer: Index,
         pieces: Iterable[Piece],
         layout: Layout,
@@ -84,7 +89,7 @@ class Output(Resource):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         if self._windows:
             plgpu.barrier_wait(self._arrived.at[consumer])
-        tiles, staging = self._tiles(consumer), self._staging[consumer]
+        tiles, staging = self._tiles(consumer), [buffer[consumer] for buffer in self._staging]
         for sums, view in pieces:
             operands = [
                 _spread(tile, sums.shape, layout, feature_axis)
@@ -92,11 +97,18 @@ class Output(Resource):
                 else view(tile).read(layout)
                 for tile, kind in zip(tiles, self._epilogue.operands, strict=True)
             ]
-            view(staging).write(pointwise.apply(self._epilogue, layout, sums, *operands)[0], layout)
-        self._y.store(index, staging)
+            values = pointwise.apply(self._epilogue, layout, sums, *operands)
+            for tile, value in zip(staging, values, strict=True):
+                view(tile).write(value, layout)
+        for window, tile in zip(self._results, staging, strict=True):
+            window.store(index, tile)
+
+    def trim(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        """What `launch` returned, without the channels that were added for TMA's sake."""
+        return tuple(array[..., : self._features] for array in arrays)
 
     def _tiles(self, consumer: Index) -> list[Tile]:
-        return [(buffer or self._staging)[consumer] for buffer in self._buffers]
+        return [(buffer or self._staging[0])[consumer] for buffer in self._buffers]
 
 
 def shared_bytes(box: Box, epilogue: Epilogue, consumers: int) -> int:
@@ -109,7 +121,8 @@ def shared_bytes(box: Box, epilogue: Epilogue, consumers: int) -> int:
         for i, kind in enumerate(epilogue.operands)
         if i != in_place
     ]
-    return sum(each.buffer_bytes(consumers) for each in (box, *others))
+    saved = [Box(box.block, box.order, dtype, box.swizzle) for dtype in epilogue.saved_dtypes]
+    return sum(each.buffer_bytes(consumers) for each in (box, *saved, *others))
 
 
 def _per_channel(operand: Any) -> bool:

@@ -11,23 +11,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_conv._src.blocks.gemm import Matrix, accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.launch import BLOCK_AXIS, WARPGROUP_AXIS
+from pallas_conv._src.blocks.loops import Index, divide, nested, unravel
 from pallas_conv._src.blocks.ring import Ring
-from pallas_conv._src.blocks.shared import Index, Tile
+from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.window import Window
 
 _REGISTERS = 512  # for each thread of one warpgroup, were it alone on the multiprocessor
 _PRODUCER_REGISTERS = 32
-
-
-def unravel(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
-    """The index in `shape` of its element number `flat`, the last axis running fastest."""
-    index: list[Index] = []
-    rest = jnp.uint32(flat)
-    for size in reversed(shape):
-        index.append(lax.rem(rest, jnp.uint32(size)).astype(jnp.int32))
-        rest = lax.div(rest, jnp.uint32(size))
-    return tuple(reversed(index))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +87,7 @@ def pipeline(
 
     def position(turn: Index, count: Index) -> tuple[Index, Index]:
         """Consumers work side by side, so the ring holds one step of each, then the next of each."""
-        consumer = unravel(turn, (consumers,))[0]
+        _, consumer = divide(turn, consumers)
         first = turn - consumer
         abreast = jnp.minimum(consumers, schedule.count - first)
         return first * length + count * abreast + consumer, consumer
@@ -124,8 +116,47 @@ def pipeline(
                 ring.release(at)
                 return carry
 
-            carry = begin(index, consumer)
-            carry = advance(0, carry) if length == 1 else lax.fori_loop(0, length, advance, carry)
+            carry = nested([length], lambda i, carry: advance(*i, carry), begin(index, consumer))
             finish(index, consumer, carry)
+
+    specialize(produce, consume)
+
+
+def gemm_pipeline(
+    ring: Ring,
+    windows: Sequence[Window],
+    *,
+    grid: Sequence[int],
+    steps: int,
+    sums: tuple[int, int],
+    operands: Callable[[list[Tile], Index], tuple[Matrix, Matrix]],
+    finish: Callable[[tuple[Index, ...], Index, jax.Array], None],
+) -> None:
+    """Like `pipeline`, but all consumers share every tile, in a ring made with `together`.
+
+    Each adds the product of `operands(tiles, consumer)` at every step to its own sums, which have
+    the shape `sums`, and then runs `finish(tile_index, consumer, sums)`.
+    """
+    schedule = Schedule(tuple(grid))
+
+    def produce() -> None:
+        @pl.loop(0, schedule.count)
+        def _(turn: Index) -> None:
+            index = schedule[turn]
+            pl.loop(0, steps)(lambda step: ring.fill(turn * steps + step, windows, (*index, step)))
+
+        ring.drain(schedule.count * steps)
+
+    def consume(consumer: Index) -> None:
+        @pl.loop(0, schedule.count)
+        def _(turn: Index) -> None:
+            def multiply(step: Index, acc: jax.Array) -> jax.Array:
+                acc = gemm(acc, *operands(ring.wait(turn * steps + step), consumer))
+                pl.when(step > 0)(lambda: ring.release(turn * steps + step - 1))
+                return acc
+
+            result = gemm_result(lax.fori_loop(0, steps, multiply, accumulator(*sums)))
+            ring.release((turn + 1) * steps - 1)
+            finish(schedule[turn], consumer, result)
 
     specialize(produce, consume)

@@ -13,7 +13,22 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import interpreting
-from pallas_conv._src.epilogue import Epilogue, Step
+from pallas_conv._src.epilogue import Epilogue, NotFusableError, Step, trace
+
+
+def pointwise(op: Callable[..., jax.Array], *tiles: jax.Array, layout: Any) -> jax.Array:
+    """`op(*tiles)` on register tiles of one shape and layout, for an elementwise JAX function.
+
+    Much of `jax.nn` and `jax.numpy` does not lower in a kernel if it is called directly.
+    """
+    first, *rest = tiles
+    try:
+        program, operands = trace(lambda tile: op(tile, *rest), first.shape, first.dtype)
+    except NotFusableError as error:
+        raise ValueError(f"op must be an elementwise function, but {error}") from None
+    if any(operand.shape != first.shape for operand in operands):
+        raise ValueError(f"op may read only numbers, and tiles of shape {first.shape}")
+    return apply(program, layout, first, *operands)[0]
 
 
 def apply(

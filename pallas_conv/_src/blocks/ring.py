@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import Resource
-from pallas_conv._src.blocks.shared import Box, Buffer, Index, Tile
+from pallas_conv._src.blocks.loops import Index, divide
+from pallas_conv._src.blocks.shared import Box, Buffer, Tile
 from pallas_conv._src.blocks.window import Window
 
 MAX_BARRIERS = 32  # in one of Pallas's arrays of barriers
@@ -28,7 +28,9 @@ class Ring(Resource):
         # A thread must see every phase of a barrier, so consumers that take turns have their own.
         barriers = slots if together else slots * readers
         if not 0 < barriers <= MAX_BARRIERS:
-            raise ValueError(f"slots × readers must be 1 to {MAX_BARRIERS}; got {slots} × {readers}")
+            raise ValueError(
+                f"slots × readers must be 1 to {MAX_BARRIERS}; got {slots} × {readers}"
+            )
         self.slots = slots
         self._reader_pitch = 0 if together else slots
         self._buffers = [Buffer(box, slots) for box in boxes]
@@ -36,7 +38,7 @@ class Ring(Resource):
         self._free: Any = plgpu.Barrier(num_arrivals=readers if together else 1, num_barriers=slots)
 
     def fill(
-        self, position: Index, windows: Sequence[Window], index: Sequence[Index], reader: Index = 0
+        self, position: Index, windows: Sequence[Window], index: Sequence[Any], reader: Index = 0
     ) -> None:
         """Waits until the stage is free, and starts to load block `index` of each window."""
         slot = self._slot(position)
@@ -62,5 +64,4 @@ class Ring(Resource):
             plgpu.barrier_wait(self._free.at[slot])
 
     def _slot(self, position: Index) -> Index:
-        # Unsigned, which spares the instructions that handle a sign.
-        return lax.rem(jnp.uint32(position), jnp.uint32(self.slots)).astype(jnp.int32)
+        return divide(position, self.slots)[1]

@@ -20,8 +20,8 @@ from jaxlib.mlir.dialects import arith, memref
 
 from pallas_conv._src.blocks import tma
 from pallas_conv._src.blocks.launch import Resource, interpreting
+from pallas_conv._src.blocks.loops import Index
 
-type Index = int | jax.Array
 type Layout = Any  # a member of plgpu.Layout, or what calling one gives
 
 SWIZZLE_ROWS = 8  # the swizzle's pattern repeats after so many rows

@@ -24,9 +24,7 @@ MAX_RANK = 5
 ALIGNMENT = 16  # bytes, of every stride but the last
 
 
-def restride(
-    ref: ir.Value, offset: Any, shape: Sequence[int], strides: Sequence[int]
-) -> ir.Value:
+def restride(ref: ir.Value, offset: Any, shape: Sequence[int], strides: Sequence[int]) -> ir.Value:
     """A view of the memory under `ref`, `offset` elements in. `offset` may be a kernel scalar."""
     kind = ir.MemRefType(ref.type)
     static, dynamic = offset, []
@@ -46,14 +44,13 @@ def _index(scalar: Any) -> ir.Value:
 class TensorMap(mgpu.MemRefTransform):
     """A strided view of an array and the box that one copy moves: a TMA descriptor's contents."""
 
-    offset: int
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int | None
 
     def apply(self, ref: ir.Value) -> ir.Value:
-        return restride(ref, self.offset, self.extents, self.strides)
+        return restride(ref, 0, self.extents, self.strides)
 
     def transform_gmem_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return self.extents
@@ -99,7 +96,13 @@ def _copy_effects(*avals: Any, view: TensorMap, parts: Any) -> tuple[tuple[()], 
 
 @lowering.register_lowering_rule(_copy_p, plgpu.LoweringSemantics.Lane)
 def _lower_copy(
-    ctx: Any, array: ir.Value, shared: ir.Value, offset: Any, *rest: Any, view: TensorMap, parts: Any
+    ctx: Any,
+    array: ir.Value,
+    shared: ir.Value,
+    offset: Any,
+    *rest: Any,
+    view: TensorMap,
+    parts: Any,
 ) -> tuple[()]:
     start, signal = [*map(_index, rest[: len(view.box)])], rest[len(view.box) :]
     count, spacing = parts

@@ -1,8 +1,11 @@
 """Block copies between global and shared memory, with padding and strides."""
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import tma
 from pallas_conv._src.blocks.launch import Resource, interpreting
-from pallas_conv._src.blocks.shared import Box, Index, Tile, round_up
+from pallas_conv._src.blocks.loops import Index, divide, where
+from pallas_conv._src.blocks.shared import Box, Tile, round_up
 
 CHANNEL_MULTIPLE = 8  # TMA addresses rows of 16 bytes, which is 8 of the narrowest dtype
 
@@ -33,7 +37,7 @@ class Window(Resource):
         16 bytes long.
       spec: the blocks. Along a `pl.Element(size, padding=(low, high))` axis they may overlap: the
         index counts elements of the array with `low` zeros in front (or `-low` elements cut off).
-      step: for each axis, a stride. The window then sees only every `step`th element.
+      step: for each axis, the distance between the elements of a block. It needs `pl.Element`.
       order: the order of the axes in shared memory. The last one stays last.
       swizzle: 32, 64 or 128 bytes for a tile that is used as a `Matrix`.
       shape: a shape that the array is broadcast to as it is read, along any axis but the last.
@@ -71,7 +75,7 @@ class Window(Resource):
         is_output = isinstance(array, jax.ShapeDtypeStruct)
         self.ref: Any = array if is_output else lambda: self._source(jnp.asarray(array))
 
-    def load(self, index: Sequence[Index], tile: Tile, barriers: Any, barrier: Index) -> None:
+    def load(self, index: Sequence[Any], tile: Tile, barriers: Any, barrier: Index) -> None:
         """Starts to copy block `index` into `tile`, and arrives at `barriers[barrier]` when done."""
         if interpreting():
             shared = tile.slot.ref.at[tile.slot.index]
@@ -79,7 +83,7 @@ class Window(Resource):
         else:
             self._copy(index, tile, (barriers, barrier))
 
-    def store(self, index: Sequence[Index], tile: Tile) -> None:
+    def store(self, index: Sequence[Any], tile: Tile) -> None:
         """Starts to copy `tile` to block `index`. `plgpu.wait_smem_to_gmem` waits for it."""
         plgpu.commit_smem()
         if interpreting():
@@ -87,7 +91,7 @@ class Window(Resource):
         else:
             self._copy(index, tile, None)
 
-    def _start(self, index: Sequence[Index]) -> list[Index]:
+    def _start(self, index: Sequence[Any]) -> list[Index]:
         blocks = self._index_map(*index)
         blocks = blocks if isinstance(blocks, Sequence) else (blocks,)
         return [block * scale for block, scale in zip(blocks, self._scale, strict=True)]
@@ -99,48 +103,47 @@ class Window(Resource):
         padding = [(max(low, 0), 0) for low in self._low]
         return jnp.pad(jnp.broadcast_to(array, self.shape), padding)
 
-    def _slice(self, index: Sequence[Index]) -> Any:
+    def _slice(self, index: Sequence[Any]) -> Any:
         axes = zip(self._start(index), self.box.block, self._step, self._low, strict=True)
         return self.ref.at[
             tuple(
-                pl.ds(jnp.int32(start * step - min(low, 0)), size, step)
-                for start, size, step, low in axes
+                pl.ds(jnp.int32(start - min(low, 0)), size, step) for start, size, step, low in axes
             )
         ]
 
-    def _copy(self, index: Sequence[Index], tile: Tile, barrier: tuple[Any, Index] | None) -> None:
-        box, last = self.box, len(self.shape) - 1
-        offset, starts, extents, strides = 0, self._start(index), [], []
-        for axis, (size, step, low) in enumerate(zip(self.shape, self._step, self._low, strict=True)):
-            # A stride is a view that begins at the first element that the stride meets.
-            shift, phase = divmod(-low, step)
-            offset += phase * self._strides[axis] if phase < size else 0
-            starts[axis] += shift
-            extents.append(max(0, pl.cdiv(size - phase, step)))
-            strides.append(step * self._strides[axis])
-
+    def _copy(self, index: Sequence[Any], tile: Tile, barrier: tuple[Any, Index] | None) -> None:
         # TMA has five axes. Those along which the box is one element deep share one of them, and
-        # a box that is outside along any of these is moved off the end of the last axis.
-        flat = [axis for axis in range(last) if box.block[axis] == 1]
-        deep = [axis for axis in box.order if axis not in flat]
-        unit = math.gcd(*(strides[axis] for axis in flat if extents[axis] > 1)) or tma.ALIGNMENT
-        pitches = {axis: strides[axis] // unit for axis in flat if extents[axis] > 1}
-        inside = jnp.bool_(0 not in extents)
-        for axis in flat:
-            inside &= (starts[axis] >= 0) & (starts[axis] < extents[axis])
-        start = [starts[axis] for axis in deep]
-        start[-1] = jnp.where(inside, start[-1], round_up(extents[last], tma.ALIGNMENT))
-        axes = [(max(extents[axis], 1), strides[axis], box.block[axis]) for axis in deep]
-        axes[-1] = (axes[-1][0], 1, box.part_width)
-        if flat:
-            start.insert(0, sum(starts[axis] * pitch for axis, pitch in pitches.items()))
-            extent = 1 + sum((extents[axis] - 1) * pitch for axis, pitch in pitches.items())
-            axes.insert(0, (extent, unit, 1))
+        # so does the phase of each step: which of the array's subsamplings the box lies in.
+        box, starts = self.box, self._start(index)
+        flat: list[_Coordinate] = []
+        deep: list[list[tuple[Any, _Coordinate]]] = []
+        for axis in box.order:
+            size, step, stride = self.shape[axis], self._step[axis], self._strides[axis]
+            if box.block[axis] == 1:
+                flat.append(_Coordinate(starts[axis] - self._low[axis], size, stride))
+                continue
+            lead = pl.cdiv(self._low[axis], step)
+            start, phase = divide(starts[axis] + (lead * step - self._low[axis]), step)
+            flat += [_Coordinate(phase, min(step, size), stride)] * (step > 1)
+            # The first phases may be one element longer, which takes another descriptor.
+            length, longer = divmod(size, step)
+            lengths = [(phase < longer, length + 1)] * (longer > 0)
+            lengths += [(phase >= longer if longer else True, max(length, 1))]
+            deep.append(
+                [
+                    (case, _Coordinate(start - lead, n, step * stride, box.block[axis]))
+                    for case, n in lengths
+                ]
+            )
 
-        view_extents, view_strides, view_box = zip(*axes, strict=True)
-        view = tma.TensorMap(offset, view_extents, view_strides, view_box, box.swizzle)
-        slot = tile.slot
-        tma.copy(self.ref, view, start, slot.ref, slot.offset, (box.parts, box.part_size), barrier)
+        for choice in itertools.product(*deep):
+            cases, axes = zip(*choice, strict=True)
+            view, start = _descriptor(box, flat, axes)
+            slot, parts = tile.slot, (box.parts, box.part_size)
+
+            @pl.when(functools.reduce(operator.and_, cases))
+            def _() -> None:
+                tma.copy(self.ref, view, start, slot.ref, slot.offset, parts, barrier)
 
     def _check(self, shape: tuple[int, ...]) -> None:
         box, rank = self.box, len(shape)
@@ -149,9 +152,15 @@ class Window(Resource):
         if sorted(box.order) != list(range(rank)) or box.order[-1] != rank - 1:
             raise ValueError(f"order must be a permutation ending in {rank - 1}; got {box.order}")
         if np.broadcast_shapes(shape, self.shape) != self.shape or shape[-1] != self.shape[-1]:
-            raise ValueError(f"shape must broadcast {shape} but for its last axis; got {self.shape}")
+            raise ValueError(
+                f"shape must broadcast {shape} but for its last axis; got {self.shape}"
+            )
         if self._step[-1] != 1 or min(self._step) < 1:
             raise ValueError(f"step must be positive and end in 1; got {self._step}")
+        if max(self._step) > 1 and 1 not in box.block:
+            raise ValueError(f"step needs a block with an axis of length 1; got {box.block}")
+        if any(step > 1 and scale > 1 for step, scale in zip(self._step, self._scale, strict=True)):
+            raise ValueError(f"step needs a pl.Element in spec for each axis; got {self._step}")
         lanes = tma.ALIGNMENT // box.dtype.itemsize
         if box.block[-1] % lanes or self._low[-1] % lanes or (rank > 1 and shape[-1] % lanes):
             raise ValueError(
@@ -169,3 +178,31 @@ class Window(Resource):
                 f"spec's block may be up to {tma.MAX_EXTENT} long along {tma.MAX_RANK} axes, where"
                 f" all axes of length 1 count as one; got {box.block}"
             )
+
+
+class _Coordinate(NamedTuple):
+    """Where a box lies along one axis of a strided view."""
+
+    start: Index
+    extent: int
+    stride: int
+    box: int = 1
+
+
+def _descriptor(
+    box: Box, flat: Sequence[_Coordinate], deep: Sequence[_Coordinate]
+) -> tuple[tma.TensorMap, Sequence[Index]]:
+    """Merges the `flat` axes. A box outside any of them is moved off the end of the last axis."""
+    *axes, last = deep
+    inside: Any = True
+    for axis in flat:
+        inside &= (axis.start >= 0) & (axis.start < axis.extent)
+    start = where(inside, last.start, round_up(last.extent, tma.ALIGNMENT))
+    axes.append(_Coordinate(start, last.extent, 1, box.part_width))
+    if moving := [axis for axis in flat if axis.extent > 1 and axis.stride]:
+        unit = math.gcd(*(axis.stride for axis in moving))
+        start = sum(axis.start * (axis.stride // unit) for axis in moving)
+        extent = 1 + sum((axis.extent - 1) * (axis.stride // unit) for axis in moving)
+        axes.insert(0, _Coordinate(start, extent, unit))
+    starts, extents, strides, sizes = zip(*axes, strict=True)
+    return tma.TensorMap(extents, strides, sizes, box.swizzle), starts

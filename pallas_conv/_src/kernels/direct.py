@@ -1,13 +1,15 @@
 """Direct convolution: a tile of outputs in registers, and a window that slides along its rows.
 
-Threads are spread over images, rows and output channels, and each holds a run of columns. In a
+Threads are spread over rows, images and output channels, and each holds a run of columns. In a
 depthwise layer an output channel reads the input channel beside it. Any other group size works
 too, more slowly: each thread then gathers the channels of its own group, one after another.
 """
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,18 +18,28 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks.launch import launch
-from pallas_conv._src.blocks.pipeline import pipeline, unravel
-from pallas_conv._src.blocks.registers import lane_layout, zeros
-from pallas_conv._src.blocks.ring import Ring
-from pallas_conv._src.blocks.shared import Index, Tile, round_up
+from pallas_conv._src.blocks import output as outputs
+from pallas_conv._src.blocks import tma
+from pallas_conv._src.blocks.launch import BUFFER_BYTES, launch
+from pallas_conv._src.blocks.loops import Index, divide, least, nested, unravel, where
+from pallas_conv._src.blocks.output import Output
+from pallas_conv._src.blocks.pipeline import consumer_registers, pipeline
+from pallas_conv._src.blocks.registers import LANES, lane_layout, zeros
+from pallas_conv._src.blocks.ring import MAX_BARRIERS, Ring
+from pallas_conv._src.blocks.shared import Box, Tile, round_up
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.window import CHANNEL_MULTIPLE, Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.blocks.output import Output
+from pallas_conv._src.kernels import rewrite, tiling
+from pallas_conv._src.kernels.taps import Phase, Taps, taps_of
 from pallas_conv._src.problem import Problem, span
 
-_COLUMN_AXIS, _FEATURE_AXIS = 3, 4  # of (image, plane, row, column, channel)
+LONE_AXIS = 2  # the window slides along a signal
+# Arrays are (image, plane, row, column, channel). Tiles are (plane, column, row, image, channel),
+# which puts what the threads of a warp read side by side, in different banks.
+ORDER = (1, 3, 2, 0, 4)
+COLUMN_AXIS, FEATURE_AXIS = 1, 4
+MOST_TAP_COLUMNS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,17 +48,15 @@ class Config:
     rows: int
     features: int
     columns: int
-    tap_rows: int  # one step covers so many taps, and channels of a group; each divides its whole
+    tap_rows: int  # one box serves so many taps, and so many channels of each group
     tap_columns: int
     group_channels: int
     consumers: int
     slots: int = 2
 
-    def grid(self, problem: Problem) -> tuple[int, ...]:
-        return tuple(map(pl.cdiv, problem.y_shape, self.output_block))
-
-    def steps(self, problem: Problem) -> tuple[int, ...]:
-        return tuple(map(pl.cdiv, problem.w_shape[:-1], self.weight_block[:-1]))
+    @property
+    def lanes(self) -> tuple[int, ...]:
+        return (1, 1, self.rows, self.images, self.features)
 
     @property
     def output_block(self) -> tuple[int, ...]:
@@ -56,21 +66,99 @@ class Config:
     def weight_block(self) -> tuple[int, ...]:
         return (1, self.tap_rows, self.tap_columns, self.group_channels, self.features)
 
-    def input_block(self, problem: Problem) -> tuple[int, ...]:
-        _, rows, columns = problem.axes
+    def tiles(self, problem: Problem) -> tuple[int, ...]:
+        spatial = (taps_of(axis).outputs for axis in problem.axes)
+        return tuple(map(pl.cdiv, (problem.batch, *spatial, problem.features), self.output_block))
+
+    def steps(self, problem: Problem) -> tuple[int, ...]:
+        taps = (taps_of(axis).most for axis in problem.axes)
+        return tuple(map(pl.cdiv, (*taps, problem.group_channels), self.weight_block))
+
+    def input_box(self, problem: Problem) -> Box:
+        _, rows, columns = map(taps_of, problem.axes)
         height = span(self.rows, rows.stride) + span(self.tap_rows, rows.dilation) - 1
         width = span(self.columns, columns.stride) + span(self.tap_columns, columns.dilation) - 1
-        if self.features < 64:  # a warp spans several rows, and an odd width spreads their banks
-            width |= 1
         channels = self.features
-        if not is_depthwise(problem):
+        if not problem.is_depthwise:
             groups = min(problem.groups, (self.features - 2) // problem.group_features + 2)
-            channels = round_up(groups * self.group_channels + CHANNEL_MULTIPLE - 1, CHANNEL_MULTIPLE)
-        return (self.images, 1, height, width, channels)
+            misalignment = CHANNEL_MULTIPLE - 1
+            channels = round_up(groups * self.group_channels + misalignment, CHANNEL_MULTIPLE)
+        return Box((self.images, 1, height, width, channels), ORDER, problem.dtype, None)
 
 
-def is_depthwise(problem: Problem) -> bool:
-    return problem.channels == problem.features == problem.groups
+def why_not(problem: Problem) -> str | None:
+    return None
+
+
+def prepare(problem: Problem) -> rewrite.Rewrite:
+    return rewrite.as_forward(problem).then(rewrite.unmirror).then(rewrite.note_alignment, 1)
+
+
+def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
+    # A step's channels divide a group's: past its end lie the next group's, which may hold a NaN.
+    divisors = [n for n in range(1, 33) if problem.group_channels % n == 0]
+    for config in shapes(problem, dict.fromkeys((1, divisors[-1]))):
+        registers = 2 * (config.columns + config.tap_columns) + 40
+        stage = [config.input_box(problem), Box(config.weight_block, (), problem.dtype, None)]
+        staging = Box(config.output_block, ORDER, problem.out_dtype, None)
+        if registers <= consumer_registers(config.consumers):
+            taken = outputs.shared_bytes(staging, epilogue, config.consumers)
+            yield from with_slots(config, stage, BUFFER_BYTES - taken)
+
+
+def shapes(problem: Problem, group_channels: Iterable[int]) -> Iterator[Config]:
+    """Every tile worth a thought, whether or not it fits."""
+    _, rows, columns = map(taps_of, problem.axes)
+    lanes = [
+        (images, LANES // (images * features), features)
+        for features in (8, 16, 32, 64, 128, 256)
+        for images in tiling.powers_of_two(LANES // features)
+        if features < 2 * max(problem.features, 8) and features >= min(problem.features, 32) // 2
+    ]
+    widths = tiling.even_sizes(columns.outputs, (1, 4, 8, 16, 24, 32))
+    tap_rows = tiling.even_sizes(rows.most, (1, 4, 8))
+    tap_columns = tiling.even_sizes(columns.most, (1, 8, MOST_TAP_COLUMNS))
+    for lane, *rest in itertools.product(
+        lanes, widths, tap_rows, tap_columns, group_channels, (2, 3, 4)
+    ):
+        yield Config(*lane, *rest)
+
+
+def with_slots[C: Config](config: C, stage: Sequence[Box], room: int) -> Iterator[C]:
+    """The config with the deepest ring of such stages that fits in `room` bytes, if one does."""
+    if max(max(box.block) for box in stage) <= tma.MAX_EXTENT:
+        slots = room // sum(box.buffer_bytes(1) for box in stage)
+        if (slots := min(slots, MAX_BARRIERS // config.consumers)) >= 2:
+            yield dataclasses.replace(config, slots=slots)
+
+
+def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
+    columns = taps_of(problem.axes[2])
+    window = config.input_box(problem).block[3]
+    reads = (min(window, config.columns * config.tap_columns) + config.tap_columns) * 3
+    row = 2 * config.columns * min(config.tap_columns, columns.most) + reads + 10
+    step = config.tap_rows * config.group_channels * row
+    finish = 2 * config.columns * tiling.epilogue_instructions(epilogue) + 60
+    results = 1 + len(epilogue.saved) + sum(o.shape[1:-1] != (1,) * 3 for o in epilogue.operands)
+    stored = results * box_cycles(Box(config.output_block, ORDER, problem.out_dtype, None))
+    steps = math.prod(config.steps(problem))
+    tiles = math.prod(config.tiles(problem)) * math.prod(taps_of(a).phases for a in problem.axes)
+    fetch = steps * box_cycles(config.input_box(problem)) + stored
+    tile = tile_cycles(config, steps, step + finish / steps, fetch)
+    total = (pl.cdiv(tiles, cores) + config.consumers / 2) * tile
+    return tiling.soft_max(total, tiling.memory_cycles(problem, epilogue))
+
+
+def box_cycles(box: Box) -> float:
+    width = box.block[-1] * box.dtype.itemsize
+    return box.rows * (max(width, 64) + 16) / tiling.L2_BYTES_PER_CYCLE
+
+
+def tile_cycles(config: Config, steps: int, instructions: float, fetch: float) -> float:
+    """One scheduler issues a step's `instructions`; few consumers or slots leave it waiting."""
+    issue = (instructions + 60) * (1 + 0.6 / config.consumers)
+    wait = (config.consumers * issue + tiling.LATENCY_CYCLES) / config.slots
+    return tiling.soft_max(steps * max(issue, wait, 350), fetch)
 
 
 def run(
@@ -83,115 +171,193 @@ def run(
     *,
     cores: int,
     interpret: bool,
-) -> jax.Array:
+) -> tuple[jax.Array, ...]:
     kernel = _Kernel(problem, config)
-    # Bring together what one step reads of each group. It moves nothing if that is the whole group.
-    x = x.reshape(*x.shape[:-1], problem.groups, -1, config.group_channels)
-    x = x.swapaxes(-3, -2).reshape(problem.x_shape)
-    windows = (
-        Window(align_channels(x), kernel.input_spec()),
-        Window(align_channels(w), pl.BlockSpec(config.weight_block, lambda *i: (*i[5:], i[4]))),
-    )
+    windows = (kernel.inputs.window(x, kernel.locate), kernel.weight_window(w))
     output = Output(
         jax.ShapeDtypeStruct(problem.y_shape, problem.out_dtype),
-        pl.BlockSpec(config.output_block, lambda *tile: tile),
+        kernel.output_spec(),
         epilogue,
         operands,
         consumers=config.consumers,
+        step=(1, *kernel.phases, 1),
+        order=ORDER,
     )
-    (y,) = launch(
+    results = launch(
         kernel.run,
         windows,
         output,
         Ring(*(window.box for window in windows), slots=config.slots, readers=config.consumers),
-        blocks=min(cores, math.prod(config.grid(problem))),
+        blocks=min(cores, math.prod(kernel.grid)),
         warpgroups=config.consumers + 1,
         name="direct",
         interpret=interpret,
     )
-    return y[..., : problem.features]
+    return output.trim(results)
 
 
-class _Kernel:
-    """An index is a tile's (image, plane, row, column, feature), then a step's taps and channels."""
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A block of outputs and a block of weights, which together name a box of inputs."""
+
+    tile: Sequence[Index]  # image, plane, row, column, feature
+    step: Sequence[Index]  # plane, row and column of the taps, and channel of the group
+    phases: Sequence[Phase]
+
+
+class Inputs:
+    """Boxes of `x`, and the rows of them that the window slides along."""
 
     def __init__(self, problem: Problem, config: Config) -> None:
         self.problem, self.config = problem, config
-        self.lanes = (config.images, 1, config.rows, 1, config.features)
-        self.layout = lane_layout(self.lanes)
+        self.taps = [taps_of(axis) for axis in problem.axes]
+        self.layout = lane_layout(config.lanes)
+
+    def window(self, x: jax.Array, locate: Callable[..., Place]) -> Window:
+        config = self.config
+        images, *extents, channels = config.input_box(self.problem).block
+
+        def index_map(*index: Index) -> tuple[Index, ...]:
+            place = locate(*index)
+            starts = (
+                place.phases[i].origin
+                + place.tile[1 + i] * config.output_block[1 + i] * taps.stride
+                + place.step[i] * config.weight_block[i] * taps.dilation
+                for i, taps in enumerate(self.taps)
+            )
+            return (place.tile[0], *starts, self._first_channel(place))
+
+        # Bring together what one step reads of each group. If that is all of it, nothing moves.
+        x = x.reshape(*x.shape[:-1], self.problem.groups, -1, config.group_channels)
+        x = x.swapaxes(-3, -2).reshape(self.problem.x_shape)
+        spatial = (pl.Element(n, (t.low, 0)) for n, t in zip(extents, self.taps, strict=True))
+        spec = pl.BlockSpec((images, *spatial, pl.Element(channels)), index_map)
+        return Window(align_channels(x), spec, order=ORDER)
+
+    def row(
+        self, place: Place, box: Tile, tap_row: Index, channel: Index
+    ) -> Callable[[int, int, int], jax.Array]:
+        """The `read` that `slide` takes, for one row of taps and one channel of each group."""
+        config, rows = self.config, self.taps[1]
+
+        def read(first: int, length: int, step: int) -> jax.Array:
+            row = box.slice(
+                (0, first, tap_row * rows.dilation, 0, 0),
+                (1, length, config.rows, config.images, box.shape[-1]),
+                (1, step, rows.stride, 1, 1),
+            )
+            if self.problem.is_depthwise:
+                return row.read(self.layout)
+            sources = [self._source_channels(place) + channel] * length
+            return row.gather(lax.concatenate(sources, COLUMN_AXIS), self.layout)
+
+        return read
+
+    def _first_channel(self, place: Place) -> Index:
+        """Where a box starts: at its first feature's group, rounded down for TMA."""
+        channel = self._group_start(place, place.tile[-1] * self.config.features)
+        return divide(channel, CHANNEL_MULTIPLE)[0] * CHANNEL_MULTIPLE
+
+    def _source_channels(self, place: Place) -> jax.Array:
+        """For each feature of the tile, where its group starts in the box."""
+        config = self.config
+        lane = plgpu.broadcasted_iota(jnp.int32, config.lanes, FEATURE_AXIS, layout=self.layout)
+        feature = jnp.minimum(place.tile[-1] * config.features + lane, self.problem.features - 1)
+        return self._group_start(place, feature) - self._first_channel(place)
+
+    def _group_start(self, place: Place, feature: Any) -> Any:
+        group, _ = divide(feature, self.problem.group_features)
+        return (place.step[-1] * self.problem.groups + group) * self.config.group_channels
+
+
+class _Kernel:
+    """An index is a tile's (image, plane, row, column, phase, feature), and then a step's."""
+
+    def __init__(self, problem: Problem, config: Config) -> None:
+        self.config, self.inputs = config, Inputs(problem, config)
+        self.taps, self.layout = self.inputs.taps, self.inputs.layout
+        self.phases = [taps.phases for taps in self.taps]
+        *pixels, features = config.tiles(problem)
+        self.grid, self.steps = (*pixels, math.prod(self.phases), features), config.steps(problem)
+
+    def locate(self, *index: Index) -> Place:
+        phases = list(map(Taps.phase, self.taps, unravel(index[4], self.phases)))
+        return Place((*index[:4], index[5]), index[6:], phases)
 
     def run(self, windows: Sequence[Window], output: Output, ring: Ring) -> None:
         def begin(tile: tuple[Index, ...], consumer: Index) -> jax.Array:
             output.prefetch(tile, consumer)
-            return zeros(self.config.output_block, self.layout)
+            return zeros([self.config.output_block[axis] for axis in ORDER], self.layout)
 
         def finish(tile: tuple[Index, ...], consumer: Index, acc: jax.Array) -> None:
-            output.store(tile, consumer, [(acc, lambda whole: whole)], self.layout, _FEATURE_AXIS)
+            output.store(tile, consumer, [(acc, lambda whole: whole)], self.layout, FEATURE_AXIS)
 
-        grid, steps = self.config.grid(self.problem), self.config.steps(self.problem)
-        pipeline(ring, windows, grid=grid, steps=steps, begin=begin, step=self.step, finish=finish)
+        pipeline(
+            ring,
+            windows,
+            grid=self.grid,
+            steps=self.steps,
+            begin=begin,
+            step=self.step,
+            finish=finish,
+        )
 
     def step(self, index: tuple[Index, ...], tiles: list[Tile], acc: jax.Array) -> jax.Array:
-        config, (_, rows, columns) = self.config, self.problem.axes
-        pixels, weights = tiles
-        loops = (config.tap_rows, config.group_channels)
+        config, place, across = self.config, self.locate(*index), self.taps[2]
+        box, weights = tiles
 
-        def add_tap_row(count: Index, acc: jax.Array) -> jax.Array:
-            tap_row, channel = unravel(count, loops)
-
-            def read(first: int, length: int, step: int) -> jax.Array:
-                row = pixels.slice(
-                    (0, 0, tap_row * rows.dilation, first, 0),
-                    (config.images, 1, config.rows, length, pixels.shape[-1]),
-                    (1, 1, rows.stride, step, 1),
-                )
-                if is_depthwise(self.problem):
-                    return row.read(self.layout)
-                sources = [self.source_channels(index) + channel] * length
-                return row.gather(lax.concatenate(sources, _COLUMN_AXIS), self.layout)
-
+        def add_tap_row(width: int, loop: Sequence[Index], acc: jax.Array) -> jax.Array:
+            tap_row, channel = loop
             taps = [
-                weights.slice((0, tap_row, tap, channel, 0), self.lanes, (0, 0, 0, 0, 1))
-                for tap in range(config.tap_columns)
+                weights.slice((0, tap_row, tap, channel, 0), config.lanes, (0, 0, 0, 0, 1))
+                for tap in range(width)
             ]
             return slide(
                 acc,
-                read,
+                self.inputs.row(place, box, tap_row, channel),
                 [tap.read(self.layout) for tap in taps],
-                axis=_COLUMN_AXIS,
-                stride=columns.stride,
-                dilation=columns.dilation,
+                axis=COLUMN_AXIS,
+                stride=across.stride,
+                dilation=across.dilation,
             )
 
-        return lax.fori_loop(0, math.prod(loops), add_tap_row, acc)
+        # The last step of an axis, or of a phase, may have fewer taps. A row of taps is unrolled,
+        # so each width that can occur has its own loop, and all but one of them run zero times.
+        planes, rows, columns = (
+            least(phase.taps - step * size, size)
+            for phase, step, size in zip(
+                place.phases, place.step, config.weight_block, strict=False
+            )
+        )
+        widths = {
+            min(count - first, config.tap_columns)
+            for count in across.counts
+            for first in range(0, count, config.tap_columns)
+        }
+        for width in sorted(widths):
+            loops = (where((planes > 0) & (columns == width), rows, 0), config.group_channels)
+            acc = nested(loops, functools.partial(add_tap_row, width), acc)
+        return acc
 
-    def input_spec(self) -> pl.BlockSpec:
-        config, axes = self.config, self.problem.axes
-        images, *extents, channels = config.input_block(self.problem)
+    def weight_window(self, w: jax.Array) -> Window:
+        block, spacings = self.config.weight_block, [taps.spacing for taps in self.taps]
 
         def index_map(*index: Index) -> tuple[Index, ...]:
-            starts = (
-                index[1 + i] * config.output_block[1 + i] * axis.stride
-                + index[5 + i] * config.weight_block[i] * axis.dilation
-                for i, axis in enumerate(axes)
+            place = self.locate(*index)
+            taps = (
+                place.phases[i].first + place.step[i] * block[i] * spacings[i] for i in range(3)
             )
-            return (index[0], *starts, self.first_channel(index))
+            return (*taps, place.step[-1], place.tile[-1])
 
-        spatial = (pl.Element(n, (axis.low, 0)) for n, axis in zip(extents, axes, strict=True))
-        return pl.BlockSpec((images, *spatial, pl.Element(channels)), index_map)
+        spec = pl.BlockSpec((*map(pl.Element, block[:3]), *block[3:]), index_map)
+        return Window(align_channels(w), spec, step=(*spacings, 1, 1))
 
-    def first_channel(self, index: tuple[Index, ...]) -> Index:
-        """Where a step's box starts: at its first feature's group, rounded down for TMA."""
-        channel = self.group_start(index, index[_FEATURE_AXIS] * self.config.features)
-        return channel - lax.rem(channel, jnp.int32(CHANNEL_MULTIPLE))
+    def output_spec(self) -> pl.BlockSpec:
+        images, *extents, features = self.config.output_block
 
-    def source_channels(self, index: tuple[Index, ...]) -> jax.Array:
-        """For each feature of the tile, where its group starts in the box."""
-        lane = plgpu.broadcasted_iota(jnp.int32, self.lanes, _FEATURE_AXIS, layout=self.layout)
-        feature = index[_FEATURE_AXIS] * self.config.features + lane
-        feature = jnp.minimum(feature, self.problem.features - 1)
-        return self.group_start(index, feature) - self.first_channel(index)
+        def index_map(*index: Index) -> tuple[Index, ...]:
+            offsets = unravel(index[4], self.phases)
+            starts = (offsets[i] + index[1 + i] * extents[i] * self.phases[i] for i in range(3))
+            return (index[0], *starts, index[5])
 
-    def group_start(self, index: tuple[Index, ...], feature: Any) -> jax.Array:
-        group = lax.div(feature, jnp.int32(self.problem.group_features))
-        return (index[-1] * self.problem.groups + group) * self.config.group_channels
+        return pl.BlockSpec((images, *map(pl.Element, extents), features), index_map)

@@ -9,31 +9,52 @@ the other runs its epilogue.
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks import output as outputs
+from pallas_conv._src.blocks import tma
 from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix, accumulator, gemm, gemm_result
-from pallas_conv._src.blocks.launch import launch
-from pallas_conv._src.blocks.pipeline import Schedule, specialize, unravel
+from pallas_conv._src.blocks.launch import BUFFER_BYTES, launch
+from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, least, nested, unravel
+from pallas_conv._src.blocks.output import Output, Piece
+from pallas_conv._src.blocks.pipeline import Schedule, specialize
 from pallas_conv._src.blocks.ring import Ring
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Index, round_up
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, round_up
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.blocks.output import Output, Piece
-from pallas_conv._src.problem import Axis, Problem
+from pallas_conv._src.kernels import rewrite, tiling
+from pallas_conv._src.kernels.taps import Phase, Taps, taps_of
+from pallas_conv._src.problem import Problem
 
-CONSUMERS = 2
-OUTPUT_SWIZZLE = 128
-# Arrays are (image, plane, row, column, group, channel). Rows go outermost in shared memory, so
-# that moving down by a tap is one offset for the whole box.
-ORDER = (2, 0, 1, 3, 4, 5)
-_PIECE_PIXELS = 64
+LONE_AXIS = 1  # a signal runs down the rows, where a halo is free
+# Arrays are (image, plane, row, column, group, channel). In shared memory rows go outermost and
+# columns next, so that moving by a tap is one offset for the whole box.
+ORDER = (1, 2, 3, 0, 4, 5)
+_CONSUMERS = 2
+_MOST_PIXELS = {64: 256, 128: 200}  # by a tile's features: wgmma's limit, then the registers'
+_PIECE_PIXELS = 32
+_OUTPUT_SWIZZLE = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Halo:
+    """How the taps of one axis share boxes: box `b` serves taps `b`, `b + period`, and so on."""
+
+    period: int
+    shift: int  # from one of those taps to the next, in the box
+
+    @classmethod
+    def of(cls, taps: Taps, shared: bool) -> "Halo":
+        common = math.gcd(taps.stride, taps.dilation)
+        period = min(taps.stride // common, taps.most) if shared else taps.most
+        return cls(period, taps.dilation // common)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +64,9 @@ class Config:
     rows: int
     columns: int
     depth: int  # input channels in one step: 32, 64 or 128 bytes of them
-    halo: int  # one box serves a single tap (0), a column of taps (1) or, 8 columns wide, all (2)
+    halo: (
+        int  # a box serves one tap (0), a column of taps (1) or, if images × columns is 8, all (2)
+    )
     pixel_slots: int = 2
     weight_slots: int = 2
 
@@ -51,59 +74,102 @@ class Config:
     def pixels(self) -> int:
         return round_up(self.images * self.rows * self.columns, SWIZZLE_ROWS)
 
-    def grid(self, problem: Problem) -> tuple[int, ...]:
-        planes, rows, columns = (axis.outputs for axis in problem.axes)
-        sizes = (problem.batch, planes, rows, columns, problem.groups, problem.group_features)
-        return tuple(map(pl.cdiv, sizes, self.output_block))
-
     @property
     def output_block(self) -> tuple[int, ...]:
         return (self.images, 1, self.rows, self.columns, 1, self.features)
 
+    def grid(self, problem: Problem) -> tuple[int, ...]:
+        spatial = (taps_of(axis).outputs for axis in problem.axes)
+        sizes = (problem.batch, *spatial, problem.groups, problem.group_features)
+        return tuple(map(pl.cdiv, sizes, self.output_block))
+
+    def halos(self, problem: Problem) -> list[Halo]:
+        return [Halo.of(taps_of(axis), 0 < i <= self.halo) for i, axis in enumerate(problem.axes)]
+
     def input_block(self, problem: Problem) -> tuple[int, ...]:
-        rows, columns = (phases(axis)[0] for axis in problem.axes[1:])
-        below = (rows.count - 1) * rows.shift if self.halo >= 1 else 0
-        beside = (columns.count - 1) * columns.shift if self.halo == 2 else 0
-        return (self.images, 1, self.rows + below, self.columns + beside, 1, self.depth)
+        spatial = (
+            size + (taps_of(axis).most - 1) // halo.period * halo.shift
+            for size, axis, halo in zip(
+                self.output_block[1:4], problem.axes, self.halos(problem), strict=True
+            )
+        )
+        return (self.images, *spatial, 1, self.depth)
+
+    def stages(self, problem: Problem) -> tuple[int, int]:
+        """The boxes and the taps of one tile, summed over its phases."""
+        boxes = taps = pl.cdiv(problem.group_channels, self.depth)
+        for axis, halo in zip(problem.axes, self.halos(problem), strict=True):
+            boxes *= sum(min(count, halo.period) for count in taps_of(axis).counts)
+            taps *= sum(taps_of(axis).counts)
+        return boxes, taps
 
 
-@dataclasses.dataclass(frozen=True)
-class Phase:
-    """The taps of one axis that read the same subsampling of a strided input."""
-
-    first: int
-    spacing: int  # from one of these taps to the next, in the filter
-    shift: int  # and in the subsampled input
-    count: int
+def why_not(problem: Problem) -> str | None:
+    if problem.exact_float32:
+        return "tensor cores multiply float32 as TF32, which this precision rules out"
+    return None
 
 
-def phases(axis: Axis) -> list[Phase]:
-    """The first has the most taps."""
-    common = math.gcd(axis.stride, axis.dilation)
-    spacing, shift = axis.stride // common, axis.dilation // common
-    return [
-        Phase(first, spacing, shift, pl.cdiv(axis.taps - first, spacing))
-        for first in range(min(spacing, axis.taps))
-    ]
+def prepare(problem: Problem) -> rewrite.Rewrite:
+    forward = rewrite.as_forward(problem).then(rewrite.fold_thin_input)
+    return forward.then(rewrite.note_alignment, problem.groups)
 
 
-@dataclasses.dataclass(frozen=True)
-class Sweep:
-    """The part of a tile's sum that comes from one phase of the rows and one of the columns."""
+def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
+    itemsize = problem.dtype.itemsize
+    depth = tiling.row_bytes(problem.group_channels * itemsize) // itemsize
+    _, rows, columns = map(taps_of, problem.axes)
+    for features in (64, 128)[: 1 + (problem.group_features > 64)]:
+        for shape in _shapes(problem.batch, rows.outputs, columns.outputs, _MOST_PIXELS[features]):
+            images, _, width = shape
+            halos = [0] + [1] * (rows.most > 1)
+            halos += [2] * (columns.most > 1 and images * width == SWIZZLE_ROWS)
+            for halo in halos:
+                yield from _with_slots(problem, epilogue, Config(features, *shape, depth, halo))
 
-    rows: Phase
-    columns: Phase
-    boxes: tuple[int, ...]  # the loop over boxes: channel steps, then taps of each axis
-    taps: tuple[int, ...]  # the loop inside a box: taps of the rows and of the columns
+
+def _shapes(batch: int, height: int, width: int, most: int) -> Iterator[tuple[int, int, int]]:
+    narrow = [size for size in tiling.powers_of_two(SWIZZLE_ROWS) if size < 2 * width]
+    for columns in sorted({*narrow, *tiling.even_sizes(width, (16, 24, 32, 48, 64))}):
+        filling = [most // (columns * height), most // (columns * height * 2)]
+        counts = {*tiling.even_sizes(batch, [1, 2, 4, *filling]), pl.cdiv(SWIZZLE_ROWS, columns)}
+        for images in sorted(count for count in counts if count < 2 * batch):
+            limits = [pixels // (images * columns) for pixels in (most, 192, 160, 128, 64, 32, 16)]
+            for rows in tiling.even_sizes(height, limits):
+                yield images, rows, columns
 
 
-def sweeps(problem: Problem, config: Config) -> Iterator[Sweep]:
-    planes, *others = problem.axes
-    steps = pl.cdiv(problem.group_channels, config.depth)
-    for rows, columns in itertools.product(*map(phases, others)):
-        taps = (rows.count if config.halo >= 1 else 1, columns.count if config.halo == 2 else 1)
-        boxes = (steps, planes.taps, rows.count // taps[0], columns.count // taps[1])
-        yield Sweep(rows, columns, boxes, taps)
+def _with_slots(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[Config]:
+    """The config with the deepest rings that fit, if any do."""
+    block, dtype = config.input_block(problem), problem.dtype
+    if max(block) > tma.MAX_EXTENT:
+        return
+    pixels = Box(block, ORDER, dtype, config.depth * dtype.itemsize)
+    weights = Box((config.features, config.depth), (0, 1), dtype, pixels.swizzle)
+    staging = Box(config.output_block, ORDER, problem.out_dtype, _OUTPUT_SWIZZLE)
+    room = BUFFER_BYTES - outputs.shared_bytes(staging, epilogue, _CONSUMERS)
+    boxes, taps = config.stages(problem)
+    for weight_slots in (12, 8, 6, 5, 4, 3, 2):
+        pixel_slots = max(2, pl.cdiv(weight_slots * boxes, max(taps, 1)))
+        if pixels.buffer_bytes(pixel_slots) + weights.buffer_bytes(weight_slots) <= room:
+            yield dataclasses.replace(config, pixel_slots=pixel_slots, weight_slots=weight_slots)
+            return
+
+
+def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
+    boxes, taps = config.stages(problem)
+    phases = math.prod(taps_of(axis).phases for axis in problem.axes)
+    row_bytes = config.depth * problem.dtype.itemsize
+    # An instruction takes a cycle for two pixels, unless reading its operands takes longer.
+    instruction = max(config.pixels / 2, 20 + config.pixels / 3.4)
+    tap = max(config.features // 64 * row_bytes // 32 * instruction, 200)
+    tap = max(tap, tiling.LATENCY_CYCLES / (config.weight_slots - 1))
+    rows = boxes * math.prod(config.input_block(problem)[:-1]) + taps * config.features
+    fetch = rows * max(row_bytes, 64) / tiling.L2_BYTES_PER_CYCLE
+    finish = 600 + config.features * config.pixels / 64 * tiling.epilogue_instructions(epilogue)
+    tile = tiling.soft_max(taps * tap, fetch, (taps * tap + phases * finish) / _CONSUMERS)
+    waves = pl.cdiv(math.prod(config.grid(problem)), cores)
+    return tiling.soft_max(waves * tile, tiling.memory_cycles(problem, epilogue)) + finish
 
 
 def run(
@@ -116,185 +182,216 @@ def run(
     *,
     cores: int,
     interpret: bool,
-) -> jax.Array:
-    def by_group(array: jax.Array) -> jax.Array:
-        return array.reshape(*array.shape[:-1], min(problem.groups, array.shape[-1]), -1)
-
-    x = align_channels(by_group(x))
-    inputs = [_input_window(problem, config, x, sweep) for sweep in sweeps(problem, config)]
-    weights = _weight_window(config, by_group(w))
-    shape = (*problem.y_shape[:-1], problem.groups, problem.group_features)
+) -> tuple[jax.Array, ...]:
+    kernel, groups = _Kernel(problem, config), problem.groups
+    pixels = kernel.input_window(align_channels(by_group(x, groups)))
+    weights = kernel.weight_window(by_group(w, groups))
     output = Output(
-        jax.ShapeDtypeStruct(shape, problem.out_dtype),
-        pl.BlockSpec(config.output_block, lambda *tile: tile),
+        jax.ShapeDtypeStruct(
+            (*problem.y_shape[:-1], groups, problem.group_features), problem.out_dtype
+        ),
+        kernel.output_spec(),
         epilogue,
-        [by_group(operand) for operand in operands],
-        consumers=CONSUMERS,
+        [by_group(operand, groups) for operand in operands],
+        consumers=_CONSUMERS,
+        step=(1, *(taps.phases for taps in kernel.taps), 1, 1),
         order=ORDER,
-        swizzle=OUTPUT_SWIZZLE,
+        swizzle=_OUTPUT_SWIZZLE,
     )
-    pixel_ring = Ring(inputs[0].box, slots=config.pixel_slots, readers=CONSUMERS)
-    weight_ring = Ring(weights.box, slots=config.weight_slots, readers=CONSUMERS)
-    (y,) = launch(
-        lambda *resources: _Kernel(problem, config, *resources).run(),
-        inputs,
+    results = launch(
+        kernel.run,
+        pixels,
         weights,
         output,
-        pixel_ring,
-        weight_ring,
+        Ring(pixels.box, slots=config.pixel_slots, readers=_CONSUMERS),
+        Ring(weights.box, slots=config.weight_slots, readers=_CONSUMERS),
         blocks=min(cores, math.prod(config.grid(problem))),
-        warpgroups=CONSUMERS + 1,
+        warpgroups=_CONSUMERS + 1,
         name="implicit_gemm",
         interpret=interpret,
     )
-    return y[..., : problem.group_features].reshape(problem.y_shape)
+    return tuple(result.reshape(problem.y_shape) for result in output.trim(results))
 
 
-def _input_window(problem: Problem, config: Config, x: jax.Array, sweep: Sweep) -> Window:
-    planes, rows, columns = problem.axes
-    block = config.input_block(problem)
-
-    def index_map(tile: Sequence[Index], step: Index, *taps: Index) -> tuple[Index, ...]:
-        image, plane, row, column, group, _ = tile
-        return (
-            image,
-            plane * planes.stride + taps[0] * planes.dilation,
-            row * config.rows + taps[1] * sweep.rows.shift,
-            column * config.columns + taps[2] * sweep.columns.shift,
-            group,
-            step,
-        )
-
-    lows = (
-        planes.low,
-        rows.low - sweep.rows.first * rows.dilation,
-        columns.low - sweep.columns.first * columns.dilation,
-    )
-    spatial = (pl.Element(size, (low, 0)) for size, low in zip(block[1:4], lows, strict=True))
-    return Window(
-        x,
-        pl.BlockSpec((config.images, *spatial, None, config.depth), index_map),
-        step=(1, 1, rows.stride, columns.stride, 1, 1),
-        order=ORDER,
-        swizzle=config.depth * x.dtype.itemsize,
-    )
+def by_group(array: jax.Array, groups: int) -> jax.Array:
+    return array.reshape(*array.shape[:-1], min(groups, array.shape[-1]), -1)
 
 
-def _weight_window(config: Config, w: jax.Array) -> Window:
-    if w.dtype == jnp.float32:  # wgmma transposes only 16-bit operands
-        w = jnp.moveaxis(w, 3, -1)
-        spec = pl.BlockSpec(
-            (None, None, None, None, config.features, config.depth),
-            lambda tile, step, *taps: (*taps, *tile[-2:], step),
-        )
-    else:
-        spec = pl.BlockSpec(
-            (None, None, None, config.depth, None, config.features),
-            lambda tile, step, *taps: (*taps, step, *tile[-2:]),
-        )
-    return Window(align_channels(w), spec, swizzle=config.depth * w.dtype.itemsize)
+class _Place(NamedTuple):
+    """Positions in the ring of boxes and in the ring of weights."""
+
+    box: Index
+    tap: Index
+
+
+class _Turn(NamedTuple):
+    """One phase of one tile, which one consumer computes."""
+
+    tile: tuple[Index, ...]
+    offsets: tuple[Index, ...]  # of the phase's first output, along each axis
+    phases: list[Phase]
+    consumer: Index
 
 
 class _Kernel:
     """Both sides walk the same boxes and taps, and count them to find their place in the rings."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        config: Config,
-        inputs: list[Window],
-        weights: Window,
-        output: Output,
-        pixel_ring: Ring,
-        weight_ring: Ring,
-    ) -> None:
-        self.config, self.inputs, self.weights, self.output = config, inputs, weights, output
-        self.pixel_ring, self.weight_ring = pixel_ring, weight_ring
+    def __init__(self, problem: Problem, config: Config) -> None:
+        self.problem, self.config = problem, config
+        self.taps, self.halos = [taps_of(axis) for axis in problem.axes], config.halos(problem)
+        self.steps = pl.cdiv(problem.group_channels, config.depth)
         self.schedule = Schedule(config.grid(problem))
-        self.sweeps = list(sweeps(problem, config))
-        self.boxes_per_tile = sum(math.prod(s.boxes) for s in self.sweeps)
-        self.taps_per_tile = sum(math.prod(s.boxes + s.taps) for s in self.sweeps)
+        # wgmma transposes only 16-bit operands, and a gradient's weights lie transposed already.
+        self.features_lead = problem.mirrored or problem.dtype == jnp.float32
 
-    def run(self) -> None:
+    def run(
+        self, pixels: Window, weights: Window, output: Output, pixel_ring: Ring, weight_ring: Ring
+    ) -> None:
+        self.pixels, self.weights, self.output = pixels, weights, output
+        self.pixel_ring, self.weight_ring = pixel_ring, weight_ring
+        turns = self.schedule.count * math.prod(taps.phases for taps in self.taps)
+        start = _Place(jnp.int32(0), jnp.int32(0))
+
         def produce() -> None:
-            pl.loop(0, self.schedule.count)(self.fetch_tile)
-            self.pixel_ring.drain(self.schedule.count * self.boxes_per_tile)
-            self.weight_ring.drain(self.schedule.count * self.taps_per_tile)
+            end = lax.fori_loop(0, turns, lambda i, at: self.fetch(self.turn(i), at), start)
+            pixel_ring.drain(end.box)
+            weight_ring.drain(end.tap)
 
         def consume(consumer: Index) -> None:
-            pl.loop(consumer, self.schedule.count, step=CONSUMERS)(self.compute_tile)
+            def take_or_skip(number: Index, first: _Place) -> _Place:
+                turn = self.turn(number)
+                pl.when(turn.consumer == consumer)(lambda: self.compute(turn, first))
+                taps = self.steps * math.prod(phase.taps for phase in turn.phases)
+                return _Place(first.box + math.prod(self.boxes(turn)), first.tap + taps)
+
+            lax.fori_loop(0, turns, take_or_skip, start)
 
         specialize(produce, consume)
 
-    def walk(self, turn: Index) -> Iterator[tuple[Sweep, Index, Index]]:
-        """Each sweep of a tile, with the ring positions of its first box and its first tap."""
-        box, tap = turn * self.boxes_per_tile, turn * self.taps_per_tile
-        for sweep in self.sweeps:
-            yield sweep, box, tap
-            box, tap = box + math.prod(sweep.boxes), tap + math.prod(sweep.boxes + sweep.taps)
+    def turn(self, number: Index) -> _Turn:
+        shape = [taps.phases for taps in self.taps]
+        tile, phase = divide(number, math.prod(shape))
+        offsets = unravel(phase, shape)
+        phases = list(map(Taps.phase, self.taps, offsets))
+        return _Turn(self.schedule[tile], offsets, phases, divide(number, _CONSUMERS)[1])
 
-    def fetch_tile(self, turn: Index) -> None:
-        for window, place in zip(self.inputs, self.walk(turn), strict=True):
-            self.fetch_sweep(turn, window, *place)
+    def boxes(self, turn: _Turn) -> list[Index]:
+        """The loop over a turn's boxes: steps of channels, then each spatial axis."""
+        axes = zip(turn.phases, self.halos, strict=True)
+        return [self.steps, *(least(phase.taps, halo.period) for phase, halo in axes)]
 
-    def fetch_sweep(
-        self, turn: Index, window: Window, sweep: Sweep, first_box: Index, first_tap: Index
-    ) -> None:
-        tile, consumer, taps = self.schedule[turn], turn % CONSUMERS, math.prod(sweep.taps)
+    def served(self, turn: _Turn, box: Sequence[Index]) -> list[Index]:
+        """The loop over the taps that one box serves."""
+        return [
+            ceil_divide(phase.taps - first, halo.period) if halo.period < taps.most else 1
+            for taps, halo, phase, first in zip(
+                self.taps, self.halos, turn.phases, box[1:], strict=True
+            )
+        ]
 
-        @pl.loop(0, math.prod(sweep.boxes))
-        def _(box: Index) -> None:
-            step, plane, row, column = unravel(box, sweep.boxes)
-            self.pixel_ring.fill(first_box + box, [window], (tile, step, plane, row, column), consumer)
+    def fetch(self, turn: _Turn, first: _Place) -> _Place:
+        def fetch_box(box: tuple[Index, ...], at: _Place) -> _Place:
+            def fetch_tap(tap: tuple[Index, ...], position: Index) -> Index:
+                self.weight_ring.fill(position, [self.weights], (turn, box, tap), turn.consumer)
+                return position + 1
 
-            @pl.loop(0, taps)
-            def _(tap: Index) -> None:
-                down, across = unravel(tap, sweep.taps)
-                tap_row = sweep.rows.first + (row + down) * sweep.rows.spacing
-                tap_column = sweep.columns.first + (column + across) * sweep.columns.spacing
-                index = (tile, step, plane, tap_row, tap_column)
-                self.weight_ring.fill(first_tap + box * taps + tap, [self.weights], index, consumer)
+            self.pixel_ring.fill(at.box, [self.pixels], (turn, box), turn.consumer)
+            return _Place(at.box + 1, nested(self.served(turn, box), fetch_tap, at.tap))
 
-    def compute_tile(self, turn: Index) -> None:
-        tile, consumer = self.schedule[turn], turn % CONSUMERS
-        self.output.prefetch(tile, consumer)
-        acc = accumulator(self.config.features, self.config.pixels)
-        for place in self.walk(turn):
-            acc = self.multiply_sweep(acc, turn, *place)
-        sums = gemm_result(acc)
-        self.pixel_ring.release((turn + 1) * self.boxes_per_tile - 1)
-        self.weight_ring.release((turn + 1) * self.taps_per_tile - 1)
-        self.output.store(tile, consumer, _pieces(sums), MATRIX_LAYOUT, feature_axis=0)
+        return nested(self.boxes(turn), fetch_box, first)
 
-    def multiply_sweep(
-        self, acc: jax.Array, turn: Index, sweep: Sweep, first_box: Index, first_tap: Index
-    ) -> jax.Array:
-        config, consumer, taps = self.config, turn % CONSUMERS, math.prod(sweep.taps)
-        box_columns = self.inputs[0].box.block[3]
-        pitch = box_columns if config.halo == 2 else SWIZZLE_ROWS
+    def compute(self, turn: _Turn, first: _Place) -> None:
+        config, (_, down, across) = self.config, self.halos
+        box_width = config.images * self.pixels.box.block[3]
+        pitch = box_width if config.halo == 2 else SWIZZLE_ROWS
 
-        def multiply_box(box: Index, acc: jax.Array) -> jax.Array:
-            pixels = Matrix.of(*self.pixel_ring.wait(first_box + box, consumer))
+        def multiply_box(box: Sequence[Index], carry: tuple[jax.Array, _Place]) -> Any:
+            acc, at = carry
+            pixels = Matrix.of(*self.pixel_ring.wait(at.box, turn.consumer))
 
-            def multiply_tap(tap: Index, acc: jax.Array) -> jax.Array:
-                position = first_tap + box * taps + tap
-                weights = Matrix.of(*self.weight_ring.wait(position, consumer))
-                weights = weights if self.weights.box.dtype == jnp.float32 else weights.T
-                down, across = unravel(tap, sweep.taps)
-                offset = down * sweep.rows.shift * config.images * box_columns
-                offset += across * sweep.columns.shift
-                acc = gemm(acc, weights, pixels.rows(offset, config.pixels, pitch).T)
+            def multiply_tap(tap: Sequence[Index], carry: tuple[jax.Array, Index]) -> Any:
+                acc, position = carry
+                weights = Matrix.of(*self.weight_ring.wait(position, turn.consumer))
+                offset = tap[1] * down.shift * box_width + tap[2] * across.shift * config.images
+                window = pixels.rows(offset, config.pixels, pitch)
+                acc = gemm(acc, weights if self.features_lead else weights.T, window.T)
 
-                @pl.when(position > turn * self.taps_per_tile)
+                @pl.when(position > first.tap)
                 def _() -> None:  # the product before this one is done, so its operands are free
                     self.weight_ring.release(position - 1)
-                    pl.when(tap == 0)(lambda: self.pixel_ring.release(first_box + box - 1))
+                    pl.when(position == at.tap)(lambda: self.pixel_ring.release(at.box - 1))
 
-                return acc
+                return acc, position + 1
 
-            return lax.fori_loop(0, taps, multiply_tap, acc)
+            acc, position = nested(self.served(turn, box), multiply_tap, (acc, at.tap))
+            return acc, _Place(at.box + 1, position)
 
-        return lax.fori_loop(0, math.prod(sweep.boxes), multiply_box, acc)
+        self.output.prefetch((turn,), turn.consumer)
+        acc = accumulator(config.features, config.pixels)
+        acc, end = nested(self.boxes(turn), multiply_box, (acc, first))
+        sums = gemm_result(acc)
+
+        @pl.when(end.tap > first.tap)
+        def _() -> None:
+            self.pixel_ring.release(end.box - 1)
+            self.weight_ring.release(end.tap - 1)
+
+        self.output.store((turn,), turn.consumer, _pieces(sums), MATRIX_LAYOUT, feature_axis=0)
+
+    def input_window(self, x: jax.Array) -> Window:
+        config = self.config
+        images, *extents, _, depth = config.input_block(self.problem)
+
+        def index_map(turn: _Turn, box: Sequence[Index]) -> tuple[Index, ...]:
+            starts = (
+                turn.phases[i].origin
+                + turn.tile[1 + i] * config.output_block[1 + i] * taps.stride
+                + box[1 + i] * taps.dilation
+                for i, taps in enumerate(self.taps)
+            )
+            return (turn.tile[0], *starts, turn.tile[4], box[0])
+
+        spatial = (pl.Element(n, (t.low, 0)) for n, t in zip(extents, self.taps, strict=True))
+        return Window(
+            x,
+            pl.BlockSpec((images, *spatial, None, depth), index_map),
+            step=(1, *(taps.stride for taps in self.taps), 1, 1),
+            order=ORDER,
+            swizzle=depth * x.dtype.itemsize,
+        )
+
+    def weight_window(self, w: jax.Array) -> Window:
+        config, mirrored = self.config, self.problem.mirrored
+
+        def index_map(turn: _Turn, box: Sequence[Index], tap: Sequence[Index]) -> Sequence[Index]:
+            taps = [
+                phase.first + (box[1 + i] + tap[i] * self.halos[i].period) * self.taps[i].spacing
+                for i, phase in enumerate(turn.phases)
+            ]
+            taps = [w.shape[i] - 1 - t for i, t in enumerate(taps)] if mirrored else taps
+            return [*taps, *oriented((box[0], *turn.tile[-2:]))]
+
+        def oriented[T](axes: Sequence[T]) -> Sequence[T]:
+            return axes[::-1] if self.features_lead else axes
+
+        block = oriented((config.depth, 1, config.features))
+        return Window(
+            align_channels(w.swapaxes(-3, -1) if self.features_lead and not mirrored else w),
+            pl.BlockSpec((None, None, None, *block), index_map),
+            swizzle=tiling.row_bytes(block[-1] * w.dtype.itemsize),
+        )
+
+    def output_spec(self) -> pl.BlockSpec:
+        images, *extents, _, features = self.config.output_block
+
+        def index_map(turn: _Turn) -> tuple[Index, ...]:
+            starts = (
+                turn.offsets[i] + turn.tile[1 + i] * extents[i] * taps.phases
+                for i, taps in enumerate(self.taps)
+            )
+            return (turn.tile[0], *starts, *turn.tile[4:])
+
+        return pl.BlockSpec((images, *map(pl.Element, extents), None, features), index_map)
 
 
 def _pieces(sums: jax.Array) -> Iterator[Piece]:

@@ -1,0 +1,124 @@
+"""The register-tile GEMM on whole arrays."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from pallas_conv._src import device, epilogue
+from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.output import Output
+from pallas_conv._src.blocks.pipeline import gemm_pipeline
+from pallas_conv._src.blocks.ring import Ring
+from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.window import Window, align_channels
+from pallas_conv._src.epilogue.program import FLOATS
+
+# Two consumers share each stage, and each keeps 64 rows of the tile.
+_CONSUMERS, _ROWS, _COLUMNS, _DEPTH, _SLOTS = 2, 64, 256, 64, 4
+_PIECE = 64  # columns stored at a time: a whole tile would take the room of a stage
+
+
+@functools.partial(
+    jax.jit, static_argnames=("transpose_a", "transpose_b", "out_dtype", "interpret")
+)
+def matmul(
+    a: jax.Array,
+    b: jax.Array,
+    c: jax.Array | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    out_dtype: DTypeLike | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """`c + a @ b` for bfloat16 or float16 matrices, summed in float32 and rounded once.
+
+    With `transpose_a` it is `a.T @ b`, and likewise `transpose_b`; neither moves any data.
+    The result has `out_dtype`, or else the dtype of `c`, or else of `a`.
+    """
+    dtype = jnp.dtype(out_dtype or (a if c is None else c).dtype)
+    m, k, n = _sizes(a, b, c, transpose_a, transpose_b, dtype)
+    if 0 in (m, k, n):
+        return jnp.zeros((m, n), dtype) if c is None else c.astype(dtype)
+
+    def window(array: jax.Array, block: Sequence[int], axes: Sequence[int], flip: bool) -> Window:
+        order = slice(None, None, -1 if flip else 1)
+        spec = pl.BlockSpec(block[order], lambda *index: tuple(index[i] for i in axes[order]))
+        return Window(align_channels(array), spec, swizzle=128)
+
+    windows = (
+        window(a, (_CONSUMERS * _ROWS, _DEPTH), (0, 2), transpose_a),
+        window(b, (_DEPTH, _COLUMNS), (2, 1), transpose_b),
+    )
+    output = Output(
+        jax.ShapeDtypeStruct((m, n), dtype),
+        pl.BlockSpec((_ROWS, _PIECE), lambda i, j: (i, j)),
+        *epilogue.trace(lambda sums: sums if c is None else sums + c, (m, n)),
+        consumers=_CONSUMERS,
+        swizzle=128,
+    )
+    grid = (pl.cdiv(m, _CONSUMERS * _ROWS), pl.cdiv(n, _COLUMNS))
+
+    def operands(tiles: list[Tile], consumer: Index) -> tuple[Matrix, Matrix]:
+        left, right = map(Matrix.of, tiles)
+        share = consumer * _ROWS, _ROWS
+        return (
+            left.columns(*share).T if transpose_a else left.rows(*share),
+            right.T if transpose_b else right,
+        )
+
+    def kernel(windows: Sequence[Window], ring: Ring, output: Output) -> None:
+        def finish(tile: tuple[Index, ...], consumer: Index, sums: jax.Array) -> None:
+            for i, first in enumerate(range(0, _COLUMNS, _PIECE)):
+                index = (tile[0] * _CONSUMERS + consumer, tile[1] * (_COLUMNS // _PIECE) + i)
+                piece = sums[:, first : first + _PIECE], Matrix.of
+                output.prefetch(index, consumer)
+                output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=1)
+
+        steps, sums = pl.cdiv(k, _DEPTH), (_ROWS, _COLUMNS)
+        gemm_pipeline(
+            ring, windows, grid=grid, steps=steps, sums=sums, operands=operands, finish=finish
+        )
+
+    slots = _SLOTS if c is None and dtype.itemsize == 2 else _SLOTS - 1  # more to stage
+    results = launch(
+        kernel,
+        windows,
+        Ring(*(each.box for each in windows), slots=slots, readers=_CONSUMERS, together=True),
+        output,
+        blocks=min(device.kernel_cores(interpret), grid[0] * grid[1]),
+        warpgroups=_CONSUMERS + 1,
+        name="matmul",
+        interpret=interpret,
+    )
+    return output.trim(results)[0]
+
+
+def _sizes(
+    a: jax.Array,
+    b: jax.Array,
+    c: jax.Array | None,
+    transpose_a: bool,
+    transpose_b: bool,
+    dtype: jnp.dtype,
+) -> tuple[int, int, int]:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError(f"a and b must be matrices; got shapes {a.shape} and {b.shape}")
+    if a.dtype != b.dtype or a.dtype not in (jnp.bfloat16, jnp.float16):
+        raise TypeError(f"a and b must both be bfloat16 or float16; got {a.dtype} and {b.dtype}")
+    m, k = a.shape[:: -1 if transpose_a else 1]
+    rows, n = b.shape[:: -1 if transpose_b else 1]
+    if k != rows:
+        raise ValueError(f"b must have a row for each of a's {k} columns; got {rows}")
+    if c is not None and c.shape != (m, n):
+        raise ValueError(f"c must have the product's shape, {(m, n)}; got {c.shape}")
+    for name, kind in (("c", dtype if c is None else c.dtype), ("out_dtype", dtype))[c is None :]:
+        if kind not in FLOATS:
+            raise TypeError(f"{name} must be bfloat16, float16 or float32; got {kind}")
+    return m, k, n

@@ -1,0 +1,53 @@
+"""Loops and index arithmetic inside a kernel. What is known while tracing stays a Python int."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+type Index = int | jax.Array
+
+
+def divide(value: Index, divisor: int) -> tuple[Index, Index]:
+    """`divmod` of a value that is not negative, which spares the instructions for a sign."""
+    if isinstance(value, int):
+        return divmod(value, divisor)
+    if divisor == 1:
+        return value, 0
+    pair = jnp.uint32(value), jnp.uint32(divisor)
+    return lax.div(*pair).astype(jnp.int32), lax.rem(*pair).astype(jnp.int32)
+
+
+def ceil_divide(value: Index, divisor: int) -> Index:
+    return divide(value + (divisor - 1), divisor)[0]
+
+
+def least(a: Index, b: Index) -> Index:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else jnp.minimum(a, b)
+
+
+def where(condition: bool | jax.Array, a: Index, b: Index) -> Index:
+    return (a if condition else b) if isinstance(condition, bool) else jnp.where(condition, a, b)
+
+
+def unravel(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
+    """The index in `shape` of its element number `flat`, the last axis running fastest."""
+    index: list[Index] = []
+    for size in reversed(shape):
+        flat, position = divide(flat, size)
+        index.append(position)
+    return tuple(reversed(index))
+
+
+def nested[T](counts: Sequence[Index], body: Callable[[tuple[Index, ...], T], T], carry: T) -> T:
+    """`carry = body(index, carry)` for every index below `counts`, the last running fastest."""
+    if not counts:
+        return body((), carry)
+
+    def inner(first: Index, carry: T) -> T:
+        return nested(counts[1:], lambda rest, carry: body((first, *rest), carry), carry)
+
+    if isinstance(counts[0], int) and counts[0] == 1:
+        return inner(0, carry)
+    return lax.fori_loop(0, counts[0], inner, carry)

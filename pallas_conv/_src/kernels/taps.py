@@ -1,0 +1,54 @@
+"""Which taps of one axis meet real inputs, so that no inserted zero is ever multiplied.
+
+With `lhs_dilation`, the outputs fall into phases. Each phase is an ordinary convolution of the
+undilated input, with some of the taps. Without it there is one phase, which has them all.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, where
+from pallas_conv._src.problem import Axis
+
+
+class Phase(NamedTuple):
+    first: Index  # tap of the filter
+    taps: Index  # how many there are, perhaps none
+    origin: Index  # the padded input that the first tap of the first output reads
+
+
+class Taps:
+    """Output `i` of a phase reads `origin + i * stride + j * dilation` with its `j`th tap."""
+
+    def __init__(self, axis: Axis) -> None:
+        self._axis, gap = axis, axis.lhs_dilation
+        self.phases = gap // math.gcd(gap, axis.stride)
+        self.stride = axis.stride // math.gcd(gap, axis.stride)
+        self.spacing = gap // math.gcd(gap, axis.dilation)  # of a phase's taps, in the filter
+        self.dilation = axis.dilation // math.gcd(gap, axis.dilation)
+        self.low = pl.cdiv(axis.low, gap)  # zeros in front of the undilated input
+        self.most = pl.cdiv(axis.taps, self.spacing)  # taps in a phase
+        self.outputs = pl.cdiv(axis.outputs, self.phases)  # in the longest phase
+
+    def phase(self, output: Index) -> Phase:
+        """The phase that begins at this output, which is below `phases`."""
+        axis, gap = self._axis, self._axis.lhs_dilation
+        if gap == 1:
+            return Phase(0, axis.taps, 0)
+        # A tap meets a real input where `position + tap * dilation` is a multiple of the gap.
+        position = output * axis.stride + (self.low * gap - axis.low)
+        steps, missed = divide(position, gap // self.spacing)
+        _, first = divide(steps * pow(-self.dilation, -1, self.spacing), self.spacing)
+        taps = where(missed == 0, ceil_divide(axis.taps - first, self.spacing), 0)
+        return Phase(first, taps, divide(position + first * axis.dilation, gap)[0])
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        """The number of taps in each phase."""
+        return [int(self.phase(output).taps) for output in range(self.phases)]
+
+
+taps_of = functools.lru_cache(maxsize=256)(Taps)

@@ -1,0 +1,57 @@
+"""What every kernel's search for a tile shares: candidate sizes, and an H100's rates."""
+
+import math
+from collections.abc import Iterable
+
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.shared import round_up
+from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.problem import Problem
+
+CYCLES_PER_MICROSECOND = 1700
+MEMORY_BYTES_PER_CYCLE = 1750  # of the whole GPU
+L2_BYTES_PER_CYCLE = 36  # into each multiprocessor, when all of them read
+LATENCY_CYCLES = 1200  # of a copy from global memory
+SCRATCH_BYTES = 64 * 2**20  # for a weight gradient's partial sums
+
+
+def even_sizes(whole: int, limits: Iterable[int], multiple: int = 1) -> list[int]:
+    """For each limit, the smallest tile that covers `whole` in as few tiles as the limit does."""
+    counts = {pl.cdiv(whole, limit // multiple * multiple) for limit in limits if limit >= multiple}
+    return sorted({round_up(pl.cdiv(whole, count), multiple) for count in counts})
+
+
+def powers_of_two(limit: int) -> list[int]:
+    return [2**i for i in range(limit.bit_length())]
+
+
+def row_bytes(size: int) -> int:
+    """The narrowest swizzle that holds a row of `size` bytes, or the widest."""
+    return next((width for width in (32, 64) if size <= width), 128)
+
+
+def memory_cycles(problem: Problem, epilogue: Epilogue) -> float:
+    """The time to read every input and write every result once."""
+    result = math.prod(problem.result_shape)
+    traffic = sum(map(math.prod, problem.input_shapes)) * problem.dtype.itemsize
+    traffic += sum(result * dtype.itemsize for dtype in (problem.out_dtype, *epilogue.saved_dtypes))
+    traffic += sum(math.prod(each.shape) * each.dtype.itemsize for each in epilogue.operands)
+    return traffic / MEMORY_BYTES_PER_CYCLE
+
+
+def epilogue_instructions(epilogue: Epilogue) -> float:
+    """Roughly, for each output."""
+    return 1.5 + 1.5 * len(epilogue.steps)
+
+
+def split_counts(tiles: int, steps: int, workers: int, partial_bytes: int) -> list[int]:
+    """Ways to cut a sum of `steps` steps, so that its `tiles` fill one wave of workers, or a few."""
+    most = min(steps, max(2, SCRATCH_BYTES // partial_bytes))
+    wanted = {max(1, min(most, waves * workers // tiles)) for waves in (0, 1, 2, 3, 4, 6)}
+    return sorted({pl.cdiv(steps, pl.cdiv(steps, splits)) for splits in wanted})
+
+
+def soft_max(*times: float) -> float:
+    """The time of activities that overlap, but not perfectly."""
+    return math.pow(sum(time**4 for time in times), 1 / 4)
