@@ -1,6 +1,6 @@
 """Fast, fused convolutions for JAX, written in Pallas."""
 
-from pallas_conv._src.api import conv, conv_general_dilated
+from pallas_conv._src.api import conv, conv_general_dilated, conv_transpose
 from pallas_conv._src.explain import explain
 
-__all__ = ["conv", "conv_general_dilated", "explain"]
+__all__ = ["conv", "conv_general_dilated", "conv_transpose", "explain"]

@@ -42,7 +42,7 @@ Y = reference.conv(X, W, padding=SAME)
 def test_public_names():
     public = {name for name in vars(pallas_conv) if not name.startswith("_")}
     assert public == set(pallas_conv.__all__)
-    assert public <= {"blocks", "conv", "conv_general_dilated", "explain"}
+    assert public <= {"blocks", "conv", "conv_general_dilated", "conv_transpose", "explain"}
 
 
 @pytest.mark.parametrize(
@@ -260,7 +260,6 @@ def test_drop_in_transposes_around_a_kernel(layout):
         ((2, 4, 9), (6, 4, 3), jnp.bfloat16, {"preferred_element_type": jnp.float32}),
         ((2, 4, 9), (6, 4, 3), jnp.int8, {"preferred_element_type": jnp.int32}),
         ((2, 4, 9), (6, 4, 3), jnp.complex64, {}),
-        ((4, 4, 9), (6, 4, 3), jnp.float32, {"batch_group_count": 2}),
         ((2, 4, 9), (6, 4, 3), jnp.float32, {"precision": ("high", "highest")}),
         ((2, 4, 9), (6, 4, 3), jnp.float32, {"precision": lax.DotAlgorithmPreset.F32_F32_F32}),
         ((0, 4, 9), (6, 4, 3), jnp.float32, {}),

@@ -101,11 +101,6 @@ def test_drop_in_raises_what_lax_raises(changes):
         jax.eval_shape(lambda: pallas_conv.conv_general_dilated(**PLAIN | changes))
 
 
-def test_named_kernel_refuses_batch_groups():
-    with pytest.raises(ValueError, match=r"algorithm='direct' cannot.*batch_group_count"):
-        pallas_conv.conv_general_dilated(**PLAIN, batch_group_count=2, algorithm="direct")
-
-
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_named_kernel_refuses_other_platforms(platform):
     traced = jax.jit(functools.partial(pallas_conv.conv, algorithm="direct")).trace(X, W)

@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_conv._src import arguments, epilogue, primitive
-from pallas_conv._src.call import Call
+from pallas_conv._src import arguments, fusion, mesh_types, primitive, rules  # noqa: F401
+from pallas_conv._src.call import Call, needs_exact_float32
 from pallas_conv._src.problem import Axis, Problem
 
 
@@ -69,11 +69,10 @@ def conv(
     dilation = arguments.steps("dilation", dilation, rank)
     spatial = "DHW"[-rank:]
 
-    call, shape = _ask_lax(
+    eqn = _ask_lax(
+        lax.conv_general_dilated,
         x,
         w,
-        algorithm,
-        interpret,
         window_strides=arguments.steps("stride", stride, rank),
         padding=arguments.padding(padding, w.shape[:-2], dilation),
         rhs_dilation=dilation,
@@ -82,17 +81,18 @@ def conv(
         precision=precision,
         out_sharding=out_sharding,
     )
+    call = describe(eqn, algorithm, interpret)
     if bias is None and residual is None and activation is None and final_dtype == x.dtype:
-        return primitive.bind(call, x, w)
+        return primitive.bind(call, x, w)[0]
 
     sum_dtype = _sum_dtype(x.dtype, final_dtype)
     call = dataclasses.replace(call, sum_dtype=sum_dtype, final_dtype=final_dtype)
     terms = [
-        arguments.addend(name, term, shape, sum_dtype)
+        arguments.addend(name, term, call.problem.y_shape, sum_dtype)
         for name, term in (("bias", bias), ("residual", residual))
         if term is not None
     ]
-    return _fuse(call, x, w, shape, terms, activate)
+    return fusion.run(call, x, w, terms, activate)
 
 
 def conv_general_dilated(
@@ -118,11 +118,10 @@ def conv_general_dilated(
     `dimension_numbers` the arrays are transposed around them.
     """
     arguments.check_algorithm(algorithm, interpret)
-    call, _ = _ask_lax(
+    eqn = _ask_lax(
+        lax.conv_general_dilated,
         lhs,
         rhs,
-        algorithm,
-        interpret,
         window_strides=window_strides,
         padding=padding,
         lhs_dilation=lhs_dilation,
@@ -134,42 +133,61 @@ def conv_general_dilated(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    return primitive.bind(call, lhs, rhs)
+    call = describe(eqn, algorithm, interpret)
+    if batch_group_count > 1:
+        lhs = _batch_groups_as_channels(call, lhs)
+    return primitive.bind(call, lhs, rhs)[0]
 
 
-def _fuse(
-    call: Call,
-    x: jax.Array,
-    w: jax.Array,
-    shape: tuple[int, ...],
-    terms: list[jax.Array],
-    activate: Callable[[jax.Array], jax.Array],
+def conv_transpose(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+    transpose_kernel: bool = False,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    use_consistent_padding: bool = False,
+    *,
+    algorithm: str = "auto",
+    interpret: bool = False,
 ) -> jax.Array:
-    """Runs `activate(convolution + terms)`, with as much as can be in the call's epilogue."""
+    """A drop-in for `jax.lax.conv_transpose`: the same arguments, results and errors.
 
-    def add(y: jax.Array) -> jax.Array:
-        for term in terms:
-            y += lax.broadcast_to_rank(term.astype(y.dtype), y.ndim)
-        return y
+    `algorithm` and `interpret` are as in `conv`. Unlike `conv_general_dilated`, and like lax's
+    function, it is channels-last by default.
+    """
+    arguments.check_algorithm(algorithm, interpret)
+    eqn = _ask_lax(
+        lax.conv_transpose,
+        lhs,
+        rhs,
+        strides=strides,
+        padding=padding,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=dimension_numbers,
+        transpose_kernel=transpose_kernel,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        use_consistent_padding=use_consistent_padding,
+    )
+    call = describe(eqn, algorithm, interpret)
+    if transpose_kernel:
+        features, channels, *taps = call.layout.rhs_spec
+        rhs = jnp.flip(rhs, taps).swapaxes(features, channels)
+    return primitive.bind(call, lhs, rhs)[0]
 
-    def convolve(dtype: np.dtype, *operands: jax.Array, **changes: Any) -> jax.Array:
-        problem = dataclasses.replace(call.problem, out_dtype=dtype)
-        changed = dataclasses.replace(call, problem=problem, **changes)
-        return primitive.bind(changed, x, w, *operands)
 
-    def finish(y: jax.Array) -> jax.Array:
-        return arguments.activation_result(activate(y)).astype(call.final_dtype)
-
-    if call.sum_dtype != jnp.float32:  # only XLA can run it, and XLA does its own fusing
-        return finish(add(convolve(call.sum_dtype)))
-    try:
-        program, operands = epilogue.trace(lambda y: activate(add(y)), shape)
-    except epilogue.NotFusableError as error:
-        reason = str(error)
-    else:
-        return convolve(call.final_dtype, *operands, epilogue=program)
-    program, operands = epilogue.trace(add, shape)
-    return finish(convolve(call.sum_dtype, *operands, epilogue=program, unfused=reason))
+def _batch_groups_as_channels(call: Call, x: jax.Array) -> jax.Array:
+    """Moves the groups of a `batch_group_count` from the batch of `x` into its channels."""
+    batch, channels = call.layout.lhs_spec[:2]
+    problem = call.problem
+    if sharding := mesh_types.explicit_sharding(jax.typeof(x)):
+        x = jax.reshard(x, sharding.update(spec=jax.P()))
+    x = x.reshape(*x.shape[:batch], problem.groups, problem.batch, *x.shape[batch + 1 :])
+    return jnp.moveaxis(x, batch, channels).reshape(call.shape("x"))
 
 
 def _sum_dtype(dtype: np.dtype, out_dtype: np.dtype) -> np.dtype:
@@ -185,20 +203,21 @@ def _sum_dtype(dtype: np.dtype, out_dtype: np.dtype) -> np.dtype:
     raise AssertionError(dtype)
 
 
-def _ask_lax(
-    x: jax.Array, w: jax.Array, algorithm: str, interpret: bool, **options: Any
-) -> tuple[Call, tuple[int, ...]]:
-    """A plain convolution and its result's shape, as lax reads these options.
+def _ask_lax(function: Callable[..., jax.Array], x: jax.Array, w: jax.Array, **options: Any) -> Any:
+    """The equation of the convolution that one of lax's functions makes of these options.
 
     Tracing lax's function gives its defaults, its canonical forms and its very exceptions.
     """
-    jaxpr = jax.make_jaxpr(functools.partial(lax.conv_general_dilated, **options))(x, w)
+    jaxpr = jax.make_jaxpr(functools.partial(function, **options))(x, w)
     [eqn] = [eqn for eqn in jaxpr.eqns if eqn.primitive is lax.conv_general_dilated_p]
-    return describe(eqn, algorithm, bool(interpret)), jaxpr.out_avals[0].shape
+    return eqn
 
 
 def describe(eqn: Any, algorithm: str, interpret: bool) -> Call:
-    """The call that computes the same as an equation of lax's convolution."""
+    """The call that computes the same as an equation of lax's convolution.
+
+    Its batch groups, if it has any, become feature groups.
+    """
     params = eqn.params
     x, w, y = (var.aval for var in (*eqn.invars, *eqn.outvars))
     layout = lax.ConvDimensionNumbers(*map(tuple, params["dimension_numbers"]))
@@ -221,37 +240,29 @@ def describe(eqn: Any, algorithm: str, interpret: bool) -> Call:
             sizes, taps, params["padding"], *spacings, strict=True
         )
     )
+    batch_groups = _dimension(params["batch_group_count"])
     problem = Problem(
-        batch=batch,
+        batch=batch // batch_groups,
         axes=axes,
-        channels=channels,
+        channels=channels * batch_groups,
         features=features,
-        groups=_dimension(params["feature_group_count"]),
+        groups=_dimension(params["feature_group_count"]) * batch_groups,
         dtype=x.dtype,
         out_dtype=y.dtype,
-        exact_float32=x.dtype == jnp.float32 and _rules_out_tf32(params["precision"]),
+        exact_float32=needs_exact_float32(x.dtype, params["precision"]),
     )
     return Call(
         problem=problem,
         layout=layout,
-        batch_groups=_dimension(params["batch_group_count"]),
         precision=params["precision"],
         sum_dtype=y.dtype,
         final_dtype=y.dtype,
-        out_sharding=params["out_sharding"],
+        out_sharding=mesh_types.explicit_sharding(y),
         algorithm=algorithm,
-        interpret=interpret,
+        interpret=bool(interpret),
     )
 
 
 def _dimension(size: Any) -> Any:
     """A Python int in place of a NumPy one. Symbolic sizes stay as they are."""
     return size if jax.export.is_symbolic_dim(size) else operator.index(size)
-
-
-def _rules_out_tf32(precision: Any) -> bool:
-    if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
-        return lax.Precision.HIGHEST in precision
-    # Full float32 is at least as accurate as any other dot algorithm for float32 inputs.
-    presets = lax.DotAlgorithmPreset
-    return precision not in (None, presets.DEFAULT, presets.TF32_TF32_F32)

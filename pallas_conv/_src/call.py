@@ -1,13 +1,24 @@
 """Everything that a caller asked for, as the one parameter of the primitive."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src import mesh_types
+from pallas_conv._src.epilogue import Epilogue, Operand, Step
 from pallas_conv._src.problem import Problem
+
+# The three arrays of a convolution. A gradient has the role of the array whose shape it has.
+type Role = Literal["x", "w", "y"]
+_ROLES: dict[str, tuple[Role, Role, Role]] = {
+    "y": ("x", "w", "y"),
+    "dx": ("y", "w", "x"),
+    "dw": ("x", "y", "w"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,28 +27,92 @@ class Call:
 
     problem: Problem
     layout: lax.ConvDimensionNumbers  # the arrays keep it, so that XLA sees no extra transpose
-    batch_groups: int
     precision: Any  # in lax's canonical form
     sum_dtype: np.dtype  # of the convolution before its epilogue
     final_dtype: np.dtype  # `problem.out_dtype`, unless an activation follows the primitive
-    out_sharding: Any
+    out_sharding: Any  # the result's, if the mesh has explicit axes
     algorithm: str
     interpret: bool
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     unfused: str | None = None  # why the activation is not in the epilogue, if it is not
+    own_derivative: bool = False  # the activation's derivative is not that of its arithmetic
 
-    def lax_params(self) -> dict[str, Any]:
-        """The parameters of `lax.conv_general_dilated_p` for the convolution alone."""
-        problem, axes = self.problem, self.problem.axes
-        return {
-            "window_strides": tuple(axis.stride for axis in axes),
-            "padding": tuple((axis.low, axis.high) for axis in axes),
-            "lhs_dilation": tuple(axis.lhs_dilation for axis in axes),
-            "rhs_dilation": tuple(axis.dilation for axis in axes),
-            "dimension_numbers": self.layout,
-            "feature_group_count": problem.groups,
-            "batch_group_count": self.batch_groups,
-            "precision": self.precision,
-            "preferred_element_type": None if self.sum_dtype == problem.dtype else self.sum_dtype,
-            "out_sharding": self.out_sharding,
-        }
+    @property
+    def roles(self) -> tuple[Role, Role, Role]:
+        """Those of the two inputs, and of the result."""
+        return _ROLES[self.problem.computes]
+
+    @property
+    def result_dtypes(self) -> tuple[np.dtype, ...]:
+        """Those of the result, and of the saved values."""
+        return (self.problem.out_dtype, *self.epilogue.saved_dtypes)
+
+    @property
+    def is_bilinear(self) -> bool:
+        """Whether nothing follows the convolution, not even a rounding of its sums."""
+        return self.epilogue == Epilogue() and self.sum_dtype == self.problem.out_dtype
+
+    @property
+    def derivative_dtype(self) -> np.dtype:
+        """Of the convolution's derivative: a 16-bit layer has 16-bit gradients, as with lax."""
+        return self.problem.dtype if self.final_dtype == self.problem.dtype else self.sum_dtype
+
+    def order(self, role: Role) -> tuple[int, ...]:
+        """The transpose that takes an array from the caller's layout to the problem's."""
+        outer, inner, *spatial = self.layout["xwy".index(role)]
+        return (*spatial, inner, outer) if role == "w" else (outer, *spatial, inner)
+
+    def shape(self, role: Role) -> tuple[int, ...]:
+        """In the caller's layout."""
+        shape = getattr(self.problem, f"{role}_shape")
+        return tuple(shape[i] for i in np.argsort(self.order(role)))
+
+    def finish(self, sums: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        """The result and the saved values, from the convolution's sums, in plain JAX."""
+        sharding = mesh_types.explicit_sharding(jax.typeof(sums))
+        operands = tuple(mesh_types.sharded_like(sharding, operand) for operand in operands)
+        values = self.epilogue.evaluate(Step.__call__, sums, operands)
+        return [
+            jnp.broadcast_to(value, sums.shape, out_sharding=sharding).astype(dtype)
+            for value, dtype in zip(values, self.result_dtypes, strict=True)
+        ]
+
+    def with_problem(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
+
+    def with_operands(self, operands: Any) -> Self:
+        """The same epilogue, on operands of other shapes."""
+        described = tuple(Operand(array.shape, array.dtype) for array in operands)
+        epilogue = dataclasses.replace(self.epilogue, operands=described)
+        return dataclasses.replace(self, epilogue=epilogue)
+
+    def bilinear(self, dtype: np.dtype) -> Self:
+        """The convolution alone, with a result of this dtype."""
+        return dataclasses.replace(
+            self.with_problem(out_dtype=dtype),
+            sum_dtype=dtype,
+            final_dtype=dtype,
+            epilogue=Epilogue(),
+            unfused=None,
+            own_derivative=False,
+        )
+
+    def computing(self, role: Role, dtype: np.dtype, out_sharding: Any) -> Self:
+        """The convolution that gives this array from the other two, all three in `dtype`."""
+        call = self.bilinear(dtype).with_problem(
+            computes=next(name for name, roles in _ROLES.items() if roles[-1] == role),
+            dtype=dtype,
+            exact_float32=needs_exact_float32(dtype, self.precision),
+        )
+        return dataclasses.replace(call, out_sharding=out_sharding)
+
+
+def needs_exact_float32(dtype: np.dtype, precision: Any) -> bool:
+    """Whether lax's canonical `precision` rules out TF32 for inputs of this dtype."""
+    if dtype != jnp.float32:
+        return False
+    if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
+        return lax.Precision.HIGHEST in precision
+    # Full float32 is at least as accurate as any other dot algorithm for float32 inputs.
+    presets = lax.DotAlgorithmPreset
+    return precision not in (None, presets.DEFAULT, presets.TF32_TF32_F32)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from pallas_conv._src import api, primitive
 from pallas_conv._src import device as devices
@@ -27,7 +28,7 @@ class Explanation(tuple[ExplainedPlan, ...]):
     def __repr__(self) -> str:
         if not self:
             return "no convolutions"
-        rows = [("#", "x", "w", "options", "algorithm", "reason")]
+        rows = [("#", "pass", "x", "w", "options", "algorithm", "reason")]
         rows += [(str(i), *_cells(p._problem), p.algorithm, p.reason) for i, p in enumerate(self)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -48,49 +49,34 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
         raise TypeError(f"fn must be a function, as in explain(f, x, w); got {type(fn).__name__}")
     target = None if device is None else devices.named(device)
     jaxpr = jax.make_jaxpr(fn)(*args)
-    spread = any(map(_is_spread, jax.tree.leaves((args, jaxpr.consts))))
-    return Explanation(_plans(jaxpr, target, spread))
+    # A gradient leaves convolutions behind whose results nothing reads, and `jit` drops them.
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return Explanation(_plans(live, target))
 
 
-def _plans(jaxpr: Any, target: devices.Device | None, spread: bool) -> Iterator[ExplainedPlan]:
-    spread = spread or any(map(_spreads, jaxpr.eqns))
+def _plans(jaxpr: Any, target: devices.Device | None) -> Iterator[ExplainedPlan]:
     for eqn in jaxpr.eqns:
         if eqn.primitive is primitive.conv_p:
-            with eqn.ctx.manager:  # for the mesh, and any abstract device, that it was traced under
-                mesh = jax.sharding.get_abstract_mesh()
-                partitioned = spread if mesh.empty else primitive.is_partitioned(mesh)
-                plan = _plan(eqn.params["call"], target or devices.current(), partitioned)
+            with eqn.ctx.manager:  # for any abstract device that it was traced under
+                plan = _plan(eqn.params["call"], target or devices.current())
             yield plan
         elif eqn.primitive is lax.conv_general_dilated_p:
             problem = api.describe(eqn, "xla", interpret=False).problem
             yield ExplainedPlan("xla", "it calls jax.lax, not pallas_conv", problem)
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _plans(inner, target, spread)
+            yield from _plans(inner, target)
 
 
-def _plan(call: Call, target: devices.Device, partitioned: bool) -> ExplainedPlan:
-    plan = primitive.choose(call, target, partitioned)
+def _plan(call: Call, target: devices.Device) -> ExplainedPlan:
+    plan = primitive.choose(call, target)
     reason = plan.reason
     if call.unfused:
         reason += f"; the activation is not fused, and runs after the kernel: {call.unfused}"
     return ExplainedPlan(plan.algorithm, reason, call.problem)
 
 
-def _spreads(eqn: Any) -> bool:
-    """Whether an equation, such as a `jit` or a sharding constraint, names several devices."""
-    return any(map(_is_spread, jax.tree.leaves(dict(eqn.params))))
-
-
-def _is_spread(value: Any) -> bool:
-    """Whether an array or a sharding lies on several devices."""
-    if isinstance(value, jax.core.Tracer):
-        return False
-    sharding = getattr(value, "sharding", value)
-    return isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices > 1
-
-
-def _cells(problem: Problem) -> tuple[str, str, str]:
-    """The input, the weights, and the options that differ from their defaults."""
+def _cells(problem: Problem) -> tuple[str, ...]:
+    """The pass, then its forward convolution's input, weights and unusual options."""
     options = [
         f"{name} {_by(values)}"
         for name in ("stride", "dilation", "lhs_dilation")
@@ -98,7 +84,9 @@ def _cells(problem: Problem) -> tuple[str, str, str]:
     ]
     if problem.groups != 1:
         options.append(f"groups {problem.groups}")
-    return f"{problem.dtype} {_by(problem.x_shape)}", _by(problem.w_shape), ", ".join(options)
+    name = "forward" if problem.computes == "y" else problem.computes
+    x = f"{problem.dtype} {_by(problem.x_shape)}"
+    return name, x, _by(problem.w_shape), ", ".join(options)
 
 
 def _by(sizes: Any) -> str:

@@ -42,13 +42,58 @@ def conv(
     weights = weights.reshape(*taps, group_channels, groups, features // groups).swapaxes(-3, -2)
     total = np.zeros((groups, pixels, features // groups))
     for tap in np.ndindex(*taps):
-        window = [
-            slice(index * spacing, index * spacing + _span(count, step), step)
-            for index, spacing, count, step in zip(tap, dilation, outputs, stride, strict=True)
-        ]
-        rows = inputs[:, *window].reshape(pixels, groups, group_channels)
+        rows = inputs[_window(tap, dilation, outputs, stride)].reshape(
+            pixels, groups, group_channels
+        )
         total += rows.swapaxes(0, 1) @ weights[tap]
     return total.swapaxes(0, 1).reshape(batch, *outputs, features)
+
+
+def gradients(
+    x: ArrayLike,
+    w: ArrayLike,
+    dy: ArrayLike,
+    *,
+    stride: Sequence[int] | None = None,
+    padding: Sequence[Sequence[int]] | None = None,
+    dilation: Sequence[int] | None = None,
+    lhs_dilation: Sequence[int] | None = None,
+    groups: int = 1,
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The gradients in `x` and in `w` of `sum(conv(x, w) * dy)`, with the options of `conv`."""
+    inputs, weights, upstream = (np.asarray(array).astype(np.float64) for array in (x, w, dy))
+    *taps, group_channels, features = weights.shape
+    ones = (1,) * len(taps)
+    stride, dilation = stride or ones, dilation or ones
+    layout = lhs_dilation or ones, padding or [(0, 0)] * len(taps)
+
+    spread = _spread(inputs, *layout)
+    pixels = int(np.prod(upstream.shape[:-1]))
+    sums = upstream.reshape(pixels, groups, features // groups).swapaxes(0, 1)
+    d_spread, dw = np.zeros_like(spread), np.zeros_like(weights)
+    for tap in np.ndindex(*taps):
+        window = _window(tap, dilation, upstream.shape[1:-1], stride)
+        rows = spread[window].reshape(pixels, groups, group_channels).transpose(1, 2, 0)
+        dw[tap] = (rows @ sums).swapaxes(0, 1).reshape(group_channels, features)
+        matrices = weights[tap].reshape(group_channels, groups, features // groups)
+        d_rows = (sums @ matrices.transpose(1, 2, 0)).swapaxes(0, 1)
+        d_spread[window] += d_rows.reshape(spread[window].shape)
+
+    # Spreading the points' numbers, from 1, tells where each has gone.
+    numbers = _spread(np.arange(1.0, inputs.size + 1).reshape(inputs.shape), *layout).astype(int)
+    dx = np.zeros(inputs.size + 1)
+    dx[numbers] = d_spread
+    return dx[1:].reshape(inputs.shape), dw
+
+
+def _window(
+    tap: Sequence[int], dilation: Sequence[int], outputs: Sequence[int], stride: Sequence[int]
+) -> tuple[slice, ...]:
+    """The points of the padded input that one tap reads."""
+    return slice(None), *(
+        slice(index * spacing, index * spacing + _span(count, step), step)
+        for index, spacing, count, step in zip(tap, dilation, outputs, stride, strict=True)
+    )
 
 
 def _spread(

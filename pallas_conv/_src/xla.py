@@ -1,36 +1,78 @@
 """Runs a call on XLA's own convolution."""
 
 import dataclasses
+import functools
 from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_conv._src import mesh_types
 from pallas_conv._src.call import Call
-from pallas_conv._src.problem import Axis, span
+from pallas_conv._src.problem import Problem, span
 
 _CUDNN_OPERATIONS = ("operand", "constant", "convert_element_type", "add", "max")
 
 
-def run(
-    call: Call, platforms: Collection[str], x: jax.Array, w: jax.Array, *operands: jax.Array
-) -> jax.Array:
-    """The call's result, computed in the way that suits the platforms that it is lowered for."""
-    if "cpu" in platforms:
-        call, x = _without_negative_padding(call, x)
-    epilogue_dtype = call.sum_dtype
+def run(call: Call, platforms: Collection[str], *arrays: jax.Array) -> list[jax.Array]:
+    """The call's results, computed in the way that suits the platforms that it is lowered for."""
+    compute = functools.partial(_compute, call, platforms)
+    if sharding := call.out_sharding:  # the result's is settled, so XLA may choose all the others
+        compute = jax.sharding.auto_axes(
+            compute, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+        )
+    return compute(*arrays)
+
+
+def _compute(
+    call: Call, platforms: Collection[str], a: jax.Array, b: jax.Array, *operands: jax.Array
+) -> list[jax.Array]:
+    dtypes, epilogue_dtype = call.result_dtypes, call.sum_dtype
     if "cuda" in platforms and _is_16_bit_layer(call):
         # Asked for float32 sums, XLA widens the inputs and halves the tensor cores' speed.
         call = dataclasses.replace(call, sum_dtype=call.problem.dtype)
         if _cudnn_fuses(call):
             call, epilogue_dtype = _with_narrow_epilogue(call), call.problem.dtype
 
-    y = lax.conv_general_dilated_p.bind(x, w, **call.lax_params())
-    if call.epilogue.steps or y.dtype != call.problem.out_dtype:
-        operands = tuple(_sharded_like(y, operand) for operand in operands)
-        y = call.epilogue(y.astype(epilogue_dtype), *operands).astype(call.problem.out_dtype)
-    return y
+    sums = _convolve(call, "cpu" in platforms, a, b)
+    if call.is_bilinear:
+        return [sums]
+    results = call.finish(sums.astype(epilogue_dtype), *operands)
+    return [result.astype(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+
+
+def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A gradient is lax's own transpose of the forward convolution."""
+    forward = functools.partial(_forward, call, on_cpu)
+    if call.problem.computes == "y":
+        return forward(a, b)
+    result = mesh_types.stand_in(a, call.shape(call.roles[-1]), a.dtype)
+    if 0 in call.problem.y_shape:  # for which lax's rules build a malformed convolution
+        return jnp.zeros_like(a, shape=result.shape)
+    if call.problem.computes == "dx":
+        return jax.linear_transpose(lambda x: forward(x, b), result)(a)[0]
+    return jax.linear_transpose(lambda w: forward(a, w), result)(b)[0]
+
+
+def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
+    problem = call.problem
+    if on_cpu:
+        problem, x = _without_negative_padding(call, x)
+    return lax.conv_general_dilated_p.bind(
+        x,
+        w,
+        window_strides=tuple(axis.stride for axis in problem.axes),
+        padding=tuple((axis.low, axis.high) for axis in problem.axes),
+        lhs_dilation=tuple(axis.lhs_dilation for axis in problem.axes),
+        rhs_dilation=tuple(axis.dilation for axis in problem.axes),
+        dimension_numbers=call.layout,
+        feature_group_count=problem.groups,
+        batch_group_count=1,
+        precision=call.precision,
+        preferred_element_type=None if call.sum_dtype == problem.dtype else call.sum_dtype,
+        out_sharding=None,
+    )
 
 
 def _is_16_bit_layer(call: Call) -> bool:
@@ -58,35 +100,23 @@ def _with_narrow_epilogue(call: Call) -> Call:
     return dataclasses.replace(call, epilogue=dataclasses.replace(call.epilogue, steps=steps))
 
 
-def _without_negative_padding(call: Call, x: jax.Array) -> tuple[Call, jax.Array]:
-    """Crops `x` instead: XLA's CPU convolution can read outside it (openxla/xla#48713)."""
-    axes = []
-    for dimension, axis in zip(call.layout.lhs_spec[2:], call.problem.axes, strict=True):
-        static = all(isinstance(n, int) for n in (axis.size, axis.low, axis.high))
-        if static and min(axis.low, axis.high) < 0:
-            first, axis = _crop(axis)
-            x = lax.slice_in_dim(x, first, first + axis.size, axis=dimension)
-        axes.append(axis)
-    problem = dataclasses.replace(call.problem, axes=tuple(axes))
-    return dataclasses.replace(call, problem=problem), x
-
-
-def _crop(axis: Axis) -> tuple[int, Axis]:
-    """The first input that survives the padding, and the same axis over the survivors alone."""
-    step = axis.lhs_dilation
-    before, after = (max(0, -(pad // step)) for pad in (axis.low, axis.high))
-    size = axis.size - before - after
-    if size <= 0:
-        zeros = span(axis.size, step) + axis.low + axis.high
-        return 0, dataclasses.replace(axis, size=0, low=zeros, high=0)
-    low, high = axis.low + before * step, axis.high + after * step
-    return before, dataclasses.replace(axis, size=size, low=low, high=high)
-
-
-def _sharded_like(y: jax.Array, operand: jax.Array) -> jax.Array:
-    """With explicit mesh axes, the convolution decides the result's sharding, not an operand."""
-    sharding = jax.typeof(y).sharding
-    if not sharding.mesh.explicit_axes:
-        return operand
-    spec = (None if n == 1 else axis for n, axis in zip(operand.shape, sharding.spec, strict=True))
-    return jax.reshard(operand, sharding.update(spec=jax.P(*spec)))
+def _without_negative_padding(call: Call, x: jax.Array) -> tuple[Problem, jax.Array]:
+    """Pads `x` itself where XLA's CPU convolution could read outside it (openxla/xla#48713)."""
+    axes, edges = list(call.problem.axes), [(0, 0, 0)] * x.ndim
+    for i, (axis, dimension) in enumerate(zip(axes, call.layout.lhs_spec[2:], strict=True)):
+        if not all(isinstance(n, int) for n in dataclasses.astuple(axis)) or not axis.outputs:
+            continue
+        reach = span(axis.taps, axis.dilation) - 1
+        read = span(axis.outputs, axis.stride) + reach
+        high = read - axis.low - span(axis.size, axis.lhs_dilation)  # as far as any output reads
+        paddings = {
+            "y": (axis.low, axis.high),
+            "dx": (reach - axis.low, reach - high),
+            "dw": (axis.low, high),
+        }
+        if min(paddings[call.problem.computes]) < 0:
+            edges[dimension] = (axis.low, high, axis.lhs_dilation - 1)
+            axes[i] = dataclasses.replace(axis, size=read, low=0, high=0, lhs_dilation=1)
+    if any(map(any, edges)):
+        x = lax.pad(x, jnp.zeros((), x.dtype), edges)
+    return dataclasses.replace(call.problem, axes=tuple(axes)), x

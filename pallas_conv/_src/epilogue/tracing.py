@@ -37,29 +37,42 @@ def trace(
     The arrays that `fn` closes over become the operands. Work on them that a program cannot hold
     (a slice, a matrix product) is done here, in the caller's trace.
     """
-    shape = tuple(shape)
-    jaxpr, returned = jax.make_jaxpr(fn, return_shape=True)(jax.ShapeDtypeStruct(shape, dtype))
+    return from_jaxpr(to_jaxpr(fn, jax.ShapeDtypeStruct(shape, dtype)))
+
+
+def to_jaxpr(fn: Callable[[jax.Array], Any], accumulator: jax.ShapeDtypeStruct) -> Any:
+    """The jaxpr of `fn`, if it is a pure function that keeps the accumulator's shape."""
+    jaxpr, returned = jax.make_jaxpr(fn, return_shape=True)(accumulator)
     if not isinstance(returned, jax.ShapeDtypeStruct):
         raise NotFusableError("it does not return one array")
-    if returned.shape != shape:
-        raise NotFusableError(f"it changes the shape from {shape} to {returned.shape}")
-    for held in (np.dtype(dtype), returned.dtype):
+    if returned.shape != accumulator.shape:
+        raise NotFusableError(f"it changes the shape from {accumulator.shape} to {returned.shape}")
+    for held in (accumulator.dtype, returned.dtype):
         if held not in DTYPES:
             raise NotFusableError(f"it computes in {held}, which no kernel holds")
     if jaxpr.effects:
         raise NotFusableError("it has side effects")
+    return jaxpr
 
+
+def from_jaxpr(jaxpr: Any) -> tuple[Epilogue, tuple[jax.Array, ...]]:
+    """As `trace`, for a jaxpr that returns the result, then any values that are to be saved."""
+    [aval] = jaxpr.in_avals
     equations: list[_Equation] = []
-    [result] = _inline(jaxpr, [_Value(shape, np.dtype(dtype), on_accumulator=True)], equations)
-    builder = _Builder(shape)
-    builder.place(result, builder.whole)
+    accumulator = _Value(aval.shape, aval.dtype, on_accumulator=True)
+    result, *others = _inline(jaxpr, [accumulator], equations)
+    builder = _Builder(aval.shape)
+    saved = tuple(builder.place(value, builder.whole) for value in others)
+    if (last := builder.place(result, builder.whole)) != len(builder.steps):
+        builder.steps.append(Step("convert_element_type", (last,), result.dtype))
 
     _hoist(equations, [value for value, _ in builder.operands])
     arrays = tuple(
         jnp.asarray(value.array).reshape(operand.shape).astype(operand.dtype)
         for value, operand in builder.operands
     )
-    return Epilogue(tuple(operand for _, operand in builder.operands), tuple(builder.steps)), arrays
+    operands = tuple(operand for _, operand in builder.operands)
+    return Epilogue(operands, tuple(builder.steps), saved), arrays
 
 
 @dataclasses.dataclass(eq=False)

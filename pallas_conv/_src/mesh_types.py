@@ -1,0 +1,54 @@
+"""What an array's type says about the mesh: its explicit sharding, and where it varies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+type MeshAxes = tuple[Any, ...]  # the names of those that one dimension is split over
+
+
+def explicit_sharding(aval: Any) -> jax.NamedSharding | None:
+    """The sharding in this type, if its mesh has explicit axes."""
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def mesh_axes(sharding: jax.NamedSharding | None, ndim: int) -> list[MeshAxes]:
+    """For each dimension, the mesh axes that it is split over."""
+    entries = [] if sharding is None else list(sharding.spec.partitions)
+    entries += [None] * (ndim - len(entries))
+    return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
+
+
+def spec(axes: Sequence[MeshAxes]) -> jax.P:
+    return jax.P(*(names or None for names in axes))
+
+
+def sharded_like(sharding: jax.NamedSharding | None, array: jax.Array) -> jax.Array:
+    """Splits an array as `sharding` splits the one of the same rank that it broadcasts to."""
+    if sharding is None:
+        return array
+    pairs = zip(array.shape, mesh_axes(sharding, array.ndim), strict=True)
+    axes = [() if size == 1 else names for size, names in pairs]
+    if axes == mesh_axes(jax.typeof(array).sharding, array.ndim):
+        return array
+    return jax.reshard(array, sharding.update(spec=spec(axes)))
+
+
+def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """Inside `jax.shard_map`, a primitive's arguments must vary over the same mesh axes."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    union = frozenset().union(*varying)
+    return [
+        array if own == union else lax.pcast(array, tuple(union - own), to="varying")
+        for array, own in zip(arrays, varying, strict=True)
+    ]
+
+
+def stand_in(
+    like: jax.Array, shape: Sequence[int], dtype: Any, sharding: jax.NamedSharding | None = None
+) -> jax.ShapeDtypeStruct:
+    """A type to trace with, which varies over the same mesh axes as `like`."""
+    varying = jax.typeof(like).manual_axis_type
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, manual_axis_type=varying)
