@@ -23,27 +23,63 @@ UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 def error(layer: Layer, name: str, result: jax.Array, operands: passes.Operands) -> jax.Array:
     """The `accuracy.worst_error` of `result`, as the outcome of the pass `name`."""
     wide = passes.Operands(*(operand.astype(jnp.float32) for operand in operands))
-    expected = passes.PASSES[name].plain(functools.partial(exact_conv, layer.problem), wide)
-    return accuracy.worst_error(result, expected)
+    return accuracy.worst_error(result, expected(layer.problem, passes.PASSES[name], wide))
 
 
-def exact_conv(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-    axes, groups = problem.axes, problem.groups
-    edges = [(axis.low, axis.high, axis.lhs_dilation - 1) for axis in axes]
-    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
-    taps = problem.w_shape[:-2]
-    w = w.reshape(-1, problem.group_channels, groups, problem.group_features)
-    extent = (problem.batch, *(span(axis.outputs, axis.stride) for axis in axes), problem.channels)
+def expected(problem: Problem, which: passes.Pass, operands: passes.Operands) -> jax.Array:
+    match which.computes:
+        case "y":
+            return which.plain(functools.partial(_exact_y, problem), operands)
+        case "dx":
+            return _exact_dx(problem, operands.residual, operands.w)
+        case "dw":
+            return _exact_dw(problem, operands.x, operands.residual)
+
+
+def _exact_y(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    padded, w = _pad(problem, x), w.reshape(-1, *w.shape[-2:])
 
     def add_tap(index: jax.Array, total: jax.Array) -> jax.Array:
-        tap = jnp.unravel_index(index, taps)
-        origin = [offset * axis.dilation for offset, axis in zip(tap, axes, strict=True)]
-        window = lax.dynamic_slice(x, (0, *origin, 0), extent)
-        window = window[:, *(slice(None, None, axis.stride) for axis in axes)]
-        rows = window.reshape(-1, groups, problem.group_channels)
-        if problem.group_channels == 1:  # nothing to sum, so spare the transposes around a product
-            return total + (rows * w[index, 0]).reshape(total.shape)
-        product = jnp.einsum("pgc,cgk->pgk", rows, w[index], precision="highest")
-        return total + product.reshape(total.shape)
+        return total + _one_tap(problem, index, padded, w[index])
 
-    return lax.fori_loop(0, math.prod(taps), add_tap, jnp.zeros(problem.y_shape, x.dtype))
+    return lax.fori_loop(0, len(w), add_tap, jnp.zeros(problem.y_shape, x.dtype))
+
+
+def _exact_dx(problem: Problem, dy: jax.Array, w: jax.Array) -> jax.Array:
+    x, w = jnp.zeros(problem.x_shape, dy.dtype), w.reshape(-1, *w.shape[-2:])
+
+    def add_tap(index: jax.Array, total: jax.Array) -> jax.Array:
+        tap = jax.linear_transpose(lambda padded: _one_tap(problem, index, padded, w[index]), total)
+        return total + tap(dy)[0]
+
+    padded = lax.fori_loop(0, len(w), add_tap, _pad(problem, x))
+    return jax.linear_transpose(functools.partial(_pad, problem), x)(padded)[0]
+
+
+def _exact_dw(problem: Problem, x: jax.Array, dy: jax.Array) -> jax.Array:
+    padded, w = _pad(problem, x), jax.ShapeDtypeStruct(problem.w_shape[-2:], x.dtype)
+
+    def tap(index: jax.Array) -> jax.Array:
+        return jax.linear_transpose(functools.partial(_one_tap, problem, index, padded), w)(dy)[0]
+
+    return lax.map(tap, jnp.arange(math.prod(problem.w_shape[:-2]))).reshape(problem.w_shape)
+
+
+def _pad(problem: Problem, x: jax.Array) -> jax.Array:
+    edges = [(axis.low, axis.high, axis.lhs_dilation - 1) for axis in problem.axes]
+    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+
+
+def _one_tap(problem: Problem, index: jax.Array, padded: jax.Array, w: jax.Array) -> jax.Array:
+    """What the tap `index`, whose weights are `w`, adds to the output."""
+    axes, groups = problem.axes, problem.groups
+    tap = jnp.unravel_index(index, problem.w_shape[:-2])
+    origin = [offset * axis.dilation for offset, axis in zip(tap, axes, strict=True)]
+    extent = (problem.batch, *(span(axis.outputs, axis.stride) for axis in axes), problem.channels)
+    window = lax.dynamic_slice(padded, (0, *origin, 0), extent)
+    window = lax.slice(window, (0,) * len(extent), extent, (1, *(a.stride for a in axes), 1))
+    rows = window.reshape(-1, groups, problem.group_channels)
+    w = w.reshape(problem.group_channels, groups, problem.group_features)
+    if problem.group_channels == 1:  # nothing to sum, so spare the transposes around a product
+        return (rows * w).reshape(problem.y_shape)
+    return jnp.einsum("pgc,cgk->pgk", rows, w, precision="highest").reshape(problem.y_shape)

@@ -1,5 +1,6 @@
 """The least time that an H100 could take for a pass."""
 
+import dataclasses
 import math
 
 from benchmarks import passes
@@ -12,7 +13,7 @@ BYTES_PER_SECOND = 3.05e12
 
 def microseconds(layer: Layer, name: str) -> float:
     """The longer of the arithmetic on tensor cores and one trip of each array through memory."""
-    problem = layer.problem
+    problem = dataclasses.replace(layer.problem, computes=passes.PASSES[name].computes)
     # Taps in the padding count; the zeros that a transposed convolution inserts do not.
     flops = 2 * problem.multiply_adds / math.prod(layer.lhs_dilation)
     if layer.dtype == "float32":  # TF32 runs at half the rate, and full accuracy takes three passes
@@ -20,5 +21,5 @@ def microseconds(layer: Layer, name: str) -> float:
 
     operands = passes.operand_shapes(layer)
     elements = sum(getattr(operands, operand).size for operand in passes.PASSES[name].reads)
-    traffic = (elements + math.prod(problem.y_shape)) * problem.dtype.itemsize
+    traffic = (elements + math.prod(problem.result_shape)) * problem.dtype.itemsize
     return 1e6 * max(flops / FLOPS, traffic / BYTES_PER_SECOND)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ class Operands(NamedTuple):
     x: jax.Array
     w: jax.Array
     bias: jax.Array
-    residual: jax.Array
+    residual: jax.Array  # and the gradients' `dy`, which has the same shape
 
 
 type Conv = Callable[..., jax.Array]
@@ -29,6 +29,7 @@ class Pass:
     plain: Callable[[Conv, Operands], jax.Array]  # around a bare `conv(x, w)`
     fused: Callable[[Conv, Operands], jax.Array]  # around `pallas_conv.conv`
     reads: tuple[str, ...]  # the operands that must come from device memory
+    computes: Literal["y", "dx", "dw"] = "y"
 
 
 def _forward(conv: Conv, operands: Operands) -> jax.Array:
@@ -44,9 +45,20 @@ def _silu_inside(conv: Conv, operands: Operands) -> jax.Array:
     return conv(x, w, bias, residual=residual, activation="silu")
 
 
+def _dx(conv: Conv, operands: Operands) -> jax.Array:
+    # Unlike `jax.vjp`, this leaves no forward convolution in the program.
+    return jax.linear_transpose(lambda x: conv(x, operands.w), operands.x)(operands.residual)[0]
+
+
+def _dw(conv: Conv, operands: Operands) -> jax.Array:
+    return jax.linear_transpose(lambda w: conv(operands.x, w), operands.w)(operands.residual)[0]
+
+
 PASSES = {
     "forward": Pass(_forward, _forward, reads=("x", "w")),
     "fused": Pass(_silu_after, _silu_inside, reads=Operands._fields),
+    "dx": Pass(_dx, _dx, reads=("residual", "w"), computes="dx"),
+    "dw": Pass(_dw, _dw, reads=("x", "residual"), computes="dw"),
 }
 
 

@@ -17,6 +17,10 @@ from pallas_conv._src import reference, timing
 TINY = ["--input", "1,6,6,8"]
 
 
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
 def custom_layer(text):
     _, (layer,) = flags.parse(text.split())
     return layer
@@ -35,6 +39,8 @@ class LayersTest(parameterized.TestCase):
     @parameterized.parameters(
         ("resnet50_56x64", "forward", 36.3),  # bound by arithmetic
         ("resnet50_56x64", "fused", 50.6),  # with the residual, by memory
+        ("resnet50_down_56x128", "dx", 42.2),
+        ("resnet50_down_56x128", "dw", 42.2),
         ("dcgan_up_16x256", "forward", 42.1),
         ("mamba_causal_k4", "forward", 176.0),
         ("f32_resnet50_28x128", "forward", 72.5),
@@ -52,13 +58,25 @@ class LayersTest(parameterized.TestCase):
     )
     def test_the_check_agrees_with_numpy(self, text, y_shape):
         layer = custom_layer(f"{text} --dtype float32")
-        rng = np.random.default_rng(0)
-        x, w = rng.normal(size=layer.problem.x_shape), rng.normal(size=layer.problem.w_shape)
+        operands = passes.Operands(
+            *(normal(*operand.shape) for operand in passes.operand_shapes(layer))
+        )
+        x, w, _, dy = operands
         options = ("stride", "padding", "dilation", "lhs_dilation", "groups")
-        expected = reference.conv(x, w, **{name: getattr(layer, name) for name in options})
-        y = jax.jit(check.exact_conv, static_argnums=0)(layer.problem, x, w)
-        self.assertEqual(y.shape, y_shape)
-        np.testing.assert_allclose(y, expected, atol=1e-5)
+        options = {name: getattr(layer, name) for name in options}
+        expected = reference.conv(x, w, **options), *reference.gradients(x, w, dy, **options)
+        self.assertEqual(dy.shape, y_shape)
+        for name, values in zip(("forward", "dx", "dw"), expected, strict=True):
+            exact = jax.jit(check.expected, static_argnums=(0, 1))
+            actual = exact(layer.problem, passes.PASSES[name], operands)
+            np.testing.assert_allclose(actual, values, atol=1e-5)
+
+    @parameterized.parameters("dx", "dw")
+    def test_a_gradient_pass_is_one_convolution(self, name):
+        layer = custom_layer("--input 1,6,6,8 --stride 2")
+        for call in passes.our_call(layer, name, "xla"), passes.xla_call(layer, name):
+            text = jax.jit(call).lower(passes.operand_shapes(layer)).as_text()
+            self.assertEqual(text.count("stablehlo.convolution"), 1)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +110,8 @@ def test_interpret_checks_a_kernel(tmp_path):
     assert [(row.pass_name, row.algorithm, row.our_us) for row in rows] == [
         ("forward", "implicit_gemm", None),
         ("fused", "implicit_gemm", None),
+        ("dx", "implicit_gemm", None),
+        ("dw", "implicit_gemm", None),
     ]
     assert all(0 < row.error < 2**-8 for row in rows)  # bfloat16, rounded once
 
@@ -105,7 +125,9 @@ def test_a_timed_run_goes_on_after_failures(tmp_path, monkeypatch):
     conv = pallas_conv.conv
     monkeypatch.setattr(pallas_conv, "conv", broken_conv)
     monkeypatch.setattr(timing, "kernel_microseconds", lambda functions, *args: [2.0, 3.0])
-    args, (broken,) = flags.parse([*TINY, "--algorithm=xla", f"--out={tmp_path}"])
+    args, (broken,) = flags.parse(
+        [*TINY, "--algorithm=xla", "--passes=forward,fused", f"--out={tmp_path}"]
+    )
     transposed = custom_layer("--input 1,4,8 --lhs-dilation 2")  # this one does not call `conv`
 
     rows = command.run([broken, transposed], args).rows
