@@ -1,0 +1,21 @@
+import os
+
+# Both NumPy and JAX read these as they start. Several test processes share the cores and the GPU.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("PALLAS_CONV_DETECT_RACES", "1")
+
+import pytest
+
+pytest.register_assert_rewrite("harness", "problems")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: too large to interpret, so it needs a Hopper GPU")
+
+
+def pytest_runtest_setup(item):
+    from pallas_conv._src import device
+
+    if item.get_closest_marker("gpu") and not device.current().hopper:
+        pytest.skip("needs a Hopper GPU")

@@ -1,0 +1,39 @@
+"""How a test runs a kernel: on a Hopper GPU if there is one, else lowered and interpreted."""
+
+import functools
+
+import jax
+import numpy as np
+
+from pallas_conv._src import device
+
+
+def assert_lowers_to_a_kernel(fn, *args):
+    """Lowering for CUDA finds layout errors and overflows that the interpreter does not."""
+    text = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    has_kernel, has_xla = "custom_call @mosaic_gpu" in text, "stablehlo.convolution" in text
+    assert has_kernel, "there is no Mosaic GPU kernel"
+    assert not has_xla, "XLA's convolution is there"
+
+
+def compiled(fn, *args):
+    """`fn(*args, interpret=...)` as this machine can run it, once it is known to be a kernel."""
+    on_gpu = jax.jit(functools.partial(fn, interpret=False))
+    assert_lowers_to_a_kernel(on_gpu, *args)
+    return on_gpu if device.current().hopper else jax.jit(functools.partial(fn, interpret=True))
+
+
+def run(fn, *args):
+    return jax.device_get(compiled(fn, *args)(*args))
+
+
+def integers(rng, shape, dtype, most=3):
+    """Products and float32 sums of these are exact in any order, so results can be too."""
+    return rng.integers(-most, most + 1, shape).astype(np.float32).astype(dtype)
+
+
+def assert_exact(result, expected, dtype):
+    """`result` is `expected`, rounded once to `dtype`."""
+    assert result.dtype == dtype
+    rounded = np.asarray(expected).astype(dtype)
+    np.testing.assert_array_equal(np.float64(result), np.float64(rounded), strict=True)

@@ -1,0 +1,81 @@
+"""Convolution problems for the kernels' tests, their inputs, and their results in float64."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from harness import integers
+
+from pallas_conv._src import reference
+from pallas_conv._src.problem import Axis, Problem
+
+BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
+
+
+def layer(
+    x_shape, features, computes="y", *, groups=1, dtype=BF16, out=None, exact=False, **spatial
+):
+    """A problem. Each spatial option is one value, or a list with one for each axis."""
+    batch, *sizes, channels = x_shape
+    axes = []
+    for i, size in enumerate(sizes):
+        own = {name: each[i] if isinstance(each, list) else each for name, each in spatial.items()}
+        reach = (own.setdefault("taps", 3) - 1) * own.get("dilation", 1)
+        low, high = own.pop("padding", (reach // 2, reach - reach // 2))
+        axes.append(Axis(size, low=low, high=high, **own))
+    out = dtype if out is None else out
+    return Problem(batch, tuple(axes), channels, features, groups, dtype, out, exact, computes)
+
+
+def random_problem(rng, computes, *, pixels, depthwise=False):
+    """An odd geometry with up to about `pixels` pixels, in which no array is empty."""
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    while True:
+        rank, batch, transposed = pick(1, 2, 2, 2, 3), pick(1, 2, 3, 5, 9), pick(0, 0, 0, 1)
+        side = round((pixels / batch) ** (1 / rank))
+        axes = tuple(
+            Axis(
+                size=int(rng.integers(1, side + 2)),
+                taps=pick(1, 2, 3, 3, 3, 4, 5, 7, pick(9, 33) if rank == 1 else 3),
+                stride=pick(1, 1, 1, 2, 2, 3),
+                dilation=pick(1, 1, 1, 2, 3),
+                low=pick(-2, -1, 0, 1, 1, 2, 5),
+                high=pick(-2, -1, 0, 1, 1, 2, 5),
+                lhs_dilation=pick(1, 2, 2, 3) if transposed else 1,
+            )
+            for _ in range(rank)
+        )
+        if depthwise:
+            groups, channels, features = pick(3, 8, 24, 50, 96, 264), 1, pick(1, 1, 1, 2)
+        else:
+            groups = pick(1, 1, 1, 2, 3)
+            channels, features = (pick(1, 3, 8, 12, 16, 33, 64, 72, 136) for _ in range(2))
+        dtype = pick(BF16, BF16, F16, F32)
+        sizes = (channels * groups, features * groups, groups)
+        problem = Problem(batch, axes, *sizes, dtype, pick(dtype, F32), computes=computes)
+        if 0 < problem.multiply_adds < 20_000 * pixels and math.prod(problem.y_shape) < 2e6:
+            return problem
+
+
+def inputs(problem, rng):
+    """Integers. In float32 the first has more bits than bfloat16, and if exact than TF32."""
+    most = 3 if problem.dtype != F32 else 5000 if problem.exact_float32 else 600
+    first, second = problem.input_shapes
+    return integers(rng, first, problem.dtype, most), integers(rng, second, problem.dtype)
+
+
+def expected(problem, a, b):
+    options = {
+        name: [getattr(axis, name) for axis in problem.axes]
+        for name in ("stride", "dilation", "lhs_dilation")
+    }
+    options |= {"padding": [(axis.low, axis.high) for axis in problem.axes]}
+    options |= {"groups": problem.groups}
+    if problem.computes == "dx":
+        return reference.gradients(np.zeros(problem.x_shape), b, a, **options)[0]
+    if problem.computes == "dw":
+        return reference.gradients(a, np.zeros(problem.w_shape), b, **options)[1]
+    return reference.conv(a, b, **options)
