@@ -204,14 +204,9 @@ LARGE = {
 }
 
 
-class ExactTest(parameterized.TestCase):
+class SmallTest(parameterized.TestCase):
     @named(SMALL)
-    def test_small(self, *case):
-        check_layer(*case)
-
-    @pytest.mark.gpu
-    @named(LARGE)
-    def test_large(self, *case):
+    def test_layer(self, *case):
         check_layer(*case)
 
 
@@ -227,13 +222,6 @@ def random_case(seed, pixels):
     cores, count = int(rng.choice([3, device.H100.cores])), int(rng.choice([5, 50, 500]))
     plan = rng.choice(planner.candidates(problem, program, algorithm, cores, count))
     return plan, fused, *problems.inputs(problem, rng), arrays
-
-
-class SweepTest(parameterized.TestCase):
-    @pytest.mark.gpu
-    @parameterized.parameters(range(100))
-    def test_random_geometry_and_config(self, seed):
-        check(*random_case(seed, pixels=6000))
 
 
 CAUSAL = {"taps": 4, "padding": (3, 0)}
@@ -266,23 +254,32 @@ class LocalityTest(parameterized.TestCase):
         check(plan_for(problem, algorithm, PLAIN, []), PLAIN, x, dy, [])
 
 
-class RealNumbersTest(parameterized.TestCase):
-    """Sums of these depend on their order, and their float32 products on every bit."""
+def check_repeats(problem, how, tolerance, repeats):
+    """On real numbers, whose sums depend on their order and whose products on every bit."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal(shape).astype(problem.dtype) for shape in problem.input_shapes)
+    call = harness.compiled(kernel(plan_for(problem, how, PLAIN, [])), a, b)
+    first, *others = (np.asarray(call(a, b)[0]) for _ in range(repeats))
+    assert accuracy.worst_error(first, problems.expected(problem, a, b)) < tolerance
+    assert all(each.tobytes() == first.tobytes() for each in others)
 
-    def check(self, problem, how, tolerance, repeats):
-        rng = np.random.default_rng(0)
-        a, b = (rng.standard_normal(shape).astype(problem.dtype) for shape in problem.input_shapes)
-        call = harness.compiled(kernel(plan_for(problem, how, PLAIN, [])), a, b)
-        first, *others = (np.asarray(call(a, b)[0]) for _ in range(repeats))
-        self.assertLess(accuracy.worst_error(first, problems.expected(problem, a, b)), tolerance)
-        self.assertEqual({each.tobytes() for each in others}, {first.tobytes()})
 
-    def test_float32_weight_gradient_keeps_more_bits_than_tf32_and_repeats(self):
-        problem = layer((2, 30, 8), 8, "dw", dtype=F32)
-        self.check(problem, gemm_dw((64, 1), (1, 3), 16, (1, 1, 32), 3), 2**-11, repeats=2)
+def test_float32_weight_gradient_keeps_more_bits_than_tf32_and_repeats():
+    problem = layer((2, 30, 8), 8, "dw", dtype=F32)
+    check_repeats(problem, gemm_dw((64, 1), (1, 3), 16, (1, 1, 32), 3), 2**-11, repeats=2)
 
-    @pytest.mark.gpu
+
+@pytest.mark.gpu  # on the class, because `parameterized` drops a method's marks
+class LargeTest(parameterized.TestCase):
+    @named(LARGE)
+    def test_layer(self, *case):
+        check_layer(*case)
+
+    @parameterized.parameters(range(100))
+    def test_random_geometry_and_config(self, seed):
+        check(*random_case(seed, pixels=6000))
+
     @named({name: case for name, case in LARGE.items() if name.startswith(("resnet", "convnext"))})
     def test_same_bits_every_time(self, problem, algorithm, _):
         problem = dataclasses.replace(problem, out_dtype=F32)
-        self.check(problem, algorithm, accuracy.tolerance(F32, "highest"), repeats=20)
+        check_repeats(problem, algorithm, accuracy.tolerance(F32, "highest"), repeats=20)
