@@ -38,6 +38,12 @@ class Fused:
         sums = jax.ShapeDtypeStruct(shape, F32)
         return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: self.fn(jnp, y, *arrays))(sums))
 
+    def program(self, shape, arrays):
+        """As it is under `jit`, where a scalar is an operand and not a constant."""
+        found = []
+        jax.eval_shape(lambda arrays: found.append(self.trace(shape, arrays)[0]), arrays)
+        return found[0]
+
 
 CHANNEL, IMAGE, PIXEL, FULL, SCALAR = (0, 0, 1), (1, 0, 1), (0, 1, 0), (1, 1, 1), (0, 0, 0)
 PLAIN = Fused()
@@ -72,7 +78,7 @@ def sliding_dw(lanes, columns, taps, splits, consumers=2):
 
 def plan_for(problem, how, fused, arrays, cores=device.H100.cores):
     """`how` is a config, or an algorithm whose best config is taken."""
-    program, _ = fused.trace(problem.result_shape, arrays)
+    program = fused.program(problem.result_shape, arrays)
     if isinstance(how, str):
         return planner.candidates(problem, program, how, cores)[0]
     algorithm = DIRECT if isinstance(how, direct.Config) else GEMM
@@ -218,7 +224,7 @@ def random_case(seed, pixels):
     problem = problems.random_problem(rng, computes, pixels=pixels, depthwise=depthwise)
     fused = rng.choice([PLAIN, RESIDUAL, BROADCAST, SAVING]) if computes == "y" else PLAIN
     arrays = fused.arrays(problem.result_shape, rng)
-    program, _ = fused.trace(problem.result_shape, arrays)
+    program = fused.program(problem.result_shape, arrays)
     cores, count = int(rng.choice([3, device.H100.cores])), int(rng.choice([5, 50, 500]))
     plan = rng.choice(planner.candidates(problem, program, algorithm, cores, count))
     return plan, fused, *problems.inputs(problem, rng), arrays
