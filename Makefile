@@ -22,7 +22,7 @@ RUNTIME := $(VENV)/.runtime-$(OPTIONS)
 DEMO := $(VENV)/.demo-$(OPTIONS)
 DEV := $(VENV)/.dev-$(OPTIONS)
 
-.PHONY: demo test lint benchmark resnet18
+.PHONY: demo test lint benchmark resnet18 train
 
 demo: $(RUNTIME)
 	$(BIN)/python -m pallas_conv
@@ -41,6 +41,9 @@ benchmark: $(DEMO)
 
 resnet18: $(DEMO)
 	$(BIN)/python -m benchmarks.resnet18 $(ARGS)
+
+train: $(DEMO)
+	$(BIN)/python -m benchmarks.train $(ARGS)
 
 $(DEMO): EXTRA := demo
 $(DEV): EXTRA := dev

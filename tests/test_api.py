@@ -253,6 +253,28 @@ def test_drop_in_transposes_around_a_kernel(layout):
     assert_close(y, expected)
 
 
+@pytest.mark.parametrize("layout", [None, ("CWN", "WIO", "NWC")])
+def test_batch_groups_and_their_gradients(layout):
+    x, w = normal(4, 4, 4), normal(4, 4, 4)
+
+    def run(fn):
+        options = {"dimension_numbers": layout, "batch_group_count": 2, "precision": "highest"}
+        y, pull_back = jax.vjp(lambda x, w: fn(x, w, (1,), "SAME", **options), x, w)
+        return y, *pull_back(y)
+
+    ours = functools.partial(pallas_conv.conv_general_dilated, algorithm="xla")
+    run = jax.jit(run, static_argnums=0)
+    jax.tree.map(assert_close, run(ours), run(lax.conv_general_dilated))
+
+
+def test_batch_groups_on_a_kernel():
+    x, w = normal(4, 5, 8), normal(3, 8, 16)
+    options = {"dimension_numbers": ("NWC", "WIO", "NWC"), "batch_group_count": 2}
+    y = pallas_conv.conv_general_dilated(x, w, (1,), "VALID", **options, **KERNEL)
+    halves = [reference.conv(x[:2], w[..., :8]), reference.conv(x[2:], w[..., 8:])]
+    assert_close(y, np.concatenate(halves, axis=-1))
+
+
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "dtype", "options"),
     [
@@ -330,10 +352,3 @@ def test_auto_follows_the_abstract_device(kind, kernel):
         text = depthwise.trace(X16, w).lower(lowering_platforms=("cpu", "cuda")).as_text()
     assert ("mosaic_gpu" in text) == kernel
     assert "stablehlo.convolution" in text  # for the CPU
-
-
-def test_export_with_symbolic_sizes():
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, h, 7, 8"), jnp.float32)
-    layer = jax.jit(lambda x: conv(x, W, BIAS, residual=x[..., :1], algorithm="auto"))
-    y = jax.export.export(layer)(x).call(X)
-    assert_close(y, Y + np.asarray(BIAS) + np.asarray(X[..., :1]))

@@ -1,6 +1,7 @@
 """Everything that a caller asked for, as the one parameter of the primitive."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 import jax
@@ -80,7 +81,14 @@ class Call:
     def with_problem(self, **changes: Any) -> Self:
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
 
-    def with_operands(self, operands: Any) -> Self:
+    def on_mesh_of(self, arrays: Iterable[jax.Array]) -> Self:
+        """A result with no sharding of its own is replicated on these arrays' explicit mesh."""
+        for array in arrays if self.out_sharding is None else ():
+            if sharding := mesh_types.explicit_sharding(jax.typeof(array)):
+                return dataclasses.replace(self, out_sharding=sharding.update(spec=jax.P()))
+        return self
+
+    def with_operands(self, operands: Iterable[jax.Array]) -> Self:
         """The same epilogue, on operands of other shapes."""
         described = tuple(Operand(array.shape, array.dtype) for array in operands)
         epilogue = dataclasses.replace(self.epilogue, operands=described)

@@ -28,7 +28,7 @@ class Explanation(tuple[ExplainedPlan, ...]):
     def __repr__(self) -> str:
         if not self:
             return "no convolutions"
-        rows = [("#", "pass", "x", "w", "options", "algorithm", "reason")]
+        rows: list[tuple[str, ...]] = [("#", "pass", "x", "w", "options", "algorithm", "reason")]
         rows += [(str(i), *_cells(p._problem), p.algorithm, p.reason) for i, p in enumerate(self)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -22,6 +22,9 @@ from pallas_conv._src.rules import derivatives
 
 type Arrays = Sequence[jax.Array]
 
+# The backward pass repeats such a function, so that it keeps none of its float32 values.
+_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
 
 def run(
     call: Call,
@@ -31,7 +34,7 @@ def run(
     activate: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
     """Runs `activate(convolution + terms)`, with as much as can be in the call's epilogue."""
-    rank = len(call.problem.y_shape)
+    call, rank = call.on_mesh_of(terms), len(call.problem.y_shape)
     terms = [
         mesh_types.sharded_like(call.out_sharding, lax.broadcast_to_rank(term, rank))
         for term in terms
@@ -97,16 +100,16 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
     is_identity = rest.outvars == rest.invars[-1:]
     y, *saved = _layer(call, activation, saves or not is_identity, *primals)
 
-    dz = derivatives.tangent(call.bilinear(call.derivative_dtype), (x, w), (dx, dw))
-    d_terms = [term for term in d_terms if term is not None]
-    if dz is None and d_terms:
-        dz = jnp.zeros_like(y, call.sum_dtype)
-    if dz is not None:
-        dz = _add(dz.astype(call.sum_dtype), d_terms)
+    d_sums = derivatives.tangent(call.bilinear(call.derivative_dtype), (x, w), (dx, dw))
+    dz = None
+    if parts := [part for part in (d_sums, *d_terms) if part is not None]:
+        dz = _add(parts[0].astype(call.sum_dtype), parts[1:])
+        dz = jnp.broadcast_to(dz, y.shape, out_sharding=call.out_sharding)
+        _, dz = mesh_types.varying_alike(y, dz)
 
     dy = dz if is_identity else _tangent(rest, [*closed_over, *saved], [*d_closed_over, dz])
     if ends_in_relu and dy is not None:
-        dy = jnp.where(y > 0, dy, 0)
+        dy = _recomputed(lambda on, dy: jnp.where(on, dy, 0))(y > 0, dy)
     results = [y, *saved] if saves else [y]
     return results, [_as_tangent(call, *pair) for pair in zip(results, (dy, dz), strict=False)]
 
@@ -115,19 +118,18 @@ def _tangent(
     activation: Any, primals: Arrays, tangents: Sequence[jax.Array | None]
 ) -> jax.Array | None:
     """The tangent of the activation's result. `None` stands for zero."""
-    moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
+    moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
     if not moving or not jnp.issubdtype(activation.out_avals[0].dtype, jnp.floating):
         return None
 
-    # The backward pass repeats this arithmetic, so it keeps none of its float32 values.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
+    @_recomputed
     def activate(*moved: jax.Array) -> jax.Array:
         *closed_over, z = (
             dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
         ).values()
         return core.jaxpr_as_fun(activation)(*closed_over, z.astype(jnp.float32))[0]
 
-    directions = [jnp.astype(tangents[i], primals[i].dtype) for i in moving]
+    directions = [jnp.astype(tangent, primals[i].dtype) for i, tangent in moving.items()]
     return jax.jvp(activate, [primals[i] for i in moving], directions)[1]
 
 

@@ -11,7 +11,10 @@ type MeshAxes = tuple[Any, ...]  # the names of those that one dimension is spli
 
 def explicit_sharding(aval: Any) -> jax.NamedSharding | None:
     """The sharding in this type, if its mesh has explicit axes."""
-    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+    sharding = aval.sharding
+    if sharding.mesh.empty:  # as for a NumPy array, which every device gets whole
+        sharding = sharding.update(mesh=jax.sharding.get_abstract_mesh())
+    return sharding if sharding.mesh.explicit_axes else None
 
 
 def mesh_axes(sharding: jax.NamedSharding | None, ndim: int) -> list[MeshAxes]:
@@ -50,5 +53,9 @@ def stand_in(
     like: jax.Array, shape: Sequence[int], dtype: Any, sharding: jax.NamedSharding | None = None
 ) -> jax.ShapeDtypeStruct:
     """A type to trace with, which varies over the same mesh axes as `like`."""
-    varying = jax.typeof(like).manual_axis_type
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, manual_axis_type=varying)
+    aval = jax.typeof(like)
+    if sharding is None and not aval.sharding.mesh.empty:
+        sharding = aval.sharding.update(spec=jax.P())
+    return jax.ShapeDtypeStruct(
+        shape, dtype, sharding=sharding, manual_axis_type=aval.manual_axis_type
+    )

@@ -23,7 +23,8 @@ conv_p.def_impl(functools.partial(apply_primitive, conv_p))  # compiles once for
 def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     """Applies the primitive, once it is known that the algorithm asked for can run the call."""
     choose(call, device.H100)
-    return conv_p.bind(*mesh_types.varying_alike(a, b, *operands), call=call)
+    arrays = mesh_types.varying_alike(a, b, *operands)
+    return conv_p.bind(*arrays, call=call.on_mesh_of(arrays))
 
 
 def choose(call: Call, target: device.Device) -> planner.Plan:
@@ -53,8 +54,9 @@ def _result_types(a: Any, b: Any, *operands: Any, call: Call) -> list[Any]:
     ]
 
 
-def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """A kernel stores only the saved values that something reads."""
+    eqn = rest[-1]  # jax 0.12 passes the live references before it
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]

@@ -44,9 +44,10 @@ def _compute(
 
 def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array:
     """A gradient is lax's own transpose of the forward convolution."""
-    forward = functools.partial(_forward, call, on_cpu)
     if call.problem.computes == "y":
-        return forward(a, b)
+        return _forward(call, on_cpu, a, b)
+    forward = functools.partial(_forward, call, on_cpu)
+    a, b = a.astype(call.sum_dtype), b.astype(call.sum_dtype)
     result = mesh_types.stand_in(a, call.shape(call.roles[-1]), a.dtype)
     if 0 in call.problem.y_shape:  # for which lax's rules build a malformed convolution
         return jnp.zeros_like(a, shape=result.shape)
@@ -70,7 +71,7 @@ def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
         feature_group_count=problem.groups,
         batch_group_count=1,
         precision=call.precision,
-        preferred_element_type=None if call.sum_dtype == problem.dtype else call.sum_dtype,
+        preferred_element_type=None if call.sum_dtype == x.dtype else call.sum_dtype,
         out_sharding=None,
     )
 

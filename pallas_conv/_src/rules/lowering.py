@@ -15,7 +15,7 @@ from pallas_conv._src.rules import sharding
 def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
     plan = primitive.choose(call, device.current(platforms[0]))
-    if plan.algorithm == "xla":  # which XLA splits over devices by itself
+    if plan.algorithm == "xla" and not sharding.xla_miscounts(ctx, call):  # XLA splits its own
         return mlir.lower_fun(functools.partial(xla.run, call, platforms))(ctx, *arrays)
     if not sharding.is_one_shard(ctx):
         return sharding.lower(ctx, call, *arrays)

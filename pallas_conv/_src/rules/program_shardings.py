@@ -14,28 +14,32 @@ from pallas_conv._src.mesh_types import MeshAxes
 type Example = tuple[tuple[int, ...], list[MeshAxes]]  # a shape, and what splits each dimension
 
 
-def read(module_context: Any) -> tuple[AbstractMesh, list[Example]]:
-    """If the signature names no mesh, the mesh is one axis over all the devices."""
-    sizes, examples = {}, []
-    for shape, sharding in _signature(module_context.module):
-        if isinstance(sharding.mesh_or_ref, ir.FlatSymbolRefAttr):
-            mesh = module_context.symbol_table[sharding.mesh_or_ref.value].attributes["mesh"]
-        else:
-            mesh = sharding.mesh_or_ref
-        axes = map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)
-        sizes = sizes or {axis.name: axis.size for axis in axes}
-        dimensions = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
-        names = [tuple(sdy.AxisRefAttr(axis).name for axis in d.axes) for d in dimensions]
-        examples.append((shape, names))
+def mesh(module_context: Any) -> AbstractMesh:
+    """If the signature names none, the mesh is one axis over all the devices."""
+    sizes = {"devices": module_context.axis_context.num_devices}
+    for _, sharding in _signature(module_context.module):
+        found = sharding.mesh_or_ref
+        if isinstance(found, ir.FlatSymbolRefAttr):
+            found = module_context.symbol_table[found.value].attributes["mesh"]
+        if axes := list(map(sdy.MeshAxisAttr, sdy.MeshAttr(found).axes)):
+            sizes = {axis.name: axis.size for axis in axes}
+            break
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
 
-    sizes = sizes or {"devices": getattr(module_context.axis_context, "num_devices", 1)}
-    automatic = (AxisType.Auto,) * len(sizes)
-    return AbstractMesh(tuple(sizes.values()), tuple(sizes), automatic), examples
+
+def examples(module_context: Any) -> list[Example]:
+    def names(dimension: Any) -> MeshAxes:
+        return tuple(sdy.AxisRefAttr(a).name for a in sdy.DimensionShardingAttr(dimension).axes)
+
+    return [
+        (shape, list(map(names, sharding.dimension_shardings)))
+        for shape, sharding in _signature(module_context.module)
+    ]
 
 
 def _signature(module: Any) -> list[tuple[tuple[int, ...], Any]]:
     """The shape and sharding of each argument and result that has a sharding."""
-    main = ir.SymbolTable(module.operation)["main"]
+    main: Any = ir.SymbolTable(module.operation)["main"]
     found = []
     for types, key in ((main.type.inputs, "arg_attrs"), (main.type.results, "res_attrs")):
         if key in main.attributes:

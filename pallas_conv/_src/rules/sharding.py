@@ -40,16 +40,16 @@ def without_mesh(ctx: Any) -> Iterator[Any]:
         yield ctx.replace(avals_in=[jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
 
 
+def xla_miscounts(ctx: Any, call: Call) -> bool:
+    """Whether XLA could sum a grouped dw once too often for each replica, as jax 0.11's does."""
+    if jax.__version_info__ >= (0, 12) or call.problem.computes != "dw" or is_one_shard(ctx):
+        return False
+    return call.problem.groups > 1 and len(_mesh(ctx).axis_names) > 1
+
+
 def lower(ctx: Any, call: Call, *arrays: Any) -> Any:
     """Lowers a call to the same primitive on each shard."""
-    known_mesh, examples = program_shardings.read(ctx.module_context)
-    meshes = (
-        jax.sharding.get_abstract_mesh(),
-        *(a.sharding.mesh for a in ctx.avals_in),
-        known_mesh,
-    )
-    mesh = next(mesh for mesh in meshes if not mesh.empty)
-
+    mesh = _mesh(ctx)
     if mesh.are_all_axes_auto and (devices := _devices_for_asking_xla(ctx, call, mesh)):
         # JAX supplies the devices only to primitives that give up exporting with an AbstractMesh.
         context = mlir.ShardingContext(mesh.size, devices, mesh)
@@ -58,8 +58,15 @@ def lower(ctx: Any, call: Call, *arrays: Any) -> Any:
 
     typed = (*ctx.avals_in[:2], ctx.avals_out[0])
     split = _Split.following(call, mesh, [mesh_types.mesh_axes(a.sharding, a.ndim) for a in typed])
+    split = split.guessing(program_shardings.examples(ctx.module_context))
     with jax.sharding.use_abstract_mesh(mesh):
-        return mlir.lower_fun(split.guessing(examples).on_all_shards)(ctx, *arrays)
+        return mlir.lower_fun(split.on_all_shards)(ctx, *arrays)
+
+
+def _mesh(ctx: Any) -> Any:
+    meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in ctx.avals_in))
+    known = [mesh for mesh in meshes if not mesh.empty]
+    return known[0] if known else program_shardings.mesh(ctx.module_context)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +89,7 @@ class _Split:
                     split = split._with(part, axes[dimension])
         return split
 
-    def guessing(self, examples: Iterable[program_shardings.Example]) -> Self:
+    def guessing(self, examples: Sequence[program_shardings.Example]) -> Self:
         """Adds automatic axes, as arrays of the program that look like `x` and `w` use them."""
         split, x_shape, layout = self, self.call.shape("x"), self.call.layout
         batch, features = layout.lhs_spec[0], layout.rhs_spec[0]
@@ -93,7 +100,10 @@ class _Split:
         for shape, axes in examples:
             if shape == self.call.shape("w"):
                 split = split._with("features", (a for a in axes[features] if a in automatic))
-        return split if split.batch or split.features else split._with("batch", automatic)
+        if split.batch or split.features:
+            return split
+        leading = [name for _, axes in examples if axes for name in axes[0]]
+        return split._with("batch", (a for a in leading or automatic if a in automatic))
 
     def _with(self, part: str, names: Iterable[Any]) -> Self:
         """Splits a part further, over those of these axes that are free and divide it."""
@@ -132,7 +142,8 @@ class _Split:
         summed = tuple(name for part in _summed_parts(self.call) for name in getattr(self, part))
         if self._count(summed) == 1:
             return primitive.bind(call, *arrays)
-        [partial] = primitive.bind(call.bilinear(jnp.dtype(jnp.float32)), *arrays)
+        wide = jnp.dtype(jnp.float32) if problem.dtype.itemsize < 4 else problem.dtype
+        [partial] = primitive.bind(call.bilinear(wide), *arrays)
         return [lax.psum(partial, summed).astype(problem.out_dtype)]
 
     def on_all_shards(self, *arrays: jax.Array) -> list[jax.Array]:
