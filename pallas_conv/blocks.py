@@ -3,8 +3,9 @@
 `copy`, `reorder`, `fill_zero` and `matmul` take whole arrays. The rest work inside `launch`.
 """
 
+from pallas_conv._src.arrays.fill import fill_zero
 from pallas_conv._src.arrays.matmul import matmul
-from pallas_conv._src.arrays.reorder import copy, fill_zero, reorder
+from pallas_conv._src.arrays.reorder import copy, reorder
 from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix, accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.pipeline import pipeline

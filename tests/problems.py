@@ -2,9 +2,11 @@
 
 import math
 
+import hypothesis
 import jax.numpy as jnp
 import numpy as np
 from harness import integers
+from hypothesis import strategies as st
 
 from pallas_conv._src import reference
 from pallas_conv._src.problem import Axis, Problem
@@ -58,6 +60,22 @@ def random_problem(rng, computes, *, pixels, depthwise=False):
         problem = Problem(batch, axes, *sizes, dtype, pick(dtype, F32), computes=computes)
         if 0 < problem.multiply_adds < 20_000 * pixels and math.prod(problem.y_shape) < 2e6:
             return problem
+
+
+def quick(examples):
+    """Hypothesis with the same examples on every run, and no clock."""
+    checks = list(hypothesis.HealthCheck)
+    options = {"derandomize": True, "deadline": None, "suppress_health_check": checks}
+    return hypothesis.settings(max_examples=examples, **options)
+
+
+def axes(*, size, taps, step, padding):
+    """A strategy for axes within these limits that have an output."""
+    steps, pad = st.just(1) | st.integers(1, step), st.integers(-padding, padding)
+    every = st.builds(
+        Axis, st.integers(1, size), st.integers(1, taps), steps, steps, pad, pad, steps
+    )
+    return every.filter(lambda axis: axis.outputs > 0)
 
 
 def inputs(problem, rng):

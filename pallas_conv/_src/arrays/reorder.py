@@ -4,28 +4,24 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
 from pallas_conv._src import device, epilogue
+from pallas_conv._src.arrays.checks import check_dtype
 from pallas_conv._src.blocks import output as outputs
 from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.launch import BUFFER_BYTES, launch
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.output import Output
-from pallas_conv._src.blocks.pipeline import Schedule, pipeline
-from pallas_conv._src.blocks.registers import zeros
+from pallas_conv._src.blocks.pipeline import pipeline
 from pallas_conv._src.blocks.ring import Ring
-from pallas_conv._src.blocks.shared import Box, Buffer, Tile, round_up
+from pallas_conv._src.blocks.shared import Box, Tile, round_up
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.epilogue.program import NUMBERS
 
 type Operation = Callable[..., jax.Array]
 
@@ -47,12 +43,12 @@ def reorder(
     op: Operation | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """`x.transpose(axes)`, or `op(x.transpose(axes), *others)`, in one pass over memory.
+    """`x.transpose(axes)`, or `op(x.transpose(axes), *others)`, in one kernel.
 
     `op` is an elementwise JAX function such as `jnp.add`, and `others` broadcast to the result.
     Arrays are bfloat16, float16, float32 or int32.
     """
-    _check_dtype("x", x.dtype)
+    check_dtype("x", x.dtype)
     order = tuple(axis + x.ndim * (axis < 0) for axis in axes)
     if sorted(order) != list(range(x.ndim)):
         raise ValueError(f"axes must be a permutation of the {x.ndim} axes of x; got {axes}")
@@ -64,44 +60,10 @@ def reorder(
     except epilogue.NotFusableError as error:
         raise ValueError(f"op must be an elementwise function, but {error}") from None
     dtype = program.steps[-1].dtype if program.steps else x.dtype
-    _check_dtype("op's result", dtype)
+    check_dtype("op's result", dtype)
     if x.size == 0:
         return jnp.zeros(shape, dtype)
     return _reorder(x, operands, order, program, dtype, interpret)
-
-
-@functools.partial(jax.jit, static_argnames=("shape", "dtype", "interpret"))
-def _fill_zero(shape: tuple[int, ...], dtype: np.dtype, interpret: bool) -> jax.Array:
-    size = math.prod(shape)
-    rows, tiles = pl.cdiv(size, _SIDE), pl.cdiv(size, _SIDE * _SIDE)
-    spec = pl.BlockSpec((_SIDE, _SIDE), lambda i: (i, 0))
-    window = Window(jax.ShapeDtypeStruct((rows, _SIDE), dtype), spec, swizzle=128)
-
-    def kernel(window: Window, buffer: Buffer) -> None:
-        schedule = Schedule((tiles,))
-        Matrix.of(buffer[0]).write(zeros((_SIDE, _SIDE), MATRIX_LAYOUT, dtype))
-        pl.loop(0, schedule.count)(lambda turn: window.store(schedule[turn], buffer[0]))
-        plgpu.wait_smem_to_gmem(0)
-
-    blocks = min(tiles, device.kernel_cores(interpret))
-    options: dict[str, Any] = {"warpgroups": 1, "name": "fill_zero", "interpret": interpret}
-    (result,) = launch(kernel, window, Buffer(window.box), blocks=blocks, **options)
-    return result.ravel()[:size].reshape(shape)
-
-
-def fill_zero(shape: Sequence[int], dtype: DTypeLike, *, interpret: bool = False) -> jax.Array:
-    """An array of zeros, stored tile by tile from shared memory."""
-    _check_dtype("dtype", np.dtype(dtype))
-    if min(shape, default=0) < 0:
-        raise ValueError(f"shape must not be negative; got {shape}")
-    if 0 in shape:
-        return jnp.zeros(shape, dtype)
-    return _fill_zero(tuple(shape), np.dtype(dtype), interpret)
-
-
-def _check_dtype(name: str, dtype: np.dtype) -> None:
-    if dtype not in NUMBERS:
-        raise TypeError(f"{name} must be bfloat16, float16, float32 or int32; got {dtype}")
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
@@ -113,6 +75,7 @@ def _reorder(
     dtype: np.dtype,
     interpret: bool,
 ) -> jax.Array:
+    """Merges the axes that stay together, so that tiles are full however short those are."""
     shape = tuple(x.shape[axis] for axis in order)
     runs = _runs(shape, order, operands)
     operands = [

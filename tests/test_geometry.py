@@ -1,0 +1,149 @@
+"""The kernels' index arithmetic against brute force: phases, rewrites and TMA's descriptors."""
+
+import dataclasses
+import math
+from unittest import mock
+
+import hypothesis
+import jax
+import numpy as np
+import problems
+import pytest
+from hypothesis import strategies as st
+from jax.experimental import pallas as pl
+from problems import F32, axes, layer, quick
+
+from pallas_conv._src.blocks import tma
+from pallas_conv._src.kernels import rewrite
+from pallas_conv._src.kernels.taps import Taps
+from pallas_conv._src.problem import Problem
+from pallas_conv.blocks import Buffer, Window
+
+
+@quick(300)
+@hypothesis.given(axes(size=9, taps=9, step=6, padding=9))
+def test_phases_list_exactly_the_taps_that_miss_the_inserted_zeros(axis):
+    taps = Taps(axis)
+    for output in range(axis.outputs):
+        places = output * axis.stride + np.arange(axis.taps) * axis.dilation - axis.low
+        inputs, missed = np.divmod(places, axis.lhs_dilation)
+        i, offset = divmod(output, taps.phases)
+        phase = taps.phase(offset)
+        listed = [
+            (
+                phase.first + j * taps.spacing,
+                phase.origin + i * taps.stride + j * taps.dilation - taps.low,
+            )
+            for j in range(phase.taps)
+        ]
+        assert listed == [(tap, inputs[tap]) for tap in np.flatnonzero(missed == 0)]
+        assert i < taps.outputs
+        assert taps.counts[offset] == phase.taps <= taps.most
+
+
+def forward(problem):
+    return rewrite.as_forward(problem).then(rewrite.unmirror)
+
+
+def thin(problem):
+    return rewrite.as_forward(problem).then(rewrite.fold_thin_input).then(rewrite.unmirror)
+
+
+@pytest.mark.parametrize(
+    ("computes", "step"),
+    [
+        ("y", rewrite.fold_thin_input),
+        ("dx", forward),
+        ("dx", thin),
+        ("dw", rewrite.fold_thin_input),
+        ("dw", rewrite.without_lhs_dilation),
+    ],
+)
+@quick(10)
+@hypothesis.given(
+    spatial=st.lists(axes(size=5, taps=3, step=2, padding=2), min_size=1, max_size=3),
+    groups=st.integers(1, 3),
+    lone_axis=st.integers(1, 2),
+)
+def test_rewrites_keep_the_result(computes, step, spatial, groups, lone_axis):
+    problem = Problem(2, tuple(spatial), 2 * groups, 3 * groups, groups, F32, F32, False, computes)
+    a, b = problems.inputs(problem, np.random.default_rng(0))
+    np.testing.assert_array_equal(
+        through(rewrite.three_axes(problem, lone_axis).then(step), a, b),
+        problems.expected(problem, a, b),
+    )
+
+
+def through(rewritten, a, b):
+    inputs = jax.jit(rewritten.inputs)(a, b)
+    assert tuple(array.shape for array in inputs) == rewritten.problem.input_shapes
+    result = problems.expected(rewritten.problem, *inputs)
+    return np.asarray(jax.jit(rewritten.result)(np.float32(result)))
+
+
+def test_a_transposed_layers_weight_gradient_inserts_no_zeros():
+    problem = layer((2, 5, 4, 4), 6, "dw", taps=[4, 3], lhs_dilation=[2, 3], groups=2)
+    rewritten = rewrite.without_lhs_dilation(problem)
+    a, b = problems.inputs(problem, np.random.default_rng(0))
+    assert rewritten.problem.input_shapes == problem.input_shapes[::-1]
+    np.testing.assert_array_equal(through(rewritten, a, b), problems.expected(problem, a, b))
+
+
+def test_split_float32_keeps_14_bits_and_what_is_not_finite():
+    values = np.float32([np.inf, -np.inf, np.nan, 0, 1, -1 / 3, np.pi, 1e18, -1e-15])
+    problem = layer((1, 1, len(values)), len(values), "dw", taps=1, dtype=F32)
+    with np.errstate(invalid="ignore"):
+        products = through(rewrite.split_float32(problem), *[values[None, None]] * 2)
+        np.testing.assert_allclose(products[0], np.outer(values, values), rtol=2**-14)
+
+
+@dataclasses.dataclass
+class Cut:
+    """How a window cuts one axis."""
+
+    size: int
+    block: int
+    step: int
+    low: int
+    start: int
+
+
+cuts = st.builds(
+    Cut, *(st.integers(*limits) for limits in [(1, 9), (1, 4), (1, 4), (-3, 5), (0, 12)])
+)
+
+
+def copied_by_tma(memory, view, start):
+    """What the hardware loads: a box of a strided view, with zeros outside its extents."""
+    assert len(view.box) <= tma.MAX_RANK
+    assert all(stride * memory.itemsize % tma.ALIGNMENT == 0 for stride in view.strides[:-1])
+    index = np.moveaxis(np.indices(view.box), 0, -1) + start
+    inside = ((index >= 0) & (index < view.extents)).all(axis=-1)
+    return np.where(inside, memory[np.where(inside, index @ view.strides, 0)], 0)
+
+
+@quick(300)
+@hypothesis.given(st.lists(cuts, min_size=3, max_size=3), st.permutations(range(4)), st.data())
+def test_descriptors_load_the_padded_strided_box(spatial, order, data):
+    """The interpreter uses no descriptors, so nothing else checks them without a GPU."""
+    flat = dataclasses.replace(data.draw(cuts), block=1)
+    every = [flat, *spatial, Cut(8, 8, 1, 0, data.draw(st.sampled_from([0, 4])))]
+    shape = [cut.size for cut in every]
+    stored = [data.draw(st.sampled_from([size, size, 1])) for size in shape[:-1]] + [8]
+    array = np.arange(1, 1 + math.prod(stored), dtype=F32).reshape(stored)
+    spec = pl.BlockSpec(
+        [pl.Element(cut.block, (cut.low, 0)) for cut in every], lambda: [c.start for c in every]
+    )
+    window = Window(array, spec, step=[cut.step for cut in every], order=(*order, 4), shape=shape)
+
+    with mock.patch.object(tma, "copy") as copy:
+        window.load((), Buffer(window.box)[0], None, 0)
+    [(_, view, start, *_)] = [call.args for call in copy.call_args_list]
+
+    padded = np.pad(np.broadcast_to(array, shape), [(0, 1)] * 5)  # index -1 is now a zero
+    places = [cut.start - cut.low + cut.step * np.arange(cut.block) for cut in every]
+    places = [np.where((p >= 0) & (p < n), p, -1) for p, n in zip(places, shape, strict=True)]
+    expected = padded[np.ix_(*places)].transpose(*order, 4)
+    np.testing.assert_array_equal(
+        copied_by_tma(array.ravel(), view, start).ravel(), expected.ravel()
+    )

@@ -1,0 +1,107 @@
+"""What the planner chooses, and what it says when no kernel fits. Nothing runs here."""
+
+import dataclasses
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from problems import BF16, F16, F32, axes, layer, quick
+
+from pallas_conv._src import device, planner
+from pallas_conv._src.epilogue import Epilogue, Operand
+from pallas_conv._src.problem import Problem
+
+DENSE = layer((8, 28, 28, 64), 64)
+DEPTHWISE = layer((8, 28, 28, 64), 64, groups=64)
+EXACT = layer((8, 28, 28, 64), 64, dtype=F32, exact=True)
+TINY = layer((1, 4, 8), 8)
+KERNELS = ("implicit_gemm", "direct")
+PLAIN = Epilogue()
+
+
+def plan(problem, algorithm, epilogue=PLAIN, target=device.H100):
+    return planner.plan(problem, epilogue, algorithm, target, True)
+
+
+@pytest.mark.parametrize("computes", ["y", "dx", "dw"])
+@pytest.mark.parametrize(
+    ("problem", "algorithm"), [(DENSE, "implicit_gemm"), (DEPTHWISE, "direct"), (EXACT, "direct")]
+)
+def test_auto_takes_the_kernel_that_suits(problem, algorithm, computes):
+    assert plan(dataclasses.replace(problem, computes=computes), "auto").algorithm == algorithm
+
+
+@pytest.mark.parametrize("algorithm", [*KERNELS, "xla"])
+def test_a_named_algorithm_never_turns_into_another(algorithm):
+    assert {plan(problem, algorithm).algorithm for problem in (DENSE, DEPTHWISE)} == {algorithm}
+
+
+OBSTACLES = {
+    "need a Hopper GPU, and the target is A100": (DENSE, PLAIN, device.named("A100")),
+    "the target is an unknown GPU": (DENSE, PLAIN, device.UNKNOWN_GPU),
+    "not float64": (layer((1, 8, 8), 8, dtype=np.dtype(np.float64)),),
+    "not int32": (layer((1, 8, 8), 8, out=np.dtype(np.int32)),),
+    "one to three spatial axes, not 0": (layer((1, 8), 8),),
+    "one to three spatial axes, not 4": (layer((1, 4, 4, 4, 4, 8), 8),),
+    "static shapes": (layer((*jax.export.symbolic_shape("n"), 8, 8), 8),),
+    "an array is empty": (layer((1, 2, 8), 8, padding=(0, 0)),),
+    "2³¹ elements or more": (layer((2**10, 2**15, 64), 8),),
+    "no room for a tile": (TINY, Epilogue((Operand(TINY.y_shape, F32),) * 200)),
+}
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_an_obstacle_sends_auto_to_xla_and_stops_a_named_kernel(reason):
+    problem, *rest = OBSTACLES[reason]
+    chosen = plan(problem, "auto", *rest)
+    assert chosen.algorithm == "xla"
+    assert reason in chosen.reason
+    for algorithm in KERNELS:
+        with pytest.raises(ValueError, match=f"algorithm='{algorithm}' cannot run.*{reason}"):
+            plan(problem, algorithm, *rest)
+
+
+def test_tensor_cores_refuse_exact_float32_but_its_gradients_take_another_kernel():
+    with pytest.raises(ValueError, match="TF32"):
+        plan(EXACT, "implicit_gemm")
+    for computes in ("dx", "dw"):
+        gradient = dataclasses.replace(EXACT, computes=computes)
+        assert plan(gradient, "implicit_gemm").algorithm == "direct"
+
+
+@pytest.mark.parametrize(
+    ("problem", "copy"),
+    [
+        (layer((8, 28, 28, 20), 64), "20 channels are padded to 24"),
+        (layer((8, 28, 28, 3), 64, taps=7), "7 taps of x are folded into its channels"),
+        (layer((8, 28, 64), 64, "dw", stride=2, lhs_dilation=3), "zeros are inserted into x"),
+    ],
+)
+def test_the_reason_names_every_copy_of_the_activations(problem, copy):
+    assert copy in plan(problem, "implicit_gemm").reason
+    assert plan(DENSE, "implicit_gemm").reason == "it runs on tensor cores"
+
+
+@pytest.mark.parametrize("algorithm", KERNELS)
+def test_candidates_differ_and_begin_with_the_plan(algorithm):
+    ranked = planner.candidates(DENSE, PLAIN, algorithm, device.H100.cores, count=10)
+    assert len({each.config for each in ranked}) == 10
+    assert ranked[0].config == plan(DENSE, algorithm).config
+
+
+@quick(40)
+@hypothesis.given(
+    st.lists(axes(size=300, taps=40, step=40, padding=300), min_size=1, max_size=3),
+    st.tuples(st.integers(1, 70), st.integers(1, 300), st.integers(1, 300)),
+    st.sampled_from([1, 2, 33]),
+    st.sampled_from([BF16, F16, F32]),
+    st.sampled_from(["y", "dx", "dw"]),
+)
+def test_every_geometry_gets_a_config_from_each_kernel(spatial, sizes, groups, dtype, computes):
+    batch, channels, features = sizes
+    counts = (channels * groups, features * groups, groups)
+    problem = Problem(batch, tuple(spatial), *counts, dtype, dtype, computes=computes)
+    for algorithm in KERNELS:
+        assert planner.candidates(problem, PLAIN, algorithm, device.H100.cores)
