@@ -137,7 +137,7 @@ X = np.ones((4, 8), BF16)
         (lambda: blocks.copy(X, op=jnp.isnan), TypeError, "op's result must.*got bool"),
         (
             lambda: blocks.copy(
-                X, *(X.astype(F32) + i for i in range(20)), op=lambda *arrays: sum(arrays)
+                *(np.full((9, 64), i, F32) for i in range(21)), op=lambda *arrays: sum(arrays)
             ),
             ValueError,
             "op reads 20 arrays, too many",

@@ -1,0 +1,18 @@
+"""Every benchmark layer lowers for CUDA, which finds layout errors and overflows without a GPU."""
+
+import harness
+from absl.testing import parameterized
+
+from benchmarks import layers, passes
+
+# The fused pass holds the whole of the plain one, which would only add time.
+PASSES = [name for name in passes.PASSES if name != "forward"]
+
+
+class LoweringTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        (f"{layer.name}_{name}", layer, name) for layer in layers.load() for name in PASSES
+    )
+    def test_lowers_to_a_pallas_kernel(self, layer, name):
+        call = passes.our_call(layer, name, "pallas")
+        harness.assert_lowers_to_a_kernel(call, passes.operand_shapes(layer))
