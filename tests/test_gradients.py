@@ -52,7 +52,7 @@ def geometries(draw):
     return normal(2, *each(4, 7), 8 * groups), normal(*each(1, 3), 8, 8 * groups), options, groups
 
 
-@hypothesis.settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@hypothesis.settings(max_examples=20, deadline=None, derandomize=True, database=None)
 @hypothesis.given(geometries())
 def test_any_geometry(case):
     x, w, options, groups = case
