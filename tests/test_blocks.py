@@ -197,7 +197,8 @@ def test_race_detector_finds_a_write_to_a_tile_that_is_being_stored():
         options = {"blocks": 1, "warpgroups": 1, "interpret": True}
         return np.asarray(blocks.launch(kernel, out, Buffer(out.box), **options)[0])
 
-    with pytest.raises(Exception, match="the kernel has a race"):
+    # Newer versions of the interpreter raise by themselves.
+    with pytest.raises(Exception, match="the kernel has a race|RACE DETECTED"):
         call(waits=False)
     harness.assert_exact(call(waits=True), np.ones((4, 64)), F32)  # the next kernel is unharmed
 
