@@ -7,22 +7,38 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from pallas_conv._src import rival
+from pallas_conv._src.blocks.launch import Redo
 from pallas_conv._src.device import Device
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.epilogue.program import FLOATS
-from pallas_conv._src.kernels import direct, direct_dw, implicit_gemm, implicit_gemm_dw, rewrite
+from pallas_conv._src.kernels import (
+    direct,
+    direct_dw,
+    implicit_gemm,
+    implicit_gemm_dw,
+    rewrite,
+    tiling,
+    winograd,
+)
 from pallas_conv._src.problem import Problem
 
 ALGORITHMS = ("auto", "implicit_gemm", "direct", "winograd", "xla")
 
-# For each algorithm, the kernel that computes y and dx, and the one that computes dw. A kernel is a
-# module with `LONE_AXIS`, `why_not`, `prepare`, `configs`, `cycles` and `run`.
-_KERNELS: dict[str, tuple[Any, Any]] = {
-    "implicit_gemm": (implicit_gemm, implicit_gemm_dw),
-    "direct": (direct, direct_dw),
+# For each algorithm: the kernel for y and dx, the kernel for dw, and what `explain` says. A kernel
+# is a module with `LONE_AXIS`, `why_not`, `prepare`, `configs`, `cycles` and `run`.
+_KERNELS: dict[str, tuple[Any, Any, str]] = {
+    "implicit_gemm": (implicit_gemm, implicit_gemm_dw, "it runs on tensor cores"),
+    "direct": (direct, direct_dw, "it runs on a sliding window in registers"),
+    "winograd": (winograd, winograd, "it runs on tensor cores, with two thirds of the products"),
 }
+_FLOAT8, _INT32 = np.dtype(jnp.float8_e4m3fn), np.dtype(np.int32)
+_BYTES = frozenset(map(np.dtype, (np.int8, np.uint8)))
 _MOST_ELEMENTS = 2**31 - 1  # kernels count in int32
+_WINOGRAD_MARGIN = 1.03  # it is less accurate, so it has to be clearly faster
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +50,7 @@ class Plan:
     epilogue: Any = None
     cores: int = 0
     interpret: bool = False
+    cycles: float = 0  # as estimated
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,20 +60,25 @@ def plan(
     """The best way to run a problem. A named algorithm that cannot raises a `ValueError`."""
     if algorithm == "xla":
         return Plan("xla", "it was asked for")
-    if not (obstacle := _why_no_kernel(problem, algorithm, device)):
-        if algorithm == "auto" and not interpret and (reason := _why_xla_is_faster(problem)):
-            return Plan("xla", reason)
-        names = ["direct", "implicit_gemm"][:: 1 if _suits_direct(problem) else -1]
-        if algorithm != "auto":  # only a gradient may take another kernel than the one named
-            names = [algorithm] + names * (problem.computes != "y")
-        for name in names:
-            if not (reason := _kernel(name, problem).why_not(problem)):
-                if ranked := candidates(problem, epilogue, name, device.cores):
-                    return dataclasses.replace(ranked[0], interpret=interpret)
-                reason = "the epilogue's arrays leave no room for a tile in shared memory"
-            obstacle = obstacle or reason
+    if not (obstacle := _why_no_kernel(problem, device)):
+        # Only a gradient may take another kernel than the one named.
+        rounds = [[algorithm]] * (algorithm != "auto")
+        if algorithm == "auto" or problem.computes != "y":
+            rounds += [_contenders(problem), ["direct"]]
+        for names in rounds:
+            if plans := [p for n in names for p in candidates(problem, epilogue, n, device.cores)]:
+                best = min(plans, key=_handicapped_cycles)
+                if (
+                    algorithm == "auto"
+                    and not interpret
+                    and rival.is_faster(problem, epilogue, best.cycles)
+                ):
+                    return Plan("xla", "it is expected to be faster than the kernels here")
+                return dataclasses.replace(best, interpret=interpret)
+        obstacle = _kernel(rounds[0][0], problem).why_not(problem)
+        obstacle = obstacle or "the epilogue's arrays leave no room for a tile in shared memory"
     if algorithm == "auto":
-        return Plan("xla", str(obstacle))
+        return Plan("xla", obstacle)
     raise ValueError(f"algorithm={algorithm!r} cannot run this convolution: {obstacle}")
 
 
@@ -65,42 +87,66 @@ def candidates(
 ) -> list[Plan]:
     """The `count` plans of one algorithm that its cost model likes best, the best first."""
     kernel = _kernel(algorithm, problem)
-    prepared, lifted = _prepare(kernel, problem), _lift(epilogue, kernel.LONE_AXIS)
-    configs = heapq.nsmallest(
-        count,
-        kernel.configs(prepared.problem, lifted, cores),
-        key=lambda config: kernel.cycles(prepared.problem, lifted, config, cores),
+    if kernel.why_not(problem):
+        return []
+    prepared, lifted = _prepare(kernel, problem, epilogue), _lift(epilogue, kernel.LONE_AXIS)
+    timed = (
+        (kernel.cycles(prepared.problem, lifted, config, cores), config)
+        for config in kernel.configs(prepared.problem, lifted, cores)
     )
-    units = "tensor cores" if algorithm == "implicit_gemm" else "a sliding window in registers"
-    reason = "; ".join([f"it runs on {units}", *prepared.copies])
-    return [Plan(algorithm, reason, config, problem, epilogue, cores) for config in configs]
+    extra = sum(tiling.pass_cycles(copy.traffic) for copy in prepared.copies)
+    extra += 2 * tiling.pass_cycles(0) * prepared.problem.spreads_nan
+    reason = "; ".join([_KERNELS[algorithm][2], *dict.fromkeys(c.note for c in prepared.copies)])
+    return [
+        Plan(algorithm, reason, config, problem, epilogue, cores, cycles=cycles + extra)
+        for cycles, config in heapq.nsmallest(count, timed, key=lambda pair: pair[0])
+    ]
 
 
-def run(plan: Plan, a: jax.Array, b: jax.Array, *operands: jax.Array) -> tuple[jax.Array, ...]:
+def run(
+    plan: Plan, a: jax.Array, b: jax.Array, *operands: jax.Array, **options: Any
+) -> tuple[jax.Array, ...]:
     """The result of a kernel's plan, followed by the values that its epilogue saves."""
     kernel = _kernel(plan.algorithm, plan.problem)
-    prepared, epilogue = _prepare(kernel, plan.problem), _lift(plan.epilogue, kernel.LONE_AXIS)
+    prepared = _prepare(kernel, plan.problem, plan.epilogue)
+    epilogue = _lift(plan.epilogue, kernel.LONE_AXIS)
+    shaped = map(jnp.reshape, operands, (kind.shape for kind in epilogue.operands))
     results = kernel.run(
-        prepared.problem,
-        epilogue,
-        plan.config,
-        *prepared.inputs(a, b),
-        [
-            array.reshape(kind.shape)
-            for array, kind in zip(operands, epilogue.operands, strict=True)
-        ],
+        *(prepared.problem, epilogue, plan.config, *prepared.inputs(a, b), list(shaped)),
         cores=plan.cores,
         interpret=plan.interpret,
+        **options,
     )
-    return tuple(map(prepared.result, results))
+    if not prepared.problem.spreads_nan:
+        return tuple(map(prepared.result, results))
+
+    # Zero times NaN is NaN. In the rare call that meets one, the direct kernel starts again.
+    *results, checksums = results
+    (exact,) = candidates(plan.problem, plan.epilogue, "direct", plan.cores)
+    redo = Redo(~jnp.isfinite(checksums.sum()), list(map(prepared.result, results)))
+    return run(dataclasses.replace(exact, interpret=plan.interpret), a, b, *operands, redo=redo)
 
 
 def _kernel(algorithm: str, problem: Problem) -> Any:
     return _KERNELS[algorithm][problem.computes == "dw"]
 
 
-def _prepare(kernel: Any, problem: Problem) -> rewrite.Rewrite:
-    return rewrite.three_axes(problem, kernel.LONE_AXIS).then(kernel.prepare)
+def _prepare(kernel: Any, problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
+    return rewrite.three_axes(problem, kernel.LONE_AXIS).then(kernel.prepare, epilogue)
+
+
+def _contenders(problem: Problem) -> list[str]:
+    """The algorithms that could be the fastest, which spares a search of the others' tiles."""
+    if problem.is_depthwise and problem.dtype.itemsize > 1:
+        return ["direct"]
+    narrow = min(problem.group_channels, problem.group_features)
+    names = ["implicit_gemm"] + ["direct"] * (narrow <= 4)
+    # In float16, Winograd's transform can overflow where the sum itself does not.
+    return names + ["winograd"] * (narrow >= 64 and problem.dtype != jnp.float16)
+
+
+def _handicapped_cycles(plan: Plan) -> float:
+    return plan.cycles * (_WINOGRAD_MARGIN if plan.algorithm == "winograd" else 1)
 
 
 def _lift(epilogue: Epilogue, lone_axis: int) -> Epilogue:
@@ -113,16 +159,19 @@ def _lift(epilogue: Epilogue, lone_axis: int) -> Epilogue:
     return dataclasses.replace(epilogue, operands=tuple(operands))
 
 
-def _why_no_kernel(problem: Problem, algorithm: str, device: Device) -> str | None:
+def _why_no_kernel(problem: Problem, device: Device) -> str | None:
     sizes = [problem.batch, problem.channels, problem.features, problem.groups]
     sizes += [size for axis in problem.axes for size in vars(axis).values()]
-    if algorithm == "winograd":
-        return "this release has no Winograd kernel"
     if not device.hopper:
         return f"the kernels need a Hopper GPU, and the target is {device.name}"
-    if problem.dtype not in FLOATS or problem.out_dtype not in FLOATS:
-        dtype = problem.out_dtype if problem.dtype in FLOATS else problem.dtype
-        return f"the kernels take bfloat16, float16 and float32, not {dtype}"
+    if problem.dtype not in FLOATS | _BYTES | {_FLOAT8}:
+        kinds = "bfloat16, float16, float32, float8_e4m3fn, int8 and uint8"
+        return f"the kernels take {kinds}, not {problem.dtype}"
+    results = FLOATS | ({_INT32} | _BYTES if problem.dtype in _BYTES else {problem.dtype})
+    if problem.out_dtype not in results:
+        return f"the kernels do not turn {problem.dtype} into {problem.out_dtype}"
+    if problem.dtype in _BYTES and problem.computes == "dw":
+        return "the kernels have no weight gradient in integers"
     if not 1 <= len(problem.axes) <= 3:
         return f"the kernels take one to three spatial axes, not {len(problem.axes)}"
     if any(map(jax.export.is_symbolic_dim, sizes)):
@@ -132,12 +181,4 @@ def _why_no_kernel(problem: Problem, algorithm: str, device: Device) -> str | No
         return "an array is empty"
     if max(*elements, *map(abs, sizes)) > _MOST_ELEMENTS:
         return "an array has 2³¹ elements or more"
-    return None
-
-
-def _suits_direct(problem: Problem) -> bool:
-    return problem.groups > 1 and problem.group_channels == 1
-
-
-def _why_xla_is_faster(problem: Problem) -> str | None:
     return None

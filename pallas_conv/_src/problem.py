@@ -43,6 +43,7 @@ class Problem:
     exact_float32: bool = False  # float32 products must keep every bit, so TF32 will not do
     computes: Literal["y", "dx", "dw"] = "y"
     mirrored: bool = False  # `w` lies as in the adjoint convolution: taps reversed, C and K swapped
+    spreads_nan: bool = False  # a rewrite put zeros in `w`, so the kernel also returns a checksum
 
     @property
     def group_channels(self) -> int:
@@ -51,6 +52,10 @@ class Problem:
     @property
     def group_features(self) -> int:
         return self.features // self.groups
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        return np.dtype(np.int32 if self.dtype.kind in "iu" else np.float32)
 
     @property
     def is_depthwise(self) -> bool:

@@ -16,6 +16,7 @@ from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.pipeline import gemm_pipeline
 from pallas_conv._src.blocks.ring import Ring
 from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sums import Sum
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue.program import FLOATS
 
@@ -61,7 +62,7 @@ def matmul(
         pl.BlockSpec((_ROWS, _PIECE), lambda i, j: (i, j)),
         *epilogue.trace(lambda sums: sums if c is None else sums + c, (m, n)),
         consumers=_CONSUMERS,
-        swizzle=128,
+        swizzled=True,
     )
     grid = (pl.cdiv(m, _CONSUMERS * _ROWS), pl.cdiv(n, _COLUMNS))
 
@@ -81,7 +82,7 @@ def matmul(
                 output.prefetch(index, consumer)
                 output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=1)
 
-        steps, sums = pl.cdiv(k, _DEPTH), (_ROWS, _COLUMNS)
+        steps, sums = pl.cdiv(k, _DEPTH), Sum(_ROWS, _COLUMNS, jnp.dtype(jnp.float32))
         gemm_pipeline(
             ring, windows, grid=grid, steps=steps, sums=sums, operands=operands, finish=finish
         )

@@ -19,7 +19,7 @@ from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.pipeline import pipeline
 from pallas_conv._src.blocks.ring import Ring
-from pallas_conv._src.blocks.shared import Box, Tile, round_up
+from pallas_conv._src.blocks.shared import Tile, round_up
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
 
@@ -132,8 +132,7 @@ def _launch(
     spec = pl.BlockSpec([block[i] for i in inverse], lambda *index: [index[i] for i in inverse])
     source = Window(align_channels(x), spec, swizzle=128)
 
-    staging = Box(tuple(block), (), dtype, 128)
-    room = BUFFER_BYTES - outputs.shared_bytes(staging, program, _CONSUMERS)
+    room = BUFFER_BYTES - outputs.shared_bytes(tuple(block), dtype, program, _CONSUMERS, True)
     if (slots := min(_MOST_SLOTS, room // source.box.buffer_bytes(1))) < 1:
         raise ValueError(f"op reads {len(operands)} arrays, too many to fit in shared memory")
     output = Output(
@@ -142,7 +141,7 @@ def _launch(
         program,
         operands,
         consumers=_CONSUMERS,
-        swizzle=128,
+        swizzled=True,
     )
 
     def kernel(source: Window, ring: Ring, output: Output) -> None:

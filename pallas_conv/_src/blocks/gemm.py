@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 
 from pallas_conv._src.blocks import registers, wgmma
@@ -24,13 +25,17 @@ from pallas_conv._src.blocks.shared import (
 )
 
 MATRIX_LAYOUT = plgpu.Layout.WGMMA
+_NO_SWIZZLE = 16  # as Mosaic says it
 # The same elements in the same threads, but unpaired, which is how wgmma holds its sums.
 _SUMS_LAYOUT = registers.as_layout(mgpu.fragmented_array.WGMMA_LAYOUT_ACC_32BIT)
 
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """A swizzled tile seen as a matrix: its last axis gives the columns, all others the rows."""
+    """A tile seen as a matrix: its last axis gives the columns, all others the rows.
+
+    To be multiplied, or to be read without bank conflicts in `MATRIX_LAYOUT`, it needs a swizzle.
+    """
 
     slot: Slot
     first_row: Index
@@ -44,8 +49,8 @@ class Matrix:
     @classmethod
     def of(cls, tile: Tile) -> Self:
         box = tile.slot.box
-        if not box.swizzle or tile.shape != box.shape:
-            raise ValueError("tile must be the whole tile of a Window with a swizzle")
+        if tile.shape != box.shape:
+            raise ValueError(f"tile must be a whole one, of shape {box.shape}; got {tile.shape}")
         return cls(tile.slot, 0, box.rows, 0, box.block[-1])
 
     @property
@@ -60,7 +65,7 @@ class Matrix:
         """`count` of the tile's rows from `first` on, in runs of 8 that start `pitch` rows apart.
 
         `gemm` takes any `first` and `pitch`, since the hardware swizzles by address. That lets one
-        box with a halo serve every tap. `read` and `write` need multiples of 8.
+        box with a halo serve every tap. `read` and `write` need multiples of 8 if there is a swizzle.
         """
         return dataclasses.replace(self, first_row=first, row_count=count, pitch=pitch)
 
@@ -91,13 +96,13 @@ class Matrix:
         def load(ref: ir.Value) -> mgpu.FragmentedArray:
             return mgpu.FragmentedArray.load_tiled(
                 ref,
-                box.swizzle,
+                box.swizzle or _NO_SWIZZLE,
                 is_signed=signedness(box.dtype),
-                layout=self._transfer_layout().to_mgpu(),
+                layout=self._transfer_layout(layout).to_mgpu(),
                 optimized=False,
             )
 
-        result = plgpu.ShapeDtypeStruct(self.shape, box.dtype, self._transfer_layout())
+        result = plgpu.ShapeDtypeStruct(self.shape, box.dtype, self._transfer_layout(layout))
         return plgpu.layout_cast(inline(load, self.region(), result=result), layout)
 
     def write(self, value: jax.Array, layout: Layout = MATRIX_LAYOUT) -> None:
@@ -111,9 +116,9 @@ class Matrix:
             return
 
         def store(ref: ir.Value, value: mgpu.FragmentedArray) -> None:
-            value.store_tiled(ref, box.swizzle, optimized=False)
+            value.store_tiled(ref, box.swizzle or _NO_SWIZZLE, optimized=False)
 
-        inline(store, self.region(), (value, self._transfer_layout()))
+        inline(store, self.region(), (value, self._transfer_layout(layout)))
 
     def region(self) -> Region:
         """The matrix as Mosaic GPU takes it: a grid of blocks of 8 rows, one swizzle wide."""
@@ -139,10 +144,10 @@ class Matrix:
         along_rows = (depth_axis == 1) != self.transposed
         return wgmma.Operand(box.dtype, swizzle, self.pitch * swizzle, part, along_rows)
 
-    def _transfer_layout(self) -> Layout:
-        # Only 16-bit pairs can be transposed on the way; wider elements go one at a time.
-        wide = self.slot.box.dtype.itemsize == 4
-        return _SUMS_LAYOUT if wide and self.transposed else MATRIX_LAYOUT
+    def _transfer_layout(self, layout: Layout) -> Layout:
+        # Only 16-bit pairs can be transposed on the way; other elements go one at a time.
+        paired = self.slot.box.dtype.itemsize == 2
+        return _SUMS_LAYOUT if self.transposed and not paired else layout
 
     def _indices(self) -> tuple[jax.Array, ...]:
         run, row = jnp.divmod(jnp.arange(self.row_count), SWIZZLE_ROWS)
@@ -154,36 +159,41 @@ class Matrix:
         return rows, self.first_column + columns
 
 
-def accumulator(rows: int, columns: int) -> jax.Array:
-    """Float32 zeros for `gemm` to add to. `rows` is a multiple of 64, `columns` of 8, up to 256."""
-    if rows % 64 or columns % 8 or not 0 < columns <= 256:
+def accumulator(rows: int, columns: int, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """Zeros for `gemm` to add to. `rows` is a multiple of 64, and `columns` of 8 up to 256.
+
+    For 8-bit integers `dtype` is int32, and `columns` a multiple of 16.
+    """
+    multiple = 16 if dtype == jnp.int32 else 8
+    if rows % 64 or columns % multiple or not 0 < columns <= 256:
         raise ValueError(
-            f"rows must be a multiple of 64, and columns of 8 up to 256; got {rows} and {columns}"
+            f"rows must be a multiple of 64, and columns of {multiple} up to 256;"
+            f" got {rows} and {columns}"
         )
-    return _pin(registers.zeros((rows, columns), _SUMS_LAYOUT))
+    return as_accumulator(registers.zeros((rows, columns), _SUMS_LAYOUT, dtype))
 
 
-def gemm(acc: jax.Array, a: Matrix, b: Matrix) -> jax.Array:
+def as_accumulator(tile: jax.Array) -> jax.Array:
+    """A tile in `MATRIX_LAYOUT`, for `gemm` to add to."""
+    return _pin(plgpu.layout_cast(tile, _SUMS_LAYOUT))
+
+
+def gemm(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
     """Starts `acc + a @ b`, and returns when the `gemm` before this one has read its operands.
 
-    The result goes only to another `gemm` or to `gemm_result`. 16-bit operands may be transposed
-    at will; float32 is multiplied as TF32, and needs `a` as it lies and `b` transposed.
+    The result goes only to another `gemm` or to `gemm_result`. An `acc` of None is float32 zeros.
+    16-bit operands may be transposed at will. Float32, which is multiplied as TF32, and 8-bit types
+    need `a` as it lies and `b` transposed.
     """
-    if (a.shape[0], b.shape[1]) != acc.shape or a.shape[1] != b.shape[0]:
-        raise ValueError(f"cannot add a {a.shape} @ b {b.shape} to acc {acc.shape}")
-    dtype, depth = a.slot.box.dtype, a.shape[1]
-    if dtype != b.slot.box.dtype or dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
-        raise TypeError(f"a and b need one float dtype; got {dtype} and {b.slot.box.dtype}")
-    if dtype == jnp.float32 and (a.transposed or not b.transposed):
-        raise ValueError("in float32, a must be as it lies and b transposed")
-    if depth * dtype.itemsize % wgmma.DEPTH_BYTES:
-        raise ValueError(f"a's rows must be a multiple of {wgmma.DEPTH_BYTES} bytes; got {depth}")
+    keep, shape = acc is not None, (a.shape[0], b.shape[1])
+    acc = registers.zeros(shape, _SUMS_LAYOUT) if acc is None else acc
+    _check_product(acc, a, b)
     if interpreting():
-        product = jnp.dot(a.read(), b.read(), precision="highest", preferred_element_type=acc.dtype)
+        left, right = (matrix.read().astype(acc.dtype) for matrix in (a, b))
         plgpu.commit_smem()  # wgmma's reads are ordered with TMA's writes, and these must be too
-        return acc + product
+        return acc + jnp.dot(left, right, precision="highest")
 
-    multiply = functools.partial(wgmma.multiply, (a.operand(1), b.operand(0)), depth)
+    multiply = functools.partial(wgmma.multiply, (a.operand(1), b.operand(0)), a.shape[1], keep)
     return inline(multiply, (acc, _SUMS_LAYOUT), a.region(), b.region(), result=_type(acc))
 
 
@@ -193,7 +203,29 @@ def gemm_result(acc: jax.Array) -> jax.Array:
     Indexing slices it for free, at multiples of 64 rows and 8 columns.
     """
     plgpu.wgmma_wait(0)
+    return finished(acc)
+
+
+def finished(acc: jax.Array) -> jax.Array:
+    """Like `gemm_result`, with no wait: for sums whose last `gemm` another has followed."""
     return plgpu.layout_cast(_pin(acc), MATRIX_LAYOUT)
+
+
+def _check_product(acc: jax.Array, a: Matrix, b: Matrix) -> None:
+    if (a.shape[0], b.shape[1]) != acc.shape or a.shape[1] != b.shape[0]:
+        raise ValueError(f"cannot add a {a.shape} @ b {b.shape} to acc {acc.shape}")
+    if not (a.slot.box.swizzle and b.slot.box.swizzle):
+        raise ValueError("a and b must come from a Window with a swizzle")
+    dtype, other = a.slot.box.dtype, b.slot.box.dtype
+    integers = {dtype.name, other.name} <= {"int8", "uint8"}
+    if not (integers or (dtype == other and dtype.name in wgmma.PTX_TYPES)):
+        raise TypeError(f"a and b need one dtype of {[*wgmma.PTX_TYPES]}; got {dtype} and {other}")
+    if acc.dtype != (wanted := "int32" if integers else "float32"):
+        raise TypeError(f"acc must be {wanted} for {dtype}; got {acc.dtype}")
+    if dtype.itemsize != 2 and (a.transposed or not b.transposed):
+        raise ValueError(f"in {dtype}, a must be as it lies and b transposed")
+    if a.shape[1] * dtype.itemsize % wgmma.DEPTH_BYTES:
+        raise ValueError(f"a's rows must be a multiple of {wgmma.DEPTH_BYTES} bytes; got {a.shape}")
 
 
 def _pin(acc: jax.Array) -> jax.Array:

@@ -2,10 +2,14 @@
 
 import contextvars
 import copy
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import interpreter
@@ -44,6 +48,16 @@ class Resource:
         return joined
 
 
+class Redo(NamedTuple):
+    """Makes a launch do nothing but return `outputs`, unless it is `needed`.
+
+    The kernel itself decides: XLA's own conditional would make the host wait for the GPU.
+    """
+
+    needed: jax.Array
+    outputs: Sequence[jax.Array]
+
+
 def launch(
     body: Callable[..., None],
     *resources: Any,
@@ -51,6 +65,7 @@ def launch(
     warpgroups: int,
     name: str = "kernel",
     interpret: bool = False,
+    redo: Redo | None = None,
 ) -> tuple[jax.Array, ...]:
     """Runs `body(*resources)` in `blocks` blocks of `warpgroups`, and returns its outputs.
 
@@ -70,9 +85,8 @@ def launch(
             by_leaf = dict(zip(inputs + outputs + scratch, refs, strict=True))
             body(*tree.unflatten(by_leaf[i] for i in range(len(leaves))))
 
-        call = plgpu.kernel(
-            kernel,
-            out_type=[leaves[i] for i in outputs],
+        call = functools.partial(
+            plgpu.kernel,
             scratch_types=[leaves[i] for i in scratch],
             grid=(min(blocks, _INTERPRETED_BLOCKS) if interpret else blocks,),
             grid_names=(BLOCK_AXIS,),
@@ -83,6 +97,26 @@ def launch(
             interpret=interpreter.params() if interpret else None,
         )
         arrays = [leaves[i] for i in inputs]
-        return tuple(interpreter.call(call, arrays) if interpret else call(*arrays))
+        if redo and not interpret:
+            return _in_place(call, kernel, arrays, redo)
+        run = call(kernel, out_type=[leaves[i] for i in outputs])
+        if not interpret:
+            return tuple(run(*arrays))
+        if not redo:
+            return tuple(interpreter.call(run, arrays))
+        kept = list(redo.outputs)
+        return tuple(lax.cond(redo.needed, lambda: interpreter.call(run, arrays), lambda: kept))
     finally:
         _interpreting.reset(token)
+
+
+def _in_place(
+    call: Callable[..., Any], kernel: Callable[..., None], inputs: list[jax.Array], redo: Redo
+) -> tuple[jax.Array, ...]:
+    def guarded(needed: Any, *refs: Any) -> None:
+        pl.when(needed[0] != 0)(lambda: kernel(*refs))
+
+    def overwrite(outputs: Sequence[Any]) -> None:
+        call(guarded)(jnp.int32(redo.needed)[None], *inputs, *outputs)
+
+    return tuple(pl.run_state(overwrite)(list(redo.outputs)))

@@ -5,6 +5,10 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+
+from pallas_conv._src.blocks.launch import interpreting
 
 type Index = int | jax.Array
 
@@ -40,14 +44,36 @@ def unravel(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     return tuple(reversed(index))
 
 
-def nested[T](counts: Sequence[Index], body: Callable[[tuple[Index, ...], T], T], carry: T) -> T:
-    """`carry = body(index, carry)` for every index below `counts`, the last running fastest."""
+def nested[T](
+    counts: Sequence[Index], body: Callable[[tuple[Index, ...], T], T], carry: T, rolled: bool = True
+) -> T:
+    """`carry = body(index, carry)` for every index below `counts`, the last running fastest.
+
+    Unless they are `rolled`, the compiler unrolls short loops, which costs registers and time.
+    """
     if not counts:
         return body((), carry)
 
     def inner(first: Index, carry: T) -> T:
-        return nested(counts[1:], lambda rest, carry: body((first, *rest), carry), carry)
+        if rolled and not isinstance(first, int) and not interpreting():
+            plgpu.inline_mgpu()(_keep_rolled)()
+        return nested(counts[1:], lambda rest, carry: body((first, *rest), carry), carry, rolled)
 
     if isinstance(counts[0], int) and counts[0] == 1:
         return inner(0, carry)
     return lax.fori_loop(0, counts[0], inner, carry)
+
+
+def repeat(count: Index, body: Callable[[Index], object]) -> None:
+    """`body(i)` for every `i` below `count`, in a rolled loop."""
+
+    def step(index: Sequence[Index], _: None) -> None:
+        body(*index)
+
+    nested([count], step, None)
+
+
+def _keep_rolled(_: object) -> None:
+    loop = ir.InsertionPoint.current.block.owner
+    never = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+    loop.attributes["loop_annotation"] = never

@@ -1,7 +1,7 @@
 """The end of every kernel: the epilogue on the sums, and the store."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import pointwise
+from pallas_conv._src.blocks.gemm import Matrix
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile, round_up
-from pallas_conv._src.blocks.window import CHANNEL_MULTIPLE, Window, align_channels
+from pallas_conv._src.blocks.window import Window, align_channels, channel_multiple
 from pallas_conv._src.epilogue import Epilogue
+
+_FLOAT8_OVERFLOW = 464
+_PIECE_PIXELS = 32
 
 # Some sums, and the view of an output-shaped tile (a `Tile` or a `Matrix`) that they belong to.
 type Piece = tuple[jax.Array, Callable[[Tile], Any]]
@@ -38,29 +42,37 @@ class Output(Resource):
         operands: Sequence[jax.Array],
         *,
         consumers: int,
+        swizzled: bool = False,
         **placement: Any,
     ) -> None:
         self._features = y.shape[-1]
-        shape = (*y.shape[:-1], round_up(self._features, CHANNEL_MULTIPLE))
         self._epilogue = epilogue
+        width: Any = spec.block_shape and spec.block_shape[-1]
+
+        def aligned(dtype: np.dtype) -> tuple[int, ...]:
+            return (*y.shape[:-1], round_up(self._features, channel_multiple(dtype)))
+
+        def window(array: Any) -> Window:
+            swizzle = _swizzle(width, array.dtype) if swizzled else None
+            return Window(array, spec, swizzle=swizzle, shape=aligned(array.dtype), **placement)
+
         self._results = [
-            Window(jax.ShapeDtypeStruct(shape, dtype), spec, **placement)
+            window(jax.ShapeDtypeStruct(aligned(dtype), dtype))
             for dtype in (y.dtype, *epilogue.saved_dtypes)
         ]
         self._staging = [Buffer(window.box, consumers) for window in self._results]
         self._in_place = _in_place_operand(epilogue, y.dtype)
 
         index_map: Any = spec.index_map
-        width = self._results[0].box.block[-1]
         vector_spec = pl.BlockSpec((None, width), lambda *i: index_map(*i)[-2:])
         self._windows = []
         for operand, kind in zip(operands, epilogue.operands, strict=True):
             array = align_channels(jnp.broadcast_to(operand, (*operand.shape[:-1], self._features)))
-            self._windows.append(
-                Window(array.reshape(array.shape[-2:]), vector_spec, shape=shape[-2:])
-                if _per_channel(kind)
-                else Window(array, spec, shape=shape, **placement)
-            )
+            if _per_channel(kind):
+                shape = aligned(array.dtype)[-2:]
+                self._windows += [Window(array.reshape(array.shape[-2:]), vector_spec, shape=shape)]
+            else:
+                self._windows += [window(array)]
         self._buffers = [
             None if i == self._in_place else Buffer(window.box, consumers)
             for i, window in enumerate(self._windows)
@@ -99,7 +111,7 @@ class Output(Resource):
             ]
             values = pointwise.apply(self._epilogue, layout, sums, *operands)
             for tile, value in zip(staging, values, strict=True):
-                view(tile).write(value, layout)
+                view(tile).write(_fit(value, tile.dtype), layout)
         for window, tile in zip(self._results, staging, strict=True):
             window.store(index, tile)
 
@@ -111,18 +123,44 @@ class Output(Resource):
         return [(buffer or self._staging[0])[consumer] for buffer in self._buffers]
 
 
-def shared_bytes(box: Box, epilogue: Epilogue, consumers: int) -> int:
-    """What an `Output` with tiles of `box` takes."""
-    in_place = _in_place_operand(epilogue, box.dtype)
-    others = [
-        Box(box.block[-1:], (0,), kind.dtype, None)
-        if _per_channel(kind)
-        else Box(box.block, box.order, kind.dtype, box.swizzle)
+def transposed_pieces(sums: jax.Array) -> Iterator[Piece]:
+    """The pieces of `features × pixels` sums in `MATRIX_LAYOUT`, for a swizzled `Output`."""
+
+    def piece(first: int) -> Piece:
+        part = sums[:, first : first + _PIECE_PIXELS]
+        return part, lambda tile: Matrix.of(tile).rows(first, part.shape[1]).T
+
+    return map(piece, range(0, sums.shape[1], _PIECE_PIXELS))
+
+
+def shared_bytes(
+    block: tuple[int, ...], dtype: np.dtype, epilogue: Epilogue, consumers: int, swizzled: bool
+) -> int:
+    """What an `Output` with such tiles takes."""
+    in_place = _in_place_operand(epilogue, dtype)
+    arrays = [(block, each) for each in (dtype, *epilogue.saved_dtypes)]
+    arrays += [
+        (block[-1:] if _per_channel(kind) else block, kind.dtype)
         for i, kind in enumerate(epilogue.operands)
         if i != in_place
     ]
-    saved = [Box(box.block, box.order, dtype, box.swizzle) for dtype in epilogue.saved_dtypes]
-    return sum(each.buffer_bytes(consumers) for each in (box, *saved, *others))
+    return sum(
+        Box(
+            shape, (), each, _swizzle(shape[-1], each) if swizzled and shape[1:] else None
+        ).buffer_bytes(consumers)
+        for shape, each in arrays
+    )
+
+
+def _swizzle(width: int, dtype: np.dtype) -> int:
+    return min(128, width * dtype.itemsize)
+
+
+def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Float8 has no infinity. The GPU would round to its largest number, where XLA gives NaN."""
+    if dtype != jnp.float8_e4m3fn:
+        return value
+    return lax.select(abs(value) > _FLOAT8_OVERFLOW, value * np.nan, value)
 
 
 def _per_channel(operand: Any) -> bool:

@@ -11,15 +11,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks.gemm import Matrix, accumulator, gemm, gemm_result
+from pallas_conv._src.blocks.gemm import Matrix
 from pallas_conv._src.blocks.launch import BLOCK_AXIS, WARPGROUP_AXIS
-from pallas_conv._src.blocks.loops import Index, divide, nested, unravel
+from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel
 from pallas_conv._src.blocks.ring import Ring
 from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sums import Sum
 from pallas_conv._src.blocks.window import Window
 
 _REGISTERS = 512  # for each thread of one warpgroup, were it alone on the multiprocessor
-_PRODUCER_REGISTERS = 32
+_PRODUCER_REGISTERS, _CONVERTER_REGISTERS = 32, 48
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,30 +40,47 @@ class Schedule:
         return unravel(turn * lax.axis_size(BLOCK_AXIS) + lax.axis_index(BLOCK_AXIS), self.grid)
 
 
-def consumer_registers(consumers: int) -> int:
+def launch_registers(warpgroups: int) -> int:
+    """Each thread starts with so many. No one instruction can use more, whatever it gets later."""
+    return _REGISTERS // warpgroups // 8 * 8
+
+
+def consumer_registers(consumers: int, converters: int = 0) -> int:
     """How many registers `specialize` leaves to each thread of a consumer."""
-    granted = _REGISTERS // (consumers + 1) // 8 * 8 * (consumers + 1)
-    return min(240, (granted - _PRODUCER_REGISTERS) // consumers // 8 * 8)
+    warpgroups = consumers + converters + 1
+    spare = launch_registers(warpgroups) * warpgroups - _PRODUCER_REGISTERS
+    return min(240, (spare - converters * _CONVERTER_REGISTERS) // consumers // 8 * 8)
 
 
-def specialize(produce: Callable[[], None], consume: Callable[[jax.Array], None]) -> None:
-    """Runs `produce()` in the last warpgroup and `consume(i)` in every other, with its registers."""
-    consumers = lax.axis_size(WARPGROUP_AXIS) - 1
-    warpgroup = lax.axis_index(WARPGROUP_AXIS)
+def specialize(
+    produce: Callable[[], None],
+    consume: Callable[[jax.Array], None],
+    convert: Callable[[], None] | None = None,
+) -> None:
+    """Runs `produce()` in one warpgroup, any `convert()` in another, and `consume(i)` in the rest.
 
-    def producer() -> None:
-        if consumers > 1:
-            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-        produce()
+    The consumers get the registers that the others do not need.
+    """
+    helpers = [(produce, _PRODUCER_REGISTERS)]
+    helpers += [(convert, _CONVERTER_REGISTERS)] if convert else []
+    warpgroups, warpgroup = lax.axis_size(WARPGROUP_AXIS), lax.axis_index(WARPGROUP_AXIS)
+    consumers = warpgroups - len(helpers)
 
-    def consumer() -> None:
-        if consumers > 1:
-            plgpu.set_max_registers(consumer_registers(consumers), action="increase")
+    for i, (work, registers) in enumerate(helpers):
+
+        @pl.when(warpgroup == consumers + i)
+        def _() -> None:
+            if warpgroups > 2:
+                plgpu.set_max_registers(registers, action="decrease")
+            work()
+
+    @pl.when(warpgroup < consumers)
+    def _() -> None:
+        if warpgroups > 2:
+            registers = consumer_registers(consumers, len(helpers) - 1)
+            plgpu.set_max_registers(registers, action="increase")
         consume(warpgroup)
         plgpu.wait_smem_to_gmem(0)
-
-    pl.when(warpgroup == consumers)(producer)
-    pl.when(warpgroup < consumers)(consumer)
 
 
 def pipeline(
@@ -128,14 +146,14 @@ def gemm_pipeline(
     *,
     grid: Sequence[int],
     steps: int,
-    sums: tuple[int, int],
+    sums: Sum,
     operands: Callable[[list[Tile], Index], tuple[Matrix, Matrix]],
     finish: Callable[[tuple[Index, ...], Index, jax.Array], None],
 ) -> None:
     """Like `pipeline`, but all consumers share every tile, in a ring made with `together`.
 
-    Each adds the product of `operands(tiles, consumer)` at every step to its own sums, which have
-    the shape `sums`, and then runs `finish(tile_index, consumer, sums)`.
+    Each adds the product of `operands(tiles, consumer)` at every step to `sums` of its own, and
+    then runs `finish(tile_index, consumer, result)`.
     """
     schedule = Schedule(tuple(grid))
 
@@ -143,19 +161,20 @@ def gemm_pipeline(
         @pl.loop(0, schedule.count)
         def _(turn: Index) -> None:
             index = schedule[turn]
-            pl.loop(0, steps)(lambda step: ring.fill(turn * steps + step, windows, (*index, step)))
+            repeat(steps, lambda step: ring.fill(turn * steps + step, windows, (*index, step)))
 
         ring.drain(schedule.count * steps)
 
     def consume(consumer: Index) -> None:
         @pl.loop(0, schedule.count)
         def _(turn: Index) -> None:
-            def multiply(step: Index, acc: jax.Array) -> jax.Array:
-                acc = gemm(acc, *operands(ring.wait(turn * steps + step), consumer))
+            def multiply(step: Index, state: Any) -> Any:
+                a, b = operands(ring.wait(turn * steps + step), consumer)
+                state = sums.add(state, [a], [b])
                 pl.when(step > 0)(lambda: ring.release(turn * steps + step - 1))
-                return acc
+                return sums.pause(state)
 
-            result = gemm_result(lax.fori_loop(0, steps, multiply, accumulator(*sums)))
+            result = sums.result(lax.fori_loop(0, steps, multiply, sums.start()))
             ring.release((turn + 1) * steps - 1)
             finish(schedule[turn], consumer, result)
 

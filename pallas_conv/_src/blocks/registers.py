@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from pallas_conv._src.blocks.shared import Layout
 
 LANES = 256  # elements in one register pair of each of a warpgroup's 128 threads
-_WARPS = 4
+_WARPS, _THREADS = 4, 128
 
 
 def lane_layout(lanes: Sequence[int]) -> Layout:
@@ -22,13 +22,18 @@ def lane_layout(lanes: Sequence[int]) -> Layout:
     """
     if math.prod(lanes) != LANES or lanes[-1] < 2:
         raise ValueError(f"lanes must hold {LANES} elements, at least 2 in the last axis: {lanes}")
+    return spread_layout(lanes)
+
+
+def spread_layout(lanes: Sequence[int]) -> Layout:
+    """Like `lane_layout`, with as many neighbours in each thread as it takes to hold `lanes`."""
     warp, warps = [], _WARPS
     for size in lanes:
         warp.append(size // min(size, warps))
         warps //= min(size, warps)
     rank = len(lanes)
     layout = mgpu.TiledLayout(
-        plgpu.Tiling((tuple(lanes), tuple(warp), (2,))),
+        plgpu.Tiling((tuple(lanes), tuple(warp), (math.prod(lanes) // _THREADS,))),
         warp_dims=tuple(range(-2 * rank - 1, -rank - 1)),
         lane_dims=tuple(range(-rank - 1, -1)),
         vector_dim=-1,

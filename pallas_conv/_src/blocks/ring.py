@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import Resource
-from pallas_conv._src.blocks.loops import Index, divide
+from pallas_conv._src.blocks.loops import Index, divide, least, repeat
 from pallas_conv._src.blocks.shared import Box, Buffer, Tile
 from pallas_conv._src.blocks.window import Window
 
@@ -41,16 +40,24 @@ class Ring(Resource):
         self, position: Index, windows: Sequence[Window], index: Sequence[Any], reader: Index = 0
     ) -> None:
         """Waits until the stage is free, and starts to load block `index` of each window."""
+        for window, tile in zip(windows, self.reserve(position), strict=True):
+            window.load(index, tile, self._full, self._barrier(position, reader))
+
+    def reserve(self, position: Index) -> list[Tile]:
+        """Waits until the stage is free, and gives its tiles, to be written and then published."""
         slot = self._slot(position)
         pl.when(position >= self.slots)(lambda: plgpu.barrier_wait(self._free.at[slot]))
-        for window, buffer in zip(windows, self._buffers, strict=True):
-            window.load(index, buffer[slot], self._full, reader * self._reader_pitch + slot)
+        return [buffer[slot] for buffer in self._buffers]
+
+    def publish(self, position: Index, reader: Index = 0) -> None:
+        plgpu.commit_smem()
+        for _ in self._buffers:
+            plgpu.barrier_arrive(self._full.at[self._barrier(position, reader)])
 
     def wait(self, position: Index, reader: Index = 0) -> list[Tile]:
         """Waits for the stage to arrive, and gives its tiles."""
-        slot = self._slot(position)
-        plgpu.barrier_wait(self._full.at[reader * self._reader_pitch + slot])
-        return [buffer[slot] for buffer in self._buffers]
+        plgpu.barrier_wait(self._full.at[self._barrier(position, reader)])
+        return [buffer[self._slot(position)] for buffer in self._buffers]
 
     def release(self, position: Index) -> None:
         """Hands the stage back. Reads into registers need a `plgpu.commit_smem()` first."""
@@ -58,10 +65,34 @@ class Ring(Resource):
 
     def drain(self, positions: Index) -> None:
         """The producer's last call: waits until all `positions` stages have been handed back."""
-
-        @pl.loop(0, jnp.minimum(positions, self.slots))
-        def _(slot: Index) -> None:
-            plgpu.barrier_wait(self._free.at[slot])
+        repeat(least(positions, self.slots), lambda slot: plgpu.barrier_wait(self._free.at[slot]))
 
     def _slot(self, position: Index) -> Index:
         return divide(position, self.slots)[1]
+
+    def _barrier(self, position: Index, reader: Index) -> Index:
+        return reader * self._reader_pitch + self._slot(position)
+
+
+class RelayRing(Ring):
+    """A ring whose stages a converter works on, between their arrival and their reader.
+
+    One window fills a stage's first tile. The converter may rewrite that, and writes the others.
+    """
+
+    parts = (*Ring.parts, "_loaded")
+
+    def __init__(self, *boxes: Box, slots: int, readers: int) -> None:
+        super().__init__(*boxes, slots=slots, readers=readers)
+        self._loaded: Any = plgpu.Barrier(num_barriers=slots)
+
+    def fill(
+        self, position: Index, windows: Sequence[Window], index: Sequence[Any], reader: Index = 0
+    ) -> None:
+        windows[0].load(index, self.reserve(position)[0], self._loaded, self._slot(position))
+
+    def intercept(self, position: Index) -> list[Tile]:
+        """Waits for the stage to arrive, and gives its tiles, to be converted and published."""
+        slot = self._slot(position)
+        plgpu.barrier_wait(self._loaded.at[slot])
+        return [buffer[slot] for buffer in self._buffers]

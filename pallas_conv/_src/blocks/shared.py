@@ -67,8 +67,8 @@ class Box:
         return round_up(self.rows * self.part_width, alignment // self.dtype.itemsize)
 
     def buffer_bytes(self, count: int) -> int:
-        # A matrix operand is rounded up to whole swizzle patterns, so it may read past its box.
-        overrun = SWIZZLE_ROWS * (self.swizzle or 0)
+        # A matrix is rounded up to whole swizzle patterns, so it may be read past its box.
+        overrun = SWIZZLE_ROWS * (self.swizzle or 128)
         return round_up(count * self.parts * self.part_size * self.dtype.itemsize + overrun, 1024)
 
 

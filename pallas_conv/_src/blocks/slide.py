@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 
@@ -16,7 +15,7 @@ def slide(
     stride: int = 1,
     dilation: int = 1,
 ) -> jax.Array:
-    """Adds `weights[tap] * row[i * stride + tap * dilation]` to `acc[i]` along `axis`, in float32.
+    """Adds `weights[tap] * row[i * stride + tap * dilation]` to `acc[i]` along `axis`, in its dtype.
 
     `read(first, count, step)` brings `count` positions of the row into registers. Each is read
     once and serves every tap that meets it, which is free when `axis` stays within a thread
@@ -27,11 +26,11 @@ def slide(
         taps = [tap for tap in range(len(weights)) if tap * dilation % stride == phase]
         if not taps:
             continue
-        row = read(phase, outputs + taps[-1] * dilation // stride, stride).astype(jnp.float32)
+        row = read(phase, outputs + taps[-1] * dilation // stride, stride).astype(acc.dtype)
         for tap in taps:
             shift = tap * dilation // stride
             window = row[(slice(None),) * axis + (slice(shift, shift + outputs),)]
             # Mosaic broadcasts only along new axes. This too just names the same registers again.
-            weight = lax.concatenate([weights[tap].astype(jnp.float32)] * outputs, axis)
+            weight = lax.concatenate([weights[tap].astype(acc.dtype)] * outputs, axis)
             acc += weight * window
     return acc

@@ -13,7 +13,14 @@ from jaxlib.mlir.dialects import llvm, nvvm
 
 ROWS = 64  # of the left operand, in one instruction
 DEPTH_BYTES = 32
-_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32"}
+PTX_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float32": "tf32",
+    "float8_e4m3fn": "e4m3",
+    "int8": "s8",
+    "uint8": "u8",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +44,13 @@ class Operand:
 
 
 def multiply(
-    operands: tuple[Operand, Operand], depth: int, sums: mgpu.FragmentedArray, *refs: ir.Value
+    operands: tuple[Operand, Operand],
+    depth: int,
+    keep: bool,
+    sums: mgpu.FragmentedArray,
+    *refs: ir.Value,
 ) -> mgpu.FragmentedArray:
-    """Starts to add the product to `sums`, and waits for the product started before it."""
+    """Starts the product, plus `sums` if it is to `keep` them, and waits for the one before."""
     a, b = operands
     starts = [operand.descriptor(ref) for operand, ref in zip(operands, refs, strict=True)]
     registers = sums.registers.copy()
@@ -47,10 +58,12 @@ def multiply(
     for k in range(0, depth, DEPTH_BYTES // a.dtype.itemsize):
         for i, block in enumerate(registers):
             descriptors = map(_advance, starts, (a.offset(i * ROWS, k), b.offset(0, k)))
-            block.flat[:] = _instruction(a, b, list(block.flat), *descriptors)
+            block.flat[:] = _instruction(a, b, keep or k > 0, list(block.flat), *descriptors)
     nvvm.wgmma_commit_group_sync_aligned()
     nvvm.wgmma_wait_group_sync_aligned(1)
-    return mgpu.FragmentedArray(_registers=registers, _layout=sums.layout, _is_signed=None)
+    return mgpu.FragmentedArray(
+        _registers=registers, _layout=sums.layout, _is_signed=sums.is_signed
+    )
 
 
 def _advance(descriptor: ir.Value, offset: int) -> ir.Value:
@@ -59,18 +72,20 @@ def _advance(descriptor: ir.Value, offset: int) -> ir.Value:
 
 
 def _instruction(
-    a: Operand, b: Operand, sums: list[ir.Value], *descriptors: ir.Value
+    a: Operand, b: Operand, keep: bool, sums: list[ir.Value], *descriptors: ir.Value
 ) -> list[ir.Value]:
-    count, kind, depth = len(sums), _PTX_TYPES[a.dtype.name], DEPTH_BYTES // a.dtype.itemsize
-    flags = [1, 1, 1]  # keep the sums, and negate neither operand
+    count, depth, integer = len(sums), DEPTH_BYTES // a.dtype.itemsize, a.dtype.kind in "iu"
+    flags = [int(keep)] + [1, 1] * (not integer)  # neither operand is negated
     if a.dtype.itemsize == 2:
         flags += [int(not operand.depth_along_rows) for operand in (a, b)]
-    outputs = ", ".join(f"${i}" for i in range(count))
+    kinds = ("s32" if integer else "f32", PTX_TYPES[a.dtype.name], PTX_TYPES[b.dtype.name])
+    inputs = [*sums * keep, *descriptors]
+    names = [f"${i}" for i in range(count + len(inputs))]
     ptx = (
-        f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{depth}.f32.{kind}.{kind} "
-        f"{{{outputs}}}, ${2 * count}, ${2 * count + 1}, {', '.join(map(str, flags))};"
+        f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{depth}.{'.'.join(kinds)} "
+        f"{{{', '.join(names[:count])}}}, {', '.join([*names[-2:], *map(str, flags)])};"
     )
-    constraints = ",".join(["=f"] * count + [str(i) for i in range(count)] + ["l", "l"])
+    constraints = ["=r" if integer else "=f"] * count + [*map(str, range(count * keep)), "l", "l"]
     struct = llvm.StructType.get_literal([value.type for value in sums])
-    result = llvm.inline_asm(struct, [*sums, *descriptors], ptx, constraints, has_side_effects=True)
+    result = llvm.inline_asm(struct, inputs, ptx, ",".join(constraints), has_side_effects=True)
     return [llvm.extractvalue(value.type, result, [i]) for i, value in enumerate(sums)]

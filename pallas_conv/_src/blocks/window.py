@@ -18,12 +18,16 @@ from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index, divide, where
 from pallas_conv._src.blocks.shared import Box, Tile, round_up
 
-CHANNEL_MULTIPLE = 8  # TMA addresses rows of 16 bytes, which is 8 of the narrowest dtype
+
+def channel_multiple(*dtypes: np.dtype) -> int:
+    """What TMA needs the last axis to be a multiple of, in arrays of any of these dtypes."""
+    return tma.ALIGNMENT // min(dtype.itemsize for dtype in dtypes)
 
 
-def align_channels(array: jax.Array) -> jax.Array:
+def align_channels(array: jax.Array, multiple: int | None = None) -> jax.Array:
     """Pads the last axis with zeros if TMA could not address its rows."""
-    missing = round_up(array.shape[-1], CHANNEL_MULTIPLE) - array.shape[-1]
+    size = array.shape[-1]
+    missing = round_up(size, multiple or channel_multiple(array.dtype)) - size
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
 
 

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import output as outputs
 from pallas_conv._src.blocks import tma
-from pallas_conv._src.blocks.launch import BUFFER_BYTES, launch
+from pallas_conv._src.blocks.launch import BUFFER_BYTES, Redo, launch
 from pallas_conv._src.blocks.loops import Index, divide, least, nested, unravel, where
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.pipeline import consumer_registers, pipeline
@@ -28,7 +28,7 @@ from pallas_conv._src.blocks.registers import LANES, lane_layout, zeros
 from pallas_conv._src.blocks.ring import MAX_BARRIERS, Ring
 from pallas_conv._src.blocks.shared import Box, Tile, round_up
 from pallas_conv._src.blocks.slide import slide
-from pallas_conv._src.blocks.window import CHANNEL_MULTIPLE, Window, align_channels
+from pallas_conv._src.blocks.window import Window, align_channels, channel_multiple
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import rewrite, tiling
 from pallas_conv._src.kernels.taps import Phase, Taps, taps_of
@@ -40,6 +40,7 @@ LONE_AXIS = 2  # the window slides along a signal
 ORDER = (1, 3, 2, 0, 4)
 COLUMN_AXIS, FEATURE_AXIS = 1, 4
 MOST_TAP_COLUMNS = 32
+ROLL = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +82,8 @@ class Config:
         channels = self.features
         if not problem.is_depthwise:
             groups = min(problem.groups, (self.features - 2) // problem.group_features + 2)
-            misalignment = CHANNEL_MULTIPLE - 1
-            channels = round_up(groups * self.group_channels + misalignment, CHANNEL_MULTIPLE)
+            multiple = channel_multiple(problem.dtype)  # a box may start that much too early
+            channels = round_up(groups * self.group_channels + multiple - 1, multiple)
         return Box((self.images, 1, height, width, channels), ORDER, problem.dtype, None)
 
 
@@ -90,7 +91,7 @@ def why_not(problem: Problem) -> str | None:
     return None
 
 
-def prepare(problem: Problem) -> rewrite.Rewrite:
+def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
     return rewrite.as_forward(problem).then(rewrite.unmirror).then(rewrite.note_alignment, 1)
 
 
@@ -100,20 +101,24 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
     for config in shapes(problem, dict.fromkeys((1, divisors[-1]))):
         registers = 2 * (config.columns + config.tap_columns) + 40
         stage = [config.input_box(problem), Box(config.weight_block, (), problem.dtype, None)]
-        staging = Box(config.output_block, ORDER, problem.out_dtype, None)
         if registers <= consumer_registers(config.consumers):
-            taken = outputs.shared_bytes(staging, epilogue, config.consumers)
+            taken = outputs.shared_bytes(
+                config.output_block, problem.out_dtype, epilogue, config.consumers, False
+            )
             yield from with_slots(config, stage, BUFFER_BYTES - taken)
 
 
 def shapes(problem: Problem, group_channels: Iterable[int]) -> Iterator[Config]:
     """Every tile worth a thought, whether or not it fits."""
     _, rows, columns = map(taps_of, problem.axes)
+    narrowest = max(
+        channel_multiple(problem.dtype, problem.out_dtype), 8, min(problem.features, 32) // 2
+    )
     lanes = [
         (images, LANES // (images * features), features)
         for features in (8, 16, 32, 64, 128, 256)
         for images in tiling.powers_of_two(LANES // features)
-        if features < 2 * max(problem.features, 8) and features >= min(problem.features, 32) // 2
+        if narrowest <= features < 2 * max(problem.features, narrowest)
     ]
     widths = tiling.even_sizes(columns.outputs, (1, 4, 8, 16, 24, 32))
     tap_rows = tiling.even_sizes(rows.most, (1, 4, 8))
@@ -146,7 +151,10 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     fetch = steps * box_cycles(config.input_box(problem)) + stored
     tile = tile_cycles(config, steps, step + finish / steps, fetch)
     total = (pl.cdiv(tiles, cores) + config.consumers / 2) * tile
-    return tiling.soft_max(total, tiling.memory_cycles(problem, epilogue))
+    memory = tiling.memory_cycles(problem, epilogue)
+    return tiling.soft_max(total, memory) + (2 * memory + total / 2) * (
+        config.steps(problem)[-1] > 1
+    )
 
 
 def box_cycles(box: Box) -> float:
@@ -171,6 +179,7 @@ def run(
     *,
     cores: int,
     interpret: bool,
+    redo: Redo | None = None,
 ) -> tuple[jax.Array, ...]:
     kernel = _Kernel(problem, config)
     windows = (kernel.inputs.window(x, kernel.locate), kernel.weight_window(w))
@@ -192,6 +201,8 @@ def run(
         warpgroups=config.consumers + 1,
         name="direct",
         interpret=interpret,
+        redo=redo
+        and Redo(redo.needed, [align_channels(y.reshape(problem.y_shape)) for y in redo.outputs]),
     )
     return output.trim(results)
 
@@ -256,7 +267,8 @@ class Inputs:
     def _first_channel(self, place: Place) -> Index:
         """Where a box starts: at its first feature's group, rounded down for TMA."""
         channel = self._group_start(place, place.tile[-1] * self.config.features)
-        return divide(channel, CHANNEL_MULTIPLE)[0] * CHANNEL_MULTIPLE
+        multiple = channel_multiple(self.problem.dtype)
+        return divide(channel, multiple)[0] * multiple
 
     def _source_channels(self, place: Place) -> jax.Array:
         """For each feature of the tile, where its group starts in the box."""
@@ -287,7 +299,11 @@ class _Kernel:
     def run(self, windows: Sequence[Window], output: Output, ring: Ring) -> None:
         def begin(tile: tuple[Index, ...], consumer: Index) -> jax.Array:
             output.prefetch(tile, consumer)
-            return zeros([self.config.output_block[axis] for axis in ORDER], self.layout)
+            return zeros(
+                [self.config.output_block[axis] for axis in ORDER],
+                self.layout,
+                self.inputs.problem.sum_dtype,
+            )
 
         def finish(tile: tuple[Index, ...], consumer: Index, acc: jax.Array) -> None:
             output.store(tile, consumer, [(acc, lambda whole: whole)], self.layout, FEATURE_AXIS)
@@ -336,7 +352,7 @@ class _Kernel:
         }
         for width in sorted(widths):
             loops = (where((planes > 0) & (columns == width), rows, 0), config.group_channels)
-            acc = nested(loops, functools.partial(add_tap_row, width), acc)
+            acc = nested(loops, functools.partial(add_tap_row, width), acc, ROLL)
         return acc
 
     def weight_window(self, w: jax.Array) -> Window:

@@ -49,7 +49,7 @@ def why_not(problem: Problem) -> str | None:
     return None
 
 
-def prepare(problem: Problem) -> rewrite.Rewrite:
+def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
     return rewrite.without_lhs_dilation(problem).then(rewrite.note_alignment, 1)
 
 

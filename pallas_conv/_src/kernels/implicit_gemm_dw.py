@@ -19,13 +19,15 @@ from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.launch import BUFFER_BYTES, launch
 from pallas_conv._src.blocks.loops import Index, divide, unravel
 from pallas_conv._src.blocks.output import Output
-from pallas_conv._src.blocks.pipeline import consumer_registers, gemm_pipeline
+from pallas_conv._src.blocks.pipeline import consumer_registers, gemm_pipeline, launch_registers
 from pallas_conv._src.blocks.ring import Ring
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Tile
+from pallas_conv._src.blocks.sums import PromotedSum, Sum
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.kernels import implicit_gemm, rewrite, tiling
-from pallas_conv._src.kernels.implicit_gemm import ORDER, by_group
+from pallas_conv._src.kernels import rewrite, tiling
+from pallas_conv._src.kernels.implicit_gemm.tiles import ORDER
+from pallas_conv._src.kernels.rewrite import by_group
 from pallas_conv._src.problem import Problem, span
 
 LONE_AXIS = 2  # a signal's taps go side by side
@@ -80,13 +82,21 @@ class Config:
         return tuple(map(pl.cdiv, problem.y_shape[:-1], self.dy_block))
 
 
-why_not = implicit_gemm.why_not
+def why_not(problem: Problem) -> str | None:
+    if problem.dtype.itemsize == 1:
+        return f"tensor cores cannot sum {problem.dtype} across rows, as a weight gradient needs"
+    return None
 
 
-def prepare(problem: Problem) -> rewrite.Rewrite:
-    plain = rewrite.without_lhs_dilation(problem).then(rewrite.fold_thin_input)
-    # wgmma cannot sum float32 across rows, as this kernel does.
-    return plain.then(rewrite.split_float32).then(rewrite.note_alignment, problem.groups)
+def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
+    plain = rewrite.without_lhs_dilation(problem).then(rewrite.merge_groups)
+    # wgmma sums only 16-bit operands across rows.
+    plain = plain.then(rewrite.fold_thin_input).then(rewrite.split_float32)
+    return plain.then(rewrite.note_alignment, plain.problem.groups)
+
+
+def _summation(problem: Problem) -> type[Sum]:
+    return PromotedSum if problem.exact_float32 else Sum
 
 
 def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
@@ -115,17 +125,20 @@ def _tiles(problem: Problem) -> Iterator[tuple[int, int, int, int, int]]:
     for (tap_columns, channels), features, blocks, tap_rows in itertools.product(
         dict.fromkeys(widths), (64, 128), (1, 2, 3), range(1, min(rows.taps, 4) + 1)
     ):
-        consumers, registers = blocks * tap_rows, features * tap_columns * channels // 128
+        consumers, registers = blocks * tap_rows, tap_columns * channels // 2
+        held = registers * features // 64 * _summation(problem).tiles
+        fits = held + 24 <= consumer_registers(consumers)
+        fits &= registers + 28 <= launch_registers(consumers + 1)
         wasted = features * blocks - problem.group_features >= 64
-        if consumers <= 4 and not wasted and registers + 24 <= consumer_registers(consumers):
+        if consumers <= 4 and not wasted and fits:
             yield features, blocks, tap_rows, tap_columns, channels
 
 
 def _shapes(problem: Problem) -> Iterator[tuple[int, int, int]]:
     batch, _, height, width, _ = problem.y_shape
     if height == 1:
-        for columns in tiling.even_sizes(width, (16, 64, 128), multiple=16):
-            yield 1, 1, columns
+        sizes = tiling.even_sizes(width, (16, 32, 48, 64, 96, 128), multiple=16)
+        yield from ((1, 1, columns) for columns in sizes)
     for columns in tiling.powers_of_two(SWIZZLE_ROWS):
         if columns == SWIZZLE_ROWS or batch * columns >= SWIZZLE_ROWS // 2:
             for rows in tiling.even_sizes(height, (4, 8, 16), multiple=2):
@@ -180,7 +193,7 @@ def run(
         epilogue,
         operands,
         consumers=config.consumers,
-        swizzle=128,
+        swizzled=True,
     )
     _, rows, columns = problem.axes
     box_width = config.images * windows[0].box.block[3]
@@ -208,7 +221,7 @@ def run(
                 piece = sums[:, i * width : (i + 1) * width], lambda tile: Matrix.of(tile).T
                 output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=0)
 
-        sums = (config.features, config.tap_columns * config.channels)
+        sums = _summation(problem)(config.features, config.tap_columns * config.channels, _FLOAT32)
         gemm_pipeline(
             ring, windows, grid=grid, steps=steps, sums=sums, operands=multiplied, finish=finish
         )

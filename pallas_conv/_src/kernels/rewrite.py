@@ -1,18 +1,34 @@
 """Exact rewrites of a problem into one that a kernel takes."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from pallas_conv._src.blocks import tma
 from pallas_conv._src.blocks.shared import round_up
-from pallas_conv._src.blocks.window import CHANNEL_MULTIPLE
+from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.problem import Axis, Problem, span
 
 type Pair = tuple[jax.Array, jax.Array]
+type Map = Callable[[jax.Array], jax.Array]
+
+_TILE = 64  # channels
+_MOST_FOLDED_TAPS = 32
+_BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
+
+
+class Copy(NamedTuple):
+    """A pass over memory that a rewrite costs."""
+
+    note: str  # for `explain`
+    traffic: float  # in bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +37,10 @@ class Rewrite:
 
     problem: Problem
     inputs: Callable[[jax.Array, jax.Array], Pair] = lambda a, b: (a, b)
-    result: Callable[[jax.Array], jax.Array] = lambda result: result
-    copies: tuple[str, ...] = ()  # the passes over activations that it costs, for `explain`
+    result: Map = lambda result: result
+    copies: tuple[Copy, ...] = ()
 
-    def then(self, step: Callable[..., "Rewrite"], *args: int) -> "Rewrite":
+    def then(self, step: Callable[..., "Rewrite"], *args: Any) -> "Rewrite":
         after = step(self.problem, *args)
         return Rewrite(
             after.problem,
@@ -73,31 +89,42 @@ def without_lhs_dilation(problem: Problem) -> Rewrite:
         )
     gaps = [(0, 0, 0), *((0, 0, axis.lhs_dilation - 1) for axis in problem.axes), (0, 0, 0)]
     axes = [replace(a, size=span(a.size, a.lhs_dilation), lhs_dilation=1) for a in problem.axes]
+    dilated = replace(problem, axes=tuple(axes))
+    moved = math.prod(dilated.x_shape) * problem.dtype.itemsize
     return Rewrite(
-        replace(problem, axes=tuple(axes)),
+        dilated,
         lambda x, dy: (lax.pad(x, jnp.zeros((), x.dtype), gaps), dy),
-        copies=("zeros are inserted into x",),
+        copies=(Copy("zeros are inserted into x", moved),),
     )
 
 
 def split_float32(problem: Problem) -> Rewrite:
-    """For a weight gradient: three bfloat16 products, which together keep more bits than TF32."""
+    """For a weight gradient: products of bfloat16 parts, as more images.
+
+    Three keep more bits than TF32 does, and six keep all of float32's.
+    """
     if problem.dtype != jnp.float32:
         return Rewrite(problem)
+    count = 3 if problem.exact_float32 else 2
+    pairs = [(i, j) for i in range(count) for j in range(count - i)]
 
-    def halves(array: jax.Array) -> list[jax.Array]:
-        """The leading bits, the same with zeros for what is not finite, and the other bits."""
+    def parts(array: jax.Array, wanted: Sequence[tuple[int, int]]) -> jax.Array:
+        # An infinity takes part only in the leading product. Times a zero part it would be NaN.
         finite = jnp.isfinite(array)
-        high = jnp.where(finite, (array.view(jnp.int32) & -(2**16)).view(jnp.float32), 0)
-        parts = jnp.where(finite, high, array), high, jnp.where(finite, array - high, 0)
-        return [part.astype(jnp.bfloat16) for part in parts]
+        rest, found = jnp.where(finite, array, 0), []
+        for _ in range(count):
+            found.append(lax.reduce_precision(jnp.clip(rest, -_BFLOAT16_MAX, _BFLOAT16_MAX), 8, 7))
+            rest -= found[-1]
+        chosen = [found[i] if i + j else jnp.where(finite, found[0], array) for i, j in wanted]
+        return jnp.concatenate([part.astype(jnp.bfloat16) for part in chosen])
 
-    def inputs(x: jax.Array, dy: jax.Array) -> Pair:
-        whole, high, low = halves(dy)
-        return jnp.concatenate(halves(x)), jnp.concatenate([whole, low, high])
-
-    split = replace(problem, batch=3 * problem.batch, dtype=jnp.dtype(jnp.bfloat16))
-    return Rewrite(split, inputs, copies=("float32 is split into bfloat16 parts",))
+    split = replace(problem, batch=len(pairs) * problem.batch, dtype=jnp.dtype(jnp.bfloat16))
+    moved = sum(map(math.prod, problem.input_shapes)) * (4 + 2 * len(pairs))
+    return Rewrite(
+        split,
+        lambda x, dy: (parts(x, pairs), parts(dy, [pair[::-1] for pair in pairs])),
+        copies=(Copy("float32 is split into bfloat16 parts", moved),),
+    )
 
 
 def fold_taps(problem: Problem, index: int) -> Rewrite:
@@ -105,50 +132,94 @@ def fold_taps(problem: Problem, index: int) -> Rewrite:
     axis = problem.axes[index]
     axes = (*problem.axes[:index], Axis(size=axis.outputs), *problem.axes[index + 1 :])
     folded = replace(problem, axes=axes, channels=problem.channels * axis.taps)
+    patches = axis.dilation == 1 and axis.stride == axis.taps  # each input meets one tap
+    reach = span(axis.outputs, axis.stride)
+    high = reach + span(axis.taps, axis.dilation) - 1 - axis.low - axis.size
 
     def fold(x: jax.Array) -> jax.Array:
-        starts = jnp.arange(axis.outputs) * axis.stride - axis.low
-        positions = starts[:, None] + jnp.arange(axis.taps) * axis.dilation
-        positions = jnp.where(positions < 0, axis.size, positions)
-        x = x.reshape(*x.shape[:-1], problem.groups, -1)
-        x = jnp.take(x, positions, axis=index + 1, mode="fill", fill_value=0)
-        return jnp.moveaxis(x, index + 2, -2).reshape(folded.x_shape)
+        edges = [(axis.low, high, 0) if i == index + 1 else (0, 0, 0) for i in range(x.ndim)]
+        x = lax.pad(x, jnp.zeros((), x.dtype), edges)
+        if patches:
+            x = x.reshape(*x.shape[: index + 1], axis.outputs, axis.taps, *x.shape[index + 2 :])
+        else:
+            starts = range(0, axis.taps * axis.dilation, axis.dilation)
+            taps = [lax.slice_in_dim(x, i, i + reach, axis.stride, index + 1) for i in starts]
+            x = jnp.stack(taps, index + 2)
+        return jnp.moveaxis(by_group(x, problem.groups), index + 2, -2).reshape(folded.x_shape)
 
-    def unfold(dw: jax.Array) -> jax.Array:
-        dw = dw.squeeze(index)
-        dw = dw.reshape(*dw.shape[:-2], axis.taps, problem.group_channels, problem.features)
-        return jnp.moveaxis(dw, -3, index)
-
-    copies = (f"{axis.taps} taps of x are folded into its channels",)
-    if problem.computes == "dw":
-        return Rewrite(folded, lambda x, dy: (fold(x), dy), unfold, copies)
-    return Rewrite(
-        folded,
-        lambda x, w: (fold(x), jnp.moveaxis(w, index, -3).reshape(folded.w_shape)),
-        copies=copies,
+    if problem.computes == "dx" and not patches:  # the taps' shares are still to be added
+        folded = replace(folded, out_dtype=problem.sum_dtype)
+    rewrite = _linear(
+        problem, folded, fold, lambda w: jnp.moveaxis(w, index, -3).reshape(folded.w_shape)
     )
+    if patches and axis.low == high == 0 and folded.x_shape[index + 2 : -1] == (1,) * (2 - index):
+        return rewrite  # only the shape changes
+    moved = (math.prod(problem.x_shape) + math.prod(folded.x_shape)) * problem.dtype.itemsize
+    return replace(rewrite, copies=(Copy(f"{axis.taps} taps are folded into channels", moved),))
 
 
 def fold_thin_input(problem: Problem) -> Rewrite:
-    """A stem's few channels would be copied for alignment anyway, and leave the tensor cores idle."""
+    """A stem's few channels would be copied for alignment anyway, and leave tensor cores idle."""
     rewrite = Rewrite(problem)
     for index in (2, 1):
         axis, channels = problem.axes[index], rewrite.problem.group_channels
-        if channels < CHANNEL_MULTIPLE and 1 < axis.taps <= 32 and axis.lhs_dilation == 1:
+        thin = channels * problem.dtype.itemsize < tma.ALIGNMENT
+        if thin and 1 < axis.taps <= _MOST_FOLDED_TAPS and axis.lhs_dilation == 1:
             rewrite = rewrite.then(unmirror).then(fold_taps, index)
     return rewrite
 
 
+def merge_groups(problem: Problem) -> Rewrite:
+    """Joins small groups into ones that fill a tile, with zeros in the weights between them."""
+    largest = max(problem.group_channels, problem.group_features)
+    merged = max(n for n in range(1, max(1, _TILE // largest) + 1) if problem.groups % n == 0)
+    if merged == 1:
+        return Rewrite(problem)
+    spreads_nan = problem.computes != "dw" and problem.sum_dtype == jnp.float32
+    joined = replace(problem, groups=problem.groups // merged, spreads_nan=spreads_nan)
+
+    def block_diagonal(w: jax.Array) -> jax.Array:
+        group = np.arange(problem.features) // problem.group_features
+        own = group % merged == np.arange(merged)[:, None, None]
+        return jnp.where(own, w[..., None, :, :], 0).reshape(joined.w_shape)
+
+    rewrite = _linear(problem, joined, lambda x: x, block_diagonal)
+    moved = math.prod(joined.w_shape) * problem.dtype.itemsize
+    return replace(rewrite, copies=(Copy(f"groups are merged, {merged} into one", moved),))
+
+
 def note_alignment(problem: Problem, groups: int) -> Rewrite:
     """Changes nothing, but tells of the copies that a kernel makes to align `groups` groups."""
-    counts = (problem.channels // groups, problem.features // groups)
-    each = " a group" if groups > 1 else ""
-    copies = [
-        f"{count} channels{each} are padded to {round_up(count, CHANNEL_MULTIPLE)}"
-        for count in dict.fromkeys(counts)
-        if count % CHANNEL_MULTIPLE
-    ]
+    copies = []
+    output_dtype = problem.dtype if problem.computes == "dw" else problem.out_dtype
+    for shape, dtype in ((problem.x_shape, problem.dtype), (problem.y_shape, output_dtype)):
+        count = shape[-1] // groups
+        if (padded := round_up(count, channel_multiple(dtype))) > count:
+            note = f"{count} channels{' a group' * (groups > 1)} are padded to {padded}"
+            copies.append(Copy(note, math.prod(shape) * (1 + padded / count) * dtype.itemsize))
     return Rewrite(problem, copies=tuple(copies))
+
+
+def by_group(array: jax.Array, groups: int) -> jax.Array:
+    """Splits the channels into groups, unless they are one that is broadcast."""
+    return array.reshape(*array.shape[:-1], min(groups, array.shape[-1]), -1)
+
+
+def _linear(problem: Problem, new: Problem, x_map: Map, w_map: Map) -> Rewrite:
+    """For a convolution that equals `new` on linear maps of its inputs. Its gradients follow."""
+
+    def transposed(linear_map: Map) -> Map:
+        def result(gradient: jax.Array) -> jax.Array:
+            like = jax.ShapeDtypeStruct(problem.result_shape, gradient.dtype)
+            return jax.linear_transpose(linear_map, like)(gradient)[0].astype(problem.out_dtype)
+
+        return result
+
+    if problem.computes == "dx":
+        return Rewrite(new, lambda dy, w: (dy, w_map(w)), transposed(x_map))
+    if problem.computes == "dw":
+        return Rewrite(new, lambda x, dy: (x_map(x), dy), transposed(w_map))
+    return Rewrite(new, lambda x, w: (x_map(x), w_map(w)))
 
 
 def _adjoint(problem: Problem) -> Problem:

@@ -40,6 +40,11 @@ def memory_cycles(problem: Problem, epilogue: Epilogue) -> float:
     return traffic / MEMORY_BYTES_PER_CYCLE
 
 
+def pass_cycles(traffic: float) -> float:
+    """The time of one more kernel, which XLA writes and which only moves bytes."""
+    return 2500 + 1.3 * traffic / MEMORY_BYTES_PER_CYCLE
+
+
 def epilogue_instructions(epilogue: Epilogue) -> float:
     """Roughly, for each output."""
     return 1.5 + 1.5 * len(epilogue.steps)

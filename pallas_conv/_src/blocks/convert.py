@@ -1,0 +1,32 @@
+"""Elementwise work from matrices to matrices, as between a copy and a `gemm`."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+
+from pallas_conv._src.blocks.gemm import Matrix
+from pallas_conv._src.blocks.launch import interpreting
+from pallas_conv._src.blocks.loops import Index, repeat
+from pallas_conv._src.blocks.registers import spread_layout
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
+
+_CHUNK_ROWS = 32  # enough loads in flight, in the few registers that a converter has
+
+
+def convert(
+    op: Callable[..., Sequence[jax.Array]], sources: Sequence[Matrix], targets: Sequence[Matrix]
+) -> None:
+    """`targets = op(*sources)`, for matrices of one shape and at most one swizzle wide."""
+    rows, columns = targets[0].shape
+    layout = spread_layout((SWIZZLE_ROWS, columns))
+
+    def chunk(first: Index, count: int) -> None:
+        values = op(*(m.rows(m.first_row + first, count).read(layout) for m in sources))
+        for target, value in zip(targets, values, strict=True):
+            target.rows(target.first_row + first, count).write(value, layout)
+
+    whole = 0 if interpreting() else rows // _CHUNK_ROWS  # there each access costs milliseconds
+    if whole:
+        repeat(whole, lambda i: chunk(i * _CHUNK_ROWS, _CHUNK_ROWS))
+    if rest := rows - whole * _CHUNK_ROWS:
+        chunk(rows - rest, rest)

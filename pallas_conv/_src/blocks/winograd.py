@@ -1,0 +1,34 @@
+"""Winograd's F(2,3): two outputs of a three-tap filter from four products instead of six.
+
+For inputs d0..d3 and taps g0..g2, product `i` is `transform_input(i, d) * transform_weights(g)[i]`.
+Every function here is elementwise, and takes register tiles and arrays alike.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+# Each product's input is one of the four, plus or minus another.
+INPUTS = ((0, -1, 2), (1, +1, 2), (2, -1, 1), (3, -1, 1))
+
+
+def transform_input(product: int, first: jax.Array, second: jax.Array) -> jax.Array:
+    """One product's input, from the two that `INPUTS` names."""
+    return first + second if INPUTS[product][1] > 0 else first - second
+
+
+def transform_weights(taps: Sequence[jax.Array]) -> list[jax.Array]:
+    """The four products' weights, in float32."""
+    first, middle, last = (tap.astype(jnp.float32) for tap in taps)
+    ends, half = 0.5 * first + 0.5 * last, 0.5 * middle
+    return [first, ends + half, ends - half, last]
+
+
+def transform_output(second: jax.Array, third: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Both outputs, but for the first product in the one and the last in the other.
+
+    The tensor cores can add those afterwards, so two accumulators are enough.
+    """
+    total = second + third
+    return total, total - 2 * third  # each can overwrite an input, which spares a tile of registers
