@@ -27,7 +27,8 @@ def plan(problem, algorithm, epilogue=PLAIN, target=device.H100):
 
 @pytest.mark.parametrize("computes", ["y", "dx", "dw"])
 @pytest.mark.parametrize(
-    ("problem", "algorithm"), [(DENSE, "implicit_gemm"), (DEPTHWISE, "direct"), (EXACT, "direct")]
+    ("problem", "algorithm"),
+    [(DENSE, "implicit_gemm"), (DEPTHWISE, "direct"), (EXACT, "implicit_gemm")],
 )
 def test_auto_takes_the_kernel_that_suits(problem, algorithm, computes):
     assert plan(dataclasses.replace(problem, computes=computes), "auto").algorithm == algorithm
@@ -42,7 +43,7 @@ OBSTACLES = {
     "need a Hopper GPU, and the target is A100": (DENSE, PLAIN, device.named("A100")),
     "the target is an unknown GPU": (DENSE, PLAIN, device.UNKNOWN_GPU),
     "not float64": (layer((1, 8, 8), 8, dtype=np.dtype(np.float64)),),
-    "not int32": (layer((1, 8, 8), 8, out=np.dtype(np.int32)),),
+    "do not turn bfloat16 into int32": (layer((1, 8, 8), 8, out=np.dtype(np.int32)),),
     "one to three spatial axes, not 0": (layer((1, 8), 8),),
     "one to three spatial axes, not 4": (layer((1, 4, 4, 4, 4, 8), 8),),
     "static shapes": (layer((*jax.export.symbolic_shape("n"), 8, 8), 8),),
@@ -63,19 +64,27 @@ def test_an_obstacle_sends_auto_to_xla_and_stops_a_named_kernel(reason):
             plan(problem, algorithm, *rest)
 
 
-def test_tensor_cores_refuse_exact_float32_but_its_gradients_take_another_kernel():
-    with pytest.raises(ValueError, match="TF32"):
-        plan(EXACT, "implicit_gemm")
-    for computes in ("dx", "dw"):
-        gradient = dataclasses.replace(EXACT, computes=computes)
-        assert plan(gradient, "implicit_gemm").algorithm == "direct"
+@pytest.mark.parametrize(
+    ("problem", "reason"),
+    [
+        (EXACT, "TF32"),
+        (layer((8, 28, 28, 64), 64, stride=2), "three taps, a stride of 1"),
+        (layer((8, 28, 28, 64), 64, lhs_dilation=[1, 2]), "lhs_dilation"),
+    ],
+)
+def test_winograd_refuses_but_its_gradients_take_another_kernel(problem, reason):
+    with pytest.raises(ValueError, match=reason):
+        plan(problem, "winograd")
+    assert (
+        plan(dataclasses.replace(problem, computes="dw"), "winograd").algorithm == "implicit_gemm"
+    )
 
 
 @pytest.mark.parametrize(
     ("problem", "copy"),
     [
         (layer((8, 28, 28, 20), 64), "20 channels are padded to 24"),
-        (layer((8, 28, 28, 3), 64, taps=7), "7 taps of x are folded into its channels"),
+        (layer((8, 28, 28, 3), 64, taps=7), "7 taps are folded into channels"),
         (layer((8, 28, 64), 64, "dw", stride=2, lhs_dilation=3), "zeros are inserted into x"),
     ],
 )

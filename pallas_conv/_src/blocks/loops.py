@@ -45,7 +45,10 @@ def unravel(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
 
 
 def nested[T](
-    counts: Sequence[Index], body: Callable[[tuple[Index, ...], T], T], carry: T, rolled: bool = True
+    counts: Sequence[Index],
+    body: Callable[[tuple[Index, ...], T], T],
+    carry: T,
+    rolled: bool = True,
 ) -> T:
     """`carry = body(index, carry)` for every index below `counts`, the last running fastest.
 

@@ -158,7 +158,10 @@ def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[C
         room = BUFFER_BYTES - output.shared_bytes(
             band, problem.out_dtype, epilogue, CONSUMERS, True
         )
-        rooms = {n: room - parts * (box.buffer_bytes(n) + 1024) for n in (8, 6, 4, 3, 2)}
+        rooms = {
+            n: room - parts * (box.buffer_bytes(n) + 1024) - 3072 * problem.spreads_nan
+            for n in (8, 6, 4, 3, 2)
+        }
         rings = [
             (n, min(12, left // tap_bytes)) for n, left in rooms.items() if left >= 2 * tap_bytes
         ]
