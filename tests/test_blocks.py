@@ -243,7 +243,7 @@ def softmax(tile):
         (lambda: Ring(window().box, slots=9, readers=4), "slots × readers must be 1 to 32"),
         (lambda: blocks.lane_layout((4, 32)), "lanes must hold 256 elements"),
         (lambda: blocks.accumulator(32, 64), "rows must be a multiple of 64"),
-        (lambda: traced(Matrix.of, swizzle=None), "a Window with a swizzle"),
+        (lambda: traced(square, swizzle=None), "a Window with a swizzle"),
         (lambda: traced(lambda tile: tile.read(blocks.MATRIX_LAYOUT)), "as a Matrix"),
         (lambda: traced(functools.partial(square, rows=128)), r"cannot add.*\(128, 64\)"),
         (lambda: traced(square, X.astype(F32)), "in float32, a must be as it lies"),

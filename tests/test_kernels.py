@@ -60,8 +60,8 @@ SAVING = Fused(
 )
 
 
-def gemm(features, pixels, depth, halo):
-    return implicit_gemm.Config(features, *pixels, depth=depth, halo=halo)
+def gemm(features, pixels, depth, halo, **rest):
+    return implicit_gemm.Config(features, *pixels, depth=depth, halo=halo, **rest)
 
 
 def gemm_dw(features, taps, channels, pixels, splits):
@@ -126,7 +126,7 @@ SMALL = {
         SAVING,
     ),
     "gemm_strided_groups": (
-        layer((2, 11, 9, 48), 40, stride=2, groups=2, out=F32),
+        layer((2, 11, 7, 48), 72, stride=2, groups=2, out=F32),
         gemm(64, (2, 4, 4), 32, 2),
         BROADCAST,
     ),
@@ -135,8 +135,14 @@ SMALL = {
         gemm(64, (1, 3, 6), 16, 0),
     ),
     "gemm_transposed": (layer((2, 5, 4, 16), 24, **TRANSPOSED), gemm(64, (2, 4, 4), 16, 1), SAVING),
+    "gemm_resident_weights_stored_in_bands": (
+        layer((3, 7, 8, 40), 72, taps=[3, 2]),
+        gemm(64, (1, 4, 8), 32, 2, weight_slots=0, stores=2),
+        RESIDUAL,
+    ),
+    "gemm_exact_float32": (layer((2, 19, 20), 9, dtype=F32, exact=True), GEMM),
     "gemm_thin_stem": (layer((2, 12, 11, 3), 16, taps=[5, 4], stride=2), GEMM, RESIDUAL),
-    "gemm_dx_strided_groups": (
+    "gemm_dx_strided_merged_groups": (
         layer((2, 11, 9, 48), 40, "dx", taps=[3, 4], stride=2, groups=2),
         gemm(64, (2, 6, 5), 32, 1),
     ),
@@ -237,7 +243,8 @@ class LocalityTest(parameterized.TestCase):
     @named(
         {
             # Each step is wider than a group, and each tile holds both images and both sides.
-            "gemm": (layer((2, 21, 24), 16, groups=2, **CAUSAL), gemm(64, (2, 11, 1), 16, 1)),
+            "gemm": (layer((2, 21, 24), 80, groups=2, **CAUSAL), gemm(64, (2, 11, 1), 16, 1)),
+            "merged": (layer((2, 21, 24), 16, groups=2, **CAUSAL), gemm(64, (2, 12, 1), 32, 1)),
             "direct": (
                 layer((2, 21, 12), 8, groups=4, **CAUSAL),
                 sliding((2, 16, 8), 11, (1, 3), channels=3),
