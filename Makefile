@@ -22,7 +22,7 @@ RUNTIME := $(VENV)/.runtime-$(OPTIONS)
 DEMO := $(VENV)/.demo-$(OPTIONS)
 DEV := $(VENV)/.dev-$(OPTIONS)
 
-.PHONY: demo test lint benchmark resnet18 train
+.PHONY: demo test lint benchmark models resnet18 train
 
 demo: $(RUNTIME)
 	$(BIN)/python -m pallas_conv
@@ -38,6 +38,9 @@ lint: $(DEV)
 
 benchmark: $(DEMO)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+models: $(DEMO)
+	$(BIN)/python -m benchmarks.models $(ARGS)
 
 resnet18: $(DEMO)
 	$(BIN)/python -m benchmarks.resnet18 $(ARGS)

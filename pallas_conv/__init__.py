@@ -1,6 +1,7 @@
 """Fast, fused convolutions for JAX, written in Pallas."""
 
+from pallas_conv._src.accelerate import accelerate
 from pallas_conv._src.api import conv, conv_general_dilated, conv_transpose
 from pallas_conv._src.explain import explain
 
-__all__ = ["conv", "conv_general_dilated", "conv_transpose", "explain"]
+__all__ = ["accelerate", "conv", "conv_general_dilated", "conv_transpose", "explain"]

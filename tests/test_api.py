@@ -42,7 +42,14 @@ Y = reference.conv(X, W, padding=SAME)
 def test_public_names():
     public = {name for name in vars(pallas_conv) if not name.startswith("_")}
     assert public == set(pallas_conv.__all__)
-    assert public <= {"blocks", "conv", "conv_general_dilated", "conv_transpose", "explain"}
+    assert public <= {
+        "accelerate",
+        "blocks",
+        "conv",
+        "conv_general_dilated",
+        "conv_transpose",
+        "explain",
+    }
 
 
 @pytest.mark.parametrize(

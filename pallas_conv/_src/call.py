@@ -37,6 +37,9 @@ class Call:
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     unfused: str | None = None  # why the activation is not in the epilogue, if it is not
     own_derivative: bool = False  # the activation's derivative is not that of its arithmetic
+    excess_precision: bool = False  # the epilogue may skip its roundings to `final_dtype`
+    # Why `accelerate` fused no more. Layers that differ only in this share their kernel.
+    stopped_by: str | None = dataclasses.field(default=None, compare=False)
 
     @property
     def roles(self) -> tuple[Role, Role, Role]:
@@ -103,6 +106,8 @@ class Call:
             epilogue=Epilogue(),
             unfused=None,
             own_derivative=False,
+            excess_precision=False,
+            stopped_by=None,
         )
 
     def computing(self, role: Role, dtype: np.dtype, out_sharding: Any) -> Self:

@@ -12,7 +12,12 @@ from jax.interpreters import partial_eval
 from pallas_conv._src import api, primitive
 from pallas_conv._src import device as devices
 from pallas_conv._src.call import Call
+from pallas_conv._src.epilogue.summary import summary
 from pallas_conv._src.problem import Problem
+from pallas_conv._src.pytrees import Split
+
+_COLUMNS = ("#", "layer", "pass", "x", "w", "options", "algorithm", "fused", "reason")
+_SCOPES = 2  # the innermost, such as Flax's names for a block and its layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +25,8 @@ class ExplainedPlan:
     algorithm: str
     reason: str
     _problem: Problem = dataclasses.field(repr=False)
+    _layer: str = dataclasses.field(repr=False)
+    _fused: str = dataclasses.field(default="", repr=False)
 
 
 class Explanation(tuple[ExplainedPlan, ...]):
@@ -28,10 +35,16 @@ class Explanation(tuple[ExplainedPlan, ...]):
     def __repr__(self) -> str:
         if not self:
             return "no convolutions"
-        rows: list[tuple[str, ...]] = [("#", "pass", "x", "w", "options", "algorithm", "reason")]
-        rows += [(str(i), *_cells(p._problem), p.algorithm, p.reason) for i, p in enumerate(self)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        rows = [
+            (str(i), p._layer, *_cells(p._problem), p.algorithm, p._fused, p.reason)
+            for i, p in enumerate(self)
+        ]
+        columns = [
+            [cell.ljust(max(map(len, column))) for cell in column]
+            for column in zip(_COLUMNS, *rows, strict=True)
+            if any(column[1:])
+        ]
+        return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
 def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Explanation:
@@ -39,7 +52,8 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
 
     Args:
       fn: a JAX function. Convolutions inside `jit`, `scan`, `cond` and the like are found too.
-      *args: its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
+      *args: its arguments. A `jax.ShapeDtypeStruct` can stand for an array. Anything that is
+        not an array reaches `fn` as it is.
       device: a device to plan for, such as "H100", instead of the one attached.
 
     Returns:
@@ -48,31 +62,43 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
     if not callable(fn):
         raise TypeError(f"fn must be a function, as in explain(f, x, w); got {type(fn).__name__}")
     target = None if device is None else devices.named(device)
-    jaxpr = jax.make_jaxpr(fn)(*args)
+    jaxpr = jax.make_jaxpr(_call)(Split.of((fn, args)))
     # A gradient leaves convolutions behind whose results nothing reads, and `jit` drops them.
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return Explanation(_plans(live, target))
+    return Explanation(_plans(live, target, ()))
 
 
-def _plans(jaxpr: Any, target: devices.Device | None) -> Iterator[ExplainedPlan]:
+def _call(inputs: Split) -> Split:
+    fn, args = inputs.join()
+    return Split.of(fn(*args))
+
+
+def _plans(
+    jaxpr: Any, target: devices.Device | None, outer: tuple[str, ...]
+) -> Iterator[ExplainedPlan]:
     for eqn in jaxpr.eqns:
+        stack = eqn.source_info.name_stack.stack
+        scopes = (*outer, *(entry.name for entry in stack if type(entry).__name__ == "Scope"))
+        layer = "/".join(scopes[-_SCOPES:])
         if eqn.primitive is primitive.conv_p:
             with eqn.ctx.manager:  # for any abstract device that it was traced under
-                plan = _plan(eqn.params["call"], target or devices.current())
+                plan = _plan(eqn.params["call"], target or devices.current(), layer)
             yield plan
         elif eqn.primitive is lax.conv_general_dilated_p:
             problem = api.describe(eqn, "xla", interpret=False).problem
-            yield ExplainedPlan("xla", "it calls jax.lax, not pallas_conv", problem)
+            yield ExplainedPlan("xla", "it calls jax.lax, not pallas_conv", problem, layer)
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _plans(inner, target)
+            yield from _plans(inner, target, scopes)
 
 
-def _plan(call: Call, target: devices.Device) -> ExplainedPlan:
+def _plan(call: Call, target: devices.Device, layer: str) -> ExplainedPlan:
     plan = primitive.choose(call, target)
     reason = plan.reason
     if call.unfused:
         reason += f"; the activation is not fused, and runs after the kernel: {call.unfused}"
-    return ExplainedPlan(plan.algorithm, reason, call.problem)
+    if call.stopped_by:
+        reason += f"; fusion stops where {call.stopped_by}"
+    return ExplainedPlan(plan.algorithm, reason, call.problem, layer, summary(call.epilogue))
 
 
 def _cells(problem: Problem) -> tuple[str, ...]:

@@ -44,16 +44,17 @@ def run(
         total = _add(primitive.bind(bilinear, x, w)[0], terms)
     else:
         try:
-            return _fuse(call.with_problem(out_dtype=call.final_dtype), x, w, terms, activate)
+            return fuse(call.with_problem(out_dtype=call.final_dtype), x, w, terms, activate)
         except epilogue.NotFusableError as error:
             call = dataclasses.replace(call, unfused=str(error))
-        total = _fuse(call.with_problem(out_dtype=call.sum_dtype), x, w, terms, lambda z: z)
+        total = fuse(call.with_problem(out_dtype=call.sum_dtype), x, w, terms, lambda z: z)
     return arguments.activation_result(activate(total)).astype(call.final_dtype)
 
 
-def _fuse(
+def fuse(
     call: Call, x: jax.Array, w: jax.Array, terms: Arrays, activate: Callable[..., jax.Array]
 ) -> jax.Array:
+    """As `run`, in one kernel with float32 sums. It raises `NotFusableError` if it cannot."""
     x, *_ = mesh_types.varying_alike(x, w, *terms)
     traced = epilogue.to_jaxpr(activate, _sums(call, x))
     if (wider := mesh_types.varying_alike(x, *traced.consts)[0]) is not x:
@@ -85,6 +86,8 @@ def _layer(
         return [*core.jaxpr_as_fun(activation)(*closed_over, z), *saved]
 
     program, operands = epilogue.from_jaxpr(jax.make_jaxpr(finish)(_sums(call, x)))
+    if call.excess_precision:
+        program = epilogue.tracing.without_roundings(program, call.final_dtype)
     return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
 
 

@@ -19,7 +19,7 @@ _VIEWS = {"reshape", "squeeze", "copy", "name", "stop_gradient", "pvary"}
 # A kernel unrolls the program over its whole tile, so a longer chain would compile for minutes.
 _MAX_DEPTH = 200
 
-_BOOL, _INT32 = np.dtype(np.bool_), np.dtype(np.int32)
+_BOOL, _INT32, _FLOAT32 = map(np.dtype, (np.bool_, np.int32, np.float32))
 
 # For each axis of a value, the output axis that it runs along, or None if its size is 1.
 type _Axes = tuple[int | None, ...]
@@ -75,6 +75,61 @@ def from_jaxpr(jaxpr: Any) -> tuple[Epilogue, tuple[jax.Array, ...]]:
     return Epilogue(operands, tuple(builder.steps), saved), arrays
 
 
+def without_roundings(program: Epilogue, dtype: np.dtype) -> Epilogue:
+    """The program with float32 in place of `dtype`, but for what it loads and stores."""
+    steps: list[Step] = []
+    places = [0]
+
+    def converted(place: int, to: np.dtype, last: bool = False) -> int:
+        if (steps[place - 1].dtype if place else _FLOAT32) == to and not (last and steps[place:]):
+            return place
+        steps.append(Step("convert_element_type", (place,), to))
+        return len(steps)
+
+    for step in program.steps:
+        inputs = tuple(places[i] for i in step.inputs)
+        wide = _FLOAT32 if step.dtype == dtype else step.dtype
+        if step.operation != "convert_element_type":
+            held = step.dtype if step.operation == "operand" else wide
+            steps.append(dataclasses.replace(step, inputs=inputs, dtype=held))
+            inputs = (len(steps),)
+        places.append(converted(inputs[0], wide))
+    saved = tuple(map(converted, (places[i] for i in program.saved), program.saved_dtypes))
+    converted(places[-1], program.steps[-1].dtype if program.steps else _FLOAT32, last=True)
+    return Epilogue(program.operands, tuple(steps), saved)
+
+
+def is_elementwise(eqn: Any) -> bool:
+    """Whether this is one of a program's operations, or calls a function made only of them."""
+    if eqn.effects or len(eqn.outvars) != 1:
+        return False
+    if eqn.primitive.name not in _CALLS:
+        return _name(eqn) in OPERATIONS or eqn.primitive.name == "stop_gradient"
+    shape = eqn.outvars[0].aval.shape
+    [callee] = core.jaxprs_in_params(eqn.params)
+    return all(atom.aval.shape in ((), shape) for atom in eqn.invars) and all(
+        is_elementwise(inner) or inner.primitive.name == "pvary" or _spreads_a_number(inner)
+        for inner in callee.eqns
+    )
+
+
+def obstacle(eqn: Any) -> str | None:
+    """Why an equation that `is_elementwise` cannot be part of a program, if it cannot."""
+    if _name(eqn) in OPERATIONS:
+        return _obstacle(eqn)
+    inner = [eqn for callee in core.jaxprs_in_params(eqn.params) for eqn in callee.eqns]
+    return next(filter(None, map(obstacle, inner)), None)
+
+
+def _spreads_a_number(eqn: Any) -> bool:
+    return eqn.primitive.name == "broadcast_in_dim" and not eqn.invars[0].aval.shape
+
+
+def _name(eqn: Any) -> str:
+    name = eqn.primitive.name
+    return "add" if name == "add_any" else name  # the sum that derivatives use
+
+
 @dataclasses.dataclass(eq=False)
 class _Value:
     shape: tuple[int, ...]
@@ -93,8 +148,7 @@ class _Equation:
 
     @property
     def name(self) -> str:
-        name = self.original.primitive.name
-        return "add" if name == "add_any" else name  # the sum that derivatives use
+        return _name(self.original)
 
 
 def _inline(jaxpr: Any, arguments: list[_Value], equations: list[_Equation]) -> list[_Value]:
@@ -159,9 +213,9 @@ class _Builder:
             return 0
         if (viewed := _viewed_axes(source, axes)) is not None:
             return self.place(source.inputs[0], viewed, depth)
-        if obstacle := _obstacle(source):
+        if reason := _obstacle(source.original):
             if value.on_accumulator:
-                raise NotFusableError(obstacle)
+                raise NotFusableError(reason)
             return self._load(value, axes)
 
         inputs = tuple([self.place(v, axes if v.shape else (), depth) for v in source.inputs])
@@ -209,22 +263,22 @@ def _held_as(dtype: np.dtype) -> np.dtype:
     return _INT32 if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4 else dtype
 
 
-def _obstacle(equation: _Equation) -> str | None:
+def _obstacle(eqn: Any) -> str | None:
     """Why this equation cannot be a step, if it cannot."""
-    name, params = equation.name, equation.original.params
+    name, params, inputs = _name(eqn), eqn.params, [atom.aval for atom in eqn.invars]
     if name not in OPERATIONS:
         return f"it uses {name}, which is not among the elementwise operations of the kernels"
     if params.get("accuracy") is not None or params.get("out_dtype") is not None:
         return f"it asks {name} for an accuracy or dtype of its own"
-    if name == "select_n" and (equation.inputs[0].dtype != _BOOL or len(equation.inputs) != 3):
+    if name == "select_n" and (inputs[0].dtype != _BOOL or len(inputs) != 3):
         return "it selects by an integer"
-    for value in equation.inputs:
+    for value in inputs:
         # These give the same answer for a small integer as for its widened value.
         widens = name in ("convert_element_type", "eq", "ne", "lt", "le", "gt", "ge")
         dtype = _held_as(value.dtype) if widens else value.dtype
         if dtype not in OPERATIONS[name]:
             return f"it applies {name} to {value.dtype}, which no kernel does"
-    if (dtype := equation.outputs[0].dtype) not in DTYPES:
+    if (dtype := eqn.outvars[0].aval.dtype) not in DTYPES:
         return f"it computes in {dtype}, which no kernel holds"
     return None
 

@@ -1,0 +1,1 @@
+"""Whole models in plain Flax and Equinox, timed with and without `pallas_conv.accelerate`."""

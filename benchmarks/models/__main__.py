@@ -1,0 +1,101 @@
+"""`python -m benchmarks.models`: times whole models with and without `accelerate`."""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+import jax
+
+from benchmarks import table
+from benchmarks.models.cases import CASES
+from benchmarks.models.measure import Row, Turns, measure
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.models", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="name", help=f"by default all of: {', '.join(CASES)}")
+    add("--out", type=Path, default=Path("results"), help="the folder for models.json and .md")
+    add("--tiny", action="store_true", help="small networks and inputs, which a CPU can run")
+    add("--jobs", type=int, default=os.cpu_count(), help="models that are traced at once")
+    add("--tuners", type=int, default=1, help="models that XLA may autotune at once")
+    args = parser.parse_args(argv)
+    if unknown := [name for name in args.names if name not in CASES]:
+        parser.error(f"no model is named {unknown[0]}; there are {', '.join(CASES)}")
+    if min(args.jobs, args.tuners) < 1:
+        parser.error("--jobs and --tuners must be at least 1")
+    args.names = list(dict.fromkeys(args.names or CASES))
+    return args
+
+
+def run(args: argparse.Namespace) -> Iterator[Row]:
+    """Rows as they finish. Lowering kernels is Python's work, so each model gets a process."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager:
+        turns = Turns(args.tuners, manager.Semaphore(args.tuners), manager.Lock())
+        if min(args.jobs, len(args.names)) == 1:
+            yield from (measure(name, args.tiny, turns) for name in args.names)
+            return
+        jobs = min(args.jobs, len(args.names))
+        with ProcessPoolExecutor(jobs, context, max_tasks_per_child=1) as pool:
+            futures = [pool.submit(measure, name, args.tiny, turns) for name in args.names]
+            yield from (future.result() for future in as_completed(futures))
+
+
+def cells(row: Row) -> dict[str, str]:
+    def both(by_side: dict, form: str, unit: float = 1) -> str:
+        sides = [side for side in ("xla", "ours") if side in by_side]
+        return " → ".join(format(by_side[side] / unit, form) for side in sides)
+
+    def agreement(key: str) -> str:
+        return f"{row.difference[key]:.1e} ({row.noise[key]:.1e})" if key in row.noise else ""
+
+    times = {} if row.failure else row.milliseconds
+    return {
+        "model": row.name,
+        "input": "×".join(map(str, row.input_shape)),
+        "convolutions": ", ".join(f"{n} {name}" for name, n in sorted(row.algorithms.items())),
+        "ms": both(row.milliseconds, ".3f"),
+        "speed-up": f"{times['xla'] / times['ours']:.2f}×" if times else "FAILED",
+        "output (noise)": agreement("output"),
+        "gradient (noise)": agreement("gradient"),
+        "peak MiB": both(row.peak_bytes, ".0f", 2**20),
+        "compile s": both(row.compile_seconds, ".0f"),
+    }
+
+
+def report(rows: Sequence[Row]) -> str:
+    lines = [list(cells(row).values()) for row in rows]
+    parts = [
+        f"{rows[0].device}, jax {jax.__version__}. Without → with `accelerate`.",
+        table.markdown(list(cells(rows[0])), lines, text_columns=3),
+        *(f"- {row.name}: {row.failure.splitlines()[0]}" for row in rows if row.failure),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args, start = parse(argv), time.perf_counter()
+    args.out.mkdir(parents=True, exist_ok=True)
+    rows: list[Row] = []
+    for row in run(args):
+        line = "; ".join(f"{key} {cell}" for key, cell in cells(row).items() if cell)
+        print(f"[{time.perf_counter() - start:.0f} s] {line}", flush=True)
+        rows = sorted([*rows, row], key=lambda row: args.names.index(row.name))
+        fields = {"jax_version": jax.__version__, "rows": list(map(dataclasses.asdict, rows))}
+        (args.out / "models.json").write_text(json.dumps(fields, indent=1) + "\n")
+        (args.out / "models.md").write_text(report(rows), encoding="utf-8")
+    print(f"\n{report(rows)}")
+    return int(any(row.failure for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,159 @@
+"""Compiles, compares and times one case, in a process that shares the GPU with others."""
+
+import collections
+import contextlib
+import dataclasses
+import statistics
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.stages import Compiled
+
+import pallas_conv
+from benchmarks.models import cases
+
+ROUNDS, ROUND_SECONDS = 7, 0.06
+ALLOWED_NOISES = 2  # how many times the effect of one more rounding the two sides may differ by
+
+
+@dataclasses.dataclass
+class Row:
+    """A dict by side has "xla" and "ours". One by result has "output", and maybe "gradient"."""
+
+    name: str
+    device: str = ""
+    input_shape: Sequence[int] = ()
+    algorithms: dict[str, int] = dataclasses.field(default_factory=dict)
+    milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)  # by side
+    compile_seconds: dict[str, float] = dataclasses.field(default_factory=dict)  # by side
+    peak_bytes: dict[str, int] = dataclasses.field(default_factory=dict)  # by side
+    difference: dict[str, float] = dataclasses.field(default_factory=dict)  # by result
+    noise: dict[str, float] = dataclasses.field(default_factory=dict)  # by result
+    failure: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """Shares the GPU: `count` processes may autotune at once, or one may time."""
+
+    count: int
+    permits: Any  # a semaphore
+    queue: Any  # a lock, held while waiting for permits
+
+    @contextlib.contextmanager
+    def take(self, count: int) -> Iterator[None]:
+        with self.queue:
+            for _ in range(count):
+                self.permits.acquire()
+        try:
+            yield
+        finally:
+            for _ in range(count):
+                self.permits.release()
+
+
+def measure(name: str, tiny: bool, turns: Turns) -> Row:
+    """What goes wrong is recorded in the row, and not raised."""
+    row = Row(name, jax.devices()[0].device_kind)
+    try:
+        _measure(row, cases.CASES[name].program(tiny), turns, 1 if tiny else ROUNDS)
+    except Exception as error:
+        traceback.print_exception(error, limit=-5, chain=False)
+        row.failure = f"{type(error).__name__}: {error}"
+    return row
+
+
+def _measure(row: Row, program: cases.Program, turns: Turns, rounds: int) -> None:
+    row.input_shape = program.arguments[1].shape
+    accelerated = pallas_conv.accelerate(program.function)
+
+    @contextlib.contextmanager
+    def compiling(side: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        row.compile_seconds[side] = row.compile_seconds.get(side, 0) + time.perf_counter() - start
+
+    def compile_xla() -> Compiled:
+        with turns.take(1), compiling("xla"):
+            return xla_lowered.compile()
+
+    with compiling("xla"):
+        xla_lowered = jax.jit(program.function).lower(*program.arguments)
+    with ThreadPoolExecutor(1) as pool:
+        xla = pool.submit(compile_xla)
+        with compiling("ours"):
+            lowered = jax.jit(accelerated).lower(*program.arguments)
+        plans = pallas_conv.explain(accelerated, *program.arguments)
+        row.algorithms = dict(collections.Counter(plan.algorithm for plan in plans))
+        on_host = cases.random_arguments(program)
+        nudged = _nudged(on_host, program.arguments[1].dtype)
+    # By now XLA has tuned the matrix products that both sides have, so this needs no turn.
+    with compiling("ours"):
+        sides = {"xla": xla.result(), "ours": lowered.compile()}
+        arguments = jax.device_put(on_host)
+        ours = jax.block_until_ready(sides["ours"](*arguments))  # this loads the kernels
+    for side, compiled in sides.items():
+        if memory := compiled.memory_analysis():
+            parts = "argument", "output", "temp"
+            row.peak_bytes[side] = sum(getattr(memory, f"{part}_size_in_bytes") for part in parts)
+
+    with turns.take(turns.count):
+        results = jax.device_get([sides["xla"](*arguments), sides["xla"](*nudged), ours])
+        row.milliseconds = _milliseconds(sides, arguments, rounds)
+    _compare(row, *results)
+
+
+def _nudged(arguments: Any, dtype: np.dtype) -> Any:
+    """The arguments, each off by about one rounding of the products' inputs."""
+    rng, step = np.random.default_rng(1), 2.0 ** (-10 if dtype == jnp.float32 else -7)  # TF32, bf16
+
+    def nudge(array: np.ndarray) -> np.ndarray:
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+        factors = 1 + step * (rng.random(array.shape, np.float32) - 0.5)
+        return (array.astype(np.float32) * factors).astype(array.dtype)
+
+    return jax.tree.map(nudge, arguments)
+
+
+def _compare(row: Row, xla: dict[str, Any], nudged: dict[str, Any], ours: dict[str, Any]) -> None:
+    """A deep network magnifies rounding, so the bound is what it makes of one more."""
+    for key in sorted(xla.keys() - {"state"}, reverse=True):
+        difference, noise = _distance(ours[key], xla[key]), _distance(nudged[key], xla[key])
+        if not difference <= ALLOWED_NOISES * noise:  # a NaN fails too
+            row.failure = f"the {key}s differ by {difference:.1e}; rounding explains {noise:.1e}"
+        if np.isfinite(difference + noise):  # JSON has no NaN
+            row.difference[key], row.noise[key] = difference, noise
+
+
+def _distance(tree: Any, reference: Any) -> float:
+    """In the Euclidean norm, relative to the reference's."""
+    a, b = (
+        np.concatenate([np.ravel(leaf).astype(np.float64) for leaf in jax.tree.leaves(each)])
+        for each in (tree, reference)
+    )
+    return float(np.linalg.norm(a - b) / np.linalg.norm(b))
+
+
+def _milliseconds(sides: dict[str, Compiled], arguments: Any, rounds: int) -> dict[str, float]:
+    """The median wall-clock time of a call. The sides take turns, with a burst of calls each."""
+
+    def burst(side: str, calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = sides[side](*arguments)
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
+
+    calls = {side: max(3, int(ROUND_SECONDS / burst(side, 2))) for side in sides}
+    samples: dict[str, list[float]] = {side: [] for side in sides}
+    for number in range(rounds):
+        for side in sorted(sides, reverse=number % 2 == 1):
+            samples[side].append(burst(side, calls[side]))
+    return {side: 1e3 * statistics.median(times) for side, times in samples.items()}

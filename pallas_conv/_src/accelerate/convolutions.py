@@ -1,0 +1,135 @@
+"""Turns one equation of lax's convolution into a channels-last call of the primitive.
+
+`jax.grad` writes both gradients as forward convolutions. Read that way, a weight gradient has a
+filter as large as the image. Each reading is always exact, so a wrong guess costs only time.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_conv._src import api, mesh_types, primitive
+from pallas_conv._src.accelerate.view import View
+from pallas_conv._src.call import Call
+from pallas_conv._src.problem import Axis, span
+
+
+def can_replace(eqn: Any) -> bool:
+    x, w = (atom.aval for atom in eqn.invars)
+    return x.dtype == w.dtype and (eqn.params["batch_group_count"] == 1 or _may_be_gradient(eqn))
+
+
+def replace(
+    eqn: Any, lhs: View, rhs: View, unflipped: tuple[View, Sequence[int]] | None, interpret: bool
+) -> View:
+    """The equation's result. If `rhs` is a flip, `unflipped` has its input and its axes."""
+    call = api.describe(eqn, "auto", interpret)
+    lhs_spec, rhs_spec, out_spec = call.layout
+    order = call.order("y")
+    if _is_weight_gradient(eqn):
+        order = (*out_spec[2:], *out_spec[:2])
+        call, a, b = _weight_gradient(call, eqn, lhs, rhs)
+    elif unflipped and _is_input_gradient(eqn, unflipped[1]):
+        call, a, b = _input_gradient(call, lhs, unflipped[0])
+    else:
+        call, a = _without_pad(call, lhs, call.order("x"))
+        b = rhs.arranged(call.order("w"))
+
+    rank = len(lhs_spec)
+    image, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
+    if sharding := call.out_sharding:
+        axes = mesh_types.mesh_axes(sharding, len(rhs_spec))
+        partitions = mesh_types.spec([axes[axis] for axis in order]).partitions
+        sharding = sharding.update(spec=sharding.spec.update(partitions=partitions))
+    layout = lax.ConvDimensionNumbers(image, filters, image)
+    [result] = primitive.bind(dataclasses.replace(call, layout=layout, out_sharding=sharding), a, b)
+    return View.of(result, order, leads=call.problem.computes != "dw", context=eqn.ctx)
+
+
+def _may_be_gradient(eqn: Any) -> bool:
+    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    return jnp.issubdtype(avals[0].dtype, jnp.floating) and all(
+        0 not in aval.shape and not any(jax.export.is_symbolic_dim(aval.shape[i]) for i in spec[2:])
+        for aval, spec in zip(avals, eqn.params["dimension_numbers"], strict=True)
+    )
+
+
+def _is_weight_gradient(eqn: Any) -> bool:
+    """It sums over the images, so what it calls its channels come before its batch."""
+    batch, channels = eqn.params["dimension_numbers"].lhs_spec[:2]
+    return (batch > channels or eqn.params["batch_group_count"] > 1) and _may_be_gradient(eqn)
+
+
+def _is_input_gradient(eqn: Any, flipped_axes: Sequence[int]) -> bool:
+    """It flips the taps, and swaps the channels of weights that lay as HWIO or OIHW."""
+    features, channels, *taps = eqn.params["dimension_numbers"].rhs_spec
+    swapped = channels == 0 or (features, channels) == (len(taps), len(taps) + 1)
+    return swapped and sorted(flipped_axes) == sorted(taps) and _may_be_gradient(eqn)
+
+
+def _weight_gradient(call: Call, eqn: Any, lhs: View, rhs: View) -> tuple[Call, Any, Any]:
+    (channels, images, *pixels), (features, dy_images, *outputs), _ = call.layout
+    axes = [
+        _with_outputs(
+            dataclasses.replace(a, taps=a.outputs, stride=a.dilation, dilation=a.stride), a.taps
+        )
+        for a in call.problem.axes
+    ]
+    count = eqn.params["feature_group_count"]  # of gradients that `vmap` has joined
+    call = call.with_problem(
+        computes="dw",
+        axes=tuple(axes),
+        batch=rhs.shape[dy_images],
+        channels=lhs.shape[channels] * count,
+    )
+    call, x = _without_pad(call, lhs, (images, *pixels, channels))
+    if count > 1:
+        x = jnp.moveaxis(x.reshape(count, -1, *x.shape[1:]), 0, -2).reshape(call.problem.x_shape)
+    return call, x, rhs.arranged((dy_images, *outputs, features))
+
+
+def _input_gradient(call: Call, lhs: View, weights: View) -> tuple[Call, Any, Any]:
+    problem, (channels, features, *taps) = call.problem, call.layout.rhs_spec
+    axes = []
+    for a in problem.axes:
+        low = span(a.taps, a.dilation) - 1 - a.low
+        forward = Axis(a.outputs, a.taps, a.lhs_dilation, a.dilation, low, 0, a.stride)
+        axes.append(_with_outputs(forward, a.size))
+    dy, w = lhs.arranged(call.order("x")), weights.arranged((*taps, channels, features))
+    call = call.with_problem(
+        computes="dx", axes=tuple(axes), channels=problem.features, features=problem.channels
+    )
+    if problem.groups > 1:  # lax moved the groups to the other axis, and XLA cancels the two moves
+        w = w.reshape(*w.shape[:-2], problem.groups, -1, w.shape[-1]).swapaxes(-3, -2)
+        w = w.reshape(call.problem.w_shape)
+    return call, dy, w
+
+
+def _with_outputs(axis: Axis, count: int) -> Axis:
+    """Sets the high padding. It crops only where it must."""
+    read = span(count, axis.stride) + span(axis.taps, axis.dilation) - 1
+    least = read - axis.low - span(axis.size, axis.lhs_dilation)
+    return dataclasses.replace(axis, high=max(least, min(0, least + axis.stride - 1)))
+
+
+def _without_pad(call: Call, x: View, order: Sequence[int]) -> tuple[Call, Any]:
+    """`x` with its axes in this order. Zeros that were put around its pixels become padding."""
+    if x.unpadded is None or any(axis.lhs_dilation != 1 for axis in call.problem.axes):
+        return call, x.arranged(order)
+    array, edges = x.unpadded
+    added = {axis: tuple(map(int, pair)) for axis, pair in zip(x.axes, edges, strict=True)}
+    if any(any(pair) for axis, pair in added.items() if axis not in order[1:-1]):
+        return call, x.arranged(order)
+
+    shape, axes = list(x.shape), []
+    for index, axis in zip(order[1:-1], call.problem.axes, strict=True):
+        low, high = added.get(index, (0, 0))
+        shape[index] -= low + high
+        low, high = axis.low + low, axis.high + high
+        axes.append(dataclasses.replace(axis, size=shape[index], low=low, high=high))
+    inner = View.of(array, x.axes, shape=tuple(shape))
+    return call.with_problem(axes=tuple(axes)), inner.arranged(order)

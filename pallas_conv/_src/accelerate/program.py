@@ -1,0 +1,96 @@
+"""A jaxpr as one list of live equations, so that a pass sees across calls of `jit`."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+
+class Program:
+    def __init__(self, jaxpr: Any) -> None:
+        self.constants: dict[core.Var, Any] = {}
+        self.inputs = [core.Var(var.aval) for var in jaxpr.invars]
+        everything: list[Any] = []
+        self.outputs = self._inline(
+            jaxpr, self.inputs, source_info_util.new_name_stack(), everything
+        )
+
+        # Who reads each value. `None` stands for the caller.
+        self.readers: dict[core.Var, list[Any]] = collections.defaultdict(list)
+        for var in variables(self.outputs):
+            self.readers[var].append(None)
+        self.eqns: list[Any] = []
+        for eqn in reversed(everything):
+            if eqn.effects or any(var in self.readers for var in eqn.outvars):
+                self.eqns.append(eqn)
+                for var in variables(eqn.invars):
+                    self.readers[var].append(eqn)
+        self.eqns.reverse()
+        self._producers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
+
+    def producer(self, atom: Any, *names: str) -> Any:
+        """The equation that defines this value, if its primitive has one of these names."""
+        eqn = self._producers.get(atom) if isinstance(atom, core.Var) else None
+        return eqn if eqn is not None and eqn.primitive.name in names else None
+
+    def is_zero(self, atom: Any) -> bool:
+        while eqn := self.producer(atom, "convert_element_type", "pvary"):
+            [atom] = eqn.invars
+        return isinstance(atom, core.Literal) and not np.any(atom.val)
+
+    def _inline(self, jaxpr: Any, arguments: list[Any], scope: Any, eqns: list[Any]) -> list[Any]:
+        # One jaxpr may be called many times, so each call gets variables of its own.
+        atoms = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
+            atoms[var] = core.Var(var.aval)
+            self.constants[atoms[var]] = value
+
+        def renamed(originals: Sequence[Any]) -> list[Any]:
+            return [atoms[atom] if isinstance(atom, core.Var) else atom for atom in originals]
+
+        for eqn in jaxpr.eqns:
+            inputs, names = renamed(eqn.invars), scope + eqn.source_info.name_stack
+            if _only_calls(eqn):
+                outputs = self._inline(eqn.params["jaxpr"], inputs, names, eqns)
+            else:
+                outputs = [core.Var(var.aval) for var in eqn.outvars]
+                source = eqn.source_info.replace(name_stack=names)
+                eqns.append(eqn.replace(invars=inputs, outvars=outputs, source_info=source))
+            atoms.update(zip(eqn.outvars, outputs, strict=True))
+        return renamed(jaxpr.outvars)
+
+
+def variables(atoms: Sequence[Any]) -> list[core.Var]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+@contextlib.contextmanager
+def scope_of(eqn: Any) -> Iterator[None]:
+    """What is traced inside takes this equation's mesh, source line and layer name."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with source, eqn.ctx.manager:
+        yield
+
+
+def bind(eqn: Any, inputs: Sequence[Any], **changes: Any) -> list[Any]:
+    """Runs an equation, with some of its parameters changed."""
+    results = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def _only_calls(eqn: Any) -> bool:
+    """Whether this is a `jit` that says nothing of where or how its function runs."""
+    if eqn.primitive is not core.primitives.jit_p:
+        return False
+    params = eqn.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    return not (
+        any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        or any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
+        or params["compiler_options_kvs"]
+    )

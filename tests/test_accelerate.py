@@ -1,0 +1,408 @@
+"""`accelerate` on plain JAX: same values and derivatives, and the convolutions where they belong.
+
+Off a GPU the rewritten program runs on XLA, so these tests read the plans to see the rewrite.
+"""
+
+import dataclasses
+import functools
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend import core
+
+from pallas_conv import accelerate, conv_general_dilated, explain
+
+NHWC, NCHW = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+X, W, B = normal(2, 6, 5, 8), normal(3, 3, 8, 8) / 8, normal(8)
+X_FIRST, W_FIRST = X.transpose(0, 3, 1, 2), W.transpose(3, 2, 0, 1)
+
+
+@pytest.fixture(autouse=True)
+def exact_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def conv(x, w, padding="SAME", layout=NHWC):
+    return lax.conv_general_dilated(x, w, (1, 1), padding, dimension_numbers=layout)
+
+
+def layer(x, w, b):
+    return jax.nn.relu(conv(x, w) + b)
+
+
+def plans_of(fn, *args):
+    plans = explain(fn, *args, device="H100")
+    assert not any("jax.lax" in plan.reason for plan in plans), plans
+    return plans
+
+
+def fused(fn, *args):
+    return [plan._fused for plan in plans_of(accelerate(fn), *args)]
+
+
+def passes(fn, *args):
+    return sorted(plan._problem.computes for plan in plans_of(fn, *args))
+
+
+def equations(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def count(name, fn, *args):
+    return sum(eqn.primitive.name == name for eqn in equations(jax.make_jaxpr(fn)(*args)))
+
+
+def assert_close(results, expected):
+    assert jax.tree.structure(results) == jax.tree.structure(expected)
+    for result, wanted in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        scale = np.abs(wanted).max(initial=0)
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-5 * scale, strict=True)
+
+
+def with_gradients(fn):
+    def both(*args):
+        results, pull_back = jax.vjp(fn, *args)
+        return results, pull_back(jax.tree.map(jnp.cos, results))
+
+    return both
+
+
+def assert_same(fn, *args, orders=("inside", "outside")):
+    """In its results and its gradients, with `accelerate` inside and outside the derivative."""
+    expected = jax.jit(with_gradients(fn))(*args)
+    ours = {"inside": with_gradients(accelerate(fn)), "outside": accelerate(with_gradients(fn))}
+    for order in orders:
+        plans_of(ours[order], *args)
+        assert_close(jax.jit(ours[order])(*args), expected)
+
+
+@jax.custom_vjp
+def halves_its_gradient(y):
+    return jnp.tanh(y)
+
+
+halves_its_gradient.defvjp(lambda y: (jnp.tanh(y), None), lambda _, g: (g / 2,))
+
+
+@jax.custom_jvp
+def rounds_straight_through(y):
+    return jnp.round(y)
+
+
+rounds_straight_through.defjvps(lambda t, _, y: t)
+
+
+def batch_norm_in_training(y):
+    return (y - y.mean((0, 1, 2))) * lax.rsqrt(y.var((0, 1, 2)) + 1e-5)
+
+
+# What follows a convolution, given its result, its input and a vector; and what is fused of it.
+CHAINS = {
+    "batch_norm": (lambda y, x, b: (y - b) * lax.rsqrt(b * b + 1) + b, "batch norm"),
+    "residual": (lambda y, x, b: jax.nn.relu(x + (y + b)), "bias, residual, relu"),
+    "gelu": (lambda y, x, b: jax.nn.gelu(y), "gelu"),
+    "where": (lambda y, x, b: jnp.where(y > 0, y, b * y), "gt, scale, select_n"),
+    "gate": (lambda y, x, b: jax.nn.silu(y) * jax.nn.silu(x), "silu, scale"),
+    "custom_vjp": (lambda y, x, b: halves_its_gradient(y + b), "bias, tanh"),
+    "custom_jvp": (lambda y, x, b: rounds_straight_through(y) * b, "round, scale"),
+    "stop_gradient": (lambda y, x, b: y * lax.stop_gradient(y), "mul"),
+    "also_returned": (lambda y, x, b: (y, jax.nn.relu(y)), ""),
+    "used_twice": (lambda y, x, b: (jnp.sin(z := y + b), z.sum()), "bias"),
+    "batch_statistics": (lambda y, x, b: batch_norm_in_training(y + b) * x, "bias"),
+    "softmax": (lambda y, x, b: jax.nn.softmax(y * b), "scale"),
+    "mask": (lambda y, x, b: jnp.where(jnp.cumsum(x, 1) > 0, y + b, 0), "bias"),
+    "broadcast": (lambda y, x, b: (y + b)[None] * b[:, None, None, None, None], "bias"),
+    "transposed": (lambda y, x, b: jnp.tanh(y.swapaxes(1, 2)) + x.swapaxes(1, 2), "tanh, residual"),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_fuses_what_is_elementwise_and_loses_nothing(name):
+    chain, expected = CHAINS[name]
+
+    def fn(x, w, b):
+        return chain(conv(x, w), x, b)
+
+    assert fused(fn, X, W, B) == [expected]
+    assert passes(with_gradients(accelerate(fn)), X, W, B) == ["dw", "dx", "y"]
+    assert_same(fn, X, W, B)
+
+
+def test_a_sum_of_two_convolutions_goes_to_one():
+    def fn(x, w, b):
+        return jax.nn.relu(conv(x, w) * b + (conv(x, w[:1]) + b))
+
+    assert fused(fn, X, W, B) == ["scale", "bias, residual, relu"]
+    assert_same(fn, X, W, B)
+
+
+def test_a_16_bit_layer_is_one_kernel_that_reads_vectors_and_rounds_once():
+    def fn(x, w, b):
+        y = (conv(x, w).astype(jnp.float32) - b) * (lax.rsqrt(b * b + 1) * b) + b
+        return jax.nn.relu(y.astype(x.dtype) + x)
+
+    args = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16), B
+    jaxpr = jax.make_jaxpr(accelerate(fn))(*args)
+    [call] = [eqn.params["call"] for eqn in equations(jaxpr) if "call" in eqn.params]
+    assert call.problem.out_dtype == jnp.bfloat16
+    assert [operand.shape for operand in call.epilogue.operands].count(X.shape) == 1
+    computed = [step for step in call.epilogue.steps if step.operation != "operand"]
+    assert "rsqrt" not in [step.operation for step in computed]
+    assert [step.dtype for step in computed].count(jnp.bfloat16) == 1
+    exact = fn(*(np.float32(arg) for arg in args))
+    np.testing.assert_allclose(np.float32(accelerate(fn)(*args)), exact, rtol=2**-8, atol=1e-5)
+
+
+def test_a_widened_result_is_left_to_its_reader():
+    x, w = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16)
+    for after in (batch_norm_in_training, lambda y: jnp.square(y).sum()):
+        fn = accelerate(lambda x, w: after(conv(x, w).astype(jnp.float32)))
+        [plan] = plans_of(fn, x, w)
+        assert plan._problem.out_dtype == jnp.bfloat16
+
+
+def test_fuses_into_our_own_plain_convolution():
+    def fn(x, w):
+        return jnp.tanh(conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NHWC))
+
+    assert fused(fn, X, W) == fused(accelerate(fn), X, W) == ["tanh"]
+
+
+GEOMETRIES = {
+    "strided": ((2, 7, 6, 4), (3, 2, 4, 6), NHWC, {"window_strides": (2, 3)}),
+    "dilated": ((2, 7, 6, 4), (3, 2, 4, 6), NHWC, {"rhs_dilation": (2, 1)}),
+    "transposed": ((2, 4, 3, 4), (3, 2, 4, 6), NHWC, {"lhs_dilation": (2, 3)}),
+    "grouped": ((2, 7, 6, 4), (3, 2, 2, 6), NHWC, {"feature_group_count": 2}),
+    "depthwise": ((1, 4, 7, 6), (4, 1, 3, 3), NCHW, {"feature_group_count": 4}),
+    "patches": ((2, 3, 9, 8), (5, 3, 4, 4), NCHW, {"window_strides": (4, 4)}),
+}
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_recognises_the_gradients_that_lax_wrote(name):
+    x, w, layout, options = GEOMETRIES[name]
+    options = {"window_strides": (1, 1), "padding": ((1, 2), (1, 0))} | options
+    fn = functools.partial(lax.conv_general_dilated, dimension_numbers=layout, **options)
+    x, w = normal(*x), normal(*w)
+    problems = [plan._problem for plan in plans_of(accelerate(with_gradients(fn)), x, w)]
+    assert sorted(problem.computes for problem in problems) == ["dw", "dx", "y"]
+    assert len({(p.x_shape, p.w_shape, p.y_shape, p.groups) for p in problems}) == 1
+    assert_same(fn, x, w, orders=["outside"])
+
+
+def test_gradients_of_each_example_and_batch_groups():
+    each = jax.vmap(jax.grad(lambda w, x: jnp.sin(conv(x[None], w)).sum()), (None, 0))
+    assert passes(accelerate(each), W, X) == ["dw", "y"]
+    assert_close(accelerate(each)(W, X), jax.jit(each)(W, X))
+
+    def grouped(x, w):
+        return lax.conv_general_dilated(x, w, (1, 1), "SAME", batch_group_count=2)
+
+    assert_same(grouped, X_FIRST, W_FIRST)
+
+
+def test_a_flipped_filter_is_still_a_forward_convolution():
+    assert fused(lambda x, w, b: layer(x, jnp.flip(w, (0, 1)), b), X, W, B) == ["bias, relu"]
+
+
+@pytest.mark.parametrize(
+    ("edges", "value", "folds"),
+    [
+        (((0, 0), (2, 1), (0, 3), (0, 0)), 0, True),
+        (((0, 0), (2, 1), (0, 3), (0, 0)), 1, False),
+        (((1, 0), (2, 1), (0, 0), (0, 0)), 0, False),
+    ],
+)
+def test_a_zero_pad_folds_in(edges, value, folds):
+    def fn(x, w):
+        return conv(jnp.pad(x, edges, constant_values=value), w, ((1, 0), (0, 1)))
+
+    [plan] = plans_of(accelerate(fn), X, W)
+    assert (plan._problem.x_shape == X.shape) == folds
+    assert (count("pad", accelerate(fn), X, W) == 0) == folds
+    assert_same(fn, X, W)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_channels_first_layers_are_transposed_once_at_each_end(batch):
+    def fn(x, w, b):
+        first = functools.partial(conv, w=w, layout=NCHW)
+        y = jax.nn.relu(first(x) + b[:, None, None])
+        y = jax.nn.softplus(
+            first(jnp.pad(y, ((0, 0), (0, 0), (1, 1), (1, 1))), padding="VALID") + x
+        )
+        y = lax.reduce_window(y, -jnp.inf, lax.max, (1, 1, 2, 1), (1, 1, 2, 1), "VALID")
+        y = jax.nn.relu6(y - y.mean((0, 2, 3), keepdims=True))
+        return first(jnp.concatenate([y[:, 3:], y[:, :3]], 1))
+
+    args = X_FIRST[:batch], W_FIRST, B
+    transposed = [
+        eqn.invars[0].aval.shape
+        for eqn in equations(jax.make_jaxpr(accelerate(fn))(*args))
+        if eqn.primitive.name == "transpose"
+    ]
+    assert transposed == [args[0].shape, W_FIRST.shape, (batch, 3, 5, 8)]
+    assert fused(fn, *args)[0] == "bias, relu"
+    assert_same(fn, *args)
+
+
+def _custom_vjp(x, w, b):
+    f = jax.custom_vjp(layer)
+    f.defvjp(lambda *a: (layer(*a), a), lambda a, g: jax.vjp(layer, *a)[1](3 * g))
+    return f(x, w, b)
+
+
+def _custom_jvp(x, w, b):
+    f = jax.custom_jvp(layer)
+    f.defjvp(lambda a, t: (layer(*a), 3 * conv(t[0], a[1]) + conv(a[0], t[1]) + t[2]))
+    return f(x, w, b)
+
+
+def _shard_map(x, w, b):
+    mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (jax.P("i"), jax.P(), jax.P()), "out_specs": jax.P("i")}
+    return jax.shard_map(lambda *a: lax.psum(1, "i") * layer(*a), mesh=mesh, **specs)(x, w, b)
+
+
+def _scan(x, w, b):
+    closes_over_an_array = jax.jit(lambda x: layer(x, w, b) * B)
+    return lax.scan(lambda x, _: (closes_over_an_array(x), x.sum()), x, length=2)
+
+
+NESTINGS = {
+    "jit": lambda x, w, b: jax.jit(jax.nn.relu)(jax.jit(conv)(x, w) + b),
+    "scan": _scan,
+    "cond": lambda *a: lax.cond(a[0].sum() > 0, layer, lambda *a: layer(*a) * 2, *a),
+    "checkpoint": jax.checkpoint(layer),
+    "vmap": lambda x, w, b: jax.vmap(lambda x: layer(x[None], w, b)[0])(x),
+    "custom_vjp": _custom_vjp,
+    "custom_jvp": _custom_jvp,
+    "shard_map": _shard_map,
+}
+
+
+@pytest.mark.parametrize("name", NESTINGS)
+def test_reaches_inside(name):
+    found = fused(NESTINGS[name], X, W, B)
+    assert found
+    assert all(text.startswith("bias, relu") for text in found)
+    assert_same(NESTINGS[name], X, W, B)
+
+
+def test_while_loop_and_transformations_outside():
+    def loop(x, w, b):
+        return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, layer(s[1], w, b)), (0, x))
+
+    assert fused(loop, X, W, B) == ["bias, relu"]
+    for transform in (
+        lambda f: lambda x, w, b: jax.vmap(f, (None, 0, None))(x, jnp.stack([w, -w]), b)[1],
+        lambda f: lambda *a: jax.jvp(lambda *a: f(*a)[1], a, a),
+    ):
+        assert_close(*(jax.jit(transform(f))(X, W, B) for f in (accelerate(loop), loop)))
+
+
+def test_second_derivatives():
+    def penalty(f):
+        slope = jax.grad(lambda x, w: jnp.sin(f(x, w, B)).sum())
+        return jax.grad(lambda w: jnp.square(slope(X, w)).sum())
+
+    expected = jax.jit(penalty(layer))(W)
+    assert_close(jax.jit(penalty(accelerate(layer)))(W), expected)
+    assert_close(accelerate(penalty(layer))(W), expected)
+
+
+def test_any_arguments_and_results_and_one_trace_for_each():
+    @dataclasses.dataclass
+    class Options:
+        repeats: int
+
+    traces = []
+
+    @accelerate
+    def fn(params, x, *, act, options, scale=1):
+        """Its own words."""
+        traces.append(None)
+        for _ in range(options.repeats):
+            x = getattr(jax.nn, act)(conv(x, params["w"]))
+        return {"y": x * scale, "act": act, "nothing": None}
+
+    options = Options(1)
+    for _ in range(2):
+        result = fn({"w": W}, x=X, act="relu", options=options)
+    assert (result["act"], result["nothing"], len(traces)) == ("relu", None, 1)
+    assert_close(result["y"], jax.nn.relu(conv(X, W)))
+    options.repeats = 0
+    assert_close(fn({"w": W}, x=X, act="relu", options=options)["y"], X)
+    assert (fn.__name__, fn.__doc__) == ("fn", "Its own words.")
+
+
+def test_decorates_a_method():
+    class Model:
+        @accelerate
+        def apply(self, x):
+            return layer(x, W, B)
+
+    assert_close(Model().apply(X), layer(X, W, B))
+
+
+@pytest.mark.parametrize("dtype", [jnp.int32, jnp.complex64])
+def test_says_why_a_layer_stays_on_xla(dtype):
+    def fn(x, w):
+        return conv(x, w) * 2
+
+    args = (4 * X).astype(dtype), (16 * W).astype(dtype)
+    [plan] = plans_of(accelerate(fn), *args)
+    assert plan.algorithm == "xla"
+    assert f"not {np.dtype(dtype)}" in plan.reason
+    assert_close(accelerate(fn)(*args), fn(*args))
+
+
+def test_the_table_names_the_layer_and_what_was_fused():
+    def fn(x, w, b):
+        with jax.named_scope("stem"):
+            y = layer(x, w, b)
+        return y, y + 1
+
+    header, row = str(plans_of(accelerate(fn), X, W, B)).splitlines()
+    assert header.split() == ["#", "layer", "pass", "x", "w", "algorithm", "fused", "reason"]
+    assert row.startswith("0  stem ")
+    assert "  bias, relu  " in row
+    assert row.endswith("fusion stops where a value is used more than once")
+
+
+def test_mistakes():
+    with pytest.raises(TypeError, match=r"fn must be a function.*got dict"):
+        accelerate({})
+    with pytest.raises(TypeError, match="interpret"):
+        accelerate(layer, interpret="yes")
+
+
+def test_on_the_kernels():
+    def gradients(x, w, b):
+        return jax.vjp(lambda x, w: jax.nn.relu(conv(x, w, layout=NCHW) + b), x, w)[1](x)
+
+    rng = np.random.default_rng(0)
+    args = [
+        harness.integers(rng, s, jnp.bfloat16, 1) for s in ((1, 8, 4, 4), (8, 8, 1, 2), (8, 1, 1))
+    ]
+    h100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)):
+        harness.assert_lowers_to_a_kernel(accelerate(gradients), *args)
+    interpreted = accelerate(gradients, interpret=True)
+    assert "xla" not in [plan.algorithm for plan in explain(interpreted, *args)]
+    for result, expected in zip(interpreted(*args), jax.jit(gradients)(*args), strict=True):
+        harness.assert_exact(result, expected, jnp.bfloat16)
