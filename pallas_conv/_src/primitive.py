@@ -22,7 +22,8 @@ conv_p.def_impl(functools.partial(apply_primitive, conv_p))  # compiles once for
 
 def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     """Applies the primitive, once it is known that the algorithm asked for can run the call."""
-    choose(call, device.H100)
+    if call.algorithm != "auto":  # which always can, and planning takes time
+        choose(call, device.H100)
     arrays = mesh_types.varying_alike(a, b, *operands)
     return conv_p.bind(*arrays, call=call.on_mesh_of(arrays))
 
