@@ -198,7 +198,7 @@ def test_race_detector_finds_a_write_to_a_tile_that_is_being_stored():
         return np.asarray(blocks.launch(kernel, out, Buffer(out.box), **options)[0])
 
     # Newer versions of the interpreter raise by themselves.
-    with pytest.raises(Exception, match="the kernel has a race|RACE DETECTED"):
+    with pytest.raises(Exception, match=r"the kernel has a race|RACE DETECTED"):
         call(waits=False)
     harness.assert_exact(call(waits=True), np.ones((4, 64)), F32)  # the next kernel is unharmed
 
