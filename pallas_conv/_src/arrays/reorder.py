@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -99,9 +100,9 @@ def _runs(
     """The result's axes, in runs that are one axis in memory for every array."""
     long = [axis for axis, size in enumerate(shape) if size > 1]
     rank = sorted(order[axis] for axis in long).index
-    runs: list[list[int]] = []
-    for before, axis in zip([None, *long], long, strict=False):
-        joins = before is not None and rank(order[axis]) == rank(order[before]) + 1
+    runs = [[axis] for axis in long[:1]]
+    for before, axis in itertools.pairwise(long):
+        joins = rank(order[axis]) == rank(order[before]) + 1
         if joins and all((each.shape[axis] > 1) == (each.shape[before] > 1) for each in operands):
             runs[-1].append(axis)
         else:
