@@ -71,7 +71,7 @@ def plan(
                 if (
                     algorithm == "auto"
                     and not interpret
-                    and rival.is_faster(problem, epilogue, best.cycles)
+                    and rival.is_faster(problem, epilogue, best.cycles, device.cores)
                 ):
                     return Plan("xla", "it is expected to be faster than the kernels here")
                 return dataclasses.replace(best, interpret=interpret)

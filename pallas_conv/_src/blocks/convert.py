@@ -16,14 +16,14 @@ _CHUNK_ROWS = 32  # enough loads in flight, in the few registers that a converte
 def convert(
     op: Callable[..., Sequence[jax.Array]], sources: Sequence[Matrix], targets: Sequence[Matrix]
 ) -> None:
-    """`targets = op(*sources)`, for matrices of one shape and at most one swizzle wide."""
+    """`targets = op(layout, *sources)`, for matrices of one shape and at most one swizzle wide."""
     rows, columns = targets[0].shape
     layout = spread_layout((SWIZZLE_ROWS, columns))
 
     def chunk(first: Index, count: int) -> None:
-        values = op(*(m.rows(m.first_row + first, count).read(layout) for m in sources))
+        values = op(layout, *(m.rows(first, count).read(layout) for m in sources))
         for target, value in zip(targets, values, strict=True):
-            target.rows(target.first_row + first, count).write(value, layout)
+            target.rows(first, count).write(value, layout)
 
     whole = 0 if interpreting() else rows // _CHUNK_ROWS  # there each access costs milliseconds
     if whole:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -16,6 +17,7 @@ from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.shared import (
     SWIZZLE_ROWS,
+    Box,
     Layout,
     Region,
     Slot,
@@ -67,11 +69,19 @@ class Matrix:
         `gemm` takes any `first` and `pitch`, since the hardware swizzles by address. That lets one
         box with a halo serve every tap. `read` and `write` need multiples of 8 if there is a swizzle.
         """
+        if self.pitch != SWIZZLE_ROWS:
+            raise ValueError(f"rows cannot cut a matrix that already has a pitch; got {self.pitch}")
+        first += self.first_row
         return dataclasses.replace(self, first_row=first, row_count=count, pitch=pitch)
 
     def columns(self, first: Index, count: int) -> Self:
-        """`count` of the tile's columns from `first` on, both multiples of the swizzle's width."""
-        return dataclasses.replace(self, first_column=first, column_count=count)
+        """`count` of the tile's columns from `first` on, which is a multiple of the swizzle's width.
+
+        `gemm` takes any `count` that makes a multiple of 32 bytes; `read` and `write` whole widths.
+        """
+        if isinstance(first, int) and first % (width := self.slot.box.part_width):
+            raise ValueError(f"first must be a multiple of {width} columns; got {first}")
+        return dataclasses.replace(self, first_column=self.first_column + first, column_count=count)
 
     def repeated(self, count: int, shift: int) -> Self:
         """`count` copies of a matrix one swizzle wide, side by side, each `shift` rows further on.
@@ -86,12 +96,9 @@ class Matrix:
 
     def read(self, layout: Layout = MATRIX_LAYOUT) -> jax.Array:
         """Copies the matrix, whose shape must be a multiple of (64, 8), into registers."""
-        box = self.slot.box
+        box = self._aligned_box()
         if interpreting():
-            rows = self.slot.get().reshape(box.rows, -1)
-            # Rows past the box hold anything on the GPU. Here they are NaN, to show any use.
-            value = rows.at[self._indices()].get(mode="fill")
-            return value.T if self.transposed else value
+            return self._interpreted()
 
         def load(ref: ir.Value) -> mgpu.FragmentedArray:
             return mgpu.FragmentedArray.load_tiled(
@@ -103,11 +110,11 @@ class Matrix:
             )
 
         result = plgpu.ShapeDtypeStruct(self.shape, box.dtype, self._transfer_layout(layout))
-        return plgpu.layout_cast(inline(load, self.region(), result=result), layout)
+        return plgpu.layout_cast(inline(load, self._region(), result=result), layout)
 
     def write(self, value: jax.Array, layout: Layout = MATRIX_LAYOUT) -> None:
         """Copies registers into the matrix, rounded to its dtype."""
-        box = self.slot.box
+        box = self._aligned_box()
         value = plgpu.layout_cast(value, layout).astype(box.dtype)
         if interpreting():
             rows = self.slot.get().reshape(box.rows, -1)
@@ -118,31 +125,49 @@ class Matrix:
         def store(ref: ir.Value, value: mgpu.FragmentedArray) -> None:
             value.store_tiled(ref, box.swizzle or _NO_SWIZZLE, optimized=False)
 
-        inline(store, self.region(), (value, self._transfer_layout(layout)))
+        inline(store, self._region(), (value, self._transfer_layout(layout)))
 
-    def region(self) -> Region:
+    def _interpreted(self) -> jax.Array:
+        # Rows past the box hold anything on the GPU. Here they are NaN, to show any use.
+        rows = self.slot.get().reshape(self.slot.box.rows, -1)
+        value = rows.at[self._indices()].get(mode="fill")
+        return value.T if self.transposed else value
+
+    def _region(self) -> Region:
         """The matrix as Mosaic GPU takes it: a grid of blocks of 8 rows, one swizzle wide."""
         box, width = self.slot.box, self.slot.box.part_width
-        if self.row_count % SWIZZLE_ROWS or self.column_count % width:
-            raise ValueError(
-                f"a matrix must be a multiple of {SWIZZLE_ROWS} rows and {width} columns;"
-                f" got {self.row_count} and {self.column_count}"
-            )
         part, _ = divide(self.first_column, width)
         offset = self.slot.offset + part * box.part_size + self.first_row * width
-        shape = (self.row_count // SWIZZLE_ROWS, self.column_count // width, SWIZZLE_ROWS, width)
+        shape = (
+            self.row_count // SWIZZLE_ROWS,
+            pl.cdiv(self.column_count, width),
+            SWIZZLE_ROWS,
+            width,
+        )
         strides = (self.pitch * width, box.part_size, width, 1)
         order = (1, 0, 3, 2) if self.transposed else range(4)
         return Region(
             self.slot.ref, offset, tuple(shape[i] for i in order), tuple(strides[i] for i in order)
         )
 
-    def operand(self, depth_axis: int) -> wgmma.Operand:
+    def _operand(self, depth_axis: int) -> wgmma.Operand:
         box = self.slot.box
         swizzle = box.part_width * box.dtype.itemsize
         part = box.part_size * box.dtype.itemsize if self.shift is None else self.shift * swizzle
         along_rows = (depth_axis == 1) != self.transposed
         return wgmma.Operand(box.dtype, swizzle, self.pitch * swizzle, part, along_rows)
+
+    def _aligned_box(self) -> Box:
+        box, first = self.slot.box, self.first_row
+        offsets = (first if isinstance(first, int) else 0, self.pitch)
+        if self.shift is not None or (box.swizzle and any(n % SWIZZLE_ROWS for n in offsets)):
+            raise ValueError("only gemm takes a repeated matrix, or rows that are not in eights")
+        if self.row_count % SWIZZLE_ROWS or self.column_count % box.part_width:
+            raise ValueError(
+                f"a matrix must be a multiple of {SWIZZLE_ROWS} rows and {box.part_width} columns;"
+                f" got {self.row_count} and {self.column_count}"
+            )
+        return box
 
     def _transfer_layout(self, layout: Layout) -> Layout:
         # Only 16-bit pairs can be transposed on the way; other elements go one at a time.
@@ -189,12 +214,12 @@ def gemm(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
     acc = registers.zeros(shape, _SUMS_LAYOUT) if acc is None else acc
     _check_product(acc, a, b)
     if interpreting():
-        left, right = (matrix.read().astype(acc.dtype) for matrix in (a, b))
+        left, right = (matrix._interpreted().astype(acc.dtype) for matrix in (a, b))
         plgpu.commit_smem()  # wgmma's reads are ordered with TMA's writes, and these must be too
         return acc + jnp.dot(left, right, precision="highest")
 
-    multiply = functools.partial(wgmma.multiply, (a.operand(1), b.operand(0)), a.shape[1], keep)
-    return inline(multiply, (acc, _SUMS_LAYOUT), a.region(), b.region(), result=_type(acc))
+    multiply = functools.partial(wgmma.multiply, (a._operand(1), b._operand(0)), a.shape[1], keep)
+    return inline(multiply, (acc, _SUMS_LAYOUT), a._region(), b._region(), result=_type(acc))
 
 
 def gemm_result(acc: jax.Array) -> jax.Array:

@@ -30,7 +30,7 @@ def params() -> plgpu.InterpretGPUParams:
     return plgpu.InterpretGPUParams(detect_races=_detects_races())
 
 
-def call(kernel: Callable[..., Any], inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def call(kernel: Callable[..., Any], *inputs: jax.Array) -> Sequence[jax.Array]:
     """`kernel(*inputs)`, for a kernel made with `interpret=params()`."""
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
     jaxpr, outputs = jax.make_jaxpr(kernel, return_shape=True)(*types)

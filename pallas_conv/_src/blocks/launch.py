@@ -1,14 +1,16 @@
 """Launches a kernel, on the GPU or in the interpreter, with the resources that it names."""
 
+import contextlib
 import contextvars
 import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import custom_batching, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -65,7 +67,6 @@ def launch(
     warpgroups: int,
     name: str = "kernel",
     interpret: bool = False,
-    redo: Redo | None = None,
 ) -> tuple[jax.Array, ...]:
     """Runs `body(*resources)` in `blocks` blocks of `warpgroups`, and returns its outputs.
 
@@ -73,39 +74,61 @@ def launch(
     input, a `jax.ShapeDtypeStruct` an output, and `plgpu.SMEM` or `plgpu.Barrier` scratch.
     The grid is persistent: `body` must be right for any number of blocks.
     """
-    token = _interpreting.set(interpret)
-    try:
+    return relaunch(None, body, resources, blocks, warpgroups, name, interpret)
+
+
+def relaunch(
+    redo: Redo | None,
+    body: Callable[..., None],
+    resources: Sequence[Any],
+    blocks: int,
+    warpgroups: int,
+    name: str,
+    interpret: bool,
+) -> tuple[jax.Array, ...]:
+    """`launch`, perhaps to `redo` outputs that are already there."""
+    if blocks < 1 or not 1 <= warpgroups <= 8:
+        raise ValueError(f"blocks must be positive, warpgroups 1 to 8; got {blocks}, {warpgroups}")
+    with _tracing(interpret):
         leaves, tree = jax.tree.flatten(resources)
         leaves = [leaf() if callable(leaf) else leaf for leaf in leaves]
-        inputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-        outputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
-        scratch = [i for i in range(len(leaves)) if i not in inputs + outputs]
+    inputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
+    outputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
+    scratch = [i for i in range(len(leaves)) if i not in inputs + outputs]
 
-        def kernel(*refs: Any) -> None:
-            by_leaf = dict(zip(inputs + outputs + scratch, refs, strict=True))
+    def kernel(*refs: Any) -> None:
+        by_leaf = dict(zip(inputs + outputs + scratch, refs, strict=True))
+        with _tracing(interpret):
             body(*tree.unflatten(by_leaf[i] for i in range(len(leaves))))
 
-        call = functools.partial(
-            plgpu.kernel,
-            scratch_types=[leaves[i] for i in scratch],
-            grid=(min(blocks, _INTERPRETED_BLOCKS) if interpret else blocks,),
-            grid_names=(BLOCK_AXIS,),
-            num_threads=warpgroups,
-            thread_name=WARPGROUP_AXIS,
-            kernel_name=name,
-            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-            interpret=interpreter.params() if interpret else None,
-        )
-        arrays = [leaves[i] for i in inputs]
-        if redo and not interpret:
-            return _in_place(call, kernel, arrays, redo)
-        run = call(kernel, out_type=[leaves[i] for i in outputs])
-        if not interpret:
-            return tuple(run(*arrays))
-        if not redo:
-            return tuple(interpreter.call(run, arrays))
-        kept = list(redo.outputs)
-        return tuple(lax.cond(redo.needed, lambda: interpreter.call(run, arrays), lambda: kept))
+    call = functools.partial(
+        plgpu.kernel,
+        scratch_types=[leaves[i] for i in scratch],
+        grid=(min(blocks, _INTERPRETED_BLOCKS) if interpret else blocks,),
+        grid_names=(BLOCK_AXIS,),
+        num_threads=warpgroups,
+        thread_name=WARPGROUP_AXIS,
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=interpreter.params() if interpret else None,
+    )
+    arrays = [jnp.asarray(leaves[i]) for i in inputs]
+    run = call(kernel, out_type=[leaves[i] for i in outputs])
+    if interpret:
+        run = functools.partial(interpreter.call, run)
+    if redo and interpret:
+        return tuple(lax.cond(redo.needed, run, lambda *_: list(redo.outputs), *arrays))
+    if redo:
+        return _in_place(call, kernel, arrays, redo)
+    return tuple(run(*arrays) if interpret else custom_batching.sequential_vmap(run)(*arrays))
+
+
+@contextlib.contextmanager
+def _tracing(interpret: bool) -> Iterator[None]:
+    token = _interpreting.set(interpret)
+    try:
+        with jax.enable_x64(False):  # indices are int32, whatever the caller's default
+            yield
     finally:
         _interpreting.reset(token)
 

@@ -25,19 +25,27 @@ _PRODUCER_REGISTERS, _CONVERTER_REGISTERS = 32, 48
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """This block's share of a grid of tiles. Neighbouring tiles run at one time, to share the L2."""
+    """This block's share of a grid of tiles. Tiles that are neighbours should run at one time.
+
+    So with a block for each multiprocessor they are dealt out in turn. With many more blocks, which
+    the GPU starts in order, each takes `consecutive` ones.
+    """
 
     grid: tuple[int, ...]
+    consecutive: bool = False
 
     @property
     def count(self) -> jax.Array:
-        blocks = lax.axis_size(BLOCK_AXIS)
-        after = math.prod(self.grid) + blocks - 1 - lax.axis_index(BLOCK_AXIS)
-        return lax.div(after, jnp.int32(blocks))
+        whole, rest = divmod(math.prod(self.grid), lax.axis_size(BLOCK_AXIS))
+        return whole + jnp.int32(lax.axis_index(BLOCK_AXIS) < rest)
 
     def __getitem__(self, turn: Index) -> tuple[Index, ...]:
         """The grid index of this block's tile number `turn`."""
-        return unravel(turn * lax.axis_size(BLOCK_AXIS) + lax.axis_index(BLOCK_AXIS), self.grid)
+        block, blocks = lax.axis_index(BLOCK_AXIS), lax.axis_size(BLOCK_AXIS)
+        if not self.consecutive:
+            return unravel(turn * blocks + block, self.grid)
+        whole, rest = divmod(math.prod(self.grid), blocks)
+        return unravel(block * whole + jnp.minimum(block, rest) + turn, self.grid)
 
 
 def launch_registers(warpgroups: int) -> int:
@@ -92,16 +100,23 @@ def pipeline(
     begin: Callable[[tuple[Index, ...], Index], Any] = lambda index, consumer: None,
     step: Callable[[tuple[Index, ...], list[Tile], Any], Any],
     finish: Callable[[tuple[Index, ...], Index, Any], None],
+    consecutive: bool = False,
 ) -> None:
     """A whole kernel body: reduces each tile of `grid` over `steps`, with later steps on their way.
 
     The index maps of `windows` take a tile's index followed by a step's. Each tile goes to one
     consumer, which runs `carry = begin(tile_index, consumer)`, then for each step
     `carry = step(index, tiles, carry)`, then `finish(tile_index, consumer, carry)`.
-    With no `steps` there is one, and `begin` may be left out.
+    With no `steps` there is one, and `begin` may be left out. Tiles are dealt out to the blocks in
+    turn, or with `consecutive` each block takes a run of them.
     """
     consumers = lax.axis_size(WARPGROUP_AXIS) - 1
-    schedule, length = Schedule(tuple(grid)), math.prod(steps)
+    if ring.readers != consumers or ring.together:
+        raise ValueError(
+            f"ring needs a reader for each warpgroup but one, and no `together`; got"
+            f" {ring.readers} readers and {consumers + 1} warpgroups"
+        )
+    schedule, length = Schedule(tuple(grid), consecutive), math.prod(steps)
 
     def position(turn: Index, count: Index) -> tuple[Index, Index]:
         """Consumers work side by side, so the ring holds one step of each, then the next of each."""

@@ -38,6 +38,13 @@ def apply(
     return epilogue.evaluate(_TileMath(tile.shape, layout).compute, tile, operand_tiles)
 
 
+def instruction(
+    ptx: str, stand_in: Callable[..., jax.Array], layout: Any, *tiles: jax.Array
+) -> jax.Array:
+    """One float32 instruction on each element. The interpreter runs `stand_in` instead."""
+    return _TileMath(tiles[0].shape, layout).native(_ptx(ptx), stand_in, *tiles)
+
+
 class _TileMath:
     """The operations that Mosaic GPU lacks, gets wrong or does slowly, for one kind of tile.
 
@@ -64,14 +71,14 @@ class _TileMath:
         return getattr(self, step.operation, step)(*wide).astype(step.dtype)
 
     def div(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return self._native(_ptx("div.full.f32"), lax.div, x, y)
+        return self.native(_ptx("div.full.f32"), lax.div, x, y)
 
     def sqrt(self, x: jax.Array) -> jax.Array:
-        return self._native(_ptx("sqrt.approx.f32"), lax.sqrt, x)
+        return self.native(_ptx("sqrt.approx.f32"), lax.sqrt, x)
 
     def pow(self, x: jax.Array, y: jax.Array) -> jax.Array:
         # Mosaic has CUDA's powf, although Pallas has no rule that reaches it.
-        return self._native(operator.pow, lax.pow, x, y.astype(x.dtype))
+        return self.native(operator.pow, lax.pow, x, y.astype(x.dtype))
 
     def integer_pow(self, x: jax.Array, exponent: int) -> jax.Array:
         if exponent < 0:
@@ -81,7 +88,7 @@ class _TileMath:
         return lax.integer_pow(x, exponent)
 
     def logistic(self, x: jax.Array) -> jax.Array:
-        decay = self._native(_ptx("ex2.approx.ftz.f32"), lax.exp2, x * -math.log2(math.e))
+        decay = self.native(_ptx("ex2.approx.ftz.f32"), lax.exp2, x * -math.log2(math.e))
         return self._reciprocal(1 + decay)
 
     def expm1(self, x: jax.Array) -> jax.Array:
@@ -123,14 +130,14 @@ class _TileMath:
 
     def _reciprocal(self, x: jax.Array) -> jax.Array:
         """1 / x to one unit in the last place, but subnormal numbers become zero."""
-        return self._native(_ptx("rcp.approx.ftz.f32"), lax.reciprocal, x)
+        return self.native(_ptx("rcp.approx.ftz.f32"), lax.reciprocal, x)
 
     def _full(self, value: float, dtype: np.dtype) -> jax.Array:
         if dtype == jnp.bool_:  # Mosaic has no boolean constants
             return self._full(value, np.dtype(np.int32)) != 0
         return plgpu.layout_cast(jnp.full(self._shape, np.array(value).astype(dtype)), self._layout)
 
-    def _native(
+    def native(
         self, on_gpu: Callable[..., Any], interpreted: Callable[..., jax.Array], *tiles: jax.Array
     ) -> jax.Array:
         """Calls `on_gpu` on float32 Mosaic arrays. The interpreter cannot, and has a stand-in."""

@@ -30,7 +30,7 @@ class Ring(Resource):
             raise ValueError(
                 f"slots × readers must be 1 to {MAX_BARRIERS}; got {slots} × {readers}"
             )
-        self.slots = slots
+        self.slots, self.readers, self.together = slots, readers, together
         self._reader_pitch = 0 if together else slots
         self._buffers = [Buffer(box, slots) for box in boxes]
         self._full: Any = plgpu.Barrier(num_arrivals=len(boxes), num_barriers=barriers)

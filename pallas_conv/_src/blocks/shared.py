@@ -166,6 +166,10 @@ class Tile:
     ) -> Self:
         """`shape` elements from `start` on, `step` apart. A step of 0 repeats one element."""
         step = step or (1,) * len(shape)
+        for first, count, by, size in zip(start, shape, step, self.shape, strict=True):
+            first = first if isinstance(first, int) else 0
+            if first < 0 or first + (count - 1) * by >= size:
+                raise ValueError(f"start {start}, shape {shape}, step {step} leave {self.shape}")
         return dataclasses.replace(
             self,
             start=tuple(a + b * s for a, b, s in zip(self.start, start, self.step, strict=True)),

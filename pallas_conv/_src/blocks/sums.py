@@ -4,11 +4,11 @@ Tensor cores truncate float32 inputs to TF32, truncate every addition, and keep 
 when they add float8 products.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -20,18 +20,24 @@ from pallas_conv._src.blocks.gemm import (
     gemm,
     gemm_result,
 )
+from pallas_conv._src.blocks.pointwise import instruction
 from pallas_conv._src.blocks.registers import zeros
+from pallas_conv._src.blocks.shared import Layout
 
-_DROPPED_BITS = 13  # of a float32, in TF32
 _NEARLY_INFINITE = 3.4e38
 
 
-def tf32_parts(x: jax.Array, count: int) -> list[jax.Array]:
-    """The nearest TF32 number and, if `count` is 2, the nearest to the rest. Also for tiles."""
-    bits = lax.bitcast_convert_type(x, jnp.int32)
-    bits = lax.select(abs(x) < _NEARLY_INFINITE, bits + 2 ** (_DROPPED_BITS - 1), bits)
-    nearest = lax.bitcast_convert_type(bits & -(2**_DROPPED_BITS), jnp.float32)
-    return [nearest, *tf32_parts(x - nearest, 1)] if count == 2 else [nearest]
+def tf32_parts(x: jax.Array, count: int, layout: Layout = None) -> list[jax.Array]:
+    """The nearest TF32 number and, if `count` is 2, the nearest to the rest.
+
+    `x` is an array, or a register tile with its `layout`.
+    """
+    if count == 2:
+        below_overflow = lax.select(abs(x) < _NEARLY_INFINITE, x, x * (1 - 2**-10))
+        (nearest,) = tf32_parts(below_overflow, 1, layout)
+        return [nearest, *tf32_parts(x - nearest, 1, layout)]
+    rounded = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=10)
+    return [rounded(x) if layout is None else instruction("cvt.rn.tf32.f32", rounded, layout, x)]
 
 
 class Sum:

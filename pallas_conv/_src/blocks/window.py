@@ -61,7 +61,10 @@ class Window(Resource):
     ) -> None:
         rank = len(array.shape)
         dims = array.shape if spec.block_shape is None else spec.block_shape
-        block = tuple(getattr(dim, "block_size", dim) or 1 for dim in dims)
+        block = tuple(
+            1 if isinstance(dim, pl.Squeezed) else getattr(dim, "block_size", dim) or 1
+            for dim in dims
+        )
         self.box = Box(block, tuple(order or range(rank)), np.dtype(array.dtype), swizzle)
         self.shape = tuple(shape or array.shape)
         self._index_map: Any = spec.index_map or (lambda *_: (0,) * rank)

@@ -23,13 +23,15 @@ from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import direct, rewrite, tiling
-from pallas_conv._src.kernels.direct import COLUMN_AXIS, FEATURE_AXIS, ORDER, Place
+from pallas_conv._src.kernels.direct import tiles as direct_tiles
+from pallas_conv._src.kernels.direct.inputs import Inputs, Place
+from pallas_conv._src.kernels.direct.tiles import COLUMN_AXIS, FEATURE_AXIS, ORDER
 from pallas_conv._src.kernels.taps import Phase
 from pallas_conv._src.problem import Problem
 
 LONE_AXIS = direct.LONE_AXIS
 _FLOAT32 = np.dtype(np.float32)
-_MOST_PRODUCTS = 1100  # unrolled in one step, to bound the code and the time to compile it
+_MOST_PRODUCTS = 800  # unrolled in one step, to bound the code and the time to compile it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +56,9 @@ def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
 
 
 def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
-    for shape in direct.shapes(problem, group_channels=[1]):
+    for shape in direct_tiles.shapes(problem, group_channels=[1], consumers=(2, 3)):
         taps = shape.tap_rows * shape.tap_columns
-        registers = 2 * (taps + shape.columns) + 40
+        registers = 2 * (taps + shape.columns) + 48
         if registers > consumer_registers(shape.consumers) or taps * shape.columns > _MOST_PRODUCTS:
             continue
         config = Config(**vars(shape))
@@ -64,7 +66,7 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
         staging = Box(config.piece, (), _FLOAT32, None).buffer_bytes(config.consumers)
         work = math.prod(config.grid(problem)), math.prod(config.tiles(problem)[:-1])
         workers, partial = cores * config.consumers, _partial_bytes(problem, config)
-        for fitted in direct.with_slots(config, stage, BUFFER_BYTES - staging):
+        for fitted in direct_tiles.with_slots(config, stage, BUFFER_BYTES - staging):
             for splits in tiling.split_counts(*work, workers, partial)[:3]:
                 yield dataclasses.replace(fitted, splits=splits)
 
@@ -76,14 +78,27 @@ def _partial_bytes(problem: Problem, config: Config) -> int:
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
     x, dy = config.input_box(problem), Box(config.output_block, ORDER, problem.dtype, None)
     products = config.columns * config.tap_columns
-    step = config.tap_rows * (2 * products + 3 * min(x.block[3], products)) + 3 * config.columns
+    step = config.tap_rows * (2 * products + K[0] * min(x.block[3], products)) + 3 * config.columns
     steps = pl.cdiv(math.prod(config.tiles(problem)[:-1]), config.splits)
-    fetch = steps * (direct.box_cycles(x) + direct.box_cycles(dy))
-    tile = direct.tile_cycles(config, steps, step, fetch) + config.tap_rows * 300
+    fetch = steps * K[1] * (direct_tiles.box_cycles(x) + direct_tiles.box_cycles(dy))
+    tile = direct_tiles.tile_cycles(config.consumers, config.slots, steps, K[2] * step + K[3])
+    tile = tiling.soft_max(tile, fetch) + config.tap_rows * K[4]
     tiles = max(pl.cdiv(math.prod(config.grid(problem)), cores), config.consumers)
-    partials = config.splits * _partial_bytes(problem, config)
-    total = tiling.soft_max(tiles * tile, tiling.memory_cycles(problem, epilogue))
-    return total + 2 * partials / tiling.MEMORY_BYTES_PER_CYCLE
+    # Blocks far apart in time each fetch a part of the same line of memory.
+    row_bytes = config.features * problem.dtype.itemsize
+    straddling = (
+        K[5] / row_bytes if problem.features * problem.dtype.itemsize % 128 else K[8] / row_bytes
+    )
+    memory = tiling.memory_cycles(problem, epilogue) * (
+        1 + straddling * (problem.features > config.features)
+    )
+    partials = (
+        K[6] * config.splits * _partial_bytes(problem, config) / tiling.MEMORY_BYTES_PER_CYCLE
+    )
+    return tiling.soft_max(tiles * tile, memory) + partials + K[7]
+
+
+K = [3, 0.6, 0.9, 50, 150, 10, 2.2, 5500, 6]
 
 
 def run(
@@ -97,7 +112,7 @@ def run(
     cores: int,
     interpret: bool,
 ) -> tuple[jax.Array, ...]:
-    inputs, grid, across = direct.Inputs(problem, config), config.grid(problem), problem.axes[2]
+    inputs, grid, across = Inputs(problem, config), config.grid(problem), problem.axes[2]
     images, *blocks, _ = config.tiles(problem)
     steps = pl.cdiv(images * math.prod(blocks), config.splits)
 

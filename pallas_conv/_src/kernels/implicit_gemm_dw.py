@@ -157,19 +157,24 @@ def _partial_bytes(problem: Problem) -> int:
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
     width = config.tap_columns * config.channels
     instructions = config.consumers * config.features // 64 * config.pixels // 16
-    multiply = instructions * max(width / 2, 20 + width / 3.4) + (
-        100 if config.consumers == 1 else 20
-    )
-    fetch = sum(box.rows * max(box.block[-1] * 2, 64) for box in _boxes(problem, config))
-    step = tiling.soft_max(multiply, fetch / tiling.L2_BYTES_PER_CYCLE)
-    step = max(step, tiling.LATENCY_CYCLES / (config.slots - 1.5))
+    multiply = instructions * max(K[0] * width / 2, K[1] + width / K[2]) + K[3] / config.consumers
+    multiply += K[11] * problem.exact_float32 * width / config.consumers
+    ragged = K[4] * (problem.group_channels < config.channels)
+    x, dy = _boxes(problem, config)
+    fetch = (x.rows * (2 * config.channels + ragged) + dy.rows * 2 * dy.block[-1]) / K[5]
+    step = tiling.soft_max(multiply, fetch, (K[6] + fetch) / (config.slots - 1))
     steps = pl.cdiv(math.prod(config.steps(problem)), config.splits)
-    store = config.consumers * config.features * width * _FLOAT32.itemsize / 24
+    store = config.consumers * config.features * width * K[7]
     waves = pl.cdiv(config.splits * math.prod(config.tiles(problem)), cores)
     total = tiling.soft_max(waves * (steps * step + store), tiling.memory_cycles(problem, epilogue))
     if config.splits > 1:
-        total += 3000 + config.splits * _partial_bytes(problem) / tiling.MEMORY_BYTES_PER_CYCLE
-    return total
+        total += (
+            K[8] + K[9] * config.splits * _partial_bytes(problem) / tiling.MEMORY_BYTES_PER_CYCLE
+        )
+    return total + K[10]
+
+
+K = [1, 24, 5, 120, 150, 60, 1400, 0.08, 1500, 1.5, 3000, 5]
 
 
 def run(

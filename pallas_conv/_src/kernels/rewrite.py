@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.blocks import tma
 from pallas_conv._src.blocks.shared import round_up
 from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.problem import Axis, Problem, span
@@ -127,46 +126,62 @@ def split_float32(problem: Problem) -> Rewrite:
     )
 
 
-def fold_taps(problem: Problem, index: int) -> Rewrite:
-    """Moves the taps of one spatial axis into the channels, which leaves it one tap."""
-    axis = problem.axes[index]
-    axes = (*problem.axes[:index], Axis(size=axis.outputs), *problem.axes[index + 1 :])
-    folded = replace(problem, axes=axes, channels=problem.channels * axis.taps)
-    patches = axis.dilation == 1 and axis.stride == axis.taps  # each input meets one tap
-    reach = span(axis.outputs, axis.stride)
-    high = reach + span(axis.taps, axis.dilation) - 1 - axis.low - axis.size
-
-    def fold(x: jax.Array) -> jax.Array:
-        edges = [(axis.low, high, 0) if i == index + 1 else (0, 0, 0) for i in range(x.ndim)]
-        x = lax.pad(x, jnp.zeros((), x.dtype), edges)
-        if patches:
-            x = x.reshape(*x.shape[: index + 1], axis.outputs, axis.taps, *x.shape[index + 2 :])
-        else:
-            starts = range(0, axis.taps * axis.dilation, axis.dilation)
-            taps = [lax.slice_in_dim(x, i, i + reach, axis.stride, index + 1) for i in starts]
-            x = jnp.stack(taps, index + 2)
-        return jnp.moveaxis(by_group(x, problem.groups), index + 2, -2).reshape(folded.x_shape)
-
-    if problem.computes == "dx" and not patches:  # the taps' shares are still to be added
-        folded = replace(folded, out_dtype=problem.sum_dtype)
-    rewrite = _linear(
-        problem, folded, fold, lambda w: jnp.moveaxis(w, index, -3).reshape(folded.w_shape)
-    )
-    if patches and axis.low == high == 0 and folded.x_shape[index + 2 : -1] == (1,) * (2 - index):
-        return rewrite  # only the shape changes
-    moved = (math.prod(problem.x_shape) + math.prod(folded.x_shape)) * problem.dtype.itemsize
-    return replace(rewrite, copies=(Copy(f"{axis.taps} taps are folded into channels", moved),))
-
-
 def fold_thin_input(problem: Problem) -> Rewrite:
     """A stem's few channels would be copied for alignment anyway, and leave tensor cores idle."""
-    rewrite = Rewrite(problem)
-    for index in (2, 1):
-        axis, channels = problem.axes[index], rewrite.problem.group_channels
-        thin = channels * problem.dtype.itemsize < tma.ALIGNMENT
-        if thin and 1 < axis.taps <= _MOST_FOLDED_TAPS and axis.lhs_dilation == 1:
-            rewrite = rewrite.then(unmirror).then(fold_taps, index)
-    return rewrite
+    index = max((i for i, axis in enumerate(problem.axes) if axis.size > 1), default=0)
+    axis, thin = problem.axes[index], problem.channels < channel_multiple(problem.dtype)
+    last = all(later == Axis() for later in problem.axes[index + 1 :])
+    if thin and last and problem.groups == axis.lhs_dilation == 1 < axis.taps <= _MOST_FOLDED_TAPS:
+        return unmirror(problem).then(fold_taps, index)
+    return Rewrite(problem)
+
+
+def fold_taps(problem: Problem, index: int) -> Rewrite:
+    """Moves the taps of the last real axis into the channels, which leaves it one tap."""
+    axis, channels = problem.axes[index], problem.channels
+    used, width = (
+        axis.taps * channels,
+        round_up(axis.taps * channels, channel_multiple(problem.dtype)),
+    )
+    axes = (*problem.axes[:index], Axis(size=axis.outputs), *problem.axes[index + 1 :])
+    folded = replace(problem, axes=axes, channels=width)
+
+    def fold_weights(w: jax.Array) -> jax.Array:
+        w = w.reshape(*folded.w_shape[:-2], used, -1)
+        return jnp.pad(w, [(0, 0)] * 3 + [(0, width - used), (0, 0)])
+
+    patches = Axis(axis.outputs * axis.taps, axis.taps, stride=axis.taps)
+    if axis == patches and used == width:
+        return _linear(problem, folded, lambda x: x.reshape(folded.x_shape), fold_weights)
+
+    def fold(x: jax.Array) -> jax.Array:
+        # XLA is fastest on one gather along the last axis.
+        output, within = jnp.divmod(jnp.arange(axis.outputs * width, dtype=jnp.uint32), width)
+        tap, channel = jnp.divmod(within, channels)
+        position = (output * axis.stride + tap * axis.dilation).astype(jnp.int32) - axis.low
+        real = (within < used) & (position >= 0) & (position < axis.size)
+        source = jnp.where(real, position * channels + channel.astype(jnp.int32), 0)
+        taken = x.reshape(-1, axis.size * channels).at[:, source].get(mode="promise_in_bounds")
+        return jnp.where(real, taken, 0).reshape(folded.x_shape)
+
+    def unfold(shares: jax.Array) -> jax.Array:
+        """The transpose of `fold`, without the scatter that JAX would make of it."""
+        shares, total = shares.reshape(-1, axis.outputs, width), 0
+        for tap in range(axis.taps):
+            low = tap * axis.dilation - axis.low
+            edges = (low, axis.size - low - span(axis.outputs, axis.stride), axis.stride - 1)
+            share = shares[..., tap * channels : (tap + 1) * channels]
+            total += lax.pad(share, jnp.zeros((), share.dtype), [(0, 0, 0), edges, (0, 0, 0)])
+        return jnp.reshape(total, problem.x_shape).astype(problem.out_dtype)
+
+    rewrite = _linear(problem, folded, fold, fold_weights)
+    if problem.computes == "dx":
+        rewrite = replace(
+            rewrite, problem=replace(folded, out_dtype=problem.sum_dtype), result=unfold
+        )
+    moved = math.prod(problem.x_shape) * problem.dtype.itemsize
+    moved += math.prod(folded.x_shape) * (4 if problem.computes == "dx" else problem.dtype.itemsize)
+    return replace(rewrite, copies=(Copy(f"{axis.taps} taps are folded into channels", moved),))
 
 
 def merge_groups(problem: Problem) -> Rewrite:

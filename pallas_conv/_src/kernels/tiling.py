@@ -13,6 +13,7 @@ CYCLES_PER_MICROSECOND = 1700
 MEMORY_BYTES_PER_CYCLE = 1750  # of the whole GPU
 L2_BYTES_PER_CYCLE = 36  # into each multiprocessor, when all of them read
 LATENCY_CYCLES = 1200  # of a copy from global memory
+_CACHED_BYTES = 8 * 2**20  # of a call's traffic, which the L2 cache spares
 SCRATCH_BYTES = 64 * 2**20  # for a weight gradient's partial sums
 
 
@@ -34,10 +35,12 @@ def row_bytes(size: int) -> int:
 def memory_cycles(problem: Problem, epilogue: Epilogue) -> float:
     """The time to read every input and write every result once."""
     result = math.prod(problem.result_shape)
-    traffic = sum(map(math.prod, problem.input_shapes)) * problem.dtype.itemsize
+    first, second = map(math.prod, problem.input_shapes)
+    touched = math.prod(min(1, axis.taps / axis.stride) for axis in problem.axes)
+    traffic = (first * touched + second) * problem.dtype.itemsize
     traffic += sum(result * dtype.itemsize for dtype in (problem.out_dtype, *epilogue.saved_dtypes))
     traffic += sum(math.prod(each.shape) * each.dtype.itemsize for each in epilogue.operands)
-    return traffic / MEMORY_BYTES_PER_CYCLE
+    return max(traffic / 2, traffic - _CACHED_BYTES) / MEMORY_BYTES_PER_CYCLE
 
 
 def pass_cycles(traffic: float) -> float:
@@ -59,4 +62,4 @@ def split_counts(tiles: int, steps: int, workers: int, partial_bytes: int) -> li
 
 def soft_max(*times: float) -> float:
     """The time of activities that overlap, but not perfectly."""
-    return math.pow(sum(time**4 for time in times), 1 / 4)
+    return math.pow(sum(time**5 for time in times), 1 / 5)

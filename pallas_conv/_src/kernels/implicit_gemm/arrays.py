@@ -79,12 +79,13 @@ class Arrays:
         self, tile: Tile, turn: Turn, box: Sequence[Index], tap: Sequence[Index]
     ) -> Matrix:
         """One tap's `features × depth`, from a tile of just that or of all the weights."""
-        matrix = Matrix.of(tile)
-        if not self.config.weight_slots:
-            number, row, _, column = self._weight_index(turn, box, tap)
-            height, width = self._oriented((self.config.depth, self.config.features))
-            matrix = matrix.rows(number * tile.shape[1] + row * height, height)
-            matrix = matrix.columns(column * width, width)
+        config = self.config
+        number, row, _, column = (
+            (0,) * 4 if config.weight_slots else self._weight_index(turn, box, tap)
+        )
+        height, width = self._oriented((config.used_depth(self.problem), config.features))
+        matrix = Matrix.of(tile).rows(number * tile.shape[1] + row * height, height)
+        matrix = matrix.columns(column * width, width)
         return matrix if self._features_lead else matrix.T
 
     def output(self, epilogue: Epilogue, operands: Sequence[jax.Array]) -> Output:

@@ -5,7 +5,6 @@ runs its epilogue. All walk the same boxes and taps, and count them to find thei
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -30,9 +29,6 @@ from pallas_conv._src.kernels.implicit_gemm.arrays import Arrays, Turn
 from pallas_conv._src.kernels.implicit_gemm.tiles import CONSUMERS, Config, converters, summation
 from pallas_conv._src.kernels.taps import Taps
 from pallas_conv._src.problem import Problem
-
-
-ROLL = True
 
 
 def run(
@@ -163,14 +159,16 @@ class _Kernel:
         def _(position: Index) -> None:
             rows = round_up(self.pixels.box.rows, SWIZZLE_ROWS)
             parts = [Matrix.of(tile).rows(0, rows) for tile in self.pixel_ring.intercept(position)]
-            convert(functools.partial(tf32_parts, count=len(parts)), parts[:1], parts)
+            convert(lambda layout, x: tf32_parts(x, len(parts), layout), parts[:1], parts)
             self.pixel_ring.publish(position, turn.consumer)
 
     def compute(self, turn: Turn, first: _Place, resident: list[Tile] | None) -> None:
         config, (_, down, across) = self.config, self.arrays.halos
         count, box_width = config.pixels(self.problem), config.images * self.pixels.box.block[3]
         pitch = box_width if config.halo == 2 else SWIZZLE_ROWS
-        sums = summation(self.problem)(config.features, count, self.problem.sum_dtype)
+        shape = (config.features, count)[:: -1 if config.swapped else 1]
+        sums = summation(self.problem)(*shape, self.problem.sum_dtype)
+        depth = config.used_depth(self.problem)
 
         def release_before(at: _Place, ends_box: Any) -> None:
             @pl.when(at.tap > first.tap)
@@ -187,15 +185,18 @@ class _Kernel:
                 state, position = carry
                 weights = resident or self.weight_ring.wait(position, turn.consumer)
                 offset = tap[1] * down.shift * box_width + tap[2] * across.shift * config.images
-                state = sums.add(
-                    state,
-                    [self.arrays.weight_matrix(part, turn, box, tap) for part in weights],
-                    [Matrix.of(part).rows(offset, count, pitch).T for part in pixels],
-                )
+                a = [self.arrays.weight_matrix(part, turn, box, tap) for part in weights]
+                b = [
+                    Matrix.of(part).rows(offset, count, pitch).columns(0, depth) for part in pixels
+                ]
+                a, b = (b, a) if config.swapped else (a, b)
+                state = sums.add(state, a, [matrix.T for matrix in b])
                 release_before(_Place(at.box, position), position == at.tap)  # that product is done
                 return state, position + 1
 
-            state, position = nested(self.served(turn, box), multiply_tap, (state, at.tap), ROLL)
+            state, position = nested(
+                self.served(turn, box), multiply_tap, (state, at.tap), rolled=False
+            )
             return sums.pause(state), _Place(at.box + 1, position)
 
         self.output.prefetch((turn, 0), turn.consumer)
@@ -205,6 +206,9 @@ class _Kernel:
         self.finish(turn, result)
 
     def finish(self, turn: Turn, sums: jax.Array) -> None:
+        if self.config.swapped:
+            self.output.store((turn, 0), turn.consumer, [(sums, Matrix.of)], MATRIX_LAYOUT, 1)
+            return
         for checksums in self.checksums:
             checksums[*turn.tile, *turn.offsets] = sums.sum(axis=1)
         width = round_up(math.prod(self.config.band[:-1]), SWIZZLE_ROWS)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import output, tma
+from pallas_conv._src.blocks import output, tma, wgmma
 from pallas_conv._src.blocks.launch import BUFFER_BYTES
 from pallas_conv._src.blocks.pipeline import consumer_registers, launch_registers
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, round_up
@@ -42,7 +42,7 @@ class Halo:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    features: int  # of a tile: 64 or 128
+    features: int  # of a tile: 64 or 128, or with the operands swapped 16 or 32
     images: int
     rows: int
     columns: int
@@ -55,6 +55,15 @@ class Config:
     @property
     def output_block(self) -> tuple[int, ...]:
         return (self.images, 1, self.rows, self.columns, 1, self.features)
+
+    @property
+    def swapped(self) -> bool:
+        """Few features go on wgmma's right, which need not be 64 wide, and the pixels on its left."""
+        return self.features < wgmma.ROWS
+
+    def used_depth(self, problem: Problem) -> int:
+        multiple = wgmma.DEPTH_BYTES // problem.dtype.itemsize
+        return min(self.depth, round_up(problem.group_channels, multiple))
 
     @property
     def band(self) -> tuple[int, ...]:
@@ -109,93 +118,148 @@ def _pixel_multiple(problem: Problem) -> int:
 
 
 def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
-    itemsize = problem.dtype.itemsize
-    depth = tiling.row_bytes(problem.group_channels * itemsize) // itemsize
     _, rows, columns = map(taps_of, problem.axes)
-    spare = consumer_registers(CONSUMERS, converters(problem)) - 32
-    widest = min(256, 2 * (launch_registers(CONSUMERS + converters(problem) + 1) - 28))
-    for features in (64, 128)[: 1 + (problem.group_features > 64)]:
-        most = min(widest, spare * 128 // (features * summation(problem).tiles))
-        most -= most % _pixel_multiple(problem)
-        for shape in _shapes(problem.batch, rows.outputs, columns.outputs, most):
-            images, _, width = shape
-            # Pixels that only fill up an instruction hold anything, which a checksum would see.
-            if math.prod(shape) % (1 + 7 * problem.spreads_nan) or (
-                round_up(math.prod(shape), 8) % _pixel_multiple(problem)
-            ):
-                continue
+    for features, depth in itertools.product(_features(problem, epilogue), _depths(problem)):
+        for images, height, width in _shapes(problem, features):
             halos = [0] + [1] * (rows.most > 1)
             halos += [2] * (columns.most > 1 and images * width == SWIZZLE_ROWS)
             for halo in halos:
-                yield from _fitting(problem, epilogue, Config(features, *shape, depth, halo))
+                config = Config(features, images, height, width, depth, halo)
+                yield from _fitting(problem, epilogue, config)
 
 
-def _shapes(batch: int, height: int, width: int, most: int) -> Iterator[tuple[int, int, int]]:
+def _features(problem: Problem, epilogue: Epilogue) -> list[int]:
+    if problem.group_features > 64:
+        return [64, 128]
+    narrowest = 32 if problem.out_dtype.itemsize == 1 else 16  # rows of the narrowest swizzle
+    fits = [n for n in (16, 32) if n >= max(narrowest, problem.group_features)]
+    return [64] if problem.spreads_nan else [64, *fits[:1]]
+
+
+def _depths(problem: Problem) -> list[int]:
+    size = problem.group_channels * problem.dtype.itemsize
+    narrowest = 64 * converters(problem)  # to give each thread of a converter an element
+    wasteful = 128 < size < 1024 and 0 < size % 128 <= 64
+    return [
+        n // problem.dtype.itemsize
+        for n in [max(tiling.row_bytes(size), narrowest)] + [64] * wasteful
+    ]
+
+
+def _shapes(problem: Problem, features: int) -> Iterator[tuple[int, int, int]]:
+    """Each (images, rows, columns) worth a thought."""
+    spare = consumer_registers(CONSUMERS, converters(problem)) - 32
+    widest = 2 * (launch_registers(CONSUMERS + converters(problem) + 1) - 28)
+    most = min(256, widest, spare * 128 // (features * summation(problem).tiles))
+    most -= most % _pixel_multiple(problem)
+    # A few pixels that only fill up an instruction may be read from beyond the box. But they hold
+    # anything, which a checksum would see.
+    multiple = 64 if features < 64 else _pixel_multiple(problem)
+    exact = multiple > SWIZZLE_ROWS or problem.spreads_nan
+
+    batch, height, width = problem.batch, *(taps_of(axis).outputs for axis in problem.axes[1:])
     narrow = [size for size in tiling.powers_of_two(SWIZZLE_ROWS) if size < 2 * width]
     for columns in sorted({*narrow, *tiling.even_sizes(width, (16, 32, 64))}):
         filling = [most // (columns * height), most // (columns * height * 2)]
         counts = {*tiling.even_sizes(batch, [1, 2, 4, *filling]), pl.cdiv(SWIZZLE_ROWS, columns)}
         for images in sorted(count for count in counts if count < 2 * batch):
             limits = [min(most, n) // (images * columns) for n in (most, 192, 128, 64, 16)]
-            for rows in tiling.even_sizes(height, limits):
-                yield images, rows, columns
-    yield 1, 2, SWIZZLE_ROWS  # suits every dtype, and always fits
+            step = multiple // math.gcd(multiple, images * columns) if exact else 1
+            yield from ((images, rows, columns) for rows in tiling.even_sizes(height, limits, step))
 
 
 def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[Config]:
-    """The config with the rings that look furthest ahead, with weights resident and streamed."""
+    """The config with the rings that look furthest ahead, with weights streamed and resident."""
     block, parts = config.input_block(problem), summation(problem).parts
     if max(block) > tma.MAX_EXTENT:
         return
-    box = Box(block, ORDER, problem.dtype, config.depth * problem.dtype.itemsize)
-    boxes, taps = config.stages(problem)
-    tap_bytes = parts * config.features * config.depth * problem.dtype.itemsize
+    itemsize, (boxes, taps) = problem.dtype.itemsize, config.stages(problem)
+    box = Box(block, ORDER, problem.dtype, config.depth * itemsize)
+    pixel_bytes = {slots: parts * box.buffer_bytes(slots) for slots in (8, 6, 4, 3, 2)}
+    tap_bytes = parts * round_up(config.features * config.depth * itemsize, 1024)
     resident = dataclasses.replace(config, weight_slots=0).weight_block(problem)
-    for stores in (1, 2, 4):
+    resides = problem.groups == 1 and max(resident) <= tma.MAX_EXTENT
+    # A weight buffer's overrun, and the scratch that Pallas sets aside for any reduction.
+    reserved = 1024 * parts + 2048 * problem.spreads_nan
+
+    for stores in (1,) if config.swapped else (1, 2, 4):
         band = (config.images, 1, config.rows // stores, config.columns, 1, config.features)
         if stores > 1 and (config.rows % stores or math.prod(band[:-1]) % SWIZZLE_ROWS):
             return
-        room = BUFFER_BYTES - output.shared_bytes(
-            band, problem.out_dtype, epilogue, CONSUMERS, True
-        )
-        rooms = {
-            n: room - parts * (box.buffer_bytes(n) + 1024) - 3072 * problem.spreads_nan
-            for n in (8, 6, 4, 3, 2)
-        }
-        rings = [
-            (n, min(12, left // tap_bytes)) for n, left in rooms.items() if left >= 2 * tap_bytes
-        ]
-        rings = [max(rings, key=lambda ring: _lookahead(*ring, boxes, taps))] if rings else []
-        if problem.groups == 1 and max(resident) <= tma.MAX_EXTENT:
-            needed = parts * math.prod(resident) * problem.dtype.itemsize
-            rings += itertools.islice(((n, 0) for n, left in rooms.items() if left >= needed), 1)
+        staging = output.shared_bytes(band, problem.out_dtype, epilogue, CONSUMERS, swizzled=True)
+        rooms = {n: BUFFER_BYTES - reserved - staging - size for n, size in pixel_bytes.items()}
+        streamed = [(n, min(9, room // tap_bytes)) for n, room in rooms.items()]
+        streamed.sort(key=lambda ring: (-min(ring[1], 2), -_lookahead(*ring, boxes, taps), ring[0]))
+        rings = streamed[:1] if streamed[0][1] >= 2 else []
+        needed = parts * round_up(math.prod(resident) * itemsize, 1024)
+        rings += [(n, 0) for n, room in rooms.items() if resides and room >= needed][:1]
         for pixel_slots, weight_slots in rings:
-            yield dataclasses.replace(
-                config, pixel_slots=pixel_slots, weight_slots=weight_slots, stores=stores
-            )
+            slots = {"pixel_slots": pixel_slots, "weight_slots": weight_slots}
+            yield dataclasses.replace(config, stores=stores, **slots)
 
 
 def _lookahead(pixel_slots: int, weight_slots: int, boxes: int, taps: int) -> float:
     """How many taps before its use a box is asked for."""
-    by_pixels = (pixel_slots - 1) * max(taps, 1) / max(boxes, 1)
-    return min(by_pixels, weight_slots - 1) if weight_slots else by_pixels
+    served = max(taps, 1) / max(boxes, 1)
+    if not weight_slots:  # nothing then keeps the consumers from holding a box each
+        return (pixel_slots - 1.7) * served
+    return min(math.floor((pixel_slots - 1) * served), weight_slots - 1)
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
     (boxes, taps), pixels = config.stages(problem), config.pixels(problem)
+    itemsize, parts = problem.dtype.itemsize, summation(problem).parts
+    # An instruction takes a cycle for two columns, unless reading its operands takes longer.
+    rows, columns = (pixels, config.features) if config.swapped else (config.features, pixels)
+    instruction = max(columns / 2, K[0] + columns / K[1])
+    tap = (2 * parts - 1) * rows // 64 * config.used_depth(problem) * itemsize // 32 * instruction
+    copies = bool(config.weight_slots) + boxes / max(taps, 1)  # which the producer starts for a tap
+    tap = tiling.soft_max(tap * K[2], K[4] + K[3] * copies)
+
+    box_rows, row_bytes = math.prod(config.input_block(problem)[:-1]), config.depth * itemsize
+    latency = K[5] + box_rows * row_bytes * (K[6] + K[7] * converters(problem))
+    ahead = _lookahead(config.pixel_slots, config.weight_slots, boxes, taps)
+    tap = tiling.soft_max(tap, latency / ahead)
+
+    # The copy engine is slow to fill the end of a row with zeros.
+    ragged = K[8] * (problem.group_channels < config.depth)
+    traffic = boxes * box_rows * (row_bytes + K[9] + ragged)
+    if config.weight_slots:
+        ragged = K[8] * (problem.group_features < config.features)
+        traffic += taps * parts * config.features * (row_bytes + K[9] + ragged)
     phases = math.prod(taps_of(axis).phases for axis in problem.axes)
-    row_bytes, products = config.depth * problem.dtype.itemsize, 1 + 2 * problem.exact_float32
-    # An instruction takes a cycle for two pixels, unless reading its operands takes longer.
-    instruction = max(pixels / 2, 14 + pixels / 3.6)
-    tap = products * config.features // 64 * row_bytes // 32 * instruction
-    tap = tiling.soft_max(tap, 200 if config.weight_slots else 70)
-    box_rows = math.prod(config.input_block(problem)[:-1])
-    latency = tiling.LATENCY_CYCLES + box_rows * (1 + 3 * converters(problem))
-    tap = max(tap, latency / _lookahead(config.pixel_slots, config.weight_slots, boxes, taps))
-    weight_rows = taps * config.features * summation(problem).parts if config.weight_slots else 0
-    fetch = (boxes * box_rows + weight_rows) * max(row_bytes, 64) / tiling.L2_BYTES_PER_CYCLE
-    finish = config.features * pixels / 64 * tiling.epilogue_instructions(epilogue)
-    finish += 600 + (config.stores - 1) * (tiling.LATENCY_CYCLES if epilogue.operands else 400)
-    tile = tiling.soft_max(taps * tap, fetch, (taps * tap + phases * finish) / CONSUMERS)
+    traffic += K[10] * phases * pixels * config.features * problem.out_dtype.itemsize
+    fetch = traffic / K[11]
+
+    finish = K[12] * config.features * pixels * tiling.epilogue_instructions(epilogue)
+    finish += K[13] + (config.stores - 1) * (K[14] if epilogue.operands else K[15])
+    multiply = taps * tap + K[16] * phases + K[20] * boxes * (summation(problem) is PromotedSum)
+    tile = tiling.soft_max(multiply, fetch, (multiply + phases * finish) / CONSUMERS)
     waves = pl.cdiv(math.prod(config.grid(problem)), cores)
-    return tiling.soft_max(waves * tile, tiling.memory_cycles(problem, epilogue)) + finish + latency
+    total = tiling.soft_max(waves * tile, K[17] * tiling.memory_cycles(problem, epilogue))
+    return total + K[18] * finish + K[19] + latency
+
+
+K = [
+    15,
+    3.2,
+    1,
+    140,
+    60,
+    900,
+    0.02,
+    0.03,
+    150,
+    50,
+    1.5,
+    75,
+    0.025,
+    400,
+    600,
+    150,
+    100,
+    1.05,
+    1,
+    3000,
+    300,
+]

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks import winograd
@@ -31,7 +30,7 @@ from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel
 from pallas_conv._src.blocks.output import Output, transposed_pieces
 from pallas_conv._src.blocks.pipeline import Schedule, specialize
 from pallas_conv._src.blocks.ring import Ring
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile, round_up
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile, round_up
 from pallas_conv._src.blocks.sums import tf32_parts
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
@@ -40,7 +39,6 @@ from pallas_conv._src.kernels.winograd.tiles import FEATURES, Config
 from pallas_conv._src.kernels.winograd.weights import transform_weights
 from pallas_conv._src.problem import Problem
 
-ROLL = True
 _PASSES = ((1, 2), (0, 3))  # the products of each
 
 
@@ -146,9 +144,9 @@ class _Kernel:
         self.operand_ring.drain(2 * count)
 
     def transform(self, parities: list[Tile], product: int, position: Index) -> None:
-        def operand(*inputs: jax.Array) -> list[jax.Array]:
+        def operand(layout: Layout, *inputs: jax.Array) -> list[jax.Array]:
             value = winograd.transform_input(product, *inputs)
-            return tf32_parts(value, 1) if value.dtype == jnp.float32 else [value]
+            return tf32_parts(value, 1, layout) if value.dtype == jnp.float32 else [value]
 
         target = Matrix.of(*self.operand_ring.reserve(position))
         sources = [
@@ -195,7 +193,7 @@ class _Kernel:
                 release_before(position, tap[0])  # that product is done
                 return acc
 
-            return nested([self.served], add_tap, acc, ROLL)
+            return nested([self.served], add_tap, acc, rolled=False)
 
         def add_box(box: Sequence[Index], sums: list[jax.Array]) -> list[jax.Array]:
             return [add_product(first + 2 * box[0] + i, acc) for i, acc in enumerate(sums)]

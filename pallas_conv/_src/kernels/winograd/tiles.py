@@ -92,7 +92,7 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
         pairs, other = pl.cdiv(problem.axes[paired].outputs, 2), problem.axes[across]
         for width in tiling.powers_of_two(min(SWIZZLE_ROWS, 2 * other.outputs - 1)):
             for images in {1, SWIZZLE_ROWS // width}:
-                limits = [n // (images * width) for n in (_MOST_PAIRS, 160, 128, 64)]
+                limits = [n // (images * width) for n in (_MOST_PAIRS, 160, 144, 128, 64)]
                 halo = images * width == SWIZZLE_ROWS and other.stride == 1
                 counts = {n for m in (1, 2) for n in tiling.even_sizes(pairs, limits, m)}
                 for count, shares in itertools.product(sorted(counts), {False, halo}):
@@ -106,7 +106,7 @@ def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[C
         return
     parity = Box((config.pairs + 1, width, config.images, config.depth), (), dtype, None)
     tap_bytes = config.consumers * FEATURES * config.depth * dtype.itemsize
-    for stores, inputs, operands in itertools.product(range(1, 8), (1, 2), (2, 3)):
+    for stores, inputs, operands in itertools.product(range(1, 12), (1, 2), (3, 4)):
         slots = {"stores": stores, "input_slots": inputs, "operand_slots": operands}
         band = dataclasses.replace(config, **slots).band
         if stores > 1 and (config.pairs % stores or math.prod(band[:-1]) % SWIZZLE_ROWS):
@@ -124,17 +124,17 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     instructions = served * config.consumers * row_bytes // 32
     # One product of one box. Its operands are written, read by the transform, and written again.
     shared = instructions * (16 + config.pixels / 4) + (4 * rows + weight_rows) * row_bytes / 128
-    fetch = (rows + weight_rows) * row_bytes / tiling.L2_BYTES_PER_CYCLE
-    product = tiling.soft_max(instructions * config.pixels / 2, 0.85 * shared, fetch)
-    product = max(product, served * tiling.LATENCY_CYCLES / (config.weight_slots - 1))
-    refill = (tiling.LATENCY_CYCLES + 2 * rows) / config.input_slots + 10 * rows
-    product = max(product, refill / min(2, config.operand_slots - 1.2))
-    finish = 2 * config.pixels * tiling.epilogue_instructions(epilogue)
-    finish += 2 * config.stores * (tiling.LATENCY_CYCLES if epilogue.operands else 200)
-    tile = 4 * math.prod(config.boxes(problem)) * product + finish + 400
+    multiply = instructions * config.pixels / 2 * K[0]
+    weights = served * K[1] / (config.weight_slots - 1)
+    refill = (K[2] + K[3] * rows) / config.input_slots + K[4] * rows
+    refill /= 2
+    product = tiling.soft_max(multiply, K[6] * shared, weights, refill)
+    finish = K[7] * config.pixels * tiling.epilogue_instructions(epilogue)
+    finish += config.stores * (K[8] if epilogue.operands else K[9])
+    tile = 4 * math.prod(config.boxes(problem)) * product + finish + K[10]
     total = pl.cdiv(math.prod(config.grid(problem)), cores) * tile
-    weights = (
-        3000
-        + 2.4 * math.prod(problem.w_shape) * problem.dtype.itemsize / tiling.MEMORY_BYTES_PER_CYCLE
-    )
-    return tiling.soft_max(total, tiling.memory_cycles(problem, epilogue)) + weights + refill
+    transform = tiling.pass_cycles(2 * math.prod(problem.w_shape) * problem.dtype.itemsize)
+    return tiling.soft_max(total, tiling.memory_cycles(problem, epilogue)) + transform + K[11]
+
+
+K = [1.14, 1000.0, 2200.0, 2.9, 4.8, 0.27, 0.85, 4.5, 1400.0, 100.0, 150.0, 9000.0]

@@ -55,7 +55,7 @@ def transform_weights(
     def kernel(windows: list[Window], ring: Ring, output: Output) -> None:
         def finish(index: tuple[Index, ...], consumer: Index, taps: list[jax.Array]) -> None:
             for product, tile in enumerate(winograd.transform_weights(taps)):
-                (tile,) = tf32_parts(tile, 1) if w.dtype == jnp.float32 else [tile]
+                (tile,) = tf32_parts(tile, 1, MATRIX_LAYOUT) if w.dtype == jnp.float32 else [tile]
                 output.store((product, *index), consumer, [(tile, Matrix.of)], MATRIX_LAYOUT, 1)
 
         pipeline(ring, windows, grid=grid, step=read, finish=finish)

@@ -1,0 +1,196 @@
+"""The direct kernel's tiles: which fit, and how long each would take."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks import output as outputs
+from pallas_conv._src.blocks import tma
+from pallas_conv._src.blocks.launch import BUFFER_BYTES
+from pallas_conv._src.blocks.registers import LANES
+from pallas_conv._src.blocks.ring import MAX_BARRIERS
+from pallas_conv._src.blocks.shared import Box, round_up
+from pallas_conv._src.blocks.window import channel_multiple
+from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels.taps import taps_of
+from pallas_conv._src.problem import Problem, span
+
+# Arrays are (image, plane, row, column, channel). Tiles are (plane, column, row, image, channel),
+# which puts what the threads of a warp read side by side, in different banks.
+ORDER = (1, 3, 2, 0, 4)
+COLUMN_AXIS, FEATURE_AXIS = 1, 4
+_MOST_TAP_COLUMNS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    images: int  # these three multiply to 256: two features for each thread
+    rows: int
+    features: int
+    columns: int
+    tap_rows: int  # one box serves so many taps, and so many channels of each group
+    tap_columns: int
+    group_channels: int
+    consumers: int
+    slots: int = 2
+    turns: int = 0  # the tiles of one block; with none, one block stays on each multiprocessor
+
+    @property
+    def lanes(self) -> tuple[int, ...]:
+        return (1, 1, self.rows, self.images, self.features)
+
+    @property
+    def output_block(self) -> tuple[int, ...]:
+        return (self.images, 1, self.rows, self.columns, self.features)
+
+    @property
+    def weight_block(self) -> tuple[int, ...]:
+        return (1, self.tap_rows, self.tap_columns, self.group_channels, self.features)
+
+    def tiles(self, problem: Problem) -> tuple[int, ...]:
+        spatial = (taps_of(axis).outputs for axis in problem.axes)
+        return tuple(map(pl.cdiv, (problem.batch, *spatial, problem.features), self.output_block))
+
+    def steps(self, problem: Problem) -> tuple[int, ...]:
+        taps = (taps_of(axis).most for axis in problem.axes)
+        return tuple(map(pl.cdiv, (*taps, problem.group_channels), self.weight_block))
+
+    def input_box(self, problem: Problem) -> Box:
+        _, rows, columns = map(taps_of, problem.axes)
+        height = span(self.rows, rows.stride) + span(self.tap_rows, rows.dilation) - 1
+        width = span(self.columns, columns.stride) + span(self.tap_columns, columns.dilation) - 1
+        channels = self.features
+        if not problem.is_depthwise:
+            groups = min(problem.groups, (self.features - 2) // problem.group_features + 2)
+            multiple = channel_multiple(problem.dtype)  # a box may start that much too early
+            channels = round_up(groups * self.group_channels + multiple - 1, multiple)
+        return Box((self.images, 1, height, width, channels), ORDER, problem.dtype, None)
+
+
+def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
+    # A step's channels divide a group's: past its end lie the next group's, which may hold a NaN.
+    divisors = [n for n in range(1, 33) if problem.group_channels % n == 0]
+    for config in shapes(problem, dict.fromkeys((1, divisors[-1])), consumers=(1, 2, 3)):
+        stage = [config.input_box(problem), Box(config.weight_block, (), problem.dtype, None)]
+        staging = _staging_bytes(problem, epilogue, config)
+        for fitted in with_slots(config, stage, BUFFER_BYTES - staging):
+            if config.consumers > 1:
+                yield fitted
+            else:
+                # Blocks that stay drift apart, which slows memory. Small ones come and go in order.
+                for slots, turns in ((2, 2), (2, 4), (3, 3))[: fitted.slots]:
+                    yield dataclasses.replace(config, slots=slots, turns=turns)
+
+
+def shapes(
+    problem: Problem, group_channels: Iterable[int], consumers: Iterable[int]
+) -> Iterator[Config]:
+    """Every tile worth a thought, whether or not it fits."""
+    _, rows, columns = map(taps_of, problem.axes)
+    aligned = channel_multiple(problem.dtype, problem.out_dtype)
+    narrowest = max(8, aligned, 16 * (problem.features > 16))
+    lanes = []
+    for features in tiling.powers_of_two(LANES):
+        if narrowest <= features < 2 * max(problem.features, narrowest):
+            pixels = LANES // features
+            ways = [(images, pixels // images) for images in tiling.powers_of_two(pixels)]
+            ways.sort(
+                key=lambda way: pl.cdiv(problem.batch, way[0]) * pl.cdiv(rows.outputs, way[1])
+            )
+            lanes += [(*way, features) for way in ways[:2]]
+    widths = tiling.even_sizes(columns.outputs, (8, 16, 24, 32))
+    tap_rows = tiling.even_sizes(rows.most, (4, 8))
+    tap_columns = tiling.even_sizes(columns.most, (8, _MOST_TAP_COLUMNS))
+    for lane, *rest in itertools.product(
+        lanes, widths, tap_rows, tap_columns, group_channels, consumers
+    ):
+        yield Config(*lane, *rest)
+    # One tap of one column at a time fits whatever the strides and dilations.
+    for (lane, channels), width in itertools.product(
+        itertools.product(lanes, group_channels), (1, 4)
+    ):
+        yield Config(*lane, width, 1, min(width, columns.most), channels, 2)
+    yield Config(LANES // narrowest, 1, narrowest, 1, 1, 1, 1, 2)
+
+
+def with_slots[C: Config](config: C, stage: Sequence[Box], room: int) -> Iterator[C]:
+    """The config with the deepest ring of such stages that fits in `room` bytes, if one does."""
+    if max(max(box.block) for box in stage) <= tma.MAX_EXTENT:
+        slots = room // sum(box.buffer_bytes(1) for box in stage)
+        if (slots := min(slots, MAX_BARRIERS // config.consumers)) >= 2:
+            yield dataclasses.replace(config, slots=slots)
+
+
+def _staging_bytes(problem: Problem, epilogue: Epilogue, config: Config) -> int:
+    block = config.output_block
+    return outputs.shared_bytes(block, problem.out_dtype, epilogue, config.consumers, False)
+
+
+def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
+    box, steps = config.input_box(problem), math.prod(config.steps(problem))
+    products = config.columns * config.tap_columns
+    reads = (
+        min(box.block[3], products) * (K[0] if problem.is_depthwise else 5) + 3 * config.tap_columns
+    )
+    step = config.tap_rows * config.group_channels * (2 * products + reads + K[1])
+    finish = K[2] * config.columns * tiling.epilogue_instructions(epilogue) + K[3]
+    arrays = 1 + len(epilogue.saved) + sum(o.shape[1:-1] != (1,) * 3 for o in epilogue.operands)
+    stored = Box(config.output_block, ORDER, problem.out_dtype, None)
+    fetch = steps * box_cycles(box) + arrays * box_cycles(stored)
+
+    blocks = 1  # on a multiprocessor at one time
+    if config.turns:
+        size = box.buffer_bytes(config.slots) + _staging_bytes(problem, epilogue, config) + 4096
+        blocks = max(1, min(BUFFER_BYTES // size, 256 // (2 * config.columns + 30)))
+    slots = blocks * config.slots
+    tile = tile_cycles(blocks * config.consumers, slots, steps, step + finish / steps)
+    if config.turns:  # a block starts and ends with nothing to do
+        tile = tiling.soft_max(tile, (K[4] / config.turns + fetch + steps * step + finish) / blocks)
+    if arrays > 1 + len(epilogue.saved):  # a consumer asks for its operands only a tile ahead
+        tile = tiling.soft_max(tile, (K[16] + finish) / (blocks * config.consumers))
+    tiles = math.prod(config.tiles(problem)) * math.prod(taps_of(a).phases for a in problem.axes)
+    last = K[5] * blocks * (config.turns or config.consumers)  # a ragged end, in tiles
+    total = (pl.cdiv(tiles, cores) + last) * tiling.soft_max(tile, fetch)
+    memory = tiling.memory_cycles(problem, epilogue)
+    drift = K[17] * config.turns if config.turns else K[7] * min(1, memory / K[18])
+    memory *= K[6] + drift
+    regrouping = 3 * memory * (config.steps(problem)[-1] > 1)
+    return tiling.soft_max(total, memory) + regrouping + K[8]
+
+
+def box_cycles(box: Box) -> float:
+    return box.rows * (box.block[-1] * box.dtype.itemsize + K[9]) / K[10]
+
+
+def tile_cycles(consumers: int, slots: int, steps: int, instructions: float) -> float:
+    """One scheduler issues a step's `instructions`; few consumers or slots leave it waiting."""
+    issue = instructions * (K[11] + K[12] / min(consumers, slots))
+    wait = (min(consumers, slots) * issue * K[13] + K[14]) / slots
+    return steps * tiling.soft_max(issue, wait, K[15])
+
+
+K = [
+    2.5,
+    8,
+    3,
+    250,
+    2600,
+    0.3,
+    1.05,
+    0.09,
+    3000,
+    100,
+    80,
+    0.85,
+    0.55,
+    0.7,
+    2000,
+    150,
+    1500,
+    0.002,
+    80000,
+]
