@@ -60,28 +60,10 @@ def conv(
     """
     arguments.check_algorithm(algorithm, interpret)
     x, w = arguments.array("x", x), arguments.array("w", w)
-    arguments.check_inputs(x, w, groups)
-    arguments.check_precision(precision)
-    arguments.check_out_sharding(out_sharding)
+    geometry = stride, padding, dilation, groups
+    call = channels_last(x, w, *geometry, precision, out_sharding, algorithm, interpret)
     activate = arguments.activation(activation)
     final_dtype = arguments.out_dtype(out_dtype, x.dtype)
-    rank = x.ndim - 2
-    dilation = arguments.steps("dilation", dilation, rank)
-    spatial = "DHW"[-rank:]
-
-    eqn = _ask_lax(
-        lax.conv_general_dilated,
-        x,
-        w,
-        window_strides=arguments.steps("stride", stride, rank),
-        padding=arguments.padding(padding, w.shape[:-2], dilation),
-        rhs_dilation=dilation,
-        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
-        feature_group_count=operator.index(groups),
-        precision=precision,
-        out_sharding=out_sharding,
-    )
-    call = describe(eqn, algorithm, interpret)
     if bias is None and residual is None and activation is None and final_dtype == x.dtype:
         return primitive.bind(call, x, w)[0]
 
@@ -178,6 +160,41 @@ def conv_transpose(
         features, channels, *taps = call.layout.rhs_spec
         rhs = jnp.flip(rhs, taps).swapaxes(features, channels)
     return primitive.bind(call, lhs, rhs)[0]
+
+
+def channels_last(
+    x: jax.Array,
+    w: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    precision: Any,
+    out_sharding: Any,
+    algorithm: str,
+    interpret: bool,
+) -> Call:
+    """The bare convolution that these arguments of `conv` ask for. `w` may be only a type."""
+    arguments.check_inputs(x, w, groups)
+    arguments.check_precision(precision)
+    arguments.check_out_sharding(out_sharding)
+    rank = x.ndim - 2
+    dilation = arguments.steps("dilation", dilation, rank)
+    spatial = "DHW"[-rank:]
+
+    eqn = _ask_lax(
+        lax.conv_general_dilated,
+        x,
+        w,
+        window_strides=arguments.steps("stride", stride, rank),
+        padding=arguments.padding(padding, w.shape[:-2], dilation),
+        rhs_dilation=dilation,
+        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+        feature_group_count=operator.index(groups),
+        precision=precision,
+        out_sharding=out_sharding,
+    )
+    return describe(eqn, algorithm, interpret)
 
 
 def _batch_groups_as_channels(call: Call, x: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_conv._src import mesh_types
@@ -35,7 +36,10 @@ def _compute(
         if _cudnn_fuses(call):
             call, epilogue_dtype = _with_narrow_epilogue(call), call.problem.dtype
 
-    sums = _convolve(call, "cpu" in platforms, a, b)
+    if "cuda" in platforms and _sums_bytes(call):
+        sums = _by_matrix_products(call, a, b)
+    else:
+        sums = _convolve(call, "cpu" in platforms, a, b)
     if call.is_bilinear:
         return [sums]
     results = call.finish(sums.astype(epilogue_dtype), *operands)
@@ -58,6 +62,8 @@ def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array
 
 def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
     problem = call.problem
+    if x.dtype != w.dtype:  # int8 with uint8
+        x, w = x.astype(call.sum_dtype), w.astype(call.sum_dtype)
     if on_cpu:
         problem, x = _without_negative_padding(call, x)
     return lax.conv_general_dilated_p.bind(
@@ -74,6 +80,36 @@ def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
         preferred_element_type=None if call.sum_dtype == x.dtype else call.sum_dtype,
         out_sharding=None,
     )
+
+
+def _sums_bytes(call: Call) -> bool:
+    problem = call.problem
+    is_empty = 0 in (*problem.x_shape, *problem.w_shape, *problem.y_shape)
+    is_integer = call.sum_dtype.kind in "iu" and problem.dtype in (jnp.int8, jnp.uint8)
+    return is_integer and problem.computes == "y" and not is_empty
+
+
+def _by_matrix_products(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
+    """XLA has no GPU convolution with integer sums, but it has such a product for each tap."""
+    problem, axes = call.problem, call.problem.axes
+    x, w = x.transpose(call.order("x")), w.transpose(call.order("w"))
+    if not (x.dtype == w.dtype == jnp.int8 and call.sum_dtype == jnp.int32):
+        x, w = x.astype(call.sum_dtype), w.astype(call.sum_dtype)
+    edges = [(axis.low, axis.high, axis.lhs_dilation - 1) for axis in axes]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    w = w.reshape(-1, problem.group_channels, problem.groups, problem.group_features)
+    extent = (problem.batch, *(span(axis.outputs, axis.stride) for axis in axes), problem.channels)
+
+    def product(number: jax.Array) -> jax.Array:
+        tap = jnp.unravel_index(number, problem.w_shape[:-2])
+        origin = [0, *(i * axis.dilation for i, axis in zip(tap, axes, strict=True)), 0]
+        window = lax.dynamic_slice(x, [jnp.int32(start) for start in origin], extent)
+        window = lax.slice(window, (0,) * x.ndim, extent, (1, *(a.stride for a in axes), 1))
+        rows = window.reshape(-1, problem.groups, problem.group_channels)
+        return jnp.einsum("pgc,cgk->pgk", rows, w[number], preferred_element_type=call.sum_dtype)
+
+    sums = lax.fori_loop(1, len(w), lambda i, total: total + product(i), product(jnp.int32(0)))
+    return sums.reshape(problem.y_shape).transpose(np.argsort(call.order("y")).tolist())
 
 
 def _is_16_bit_layer(call: Call) -> bool:
