@@ -1,16 +1,22 @@
 """`python -m benchmarks`: checks and times convolution layers beside XLA."""
 
 import argparse
+import dataclasses
+import multiprocessing
+import os
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+from pathlib import Path
 
 import jax
 
-from benchmarks import chart, flags, table
+from benchmarks import chart, flags, measure, table
 from benchmarks.layers import Layer
-from benchmarks.measure import measure
-from benchmarks.results import Results
+from benchmarks.results import Results, Row
+from benchmarks.turns import Turns
 
 
 def list_layers(layers: Sequence[Layer]) -> str:
@@ -25,19 +31,50 @@ def list_layers(layers: Sequence[Layer]) -> str:
 
 def run(layers: Sequence[Layer], args: argparse.Namespace) -> Results:
     device = "Pallas's interpreter" if args.interpret else jax.devices()[0].device_kind
-    results = Results(device, jax.__version__, args.algorithm, rows=[])
-    start = time.perf_counter()
-    for number, layer in enumerate(layers, start=1):
-        rows = measure(layer, args.passes, args.algorithm, args.interpret)
-        results.rows += rows
-        results.save(args.out / "layers.json")  # a run that is cut short keeps what it has
-        position = f"[{number}/{len(layers)}, {time.perf_counter() - start:.0f} s]"
-        for row in rows:
-            print(position, table.progress(row), file=sys.stderr, flush=True)
+    results = Results(device, jax.__version__, args.algorithm, [], args.layout, args.dtype)
+    start, order = time.perf_counter(), [layer.name for layer in layers]
+    with tempfile.TemporaryDirectory() as folder:
+        turns = Turns(args.tuners, Path(folder))
+        options = measure.Options(args.passes, args.algorithm, args.interpret, args.torch, turns)
+        for number, rows in enumerate(_as_they_finish(layers, options, args.jobs), start=1):
+            results.rows = sorted(results.rows + rows, key=lambda row: order.index(row.layer))
+            results.save(args.out / "layers.json")  # a run that is cut short keeps what it has
+            position = f"[{number}/{len(layers)}, {time.perf_counter() - start:.0f} s]"
+            for row in rows:
+                print(position, table.progress(row), file=sys.stderr, flush=True)
     return results
 
 
+def _as_they_finish(
+    layers: Sequence[Layer], options: measure.Options, jobs: int
+) -> Iterator[list[Row]]:
+    if min(jobs, len(layers)) == 1:
+        yield from (measure.measure(layer, options) for layer in layers)
+        return
+    threads = futures.ThreadPoolExecutor(jobs)
+    try:
+        started = [threads.submit(_in_a_process, layer, options) for layer in layers]
+        yield from (future.result() for future in futures.as_completed(started))
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _in_a_process(layer: Layer, options: measure.Options) -> list[Row]:
+    """A layer's own process gives its memory back, and keeps a crash from the other layers."""
+    try:
+        with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(measure.measure, layer, options).result()
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}"
+    if options.torch:  # which may be to blame
+        rows = _in_a_process(layer, dataclasses.replace(options, torch=False))
+        return [dataclasses.replace(row, torch_failure=failure) for row in rows]
+    rows = measure.empty_rows(layer, options.passes)
+    return [dataclasses.replace(row, failure=failure) for row in rows]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared
     args, layers = flags.parse(argv)
     if args.list:
         print(list_layers(layers))

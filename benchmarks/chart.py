@@ -21,7 +21,8 @@ def draw(results: Results, path: Path) -> None:
         slot = names.index(row.pass_name)
         place = layers.index(row.layer) + (slot + 0.5) * height - BAND / 2
         if row.speedup is None or row.our_us is None:
-            speed.text(1, place, " failed", color="red", fontsize=7, va="center")
+            note = " failed" if row.failure else " XLA cannot run it"
+            speed.text(1, place, note, color="red", fontsize=7, va="center")
             continue
         color = f"C{slot}"
         bar = speed.barh(place, row.speedup - 1, height, left=1, color=color, label=row.pass_name)

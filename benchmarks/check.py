@@ -6,6 +6,7 @@ or leave an untuned choice in the cache that the timed XLA side reads.
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -23,17 +24,33 @@ UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 def error(layer: Layer, name: str, result: jax.Array, operands: passes.Operands) -> jax.Array:
     """The `accuracy.worst_error` of `result`, as the outcome of the pass `name`."""
     wide = passes.Operands(*(operand.astype(jnp.float32) for operand in operands))
-    return accuracy.worst_error(result, expected(layer.problem, passes.PASSES[name], wide))
+    return accuracy.worst_error(result, expected(layer, name, wide))
 
 
-def expected(problem: Problem, which: passes.Pass, operands: passes.Operands) -> jax.Array:
-    match which.computes:
+def tolerance(layer: Layer, name: str) -> float:
+    if layer.dtype == "int8":  # the sums are exact, but requantising may be off by one step
+        return 0 if name == "forward" else accuracy.tolerance("bfloat16")
+    return accuracy.tolerance(layer.out_dtype, layer.precision)
+
+
+def expected(layer: Layer, name: str, operands: passes.Operands) -> jax.Array:
+    def in_layout(exact: Callable[..., jax.Array], roles: str, *arrays: jax.Array) -> jax.Array:
+        if not layer.channels_first:
+            return exact(layer.problem, *arrays)
+        result = exact(
+            layer.problem, *map(jnp.transpose, arrays, map(layer.channels_last_order, roles))
+        )
+        return result.transpose(layer.channels_first_order(roles[-1]))
+
+    match passes.PASSES[name].computes:
         case "y":
-            return which.plain(functools.partial(_exact_y, problem), operands)
+            return passes.around(layer, name, functools.partial(in_layout, _exact_y, "xwy"))(
+                operands
+            )
         case "dx":
-            return _exact_dx(problem, operands.residual, operands.w)
+            return in_layout(_exact_dx, "ywx", operands.residual, operands.w)
         case "dw":
-            return _exact_dw(problem, operands.x, operands.residual)
+            return in_layout(_exact_dw, "xyw", operands.x, operands.residual)
 
 
 def _exact_y(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:

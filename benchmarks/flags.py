@@ -1,10 +1,13 @@
 """The command line of `python -m benchmarks`."""
 
 import argparse
+import dataclasses
+import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import layers
+from benchmarks import layers, passes
 from benchmarks.layers import Layer
 from benchmarks.passes import PASSES
 from pallas_conv._src.problem import span
@@ -15,18 +18,35 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Layer]]:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
-        if args.input:
-            return args, [*layers.select(args.layers), _custom_layer(args)]
-        for flag in _LAYER_FLAGS:
-            if getattr(args, flag) != parser.get_default(flag):
-                raise ValueError(f"--{flag.replace('_', '-')} describes a layer given by --input")
-        return args, layers.select(args.layers or ["*"])
+        chosen = [_as_asked(layer, args) for layer in _layers(parser, args)]
+        if not all(passes.of(layer, args.passes) for layer in chosen):
+            raise ValueError(f"{args.dtype} has no gradients; ask for forward or fused")
+        return args, chosen
     except ValueError as error:
         parser.error(str(error))
 
 
+def _layers(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Layer]:
+    if args.input:
+        return [*layers.select(args.layers), _custom_layer(args)]
+    for flag in _LAYER_FLAGS:
+        if getattr(args, flag) != parser.get_default(flag):
+            raise ValueError(f"--{flag.replace('_', '-')} describes a layer given by --input")
+    return layers.select(args.layers or ["*"])
+
+
+def _as_asked(layer: Layer, args: argparse.Namespace) -> Layer:
+    dtype = args.dtype or layer.dtype
+    return dataclasses.replace(
+        layer,
+        dtype=dtype,
+        precision=layer.precision if dtype == "float32" else "default",
+        channels_first=args.layout == "channels-first",
+    )
+
+
 _AXIS_FLAGS = ("kernel", "stride", "dilation", "lhs_dilation")
-_LAYER_FLAGS = (*_AXIS_FLAGS, "padding", "features", "groups", "dtype", "precision")
+_LAYER_FLAGS = (*_AXIS_FLAGS, "padding", "features", "groups", "precision")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,9 +59,33 @@ def _parser() -> argparse.ArgumentParser:
     add("--passes", type=_passes, default=list(PASSES), help=f"default: {','.join(PASSES)}")
     add(
         "--algorithm",
-        choices=["auto", "pallas", "implicit_gemm", "direct", "xla"],
+        choices=["auto", "pallas", "implicit_gemm", "direct", "winograd", "xla"],
         default="auto",
-        help="pallas forces the kernel that suits each layer (default: auto)",
+        help="pallas is the best kernel for each pass, never XLA (default: auto)",
+    )
+    add("--layout", choices=["channels-last", "channels-first"], default="channels-last")
+    add(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32", "int8", "float8_e4m3fn"],
+        help="default: each layer's own, and bfloat16 for one given by --input",
+    )
+    add(
+        "--torch",
+        action=argparse.BooleanOptionalAction,
+        default=importlib.util.find_spec("torch") is not None,
+        help="time PyTorch too (default: if it is installed)",
+    )
+    add(
+        "--jobs",
+        type=_count,
+        default=min(8, max(1, (os.cpu_count() or 1) // 2)),
+        help="layers that compile at once, each in a process (default: half the cores, up to 8)",
+    )
+    add(
+        "--tuners",
+        type=_count,
+        default=1,
+        help="rivals' programs that autotune at once; more is quicker, but noisier (default: 1)",
     )
     add("--interpret", action="store_true", help="only check values, in Pallas's interpreter")
     add("--out", type=Path, default=Path("results"), help="where the files go (default: results)")
@@ -58,7 +102,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--dilation", type=_counts, default=[1])
     add("--lhs-dilation", type=_counts, default=[1])
     add("--padding", type=_pairs, help="P or LOW:HIGH (default: keeps the size at stride 1)")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--precision", choices=["default", "highest"], default="default")
     return parser
 
@@ -88,7 +131,7 @@ def _custom_layer(args: argparse.Namespace) -> Layer:
         cout=features,
         groups=args.groups,
         padding=each_axis("padding", padding),
-        dtype=args.dtype,
+        dtype="bfloat16",
         precision=args.precision,
         **options,
     )

@@ -29,6 +29,25 @@ class Layer:
     padding: Sequence[tuple[int, int]]
     dtype: str
     precision: str
+    channels_first: bool = False  # NCHW and OIHW
+
+    @property
+    def is_8_bit(self) -> bool:
+        return jnp.dtype(self.dtype).itemsize == 1
+
+    @property
+    def out_dtype(self) -> str:
+        """Of the convolution alone."""
+        return {"int8": "int32", "float8_e4m3fn": "bfloat16"}.get(self.dtype, self.dtype)
+
+    def channels_first_order(self, role: str) -> tuple[int, ...]:
+        """The transpose of a channels-last "x", "w" or "y" that makes it channels-first."""
+        rank = len(self.spatial)
+        return (rank + 1, rank, *range(rank)) if role == "w" else (0, rank + 1, *range(1, rank + 1))
+
+    def channels_last_order(self, role: str) -> tuple[int, ...]:
+        order = self.channels_first_order(role)
+        return tuple(map(order.index, range(len(order))))
 
     @property
     def problem(self) -> Problem:
@@ -39,9 +58,9 @@ class Layer:
                 *options, self.padding, strict=True
             )
         )
-        dtype = jnp.dtype(self.dtype)
+        dtypes = jnp.dtype(self.dtype), jnp.dtype(self.out_dtype)
         exact_float32 = self.dtype == "float32" and self.precision == "highest"
-        return Problem(self.n, axes, self.cin, self.cout, self.groups, dtype, dtype, exact_float32)
+        return Problem(self.n, axes, self.cin, self.cout, self.groups, *dtypes, exact_float32)
 
 
 def load() -> list[Layer]:

@@ -1,7 +1,8 @@
 """The least time that an H100 could take for a pass."""
 
-import dataclasses
 import math
+
+import jax
 
 from benchmarks import passes
 from benchmarks.layers import Layer
@@ -13,13 +14,16 @@ BYTES_PER_SECOND = 3.05e12
 
 def microseconds(layer: Layer, name: str) -> float:
     """The longer of the arithmetic on tensor cores and one trip of each array through memory."""
-    problem = dataclasses.replace(layer.problem, computes=passes.PASSES[name].computes)
+    problem = layer.problem
     # Taps in the padding count; the zeros that a transposed convolution inserts do not.
     flops = 2 * problem.multiply_adds / math.prod(layer.lhs_dilation)
     if layer.dtype == "float32":  # TF32 runs at half the rate, and full accuracy takes three passes
         flops *= 6 if problem.exact_float32 else 2
+    elif layer.is_8_bit:
+        flops /= 2
 
     operands = passes.operand_shapes(layer)
-    elements = sum(getattr(operands, operand).size for operand in passes.PASSES[name].reads)
-    traffic = (elements + math.prod(problem.result_shape)) * problem.dtype.itemsize
+    arrays = [getattr(operands, operand) for operand in passes.PASSES[name].reads]
+    arrays.append(jax.eval_shape(passes.xla_call(layer, name), operands))
+    traffic = sum(array.size * array.dtype.itemsize for array in arrays)
     return 1e6 * max(flops / FLOPS, traffic / BYTES_PER_SECOND)

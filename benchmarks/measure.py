@@ -1,4 +1,8 @@
-"""Compiles, checks and times the passes of one layer."""
+"""Compiles, checks and times the passes of one layer, on a GPU that other layers share.
+
+Lowering and compiling take far longer than running, and need no GPU. So only autotuning and timing
+wait for a turn.
+"""
 
 import contextlib
 import dataclasses
@@ -7,101 +11,183 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
+import numpy as np
 from jax.stages import Compiled, Lowered
 
 import pallas_conv
-from benchmarks import check, limit, passes
+from benchmarks import check, limit, passes, pytorch
 from benchmarks.layers import Layer
 from benchmarks.results import Row
-from pallas_conv._src import accuracy, timing
+from benchmarks.turns import Turns
+from pallas_conv._src import timing
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    passes: Sequence[str]
+    algorithm: str
+    interpret: bool
+    torch: bool
+    turns: Turns
 
 
 @dataclasses.dataclass
-class _Programs:
+class _Pass:
+    row: Row
     ours: Compiled
     error: Future[Compiled]
-    xla: Future[Compiled] | None  # None where nothing is timed
+    bfloat16: Compiled | None = None  # ours too, beside an 8-bit layer
+    xla: Compiled | None = None
+    torch: pytorch.Rival | None = None
 
 
-def measure(layer: Layer, names: Sequence[str], algorithm: str, interpret: bool) -> list[Row]:
+def empty_rows(layer: Layer, names: Sequence[str]) -> list[Row]:
+    return [
+        Row(layer.name, layer.family, name, limit.microseconds(layer, name))
+        for name in passes.of(layer, names)
+    ]
+
+
+def measure(layer: Layer, options: Options) -> list[Row]:
     """A row for each pass. What goes wrong is recorded in the row, and not raised."""
-    rows = [Row(layer.name, layer.family, name, limit.microseconds(layer, name)) for name in names]
-    key = jax.random.key(0)
-    ready = []
-    # Compiling is most of the run, so XLA compiles in threads while this one lowers our kernels.
-    # Only the timed side autotunes: it gets one thread, and has the GPU to itself until both
-    # pools have drained.
-    with ThreadPoolExecutor(1) as tuned, ThreadPoolExecutor() as untuned:
-        generator = jax.jit(functools.partial(passes.random_operands, layer)).lower(key)
-        generate = untuned.submit(generator.compile, check.UNTUNED)
+    rows, ready = empty_rows(layer, options.passes), []
+    with ThreadPoolExecutor() as threads:
         for row in rows:
-            with _recording_failure(row):
-                error = untuned.submit(_lower_check(layer, row).compile, check.UNTUNED)
-                xla = None if interpret else tuned.submit(_lower_xla(layer, row).compile)
-                call = passes.our_call(layer, row.pass_name, algorithm, interpret)
-                ready.append((row, _Programs(_compile_ours(call, layer, row, xla), error, xla)))
+            with _recording(row, "failure"):
+                ready.append(_compile(layer, row, options, threads))
+        operands = _random_operands(layer)
+        wide = _random_operands(_in_bfloat16(layer)) if layer.is_8_bit else None
+        for each in ready:
+            with _recording(each.row, "failure"):
+                start = time.perf_counter()
+                jax.block_until_ready(each.ours(operands))  # this loads the kernel
+                each.row.first_call_seconds = time.perf_counter() - start
+        if not options.interpret:
+            _tune_rivals(layer, ready, operands, options, threads)
 
-    for row, programs in ready:
-        with _recording_failure(row):
-            _run(layer, row, programs, generate.result()(key))
+    with options.turns.take(options.turns.count):
+        for each in ready:
+            with _recording(each.row, "failure"):
+                _check(layer, each, operands)
+                if not options.interpret:
+                    _time(each, operands, wide)
     return rows
 
 
-def _lower_xla(layer: Layer, row: Row) -> Lowered:
-    return jax.jit(passes.xla_call(layer, row.pass_name)).lower(passes.operand_shapes(layer))
+def _in_bfloat16(layer: Layer) -> Layer:
+    return dataclasses.replace(layer, dtype="bfloat16")
 
 
-def _lower_check(layer: Layer, row: Row) -> Lowered:
-    shapes = passes.operand_shapes(layer)
-    result = jax.eval_shape(passes.xla_call(layer, row.pass_name), shapes)
-    return jax.jit(functools.partial(check.error, layer, row.pass_name)).lower(result, shapes)
+def _random_operands(layer: Layer) -> passes.Operands:
+    key = jax.random.key(0)
+    generator = jax.jit(functools.partial(passes.random_operands, layer)).lower(key)
+    return jax.block_until_ready(generator.compile(check.UNTUNED)(key))
 
 
-def _compile_ours(
-    call: passes.Call, layer: Layer, row: Row, xla: Future[Compiled] | None
-) -> Compiled:
-    shapes = passes.operand_shapes(layer)
-    start = time.perf_counter()
-    lowered = jax.jit(call).lower(shapes)
-    lowering_seconds = time.perf_counter() - start
-
-    (plan,) = pallas_conv.explain(call, shapes)
+def _compile(layer: Layer, row: Row, options: Options, threads: ThreadPoolExecutor) -> _Pass:
+    name, shapes = row.pass_name, passes.operand_shapes(layer)
+    ours, plan, row.compile_seconds = _compile_ours(layer, name, options)
     row.algorithm, row.reason = plan.algorithm, plan.reason
-    if xla and plan.algorithm == "xla":
-        xla.result()  # ours will autotune too, and two at once would disturb each other
-
-    start = time.perf_counter()
-    compiled = lowered.compile()
-    row.compile_seconds = lowering_seconds + time.perf_counter() - start
-    if memory := compiled.memory_analysis():
+    if memory := ours.memory_analysis():
         row.temporary_bytes = memory.temp_size_in_bytes
+
+    error = jax.jit(functools.partial(check.error, layer, name))
+    lowered = error.lower(jax.eval_shape(passes.xla_call(layer, name), shapes), shapes)
+    compiled = _Pass(row, ours, threads.submit(lowered.compile, check.UNTUNED))
+    if layer.is_8_bit and not options.interpret:
+        compiled.bfloat16, *_ = _compile_ours(_in_bfloat16(layer), name, options)
     return compiled
 
 
-def _run(layer: Layer, row: Row, programs: _Programs, operands: passes.Operands) -> None:
-    jax.block_until_ready(operands)
+def _compile_ours(layer: Layer, name: str, options: Options) -> tuple[Compiled, Any, float]:
+    """The program, its plan, and the seconds to trace, lower and compile it from nothing."""
+    call = passes.our_call(layer, name, options.algorithm, options.interpret)
+    shapes = passes.operand_shapes(layer)
     start = time.perf_counter()
-    result = jax.block_until_ready(programs.ours(operands))
-    row.first_call_seconds = time.perf_counter() - start
+    lowered = jax.jit(call).lower(shapes)
+    seconds = time.perf_counter() - start
 
-    error_of = programs.error.result()
-    row.error = float(error_of(result, operands))
-    allowed = accuracy.tolerance(layer.dtype, layer.precision)
+    (plan,) = pallas_conv.explain(call, shapes)
+    with options.turns.take(1) if plan.algorithm == "xla" else contextlib.nullcontext():
+        start = time.perf_counter()
+        compiled = lowered.compile()
+        return compiled, plan, seconds + time.perf_counter() - start
+
+
+def _tune_rivals(
+    layer: Layer,
+    ready: Sequence[_Pass],
+    operands: passes.Operands,
+    options: Options,
+    threads: ThreadPoolExecutor,
+) -> None:
+    def tune_xla(each: _Pass, lowered: Lowered) -> None:
+        with _recording(each.row, "xla_failure"), options.turns.take(1):
+            each.xla = lowered.compile()
+
+    _load_cudnn()
+    calls = [jax.jit(passes.xla_call(layer, each.row.pass_name)) for each in ready]
+    list(threads.map(tune_xla, ready, [call.lower(operands) for call in calls]))
+    for each in ready if options.torch else ():
+        with _recording(each.row, "torch_failure"):
+            torch = pytorch.load()
+            with options.turns.take(1):
+                rival = pytorch.prepare(torch, layer, each.row.pass_name, operands)
+                jax.block_until_ready(rival.run())
+            each.torch = rival
+
+
+@functools.cache
+def _load_cudnn() -> None:
+    """Its libraries take seconds to load, which should not hold up a turn."""
+    one = np.ones((1, 8, 3, 3), np.float32)
+    conv = jax.jit(functools.partial(jax.lax.conv, window_strides=(1, 1), padding="SAME"))
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # a row would tell of it
+        jax.block_until_ready(conv.lower(one, one).compile(check.UNTUNED)(one, one))
+
+
+def _check(layer: Layer, each: _Pass, operands: passes.Operands) -> None:
+    row, allowed = each.row, check.tolerance(layer, each.row.pass_name)
+
+    def error_of(result: jax.Array) -> float:
+        return float(each.error.result()(result, operands))
+
+    row.error = error_of(each.ours(operands))
     if not row.error <= allowed:  # a NaN fails too
         row.failure = f"wrong values: the error is {row.error:.1e}, above {allowed:.1e}"
+    if each.xla:
+        with _recording(row, "xla_failure"):
+            row.xla_error = error_of(each.xla(operands))
+    if each.torch:
+        with _recording(row, "torch_failure"):
+            row.torch_error = error_of(each.torch.result())
 
-    if programs.xla:
-        xla = programs.xla.result()
-        row.xla_error = float(error_of(xla(operands), operands))
-        row.our_us, row.xla_us = timing.kernel_microseconds([programs.ours, xla], operands)
+
+def _time(each: _Pass, operands: passes.Operands, wide: passes.Operands | None) -> None:
+    def time_sides(**sides: Any) -> None:
+        times = timing.kernel_microseconds(list(sides.values()))
+        vars(each.row).update(zip(sides, times, strict=True))
+
+    sides = {"our_us": timing.Launch(functools.partial(each.ours, operands))}
+    if each.xla and not each.row.xla_failure:
+        sides["xla_us"] = timing.Launch(functools.partial(each.xla, operands))
+    if each.bfloat16:
+        sides["bfloat16_us"] = timing.Launch(functools.partial(each.bfloat16, wide))
+    if each.torch and not each.row.torch_failure:
+        with _recording(each.row, "torch_failure"):
+            time_sides(**sides, torch_us=each.torch.run)
+    if each.row.our_us is None:
+        time_sides(**sides)
 
 
 @contextlib.contextmanager
-def _recording_failure(row: Row) -> Iterator[None]:
+def _recording(row: Row, field: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        traceback.print_exception(error, limit=-3, chain=False)
-        row.failure = f"{type(error).__name__}: {error}"
+        if field == "failure":
+            traceback.print_exception(error, limit=-3, chain=False)
+        setattr(row, field, f"{type(error).__name__}: {error}")

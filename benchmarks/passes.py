@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import pallas_conv
 from benchmarks.layers import Layer
+
+_INT8_STEPS = 40  # in a standard deviation
 
 
 class Operands(NamedTuple):
@@ -62,33 +65,51 @@ PASSES = {
 }
 
 
+def of(layer: Layer, names: Sequence[str]) -> list[str]:
+    """Those of these passes that the layer has. An 8-bit layer has no gradients."""
+    return [name for name in names if PASSES[name].computes == "y" or not layer.is_8_bit]
+
+
 def our_call(layer: Layer, name: str, algorithm: str, interpret: bool = False) -> Call:
-    """The pass `name` on pallas_conv. The algorithm "pallas" forces the kernel for the layer."""
-    if algorithm == "pallas":
-        depthwise = layer.groups == layer.cin
-        algorithm = "direct" if depthwise or layer.problem.exact_float32 else "implicit_gemm"
+    """The pass `name` on pallas_conv. The algorithm "pallas" is the best kernel, never XLA."""
+    if algorithm == "pallas":  # in the interpreter, "auto" takes XLA only where no kernel fits
+        (plan,) = pallas_conv.explain(our_call(layer, name, "auto", True), operand_shapes(layer))
+        if (algorithm := plan.algorithm) == "xla":
+            raise ValueError(f"no kernel fits: {plan.reason}")
     choice: dict[str, Any] = {"algorithm": algorithm, "interpret": interpret}
 
-    if max(layer.lhs_dilation) > 1:  # only the drop-in takes this, and it has no epilogue
-        drop_in = functools.partial(
-            pallas_conv.conv_general_dilated, **_lax_options(layer), **choice
-        )
-        return functools.partial(PASSES[name].plain, drop_in)
-    conv = functools.partial(
-        pallas_conv.conv,
-        stride=layer.stride,
-        padding=layer.padding,
-        dilation=layer.dilation,
-        groups=layer.groups,
-        precision=layer.precision,
-        **choice,
-    )
+    # Only the drop-in takes these, and it has no epilogue.
+    bare = layer.is_8_bit and name == "forward"
+    if bare or layer.channels_first or max(layer.lhs_dilation) > 1:
+        drop_in = pallas_conv.conv_general_dilated
+        return around(layer, name, functools.partial(drop_in, **_lax_options(layer), **choice))
+    options: dict[str, Any] = {"stride": layer.stride, "padding": layer.padding, **choice}
+    options |= {"dilation": layer.dilation, "groups": layer.groups, "precision": layer.precision}
+    if layer.dtype == "int8":
+        conv: Conv = functools.partial(pallas_conv.quantized_conv, **_scales(layer), **options)
+    else:
+        conv = functools.partial(pallas_conv.conv, out_dtype=layer.out_dtype, **options)
     return functools.partial(PASSES[name].fused, conv)
 
 
 def xla_call(layer: Layer, name: str) -> Call:
-    conv = functools.partial(jax.lax.conv_general_dilated, **_lax_options(layer))
-    return functools.partial(PASSES[name].plain, conv)
+    return around(
+        layer, name, functools.partial(jax.lax.conv_general_dilated, **_lax_options(layer))
+    )
+
+
+def around(layer: Layer, name: str, conv: Conv) -> Call:
+    """The pass `name` in plain JAX, around a bare `conv(x, w)`."""
+    if (layer.dtype, name) != ("int8", "fused"):
+        return functools.partial(PASSES[name].plain, conv)
+    scales = _scales(layer)
+
+    def requantised(operands: Operands) -> jax.Array:
+        scale = (scales["x_scale"] * scales["w_scale"]).reshape(operands.bias.shape)
+        real = PASSES[name].plain(lambda x, w: conv(x, w).astype(jnp.float32) * scale, operands)
+        return jnp.clip(jnp.round(real / scales["out_scale"]), -128, 127).astype(jnp.int8)
+
+    return requantised
 
 
 def random_operands(layer: Layer, key: jax.Array) -> Operands:
@@ -96,22 +117,39 @@ def random_operands(layer: Layer, key: jax.Array) -> Operands:
     problem = layer.problem
     shapes = (problem.x_shape, problem.w_shape, (layer.cout,), problem.y_shape)
     x, w, bias, residual = map(jax.random.normal, jax.random.split(key, len(shapes)), shapes)
-    w /= math.sqrt(math.prod(problem.w_shape[:-1]))
-    return Operands(*(jnp.astype(array, layer.dtype) for array in (x, w, bias, residual)))
+    if layer.dtype == "int8":
+        x, w = (jnp.clip(jnp.round(array * _INT8_STEPS), -128, 127) for array in (x, w))
+    else:
+        w /= math.sqrt(math.prod(problem.w_shape[:-1]))
+    if layer.channels_first:
+        orders = map(layer.channels_first_order, "xwy")
+        x, w, residual = map(jnp.transpose, (x, w, residual), orders)
+        bias = bias.reshape(-1, *[1] * len(layer.spatial))
+    dtypes = [layer.dtype] * 2 + ["bfloat16" if layer.is_8_bit else layer.dtype] * 2
+    return Operands(*map(jnp.astype, (x, w, bias, residual), dtypes))
 
 
 def operand_shapes(layer: Layer) -> Operands:
     return jax.eval_shape(lambda: random_operands(layer, jax.random.key(0)))
 
 
+def _scales(layer: Layer) -> dict[str, Any]:
+    """With these, an int8 layer's real values are like those of the other dtypes."""
+    gains = np.linspace(0.75, 1.25, layer.cout, dtype=np.float32)
+    w_scale = gains / (_INT8_STEPS * math.sqrt(math.prod(layer.problem.w_shape[:-1])))
+    return {"x_scale": 1 / _INT8_STEPS, "w_scale": w_scale, "out_scale": 1 / _INT8_STEPS}
+
+
 def _lax_options(layer: Layer) -> dict[str, Any]:
     axes = "DHW"[-len(layer.spatial) :]
+    x, w = (f"NC{axes}", f"OI{axes}") if layer.channels_first else (f"N{axes}C", f"{axes}IO")
     return {
         "window_strides": layer.stride,
         "padding": layer.padding,
         "lhs_dilation": layer.lhs_dilation,
         "rhs_dilation": layer.dilation,
-        "dimension_numbers": (f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        "dimension_numbers": (x, w, x),
         "feature_group_count": layer.groups,
         "precision": layer.precision,
+        "preferred_element_type": layer.out_dtype if layer.is_8_bit else None,
     }

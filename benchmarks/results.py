@@ -19,19 +19,27 @@ class Row:
     reason: str | None = None
     our_us: float | None = None
     xla_us: float | None = None
+    torch_us: float | None = None
+    bfloat16_us: float | None = None  # ours, on the same layer in bfloat16
     error: float | None = None
     xla_error: float | None = None
+    torch_error: float | None = None
     compile_seconds: float | None = None
     first_call_seconds: float | None = None
     temporary_bytes: int | None = None
     failure: str | None = None
+    xla_failure: str | None = None  # a rival's failure is not the row's
+    torch_failure: str | None = None
 
     @property
     def speedup(self) -> float | None:
-        """XLA's time over ours. A wrong result has none."""
-        if self.failure or not self.our_us or not self.xla_us:
+        return self.over(self.xla_us)
+
+    def over(self, microseconds: float | None) -> float | None:
+        """Another's time over ours. A wrong result has none."""
+        if self.failure or not self.our_us or not microseconds:
             return None
-        return self.xla_us / self.our_us
+        return microseconds / self.our_us
 
 
 @dataclasses.dataclass
@@ -40,6 +48,8 @@ class Results:
     jax_version: str
     algorithm: str
     rows: list[Row]
+    layout: str = "channels-last"
+    dtype: str | None = None  # where it is not each layer's own
 
     def save(self, path: Path) -> None:
         fields = dataclasses.asdict(self, dict_factory=_without_nan)

@@ -5,22 +5,37 @@ from collections.abc import Sequence
 
 from benchmarks.results import Results, Row
 
+_RIVALS = {"XLA": "xla_us", "PyTorch": "torch_us", "our bfloat16": "bfloat16_us"}
+_FAILURES = {
+    "failure": "Failed, and left out of the means",
+    "xla_failure": "XLA could not run",
+    "torch_failure": "PyTorch could not run",
+}
+
 
 def report(results: Results) -> str:
     """A table for each pass, then the means by family, then what failed."""
-    names = list(dict.fromkeys(row.pass_name for row in results.rows))
-    parts = [f"{results.device}, jax {results.jax_version}, algorithm `{results.algorithm}`."]
-    for name in names:
-        parts += [f"### {name}", _layers([row for row in results.rows if row.pass_name == name])]
-    if any(row.speedup for row in results.rows):
-        parts += ["### Geometric mean of the speed-ups", _means(results.rows, names)]
-    failures = [
-        f"- {row.layer}, {row.pass_name}: {row.failure.splitlines()[0]}"
-        for row in results.rows
-        if row.failure
+    rows = results.rows
+    names = list(dict.fromkeys(row.pass_name for row in rows))
+    setting = ", ".join(filter(None, (results.layout, results.dtype)))
+    parts = [
+        f"{results.device}, jax {results.jax_version}, algorithm `{results.algorithm}`, {setting}."
     ]
-    if failures:
-        parts += ["### Failed, and left out of the means", "\n".join(failures)]
+    for name in names:
+        parts += [f"### {name}", _layers([row for row in rows if row.pass_name == name])]
+    for rival, field in _RIVALS.items():
+        if any(row.over(getattr(row, field)) for row in rows):
+            parts += [
+                f"### Geometric mean of the speed-ups over {rival}",
+                _means(rows, names, field),
+            ]
+    for field, title in _FAILURES.items():
+        lines = [
+            f"- {row.layer}, {row.pass_name}: {failure.splitlines()[0]}"
+            for row in rows
+            if (failure := getattr(row, field))
+        ]
+        parts += [f"### {title}", "\n".join(lines)] * bool(lines)
     return "\n\n".join(parts) + "\n"
 
 
@@ -28,9 +43,13 @@ def progress(row: Row) -> str:
     label = f"{row.layer} {row.pass_name}"
     if row.failure:
         return f"{label}: FAILED, {row.failure.splitlines()[0]}"
-    if row.speedup is None:
+    if row.our_us is None:
         return f"{label}: {_ran(row)}, error {row.error:.1e}"
-    return f"{label}: {_ran(row)} {row.our_us:.1f} µs, XLA {row.xla_us:.1f} µs, {row.speedup:.2f}×"
+    parts = [f"{label}: {_ran(row)} {row.our_us:.1f} µs", *["XLA cannot"] * bool(row.xla_failure)]
+    for rival, field in _RIVALS.items():
+        if time := getattr(row, field):
+            parts.append(f"{rival} {time:.1f} µs, {row.over(time):.2f}×")
+    return "; ".join(parts)
 
 
 def markdown(header: Sequence[str], lines: Sequence[Sequence[str]], text_columns: int = 1) -> str:
@@ -49,18 +68,24 @@ def markdown(header: Sequence[str], lines: Sequence[Sequence[str]], text_columns
 
 
 def _layers(rows: Sequence[Row]) -> str:
-    columns = [_columns(row) for row in rows]
+    _, *others = _RIVALS
+    timed = [rival for rival in others if any(getattr(row, _RIVALS[rival]) for row in rows)]
+    columns = [_columns(row, timed) for row in rows]
     return markdown(list(columns[0]), [list(cells.values()) for cells in columns], text_columns=2)
 
 
-def _columns(row: Row) -> dict[str, str]:
+def _columns(row: Row, other_rivals: Sequence[str]) -> dict[str, str]:
     temporary = row.temporary_bytes and row.temporary_bytes / 2**20
     return {
         "layer": row.layer,
         "ran": _ran(row),
         "ours µs": _number(row.our_us, ".1f"),
-        "XLA µs": _number(row.xla_us, ".1f"),
+        "XLA µs": "cannot" if row.xla_failure else _number(row.xla_us, ".1f"),
         "speed-up": "FAILED" if row.failure else _number(row.speedup, ".2f"),
+        **{
+            f"over {rival}": _number(row.over(getattr(row, _RIVALS[rival])), ".2f")
+            for rival in other_rivals
+        },
         "of limit": _number(row.our_us and row.limit_us / row.our_us, ".0%"),
         "error": _number(row.error, ".0e"),
         "compile s": _number(row.compile_seconds, ".1f"),
@@ -68,9 +93,10 @@ def _columns(row: Row) -> dict[str, str]:
     }
 
 
-def _means(rows: Sequence[Row], names: Sequence[str]) -> str:
+def _means(rows: Sequence[Row], names: Sequence[str], field: str) -> str:
     def mean(members: Sequence[Row], name: str) -> str:
-        speedups = [row.speedup for row in members if row.pass_name == name and row.speedup]
+        ratios = (row.over(getattr(row, field)) for row in members if row.pass_name == name)
+        speedups = list(filter(None, ratios))
         return _number(statistics.geometric_mean(speedups) if speedups else None, ".2f")
 
     families = {row.family: [other for other in rows if other.family == row.family] for row in rows}

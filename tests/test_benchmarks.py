@@ -1,6 +1,8 @@
 """The layer benchmark: what it selects, checks and reports. Nothing here is really timed."""
 
+import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,9 @@ from absl.testing import parameterized
 
 import pallas_conv
 from benchmarks import __main__ as command
-from benchmarks import check, flags, layers, limit, passes
+from benchmarks import check, flags, layers, limit, measure, passes, pytorch, table
 from benchmarks.results import Results, Row
+from benchmarks.turns import Turns
 from pallas_conv._src import reference, timing
 
 TINY = ["--input", "1,6,6,8"]
@@ -67,8 +70,7 @@ class LayersTest(parameterized.TestCase):
         expected = reference.conv(x, w, **options), *reference.gradients(x, w, dy, **options)
         self.assertEqual(dy.shape, y_shape)
         for name, values in zip(("forward", "dx", "dw"), expected, strict=True):
-            exact = jax.jit(check.expected, static_argnums=(0, 1))
-            actual = exact(layer.problem, passes.PASSES[name], operands)
+            actual = jax.jit(functools.partial(check.expected, layer, name))(operands)
             np.testing.assert_allclose(actual, values, atol=1e-5)
 
     @parameterized.parameters("dx", "dw")
@@ -84,6 +86,7 @@ class LayersTest(parameterized.TestCase):
     [
         ("resnet51", "no layer or family matches 'resnet51'"),
         ("--passes dy", "expected some of forward,fused"),
+        ("--dtype int8 --passes dx", "int8 has no gradients"),
         ("--stride 2", "--stride describes a layer given by --input"),
         ("--input 8,8", "--input needs a batch"),
         ("--input 1,8,8,6 --groups 4", "--groups must divide"),
@@ -126,7 +129,14 @@ def test_a_timed_run_goes_on_after_failures(tmp_path, monkeypatch):
     monkeypatch.setattr(pallas_conv, "conv", broken_conv)
     monkeypatch.setattr(timing, "kernel_microseconds", lambda functions, *args: [2.0, 3.0])
     args, (broken,) = flags.parse(
-        [*TINY, "--algorithm=xla", "--passes=forward,fused", f"--out={tmp_path}"]
+        [
+            *TINY,
+            "--algorithm=xla",
+            "--passes=forward,fused",
+            "--jobs=1",
+            "--no-torch",
+            f"--out={tmp_path}",
+        ]
     )
     transposed = custom_layer("--input 1,4,8 --lhs-dilation 2")  # this one does not call `conv`
 
@@ -136,6 +146,88 @@ def test_a_timed_run_goes_on_after_failures(tmp_path, monkeypatch):
     assert [row.speedup for row in rows] == [None, None, 1.5, 1.5]
     saved = json.loads((tmp_path / "layers.json").read_text(), parse_constant=pytest.fail)
     assert len(saved["rows"]) == 4
+
+
+@pytest.fixture
+def timed_rows(tmp_path, monkeypatch):
+    """Runs the command on XLA. The first side takes 2 µs, the next 3, and so on."""
+
+    def microseconds(sides):
+        jax.block_until_ready([side() for side in sides])
+        return [2.0 + i for i in range(len(sides))]
+
+    def run(text):
+        argv = ["--algorithm=xla", "--no-torch", f"--out={tmp_path}", *text.split()]
+        args, chosen = flags.parse(argv)
+        return command.run(chosen, args).rows
+
+    monkeypatch.setattr(timing, "kernel_microseconds", microseconds)
+    return run
+
+
+def test_channels_first(timed_rows):
+    text = "--input 2,5,6,4 --features 3 --layout channels-first"
+    shapes = [operand.shape for operand in passes.operand_shapes(custom_layer(text))]
+    assert shapes == [(2, 4, 5, 6), (3, 4, 3, 3), (3, 1, 1), (2, 3, 5, 6)]
+    assert [row.speedup for row in timed_rows(text)] == [1.5] * 4
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_8_bit_rows_are_timed_beside_bfloat16_even_where_xla_cannot(dtype, timed_rows, monkeypatch):
+    def no_xla(layer, ready, *_):
+        for each in ready:
+            each.row.xla_failure = "UNIMPLEMENTED"
+
+    assert {layer.dtype for layer in flags.parse(["vae_*", "--dtype", dtype])[1]} == {dtype}
+    monkeypatch.setattr(measure, "_tune_rivals", no_xla)
+    rows = timed_rows(f"--input 1,6,6,8 --dtype {dtype}")
+    assert [(row.pass_name, row.failure) for row in rows] == [("forward", None), ("fused", None)]
+    printed = " ".join(table.report(Results("H100", "0", "xla", rows)).split())
+    assert "| custom | XLA | 2.0 | cannot | - | 1.50 |" in printed
+
+
+def test_a_failure_of_torch_fails_no_row(timed_rows, monkeypatch):
+    monkeypatch.setattr(pytorch, "load", lambda: None)
+    (row,) = timed_rows("--input 1,6,8 --passes forward --torch")
+    assert (row.failure, row.speedup, row.torch_us) == (None, 1.5, None)
+    assert row.torch_failure
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--input 2,9,6 --features 9 --groups 3 --stride 2 --padding 3:0",
+        "--input 1,4,5,4 --kernel 4 --lhs-dilation 2 --padding 2 --features 6 --groups 2",
+        "--input 1,3,4,5,2 --layout channels-first",
+    ],
+)
+def test_torch_computes_the_same(text, timed_rows):
+    pytest.importorskip("torch")
+    for row in timed_rows(f"{text} --dtype float32 --precision highest --torch"):
+        assert (row.torch_failure, row.torch_us) == (None, 4.0)
+        assert row.torch_error < 1e-4
+
+
+def test_pallas_is_the_planners_best_kernel_for_each_pass():
+    (layer,) = layers.select(["f32_highest_28x128"])
+    for name in ("forward", "dw"):
+        call, shapes = passes.our_call(layer, name, "pallas"), passes.operand_shapes(layer)
+        assert pallas_conv.explain(call, shapes, device="H100")[0].algorithm == "implicit_gemm"
+
+
+def test_timing_waits_for_every_tuner(tmp_path):
+    turns, events = Turns(2, tmp_path), []
+
+    def time_alone():
+        with turns.take(2):
+            events.append("timed")
+
+    with ThreadPoolExecutor(1) as thread, turns.take(1), turns.take(1):
+        waiting = thread.submit(time_alone)
+        with pytest.raises(TimeoutError):
+            waiting.result(timeout=0.05)
+        events.append("tuned")
+    assert events == ["tuned", "timed"]
 
 
 def test_redraw(tmp_path, capsys):

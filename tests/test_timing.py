@@ -62,6 +62,16 @@ class TimingTest(parameterized.TestCase):
         self.assertGreaterEqual(turns.count("slow"), 3)
         self.assertLess(self.cupti.calls.count("slow"), self.cupti.calls.count("fast") / 3)
 
+    def test_another_librarys_work_is_not_traced_and_is_waited_for(self):
+        started = []
+
+        def wait():
+            self.cupti.kernels += [("foreign", 0.5) for _ in started]
+            started.clear()
+
+        launch = timing.Launch(lambda: started.append(1), wait)
+        self.assertEqual(timing.kernel_microseconds([launch]), [500])
+
     def test_a_function_without_kernels_is_an_error(self):
         with self.assertRaisesRegex(RuntimeError, "no kernel"):
             timing.kernel_microseconds([self.cupti.function("idle")], self.x)

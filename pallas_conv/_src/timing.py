@@ -1,14 +1,34 @@
 """GPU kernel time from CUPTI, for comparing functions with one another."""
 
+import dataclasses
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax.experimental.mosaic.gpu import profiler
 
 # A slow function gets fewer calls in each round, so that it does not hold up the whole run.
 _ROUND_MICROSECONDS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """Work that is timed as it is, without `jit`. It may be another library's.
+
+    CUPTI sees every kernel in the process, whoever starts it, so all are timed alike.
+    """
+
+    start: Callable[[], Any]
+    wait: Callable[[], Any] = lambda: None  # for what is not among the JAX arrays that it returns
+
+    def __call__(self) -> tuple[Any, Self]:
+        return self.start(), self
+
+    def block_until_ready(self) -> None:
+        self.wait()
+
+    trace = lower = __call__  # by having these, it passes the profiler for a jitted function
 
 
 def kernel_microseconds(

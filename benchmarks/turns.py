@@ -1,0 +1,36 @@
+"""Shares one GPU among processes and threads."""
+
+import contextlib
+import dataclasses
+import fcntl
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """`count` programs may autotune at once, or one may be timed.
+
+    The permits are locks on files in `folder`, so a process that crashes gives its own back.
+    """
+
+    count: int
+    folder: Path
+
+    @contextlib.contextmanager
+    def take(self, count: int) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            wanted = [
+                held.enter_context((self.folder / f"{i}").open("w")) for i in range(self.count)
+            ]
+            with (self.folder / "queue").open("w") as queue:
+                fcntl.flock(queue, fcntl.LOCK_EX)  # so that nobody overtakes one who needs them all
+                while self.count - len(wanted) < count:
+                    try:
+                        fcntl.flock(wanted[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        wanted = wanted[1:]
+                    except BlockingIOError:
+                        wanted = wanted[1:] + wanted[:1]
+                        time.sleep(0.002)
+            yield
