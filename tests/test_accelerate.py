@@ -142,6 +142,21 @@ def test_fuses_what_is_elementwise_and_loses_nothing(name):
     assert_same(fn, X, W, B)
 
 
+def test_a_relu_layer_stores_only_its_result_in_training():
+    step = with_gradients(lambda x, w, b: layer(layer(x, w, b), w, b))
+    assert fused(step, X, W, B)[:2] == ["bias, relu"] * 2
+
+
+def test_reads_a_gate_before_its_activation():
+    def operations(fn):
+        jaxpr = jax.make_jaxpr(accelerate(fn))(X, W)
+        [call] = [eqn.params["call"] for eqn in equations(jaxpr) if "call" in eqn.params]
+        return [step.operation for step in call.epilogue.steps]
+
+    assert "logistic" in operations(lambda x, w: conv(x, w) * jax.nn.silu(x))
+    assert "logistic" not in operations(lambda x, w: (conv(x, w) * (g := jax.nn.silu(x)), g))
+
+
 def test_a_sum_of_two_convolutions_goes_to_one():
     def fn(x, w, b):
         return jax.nn.relu(conv(x, w) * b + (conv(x, w[:1]) + b))

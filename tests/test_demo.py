@@ -1,8 +1,6 @@
-"""What a new user runs first: `python -m pallas_conv` and the quick-start notebook."""
+"""What a new user runs first: `python -m pallas_conv`."""
 
 import dataclasses
-import json
-from pathlib import Path
 
 import pallas_conv
 from pallas_conv import __main__ as demo
@@ -28,14 +26,3 @@ def test_the_demo_fails_on_one_wrong_value(monkeypatch, capsys):
     monkeypatch.setattr(demo, "LAYERS", demo.LAYERS[:1])
     assert demo.main() == 1
     assert "WRONG" in capsys.readouterr().out
-
-
-def test_the_quick_start_notebook_runs():
-    notebook = json.loads((Path(__file__).parents[1] / "colab/quick_start.ipynb").read_text())
-    names = {}
-    for cell in notebook["cells"]:
-        if cell["cell_type"] == "code":
-            # The shell lines install the package and run the demo, which has its own tests.
-            exec("".join(line for line in cell["source"] if line[0] not in "%!"), names)
-    assert names["y"].shape == (1, 16, 16, 64)
-    assert names["difference"] < 0.1

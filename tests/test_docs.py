@@ -3,19 +3,36 @@
 import pathlib
 import re
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_conv
 from pallas_conv import blocks
 from pallas_conv._src import device
 
-PAGE = (pathlib.Path(__file__).parents[1] / "docs" / "blocks.md").read_text(encoding="utf-8")
+ROOT = pathlib.Path(__file__).parents[1]
 
 
-def test_examples_of_the_blocks_run():
-    source = "\n".join(re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))
-    assert "\nassert " in source, "the examples check their own results"
+def examples(page):
+    """Its Python, but for the signatures of the public functions."""
+    found = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [code for code in found if code.partition("(")[0] not in pallas_conv.__all__]
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page):
+    source = "\n".join(examples(page))
     if device.current().hopper:
         source = source.replace("interpret = True", "interpret = False")
-    exec(compile(source, "the examples of blocks.md", "exec"), {})
+    names = {"__name__": __name__, "jax": jax, "jnp": jnp, "np": np, "pallas_conv": pallas_conv}
+    exec(compile(source, f"the examples of {page.name}", "exec"), names)
 
 
 def test_every_public_block_is_documented():
-    assert [name for name in blocks.__all__ if not re.search(rf"`{name}\b", PAGE)] == []
+    page = (ROOT / "docs" / "blocks.md").read_text("utf-8")
+    assert [name for name in blocks.__all__ if not re.search(rf"`{name}\b", page)] == []

@@ -154,11 +154,12 @@ def _sums(call: Call, x: jax.Array) -> jax.ShapeDtypeStruct:
 
 
 def _ends_in_relu(jaxpr: Any) -> bool:
-    """Whether the result is that of `jax.nn.relu`, whose slope at zero `jnp.maximum` lacks."""
-    if not jaxpr.eqns or jaxpr.eqns[-1].outvars != jaxpr.outvars:
-        return False
-    last = jaxpr.eqns[-1]
-    return last.primitive.name == "custom_jvp_call" and _source(last) == _relu_source()
+    return bool(jaxpr.eqns) and jaxpr.eqns[-1].outvars == jaxpr.outvars and is_relu(jaxpr.eqns[-1])
+
+
+def is_relu(eqn: Any) -> bool:
+    """Whether this calls `jax.nn.relu`, whose slope at zero `jnp.maximum` lacks."""
+    return eqn.primitive.name == "custom_jvp_call" and _source(eqn) == _relu_source()
 
 
 @functools.cache

@@ -48,6 +48,7 @@ class _Accelerated:
 
     def __init__(self, jitted: Callable[[Split], Split], fn: Callable[..., Any]) -> None:
         self._jitted, self._fn = jitted, fn
+        functools.update_wrapper(self, fn, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         nodes, tree = jax.tree.flatten((self._fn, args, kwargs), is_leaf=_is_variable)

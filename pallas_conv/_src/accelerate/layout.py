@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core, linear_util
 
+from pallas_conv._src import fusion
 from pallas_conv._src.accelerate import convolutions, program
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.view import Axes, View
@@ -43,12 +44,21 @@ class _Pass:
         self._views.update(zip(self._program.inputs, arguments, strict=True))
         for eqn in self._program.eqns:
             with program.scope_of(eqn):
-                results = self._equation(eqn, [self._read(atom) for atom in eqn.invars])
+                results = self._equation(eqn, list(map(self._read, self._inputs(eqn))))
             self._views.update(zip(eqn.outvars, results, strict=True))
         return [self._read(atom) for atom in self._program.outputs]
 
     def _read(self, atom: Any) -> View:
         return View.of(atom.val) if isinstance(atom, core.Literal) else self._views[atom]
+
+    def _inputs(self, eqn: Any) -> list[Any]:
+        """A ReLU's gradient can test its result for its argument, which then need not be stored."""
+        if eqn.primitive is lax.gt_p and self._program.is_zero(eqn.invars[1]):
+            for argument in program.variables(eqn.invars[:1]):
+                for reader in filter(None, self._program.readers[argument]):
+                    if fusion.is_relu(reader) and reader.outvars[0] in self._views:
+                        return [*reader.outvars, eqn.invars[1]]
+        return eqn.invars
 
     def _equation(self, eqn: Any, inputs: list[View]) -> list[View]:
         if eqn.primitive is lax.conv_general_dilated_p and convolutions.can_replace(eqn):
@@ -87,6 +97,7 @@ class _Pass:
 
     def _rule(self, rule: Any, eqn: Any, axes: Axes) -> Any:
         """A `custom_jvp` function or its rule, which was traced for one layout, in another."""
+        interpret, bind = self._interpret, self._bind  # it outlives this pass and its tracers
 
         def in_layout(*arrays: Any) -> list[Any]:
             types = ([atom.aval for atom in eqn.invars] * 2)[: len(arrays)]  # and their tangents
@@ -95,7 +106,7 @@ class _Pass:
                 for array, aval in zip(arrays, types, strict=True)
             ]
             jaxpr = jax.make_jaxpr(rule.call_wrapped)(*types)
-            results = _Pass(jaxpr, self._interpret, self._bind).run(views)
+            results = _Pass(jaxpr, interpret, bind).run(views)
             return [view.arranged(axes) for view in results]
 
         return linear_util.wrap_init(in_layout, debug_info=rule.debug_info)

@@ -31,11 +31,15 @@ class Program:
                     self.readers[var].append(eqn)
         self.eqns.reverse()
         self._producers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
+        self._places = {id(eqn): i for i, eqn in enumerate(self.eqns)}
+
+    def place(self, eqn: Any) -> int:
+        return self._places[id(eqn)]
 
     def producer(self, atom: Any, *names: str) -> Any:
-        """The equation that defines this value, if its primitive has one of these names."""
+        """The equation that defines this value, if any. Its primitive must be among any `names`."""
         eqn = self._producers.get(atom) if isinstance(atom, core.Var) else None
-        return eqn if eqn is not None and eqn.primitive.name in names else None
+        return eqn if eqn is None or not names or eqn.primitive.name in names else None
 
     def is_zero(self, atom: Any) -> bool:
         while eqn := self.producer(atom, "convert_element_type", "pvary"):
