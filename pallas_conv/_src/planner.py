@@ -24,7 +24,7 @@ from pallas_conv._src.kernels import (
     tiling,
     winograd,
 )
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.problem import Problem, span
 
 ALGORITHMS = ("auto", "implicit_gemm", "direct", "winograd", "xla")
 
@@ -179,6 +179,7 @@ def _why_no_kernel(problem: Problem, device: Device) -> str | None:
     elements = list(map(math.prod, (problem.x_shape, problem.w_shape, problem.y_shape)))
     if 0 in elements:
         return "an array is empty"
-    if max(*elements, *map(abs, sizes)) > _MOST_ELEMENTS:
+    padded = [span(a.size, a.lhs_dilation) + abs(a.low) + abs(a.high) for a in problem.axes]
+    if max(*elements, *padded, *sizes) > _MOST_ELEMENTS:
         return "an array has 2³¹ elements or more"
     return None

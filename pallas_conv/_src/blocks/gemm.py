@@ -67,7 +67,7 @@ class Matrix:
         """`count` of the tile's rows from `first` on, in runs of 8 that start `pitch` rows apart.
 
         `gemm` takes any `first` and `pitch`, since the hardware swizzles by address. That lets one
-        box with a halo serve every tap. `read` and `write` need multiples of 8 if there is a swizzle.
+        box with a halo serve every tap. With a swizzle, `read` and `write` need multiples of 8.
         """
         if self.pitch != SWIZZLE_ROWS:
             raise ValueError(f"rows cannot cut a matrix that already has a pitch; got {self.pitch}")
@@ -75,7 +75,7 @@ class Matrix:
         return dataclasses.replace(self, first_row=first, row_count=count, pitch=pitch)
 
     def columns(self, first: Index, count: int) -> Self:
-        """`count` of the tile's columns from `first` on, which is a multiple of the swizzle's width.
+        """`count` of the tile's columns from `first` on, a multiple of the swizzle's width.
 
         `gemm` takes any `count` that makes a multiple of 32 bytes; `read` and `write` whole widths.
         """

@@ -68,7 +68,8 @@ def _own_settings() -> Iterator[None]:
 @functools.cache
 def _host() -> Any:
     """A CPU client of our own, which has at least as many threads as devices."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=_HOST_THREADS).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=_HOST_THREADS)
+    return client.devices()[0]
 
 
 def _own_threads() -> contextlib.AbstractContextManager[Any]:

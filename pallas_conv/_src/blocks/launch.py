@@ -99,7 +99,7 @@ def relaunch(
     def kernel(*refs: Any) -> None:
         by_leaf = dict(zip(inputs + outputs + scratch, refs, strict=True))
         with _tracing(interpret):
-            body(*tree.unflatten(by_leaf[i] for i in range(len(leaves))))
+            body(*jax.tree.unflatten(tree, (by_leaf[i] for i in range(len(leaves)))))
 
     call = functools.partial(
         plgpu.kernel,

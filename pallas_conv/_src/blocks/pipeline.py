@@ -119,7 +119,7 @@ def pipeline(
     schedule, length = Schedule(tuple(grid), consecutive), math.prod(steps)
 
     def position(turn: Index, count: Index) -> tuple[Index, Index]:
-        """Consumers work side by side, so the ring holds one step of each, then the next of each."""
+        """Consumers work side by side, so the ring holds a step of each, then the next of each."""
         _, consumer = divide(turn, consumers)
         first = turn - consumer
         abreast = jnp.minimum(consumers, schedule.count - first)
@@ -149,7 +149,7 @@ def pipeline(
                 ring.release(at)
                 return carry
 
-            carry = nested([length], lambda i, carry: advance(*i, carry), begin(index, consumer))
+            carry = nested([length], lambda i, carry: advance(i[0], carry), begin(index, consumer))
             finish(index, consumer, carry)
 
     specialize(produce, consume)

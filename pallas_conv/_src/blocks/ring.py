@@ -1,7 +1,7 @@
 """A ring of shared-memory slots, through which tiles are fetched ahead of their use."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -21,7 +21,7 @@ class Ring(Resource):
     with `together`, for all of them.
     """
 
-    parts = ("_buffers", "_full", "_free")
+    parts: ClassVar[tuple[str, ...]] = ("_buffers", "_full", "_free")
 
     def __init__(self, *boxes: Box, slots: int, readers: int = 1, together: bool = False) -> None:
         # A thread must see every phase of a barrier, so consumers that take turns have their own.

@@ -121,7 +121,7 @@ class Region:
 
 
 def inline(body: Callable[..., Any], *args: Any, result: Any = None) -> Any:
-    """Calls Mosaic GPU code with a memref for each `Region` and registers for each (array, layout)."""
+    """Calls Mosaic code with a memref for each `Region`, and registers for each (tile, layout)."""
     flat: list[Any] = []
     types: list[Any] = []
     for arg in args:
@@ -136,7 +136,9 @@ def inline(body: Callable[..., Any], *args: Any, result: Any = None) -> Any:
     def call(_: Any, *lowered: Any) -> Any:
         return body(
             *(
-                tma.restride(*value, arg.shape, arg.strides) if isinstance(arg, Region) else value
+                tma.restride(value[0], value[1], arg.shape, arg.strides)
+                if isinstance(arg, Region)
+                else value
                 for arg, value in zip(args, lowered, strict=True)
             )
         )

@@ -15,7 +15,7 @@ def slide(
     stride: int = 1,
     dilation: int = 1,
 ) -> jax.Array:
-    """Adds `weights[tap] * row[i * stride + tap * dilation]` to `acc[i]` along `axis`, in its dtype.
+    """Adds `weights[tap] * row[i * stride + tap * dilation]` to `acc[i]` along `axis`.
 
     `read(first, count, step)` brings `count` positions of the row into registers. Each is read
     once and serves every tap that meets it, which is free when `axis` stays within a thread

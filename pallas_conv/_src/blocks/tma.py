@@ -74,7 +74,7 @@ def copy(
     parts: tuple[int, int],
     barrier: tuple[Any, Any] | None,
 ) -> None:
-    """Starts to load the box at `start` into `shared` at `offset`, or without a barrier to store it.
+    """Starts to load the box at `start` into `shared` at `offset`; with no barrier, to store it.
 
     `parts` is a count and a spacing in `shared`: so many boxes side by side along the last axis.
     `barrier` is an array of barriers and an index. It gets one arrival, complete with the data.

@@ -24,10 +24,10 @@ def channel_multiple(*dtypes: np.dtype) -> int:
     return tma.ALIGNMENT // min(dtype.itemsize for dtype in dtypes)
 
 
-def align_channels(array: jax.Array, multiple: int | None = None) -> jax.Array:
+def align_channels(array: jax.Array) -> jax.Array:
     """Pads the last axis with zeros if TMA could not address its rows."""
     size = array.shape[-1]
-    missing = round_up(size, multiple or channel_multiple(array.dtype)) - size
+    missing = round_up(size, channel_multiple(array.dtype)) - size
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
 
 
@@ -60,7 +60,7 @@ class Window(Resource):
         shape: Sequence[int] | None = None,
     ) -> None:
         rank = len(array.shape)
-        dims = array.shape if spec.block_shape is None else spec.block_shape
+        dims: Any = array.shape if spec.block_shape is None else spec.block_shape
         block = tuple(
             1 if isinstance(dim, pl.Squeezed) else getattr(dim, "block_size", dim) or 1
             for dim in dims
@@ -83,7 +83,7 @@ class Window(Resource):
         self.ref: Any = array if is_output else lambda: self._source(jnp.asarray(array))
 
     def load(self, index: Sequence[Any], tile: Tile, barriers: Any, barrier: Index) -> None:
-        """Starts to copy block `index` into `tile`, and arrives at `barriers[barrier]` when done."""
+        """Starts to copy block `index` into `tile`, and then arrives at `barriers[barrier]`."""
         if interpreting():
             shared = tile.slot.ref.at[tile.slot.index]
             plgpu.copy_gmem_to_smem(self._slice(index), shared, barriers.at[barrier])
@@ -136,21 +136,18 @@ class Window(Resource):
             length, longer = divmod(size, step)
             lengths = [(phase < longer, length + 1)] * (longer > 0)
             lengths += [(phase >= longer if longer else True, max(length, 1))]
-            deep.append(
-                [
-                    (case, _Coordinate(start - lead, n, step * stride, box.block[axis]))
-                    for case, n in lengths
-                ]
-            )
+            pitch = min(step, size) * stride  # a step beyond the array is never taken
+            along = functools.partial(_Coordinate, start - lead, stride=pitch, box=box.block[axis])
+            deep.append([(case, along(extent=extent)) for case, extent in lengths])
 
         for choice in itertools.product(*deep):
             cases, axes = zip(*choice, strict=True)
-            view, start = _descriptor(box, flat, axes)
+            view, origin = _descriptor(box, flat, axes)
             slot, parts = tile.slot, (box.parts, box.part_size)
 
             @pl.when(functools.reduce(operator.and_, cases))
             def _() -> None:
-                tma.copy(self.ref, view, start, slot.ref, slot.offset, parts, barrier)
+                tma.copy(self.ref, view, origin, slot.ref, slot.offset, parts, barrier)
 
     def _check(self, shape: tuple[int, ...]) -> None:
         box, rank = self.box, len(shape)

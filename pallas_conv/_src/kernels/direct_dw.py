@@ -76,29 +76,21 @@ def _partial_bytes(problem: Problem, config: Config) -> int:
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
+    """The numbers are instructions or cycles, fitted on an H100."""
     x, dy = config.input_box(problem), Box(config.output_block, ORDER, problem.dtype, None)
     products = config.columns * config.tap_columns
-    step = config.tap_rows * (2 * products + K[0] * min(x.block[3], products)) + 3 * config.columns
+    work = config.tap_rows * (2 * products + 1.5 * min(x.block[3], products))
+    step = direct_tiles.step_cycles(config.consumers, config.slots, work + 3 * config.columns + 43)
+    step = tiling.soft_max(step, 0.57 * sum(map(direct_tiles.box_cycles, (x, dy))))
     steps = pl.cdiv(math.prod(config.tiles(problem)[:-1]), config.splits)
-    fetch = steps * K[1] * (direct_tiles.box_cycles(x) + direct_tiles.box_cycles(dy))
-    tile = direct_tiles.tile_cycles(config.consumers, config.slots, steps, K[2] * step + K[3])
-    tile = tiling.soft_max(tile, fetch) + config.tap_rows * K[4]
     tiles = max(pl.cdiv(math.prod(config.grid(problem)), cores), config.consumers)
-    # Blocks far apart in time each fetch a part of the same line of memory.
-    row_bytes = config.features * problem.dtype.itemsize
-    straddling = (
-        K[5] / row_bytes if problem.features * problem.dtype.itemsize % 128 else K[8] / row_bytes
-    )
-    memory = tiling.memory_cycles(problem, epilogue) * (
-        1 + straddling * (problem.features > config.features)
-    )
-    partials = (
-        K[6] * config.splits * _partial_bytes(problem, config) / tiling.MEMORY_BYTES_PER_CYCLE
-    )
-    return tiling.soft_max(tiles * tile, memory) + partials + K[7]
 
-
-K = [3, 0.6, 0.9, 50, 150, 10, 2.2, 5500, 6]
+    memory = tiling.memory_cycles(problem, epilogue)
+    if problem.features > config.features:  # blocks far apart in time share lines of memory
+        straddles = problem.features * problem.dtype.itemsize % 128 > 0
+        memory *= 1 + (13 if straddles else 7) / (config.features * problem.dtype.itemsize)
+    partials = 2.5 * config.splits * _partial_bytes(problem, config) / tiling.MEMORY_BYTES_PER_CYCLE
+    return tiling.soft_max(tiles * (steps * step + 150 * config.tap_rows), memory) + partials + 8500
 
 
 def run(

@@ -155,26 +155,22 @@ def _partial_bytes(problem: Problem) -> int:
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
+    """The numbers are cycles, or bytes in a cycle, fitted on an H100."""
     width = config.tap_columns * config.channels
     instructions = config.consumers * config.features // 64 * config.pixels // 16
-    multiply = instructions * max(K[0] * width / 2, K[1] + width / K[2]) + K[3] / config.consumers
-    multiply += K[11] * problem.exact_float32 * width / config.consumers
-    ragged = K[4] * (problem.group_channels < config.channels)
+    multiply = instructions * max(width / 2, 24 + width / 4.8) + 20
+    multiply += 4.8 * problem.exact_float32 * width / config.consumers  # to promote the sums
+    ragged = 120 * (problem.group_channels < config.channels)
     x, dy = _boxes(problem, config)
-    fetch = (x.rows * (2 * config.channels + ragged) + dy.rows * 2 * dy.block[-1]) / K[5]
-    step = tiling.soft_max(multiply, fetch, (K[6] + fetch) / (config.slots - 1))
+    copy = (x.rows * (2 * config.channels + ragged) + dy.rows * 2 * dy.block[-1]) / 57
+    step = tiling.soft_max(multiply, copy, (1300 + copy) / (config.slots - 1))
     steps = pl.cdiv(math.prod(config.steps(problem)), config.splits)
-    store = config.consumers * config.features * width * K[7]
+    tile = steps * step + 0.082 * config.consumers * config.features * width
     waves = pl.cdiv(config.splits * math.prod(config.tiles(problem)), cores)
-    total = tiling.soft_max(waves * (steps * step + store), tiling.memory_cycles(problem, epilogue))
-    if config.splits > 1:
-        total += (
-            K[8] + K[9] * config.splits * _partial_bytes(problem) / tiling.MEMORY_BYTES_PER_CYCLE
-        )
-    return total + K[10]
-
-
-K = [1, 24, 5, 120, 150, 60, 1400, 0.08, 1500, 1.5, 3000, 5]
+    total = tiling.soft_max(waves * tile, tiling.memory_cycles(problem, epilogue)) + 1500
+    if config.splits == 1:
+        return total
+    return total + tiling.pass_cycles(1.3 * config.splits * _partial_bytes(problem))
 
 
 def run(
@@ -218,8 +214,8 @@ def run(
     def kernel(windows: Sequence[Window], output: Output, ring: Ring) -> None:
         def finish(tile: tuple[Index, ...], consumer: Index, sums: jax.Array) -> None:
             block, tap_row = divide(consumer, config.tap_rows)
-            counts = (1, 1, config.tap_rows, config.tap_columns, config.channels // width, 1)
-            counts += (config.feature_blocks,)
+            parts, blocks = config.channels // width, config.feature_blocks
+            counts = (1, 1, config.tap_rows, config.tap_columns, parts, 1, blocks)
             for i, (column, part) in enumerate(np.ndindex(counts[3:5])):
                 within = (0, 0, tap_row, column, part, 0, block)
                 index = [a * n + b for a, n, b in zip(tile, counts, within, strict=True)]

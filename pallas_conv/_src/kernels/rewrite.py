@@ -166,13 +166,13 @@ def fold_taps(problem: Problem, index: int) -> Rewrite:
 
     def unfold(shares: jax.Array) -> jax.Array:
         """The transpose of `fold`, without the scatter that JAX would make of it."""
-        shares, total = shares.reshape(-1, axis.outputs, width), 0
+        shares, total = shares.reshape(-1, axis.outputs, width), jnp.zeros((), shares.dtype)
         for tap in range(axis.taps):
             low = tap * axis.dilation - axis.low
             edges = (low, axis.size - low - span(axis.outputs, axis.stride), axis.stride - 1)
             share = shares[..., tap * channels : (tap + 1) * channels]
             total += lax.pad(share, jnp.zeros((), share.dtype), [(0, 0, 0), edges, (0, 0, 0)])
-        return jnp.reshape(total, problem.x_shape).astype(problem.out_dtype)
+        return total.reshape(problem.x_shape).astype(problem.out_dtype)
 
     rewrite = _linear(problem, folded, fold, fold_weights)
     if problem.computes == "dx":

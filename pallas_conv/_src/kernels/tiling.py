@@ -9,10 +9,7 @@ from pallas_conv._src.blocks.shared import round_up
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.problem import Problem
 
-CYCLES_PER_MICROSECOND = 1700
-MEMORY_BYTES_PER_CYCLE = 1750  # of the whole GPU
-L2_BYTES_PER_CYCLE = 36  # into each multiprocessor, when all of them read
-LATENCY_CYCLES = 1200  # of a copy from global memory
+MEMORY_BYTES_PER_CYCLE = 1750  # of the whole GPU. Estimates count 1700 cycles in a microsecond.
 _CACHED_BYTES = 8 * 2**20  # of a call's traffic, which the L2 cache spares
 SCRATCH_BYTES = 64 * 2**20  # for a weight gradient's partial sums
 
@@ -54,7 +51,7 @@ def epilogue_instructions(epilogue: Epilogue) -> float:
 
 
 def split_counts(tiles: int, steps: int, workers: int, partial_bytes: int) -> list[int]:
-    """Ways to cut a sum of `steps` steps, so that its `tiles` fill one wave of workers, or a few."""
+    """Ways to cut a sum of `steps` steps, so that its `tiles` fill a wave of workers, or a few."""
     most = min(steps, max(2, SCRATCH_BYTES // partial_bytes))
     wanted = {max(1, min(most, waves * workers // tiles)) for waves in (0, 1, 2, 3, 4, 6)}
     return sorted({pl.cdiv(steps, pl.cdiv(steps, splits)) for splits in wanted})

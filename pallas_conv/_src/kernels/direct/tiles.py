@@ -82,8 +82,8 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
                 yield fitted
             else:
                 # Blocks that stay drift apart, which slows memory. Small ones come and go in order.
-                for slots, turns in ((2, 2), (2, 4), (3, 3))[: fitted.slots]:
-                    yield dataclasses.replace(config, slots=slots, turns=turns)
+                for turns in (2, 3)[: fitted.slots - 1]:
+                    yield dataclasses.replace(config, slots=turns, turns=turns)
 
 
 def shapes(
@@ -131,66 +131,49 @@ def _staging_bytes(problem: Problem, epilogue: Epilogue, config: Config) -> int:
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
+    """The numbers here and below are instructions or cycles, fitted on an H100."""
     box, steps = config.input_box(problem), math.prod(config.steps(problem))
     products = config.columns * config.tap_columns
-    reads = (
-        min(box.block[3], products) * (K[0] if problem.is_depthwise else 5) + 3 * config.tap_columns
-    )
-    step = config.tap_rows * config.group_channels * (2 * products + reads + K[1])
-    finish = K[2] * config.columns * tiling.epilogue_instructions(epilogue) + K[3]
-    arrays = 1 + len(epilogue.saved) + sum(o.shape[1:-1] != (1,) * 3 for o in epilogue.operands)
-    stored = Box(config.output_block, ORDER, problem.out_dtype, None)
-    fetch = steps * box_cycles(box) + arrays * box_cycles(stored)
+    reads = min(box.block[3], products) * (2 if problem.is_depthwise else 5)
+    row = 2 * products + reads + 3 * config.tap_columns + 7
+    work = steps * config.tap_rows * config.group_channels * row
+    finish = 260 + 3.3 * config.columns * tiling.epilogue_instructions(epilogue)
+    tiles_read = sum(math.prod(operand.shape[1:-1]) > 1 for operand in epilogue.operands)
+    stored = box_cycles(Box(config.output_block, ORDER, problem.out_dtype, None))
+    copy = steps * box_cycles(box) + (1 + len(epilogue.saved) + tiles_read) * stored
 
-    blocks = 1  # on a multiprocessor at one time
-    if config.turns:
-        size = box.buffer_bytes(config.slots) + _staging_bytes(problem, epilogue, config) + 4096
-        blocks = max(1, min(BUFFER_BYTES // size, 256 // (2 * config.columns + 30)))
-    slots = blocks * config.slots
-    tile = tile_cycles(blocks * config.consumers, slots, steps, step + finish / steps)
+    blocks = _resident_blocks(problem, epilogue, config)
+    consumers = blocks * config.consumers
+    waits = [steps * step_cycles(consumers, blocks * config.slots, (work + finish) / steps), copy]
     if config.turns:  # a block starts and ends with nothing to do
-        tile = tiling.soft_max(tile, (K[4] / config.turns + fetch + steps * step + finish) / blocks)
-    if arrays > 1 + len(epilogue.saved):  # a consumer asks for its operands only a tile ahead
-        tile = tiling.soft_max(tile, (K[16] + finish) / (blocks * config.consumers))
+        waits.append((3400 / config.turns + copy + work + finish) / blocks)
+    if tiles_read:  # a consumer asks for them only one tile ahead
+        waits.append((850 + finish) / consumers)
     tiles = math.prod(config.tiles(problem)) * math.prod(taps_of(a).phases for a in problem.axes)
-    last = K[5] * blocks * (config.turns or config.consumers)  # a ragged end, in tiles
-    total = (pl.cdiv(tiles, cores) + last) * tiling.soft_max(tile, fetch)
+    turns = pl.cdiv(tiles, cores) + 0.3 * blocks * (config.turns or config.consumers)
+
     memory = tiling.memory_cycles(problem, epilogue)
-    drift = K[17] * config.turns if config.turns else K[7] * min(1, memory / K[18])
-    memory *= K[6] + drift
+    drift = 0.0025 * config.turns or 0.084 * min(1, memory / 75_000)
+    memory *= 1.04 + drift + 0.4 / config.columns
     regrouping = 3 * memory * (config.steps(problem)[-1] > 1)
-    return tiling.soft_max(total, memory) + regrouping + K[8]
+    return tiling.soft_max(turns * tiling.soft_max(*waits), memory) + regrouping + 3700
+
+
+def _resident_blocks(problem: Problem, epilogue: Epilogue, config: Config) -> int:
+    """How many fit on a multiprocessor at one time, by their shared memory and their registers."""
+    if not config.turns:
+        return 1
+    size = config.input_box(problem).buffer_bytes(config.slots) + 4096
+    size += _staging_bytes(problem, epilogue, config)
+    return max(1, min(BUFFER_BYTES // size, 256 // (2 * config.columns + 30)))
 
 
 def box_cycles(box: Box) -> float:
-    return box.rows * (box.block[-1] * box.dtype.itemsize + K[9]) / K[10]
+    return box.rows * (2 + box.block[-1] * box.dtype.itemsize / 160)
 
 
-def tile_cycles(consumers: int, slots: int, steps: int, instructions: float) -> float:
+def step_cycles(consumers: int, slots: int, instructions: float) -> float:
     """One scheduler issues a step's `instructions`; few consumers or slots leave it waiting."""
-    issue = instructions * (K[11] + K[12] / min(consumers, slots))
-    wait = (min(consumers, slots) * issue * K[13] + K[14]) / slots
-    return steps * tiling.soft_max(issue, wait, K[15])
-
-
-K = [
-    2.5,
-    8,
-    3,
-    250,
-    2600,
-    0.3,
-    1.05,
-    0.09,
-    3000,
-    100,
-    80,
-    0.85,
-    0.55,
-    0.7,
-    2000,
-    150,
-    1500,
-    0.002,
-    80000,
-]
+    working = min(consumers, slots)
+    issue = instructions * (0.86 + 0.67 / working)
+    return tiling.soft_max(issue, (0.68 * working * issue + 2100) / slots, 150)

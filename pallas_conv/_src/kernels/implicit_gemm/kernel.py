@@ -1,7 +1,8 @@
 """The implicit GEMM's kernel.
 
 One warpgroup fetches boxes and weights. Two more take turns, so that one multiplies while the other
-runs its epilogue. All walk the same boxes and taps, and count them to find their place in the rings.
+runs its epilogue. In float32 a fourth rounds each box as it arrives. All walk the same boxes and
+taps, and count them to find their place in the rings.
 """
 
 import dataclasses
@@ -166,8 +167,8 @@ class _Kernel:
         config, (_, down, across) = self.config, self.arrays.halos
         count, box_width = config.pixels(self.problem), config.images * self.pixels.box.block[3]
         pitch = box_width if config.halo == 2 else SWIZZLE_ROWS
-        shape = (config.features, count)[:: -1 if config.swapped else 1]
-        sums = summation(self.problem)(*shape, self.problem.sum_dtype)
+        rows, columns = config.product_shape(self.problem)
+        sums = summation(self.problem)(rows, columns, self.problem.sum_dtype)
         depth = config.used_depth(self.problem)
 
         def release_before(at: _Place, ends_box: Any) -> None:

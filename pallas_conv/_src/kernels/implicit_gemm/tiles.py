@@ -58,7 +58,7 @@ class Config:
 
     @property
     def swapped(self) -> bool:
-        """Few features go on wgmma's right, which need not be 64 wide, and the pixels on its left."""
+        """Few features go on wgmma's right, which may be narrow, and the pixels on its left."""
         return self.features < wgmma.ROWS
 
     def used_depth(self, problem: Problem) -> int:
@@ -71,6 +71,10 @@ class Config:
 
     def pixels(self, problem: Problem) -> int:
         return round_up(self.images * self.rows * self.columns, _pixel_multiple(problem))
+
+    def product_shape(self, problem: Problem) -> tuple[int, int]:
+        pixels = self.pixels(problem)
+        return (pixels, self.features) if self.swapped else (self.features, pixels)
 
     def grid(self, problem: Problem) -> tuple[int, ...]:
         spatial = (taps_of(axis).outputs for axis in problem.axes)
@@ -189,7 +193,9 @@ def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[C
         staging = output.shared_bytes(band, problem.out_dtype, epilogue, CONSUMERS, swizzled=True)
         rooms = {n: BUFFER_BYTES - reserved - staging - size for n, size in pixel_bytes.items()}
         streamed = [(n, min(9, room // tap_bytes)) for n, room in rooms.items()]
-        streamed.sort(key=lambda ring: (-min(ring[1], 2), -_lookahead(*ring, boxes, taps), ring[0]))
+        streamed.sort(
+            key=lambda ring: (-min(ring[1], 2), -_lookahead(ring[0], ring[1], boxes, taps), ring[0])
+        )
         rings = streamed[:1] if streamed[0][1] >= 2 else []
         needed = parts * round_up(math.prod(resident) * itemsize, 1024)
         rings += [(n, 0) for n, room in rooms.items() if resides and room >= needed][:1]
@@ -207,59 +213,45 @@ def _lookahead(pixel_slots: int, weight_slots: int, boxes: int, taps: int) -> fl
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
-    (boxes, taps), pixels = config.stages(problem), config.pixels(problem)
-    itemsize, parts = problem.dtype.itemsize, summation(problem).parts
-    # An instruction takes a cycle for two columns, unless reading its operands takes longer.
-    rows, columns = (pixels, config.features) if config.swapped else (config.features, pixels)
-    instruction = max(columns / 2, K[0] + columns / K[1])
-    tap = (2 * parts - 1) * rows // 64 * config.used_depth(problem) * itemsize // 32 * instruction
-    copies = bool(config.weight_slots) + boxes / max(taps, 1)  # which the producer starts for a tap
-    tap = tiling.soft_max(tap * K[2], K[4] + K[3] * copies)
-
-    box_rows, row_bytes = math.prod(config.input_block(problem)[:-1]), config.depth * itemsize
-    latency = K[5] + box_rows * row_bytes * (K[6] + K[7] * converters(problem))
-    ahead = _lookahead(config.pixel_slots, config.weight_slots, boxes, taps)
-    tap = tiling.soft_max(tap, latency / ahead)
-
-    # The copy engine is slow to fill the end of a row with zeros.
-    ragged = K[8] * (problem.group_channels < config.depth)
-    traffic = boxes * box_rows * (row_bytes + K[9] + ragged)
-    if config.weight_slots:
-        ragged = K[8] * (problem.group_features < config.features)
-        traffic += taps * parts * config.features * (row_bytes + K[9] + ragged)
+    """The numbers here and below are cycles, or cycles for each unit, fitted on an H100."""
+    boxes, taps = config.stages(problem)
     phases = math.prod(taps_of(axis).phases for axis in problem.axes)
-    traffic += K[10] * phases * pixels * config.features * problem.out_dtype.itemsize
-    fetch = traffic / K[11]
-
-    finish = K[12] * config.features * pixels * tiling.epilogue_instructions(epilogue)
-    finish += K[13] + (config.stores - 1) * (K[14] if epilogue.operands else K[15])
-    multiply = taps * tap + K[16] * phases + K[20] * boxes * (summation(problem) is PromotedSum)
-    tile = tiling.soft_max(multiply, fetch, (multiply + phases * finish) / CONSUMERS)
     waves = pl.cdiv(math.prod(config.grid(problem)), cores)
-    total = tiling.soft_max(waves * tile, K[17] * tiling.memory_cycles(problem, epilogue))
-    return total + K[18] * finish + K[19] + latency
+    memory = tiling.memory_cycles(problem, epilogue)
+    tap = _tap_cycles(problem, config, copies=bool(config.weight_slots) + boxes / max(taps, 1))
+
+    # A box must arrive while the taps before it run, and a busy memory answers later.
+    box_bytes = math.prod(config.input_block(problem)) * problem.dtype.itemsize
+    busy = min(1, memory / (waves * max(taps, 1) * tap))
+    latency = 33 + 960 * busy + box_bytes * (0.018 + 0.022 * converters(problem))
+    ahead = _lookahead(config.pixel_slots, config.weight_slots, boxes, taps)
+    multiply = taps * tiling.soft_max(tap, latency / ahead) + 22 * phases
+    multiply += 250 * boxes * (summation(problem) is PromotedSum)
+
+    outputs = config.features * config.pixels(problem)
+    finish = 310 + 0.036 * outputs * tiling.epilogue_instructions(epilogue)
+    finish += (config.stores - 1) * (390 if epilogue.operands else 38)
+    copy = _load_cycles(problem, config, boxes, taps)
+    copy += 0.023 * phases * outputs * problem.out_dtype.itemsize
+    tile = tiling.soft_max(multiply, copy, (multiply + phases * finish) / CONSUMERS)
+    memory *= 1.17 + 0.003 / config.columns  # wide tiles touch longer runs of addresses
+    return tiling.soft_max(waves * tile, memory) + 1.12 * finish + latency + 4400
 
 
-K = [
-    15,
-    3.2,
-    1,
-    140,
-    60,
-    900,
-    0.02,
-    0.03,
-    150,
-    50,
-    1.5,
-    75,
-    0.025,
-    400,
-    600,
-    150,
-    100,
-    1.05,
-    1,
-    3000,
-    300,
-]
+def _tap_cycles(problem: Problem, config: Config, copies: float) -> float:
+    """An instruction takes a cycle for two columns, unless reading its operands takes longer."""
+    rows, columns = config.product_shape(problem)
+    steps = config.used_depth(problem) * problem.dtype.itemsize // wgmma.DEPTH_BYTES
+    instructions = (2 * summation(problem).parts - 1) * rows // wgmma.ROWS * steps
+    multiply = 1.04 * instructions * max(columns / 2, 14 + columns / 2.7)
+    return tiling.soft_max(multiply, 46 + 150 * copies)  # the producer may be what is slow
+
+
+def _load_cycles(problem: Problem, config: Config, boxes: int, taps: int) -> float:
+    """The copy engine's time goes by rows, and a row that it must fill with zeros costs more."""
+    row = 1.5 + config.depth * problem.dtype.itemsize / 230
+    pixel_rows = boxes * math.prod(config.input_block(problem)[:-1])
+    weight_rows = taps * summation(problem).parts * config.features * bool(config.weight_slots)
+    ragged = pixel_rows * (problem.group_channels < config.depth)
+    ragged += weight_rows * (problem.group_features < config.features)
+    return (pixel_rows + weight_rows) * row + 2.4 * ragged

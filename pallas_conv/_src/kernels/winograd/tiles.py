@@ -107,34 +107,34 @@ def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[C
     parity = Box((config.pairs + 1, width, config.images, config.depth), (), dtype, None)
     tap_bytes = config.consumers * FEATURES * config.depth * dtype.itemsize
     for stores, inputs, operands in itertools.product(range(1, 12), (1, 2), (3, 4)):
-        slots = {"stores": stores, "input_slots": inputs, "operand_slots": operands}
-        band = dataclasses.replace(config, **slots).band
+        config = dataclasses.replace(
+            config, stores=stores, input_slots=inputs, operand_slots=operands
+        )
+        band = config.band
         if stores > 1 and (config.pairs % stores or math.prod(band[:-1]) % SWIZZLE_ROWS):
             continue
         room = BUFFER_BYTES - 1024 - 2 * parity.buffer_bytes(inputs)
         room -= config.operand_box(problem).buffer_bytes(operands)
         room -= output.shared_bytes(band, problem.out_dtype, epilogue, config.consumers, True)
         if room >= 2 * tap_bytes:
-            yield dataclasses.replace(config, **slots, weight_slots=min(8, room // tap_bytes))
+            yield dataclasses.replace(config, weight_slots=min(8, room // tap_bytes))
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
+    """The numbers are cycles, or cycles for each unit, fitted on an H100."""
     row_bytes, served = config.depth * problem.dtype.itemsize, config.served(problem)
     rows, weight_rows = config.operand_box(problem).rows, served * config.consumers * FEATURES
     instructions = served * config.consumers * row_bytes // 32
     # One product of one box. Its operands are written, read by the transform, and written again.
     shared = instructions * (16 + config.pixels / 4) + (4 * rows + weight_rows) * row_bytes / 128
-    multiply = instructions * config.pixels / 2 * K[0]
-    weights = served * K[1] / (config.weight_slots - 1)
-    refill = (K[2] + K[3] * rows) / config.input_slots + K[4] * rows
-    refill /= 2
-    product = tiling.soft_max(multiply, K[6] * shared, weights, refill)
-    finish = K[7] * config.pixels * tiling.epilogue_instructions(epilogue)
-    finish += config.stores * (K[8] if epilogue.operands else K[9])
-    tile = 4 * math.prod(config.boxes(problem)) * product + finish + K[10]
+    weights = 1000 * served / (config.weight_slots - 1)
+    transform = (1100 + 1.55 * rows) / config.input_slots + 2.3 * rows
+    product = tiling.soft_max(
+        0.575 * instructions * config.pixels, 0.85 * shared, weights, transform
+    )
+    finish = 4.4 * config.pixels * tiling.epilogue_instructions(epilogue)
+    finish += 150 + config.stores * (1400 if epilogue.operands else 100)
+    tile = 4 * math.prod(config.boxes(problem)) * product + finish
     total = pl.cdiv(math.prod(config.grid(problem)), cores) * tile
-    transform = tiling.pass_cycles(2 * math.prod(problem.w_shape) * problem.dtype.itemsize)
-    return tiling.soft_max(total, tiling.memory_cycles(problem, epilogue)) + transform + K[11]
-
-
-K = [1.14, 1000.0, 2200.0, 2.9, 4.8, 0.27, 0.85, 4.5, 1400.0, 100.0, 150.0, 9000.0]
+    before = tiling.pass_cycles(2 * math.prod(problem.w_shape) * problem.dtype.itemsize)
+    return tiling.soft_max(total, tiling.memory_cycles(problem, epilogue)) + before + 9900
