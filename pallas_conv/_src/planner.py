@@ -16,6 +16,7 @@ from pallas_conv._src.device import Device
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.epilogue.program import FLOATS
 from pallas_conv._src.kernels import (
+    channels_first,
     direct,
     direct_dw,
     implicit_gemm,
@@ -75,7 +76,7 @@ def plan(
                 ):
                     return Plan("xla", "it is expected to be faster than the kernels here")
                 return dataclasses.replace(best, interpret=interpret)
-        obstacle = _kernel(rounds[0][0], problem).why_not(problem)
+        obstacle = _kernel(rounds[0][0], problem, epilogue).why_not(problem)
         obstacle = obstacle or "the epilogue's arrays leave no room for a tile in shared memory"
     if algorithm == "auto":
         return Plan("xla", obstacle)
@@ -86,7 +87,7 @@ def candidates(
     problem: Problem, epilogue: Epilogue, algorithm: str, cores: int, count: int = 1
 ) -> list[Plan]:
     """The `count` plans of one algorithm that its cost model likes best, the best first."""
-    kernel = _kernel(algorithm, problem)
+    kernel = _kernel(algorithm, problem, epilogue)
     if kernel.why_not(problem):
         return []
     prepared, lifted = _prepare(kernel, problem, epilogue), _lift(epilogue, kernel.LONE_AXIS)
@@ -96,7 +97,10 @@ def candidates(
     )
     extra = sum(tiling.pass_cycles(copy.traffic) for copy in prepared.copies)
     extra += 2 * tiling.pass_cycles(0) * prepared.problem.spreads_nan
-    reason = "; ".join([_KERNELS[algorithm][2], *dict.fromkeys(c.note for c in prepared.copies)])
+    notes = [_KERNELS[algorithm][2], *dict.fromkeys(copy.note for copy in prepared.copies)]
+    if problem.channels_first and kernel is not channels_first:
+        notes.append("the arrays are transposed around it")
+    reason = "; ".join(notes)
     return [
         Plan(algorithm, reason, config, problem, epilogue, cores, cycles=cycles + extra)
         for cycles, config in heapq.nsmallest(count, timed, key=lambda pair: pair[0])
@@ -107,7 +111,7 @@ def run(
     plan: Plan, a: jax.Array, b: jax.Array, *operands: jax.Array, **options: Any
 ) -> tuple[jax.Array, ...]:
     """The result of a kernel's plan, followed by the values that its epilogue saves."""
-    kernel = _kernel(plan.algorithm, plan.problem)
+    kernel = _kernel(plan.algorithm, plan.problem, plan.epilogue)
     prepared = _prepare(kernel, plan.problem, plan.epilogue)
     epilogue = _lift(plan.epilogue, kernel.LONE_AXIS)
     shaped = map(jnp.reshape, operands, (kind.shape for kind in epilogue.operands))
@@ -127,7 +131,10 @@ def run(
     return run(dataclasses.replace(exact, interpret=plan.interpret), a, b, *operands, redo=redo)
 
 
-def _kernel(algorithm: str, problem: Problem) -> Any:
+def _kernel(algorithm: str, problem: Problem, epilogue: Epilogue) -> Any:
+    plain = algorithm == "implicit_gemm" and epilogue == Epilogue()
+    if plain and not channels_first.why_not(problem):
+        return channels_first
     return _KERNELS[algorithm][problem.computes == "dw"]
 
 

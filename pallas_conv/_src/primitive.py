@@ -39,7 +39,11 @@ def choose(call: Call, target: device.Device) -> planner.Plan:
             f"GPU, and this is lowered for {target.name}. "
             "Pass interpret=True to run them anywhere, or algorithm='auto'"
         )
-    return planner.plan(call.problem, call.epilogue, call.algorithm, target, call.interpret)
+    first = (0, *range(2, len(call.problem.axes) + 2), 1)
+    problem = dataclasses.replace(
+        call.problem, channels_first=call.order("x") == call.order("y") == first
+    )
+    return planner.plan(problem, call.epilogue, call.algorithm, target, call.interpret)
 
 
 @conv_p.def_abstract_eval

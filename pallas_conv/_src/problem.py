@@ -42,6 +42,7 @@ class Problem:
     out_dtype: np.dtype
     exact_float32: bool = False  # float32 products must keep every bit, so TF32 will not do
     computes: Literal["y", "dx", "dw"] = "y"
+    channels_first: bool = False  # in the caller's memory, from which XLA transposes the arrays
     mirrored: bool = False  # `w` lies as in the adjoint convolution: taps reversed, C and K swapped
     spreads_nan: bool = False  # a rewrite put zeros in `w`, so the kernel also returns a checksum
 

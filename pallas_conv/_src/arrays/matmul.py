@@ -1,6 +1,7 @@
 """The register-tile GEMM on whole arrays."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -41,30 +42,37 @@ def matmul(
     """`c + a @ b` for bfloat16 or float16 matrices, summed in float32 and rounded once.
 
     With `transpose_a` it is `a.T @ b`, and likewise `transpose_b`; neither moves any data.
+    A `b` with a leading axis is a stack of matrices, and so are `c` and the result.
     The result has `out_dtype`, or else the dtype of `c`, or else of `a`.
     """
     dtype = jnp.dtype(out_dtype or (a if c is None else c).dtype)
     m, k, n = _sizes(a, b, c, transpose_a, transpose_b, dtype)
-    if 0 in (m, k, n):
-        return jnp.zeros((m, n), dtype) if c is None else c.astype(dtype)
+    shape = (*b.shape[:-2], m, n)
+    if 0 in (*shape, k):
+        return jnp.zeros(shape, dtype) if c is None else c.astype(dtype)
+    stack = (None,) * (b.ndim - 2)
 
     def window(array: jax.Array, block: Sequence[int], axes: Sequence[int], flip: bool) -> Window:
         order = slice(None, None, -1 if flip else 1)
-        spec = pl.BlockSpec(block[order], lambda *index: tuple(index[i] for i in axes[order]))
+        lead = stack[: array.ndim - 2]
+        spec = pl.BlockSpec(
+            (*lead, *block[order]),
+            lambda *index: (*index[: len(lead)], *(index[i] for i in axes[order])),
+        )
         return Window(align_channels(array), spec, swizzle=128)
 
     windows = (
-        window(a, (_CONSUMERS * _ROWS, _DEPTH), (0, 2), transpose_a),
-        window(b, (_DEPTH, _COLUMNS), (2, 1), transpose_b),
+        window(a, (_CONSUMERS * _ROWS, _DEPTH), (-3, -1), transpose_a),
+        window(b, (_DEPTH, _COLUMNS), (-1, -2), transpose_b),
     )
     output = Output(
-        jax.ShapeDtypeStruct((m, n), dtype),
-        pl.BlockSpec((_ROWS, _PIECE), lambda i, j: (i, j)),
-        *epilogue.trace(lambda sums: sums if c is None else sums + c, (m, n)),
+        jax.ShapeDtypeStruct(shape, dtype),
+        pl.BlockSpec((*stack, _ROWS, _PIECE), lambda *index: index),
+        *epilogue.trace(lambda sums: sums if c is None else sums + c, shape),
         consumers=_CONSUMERS,
         swizzled=True,
     )
-    grid = (pl.cdiv(m, _CONSUMERS * _ROWS), pl.cdiv(n, _COLUMNS))
+    grid = (*shape[:-2], pl.cdiv(m, _CONSUMERS * _ROWS), pl.cdiv(n, _COLUMNS))
 
     def operands(tiles: list[Tile], consumer: Index) -> tuple[Matrix, Matrix]:
         left, right = map(Matrix.of, tiles)
@@ -76,8 +84,9 @@ def matmul(
 
     def kernel(windows: Sequence[Window], ring: Ring, output: Output) -> None:
         def finish(tile: tuple[Index, ...], consumer: Index, sums: jax.Array) -> None:
+            *matrix, row, column = tile
             for i, first in enumerate(range(0, _COLUMNS, _PIECE)):
-                index = (tile[0] * _CONSUMERS + consumer, tile[1] * (_COLUMNS // _PIECE) + i)
+                index = (*matrix, row * _CONSUMERS + consumer, column * (_COLUMNS // _PIECE) + i)
                 piece = sums[:, first : first + _PIECE], Matrix.of
                 output.prefetch(index, consumer)
                 output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=1)
@@ -93,7 +102,7 @@ def matmul(
         windows,
         Ring(*(each.box for each in windows), slots=slots, readers=_CONSUMERS, together=True),
         output,
-        blocks=min(device.kernel_cores(interpret), grid[0] * grid[1]),
+        blocks=min(device.kernel_cores(interpret), math.prod(grid)),
         warpgroups=_CONSUMERS + 1,
         name="matmul",
         interpret=interpret,
@@ -109,16 +118,18 @@ def _sizes(
     transpose_b: bool,
     dtype: jnp.dtype,
 ) -> tuple[int, int, int]:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError(f"a and b must be matrices; got shapes {a.shape} and {b.shape}")
+    if a.ndim != 2 or b.ndim not in (2, 3):
+        raise ValueError(
+            f"a and b must be matrices, or b a stack of them; got shapes {a.shape} and {b.shape}"
+        )
     if a.dtype != b.dtype or a.dtype not in (jnp.bfloat16, jnp.float16):
         raise TypeError(f"a and b must both be bfloat16 or float16; got {a.dtype} and {b.dtype}")
     m, k = a.shape[:: -1 if transpose_a else 1]
-    rows, n = b.shape[:: -1 if transpose_b else 1]
+    rows, n = b.shape[-2:][:: -1 if transpose_b else 1]
     if k != rows:
         raise ValueError(f"b must have a row for each of a's {k} columns; got {rows}")
-    if c is not None and c.shape != (m, n):
-        raise ValueError(f"c must have the product's shape, {(m, n)}; got {c.shape}")
+    if c is not None and c.shape != (shape := (*b.shape[:-2], m, n)):
+        raise ValueError(f"c must have the product's shape, {shape}; got {c.shape}")
     for name, kind in (("c", dtype if c is None else c.dtype), ("out_dtype", dtype))[c is None :]:
         if kind not in FLOATS:
             raise TypeError(f"{name} must be bfloat16, float16 or float32; got {kind}")

@@ -10,6 +10,7 @@ from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.problem import Problem
 
 MEMORY_BYTES_PER_CYCLE = 1750  # of the whole GPU. Estimates count 1700 cycles in a microsecond.
+MULTIPLY_ADDS_PER_CYCLE = 2048  # of one multiprocessor, in 16 bits
 _CACHED_BYTES = 8 * 2**20  # of a call's traffic, which the L2 cache spares
 SCRATCH_BYTES = 64 * 2**20  # for a weight gradient's partial sums
 
