@@ -72,6 +72,8 @@ def measure(name: str, tiny: bool, turns: Turns) -> Row:
 def _measure(row: Row, program: cases.Program, turns: Turns, rounds: int) -> None:
     row.input_shape = program.arguments[1].shape
     accelerated = pallas_conv.accelerate(program.function)
+    # XLA's CPU back end can fuse a ResNet's last layers into their mean, and give NaNs.
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""} if row.device == "cpu" else None
 
     @contextlib.contextmanager
     def compiling(side: str) -> Iterator[None]:
@@ -81,7 +83,7 @@ def _measure(row: Row, program: cases.Program, turns: Turns, rounds: int) -> Non
 
     def compile_xla() -> Compiled:
         with turns.take(1), compiling("xla"):
-            return xla_lowered.compile()
+            return xla_lowered.compile(options)
 
     with compiling("xla"):
         xla_lowered = jax.jit(program.function).lower(*program.arguments)
@@ -95,7 +97,7 @@ def _measure(row: Row, program: cases.Program, turns: Turns, rounds: int) -> Non
         nudged = _nudged(on_host, program.arguments[1].dtype)
     # By now XLA has tuned the matrix products that both sides have, so this needs no turn.
     with compiling("ours"):
-        sides = {"xla": xla.result(), "ours": lowered.compile()}
+        sides = {"xla": xla.result(), "ours": lowered.compile(options)}
         arguments = jax.device_put(on_host)
         ours = jax.block_until_ready(sides["ours"](*arguments))  # this loads the kernels
     for side, compiled in sides.items():

@@ -42,6 +42,8 @@ def _compute(
         sums = _convolve(call, "cpu" in platforms, a, b)
     if call.is_bilinear:
         return [sums]
+    if "cpu" in platforms:  # XLA can give NaNs if it fuses a run of layers into a reduction
+        sums = lax.optimization_barrier(sums)
     results = call.finish(sums.astype(epilogue_dtype), *operands)
     return [result.astype(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
