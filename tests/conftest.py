@@ -7,7 +7,7 @@ os.environ.setdefault("PALLAS_CONV_DETECT_RACES", "1")
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "problems")
+pytest.register_assert_rewrite("harness", "plans", "problems")
 
 
 def pytest_configure(config):

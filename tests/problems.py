@@ -12,6 +12,7 @@ from pallas_conv._src import reference
 from pallas_conv._src.problem import Axis, Problem
 
 BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
+F8, I8, U8, I32 = map(np.dtype, (jnp.float8_e4m3fn, np.int8, np.uint8, np.int32))
 
 
 def layer(
@@ -80,8 +81,10 @@ def axes(*, size, taps, step, padding):
 
 def inputs(problem, rng):
     """Integers. In float32 the first has more bits than bfloat16, and if exact than TF32."""
-    most = 3 if problem.dtype != F32 else 5000 if problem.exact_float32 else 600
     first, second = problem.input_shapes
+    if problem.sum_dtype == I32:  # any bytes, and signed weights whatever the input
+        return rng.integers(0, 256, first).astype(problem.dtype), integers(rng, second, I8, 127)
+    most = 3 if problem.dtype != F32 else 5000 if problem.exact_float32 else 600
     return integers(rng, first, problem.dtype, most), integers(rng, second, problem.dtype)
 
 

@@ -4,60 +4,34 @@ import dataclasses
 
 import harness
 import jax
-import jax.numpy as jnp
 import numpy as np
 import problems
 import pytest
 from absl.testing import parameterized
-from problems import BF16, F16, F32, layer
+from plans import (
+    BROADCAST,
+    DIRECT,
+    GEMM,
+    INTEGER,
+    PLAIN,
+    REQUANTISE,
+    RESIDUAL,
+    SAVING,
+    WINOGRAD,
+    Fused,
+    Having,
+    check,
+    check_layer,
+    kernel,
+    named,
+    plan_for,
+    several,
+)
+from problems import BF16, F8, F16, F32, I8, I32, U8, layer
 
-from pallas_conv._src import accuracy, device, epilogue, planner
+import pallas_conv
+from pallas_conv._src import accuracy, device, planner
 from pallas_conv._src.kernels import direct, direct_dw, implicit_gemm, implicit_gemm_dw
-
-GEMM, DIRECT = "implicit_gemm", "direct"
-
-
-@dataclasses.dataclass(frozen=True)
-class Fused:
-    """`fn(xp, y, *arrays)` in NumPy or JAX: the result, and then the values to save.
-
-    A kind is an array's dtype, and whether it spans the batch, the pixels and the channels.
-    """
-
-    fn: object = lambda xp, y: [y]
-    kinds: tuple = ()
-
-    def arrays(self, shape, rng):
-        def sizes(batch, spatial, channels):
-            whole = [batch, *[spatial] * (len(shape) - 2), channels]
-            return np.where(whole, shape, 1) if any(whole) else ()
-
-        return [harness.integers(rng, sizes(*whole), dtype) for dtype, whole in self.kinds]
-
-    def trace(self, shape, arrays):
-        sums = jax.ShapeDtypeStruct(shape, F32)
-        return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: self.fn(jnp, y, *arrays))(sums))
-
-    def program(self, shape, arrays):
-        """As it is under `jit`, where a scalar is an operand and not a constant."""
-        found = []
-        jax.eval_shape(lambda arrays: found.append(self.trace(shape, arrays)[0]), arrays)
-        return found[0]
-
-
-CHANNEL, IMAGE, PIXEL, FULL, SCALAR = (0, 0, 1), (1, 0, 1), (0, 1, 0), (1, 1, 1), (0, 0, 0)
-PLAIN = Fused()
-RESIDUAL = Fused(
-    lambda xp, y, bias, skip: [xp.maximum(y + bias + skip, 0)], ((BF16, CHANNEL), (BF16, FULL))
-)
-BROADCAST = Fused(
-    lambda xp, y, gate, mask, gain: [(y * gate + mask) * gain],
-    ((F32, IMAGE), (F16, PIXEL), (F32, SCALAR)),
-)
-SAVING = Fused(
-    lambda xp, y, scale, skip: [abs(y * scale) + skip, y, (y * scale).astype(BF16)],
-    ((F32, CHANNEL), (F16, FULL)),
-)
 
 
 def gemm(features, pixels, depth, halo, **rest):
@@ -76,47 +50,11 @@ def sliding_dw(lanes, columns, taps, splits, consumers=2):
     return direct_dw.Config(*lanes, columns, *taps, 1, consumers, splits=splits)
 
 
-def plan_for(problem, how, fused, arrays, cores=device.H100.cores):
-    """`how` is a config, or an algorithm whose best config is taken."""
-    program = fused.program(problem.result_shape, arrays)
-    if isinstance(how, str):
-        return planner.candidates(problem, program, how, cores)[0]
-    algorithm = DIRECT if isinstance(how, direct.Config) else GEMM
-    # Two blocks on the GPU too, so that each takes several tiles and its rings wrap.
-    return planner.Plan(algorithm, "", how, problem, program, cores=2)
-
-
-def kernel(plan, fused=PLAIN):
-    def call(a, b, *arrays, interpret):
-        _, operands = fused.trace(plan.problem.result_shape, arrays)
-        return planner.run(dataclasses.replace(plan, interpret=interpret), a, b, *operands)
-
-    return call
-
-
-def check(plan, fused, a, b, arrays):
-    problem = plan.problem
-    print(problem, plan.config, plan.cores)  # pytest shows it if the test fails
-    results = harness.run(kernel(plan, fused), a, b, *arrays)
-    expected = fused.fn(np, problems.expected(problem, a, b), *map(np.float64, arrays))
-    dtypes = (problem.out_dtype, *plan.epilogue.saved_dtypes)
-    for result, wanted, dtype in zip(results, expected, dtypes, strict=True):
-        harness.assert_exact(result, wanted, dtype)
-
-
-def check_layer(problem, how, fused=PLAIN):
-    rng = np.random.default_rng(0)
-    arrays = fused.arrays(problem.result_shape, rng)
-    check(plan_for(problem, how, fused, arrays), fused, *problems.inputs(problem, rng), arrays)
-
-
-def named(cases):
-    return parameterized.named_parameters((name, *case) for name, case in cases.items())
-
-
 TRANSPOSED = {"taps": [4, 1], "lhs_dilation": [2, 3], "stride": [1, 2]}
 TRANSPOSED |= {"padding": [(2, -1), (1, 2)]}  # and two of the columns' three phases have no taps
 CROPPED = {"taps": [2, 3, 2], "dilation": [1, 2, 1], "padding": [(1, 0), (-1, 3), (2, -1)]}
+
+GAIN = Fused(lambda xp, y: [2 * y])
 
 SMALL = {
     "gemm_halo_on_both_axes": (layer((1, 9, 10, 72), 72), gemm(64, (1, 5, 8), 64, 2), RESIDUAL),
@@ -145,6 +83,21 @@ SMALL = {
     "gemm_dx_strided_merged_groups": (
         layer((2, 11, 9, 48), 40, "dx", taps=[3, 4], stride=2, groups=2),
         gemm(64, (2, 6, 5), 32, 1),
+    ),
+    "gemm_swapped": (layer((2, 9, 8, 24), 11), Having(GEMM, features=16), SAVING),
+    "gemm_dx_folded_stem": (layer((1, 9, 10, 3), 16, "dx", taps=[2, 4], stride=2), GEMM),
+    "gemm_dw_folded_stem": (layer((1, 9, 10, 3), 16, "dw", taps=[2, 4], stride=2), GEMM),
+    "gemm_dx_exact_float32": (layer((1, 19, 9), 12, "dx", dtype=F32, exact=True), GEMM),
+    "gemm_uint8_merged_groups": (
+        layer((2, 5, 6, 32), 32, groups=4, taps=[2, 1], dtype=U8, out=I8),
+        GEMM,
+        REQUANTISE,
+    ),
+    "gemm_float8_that_overflows": (layer((1, 30, 600), 16, taps=2, dtype=F8), GEMM, GAIN),
+    "winograd_1d_odd": (layer((2, 13, 20), 9, padding=(2, 0)), WINOGRAD, SAVING),
+    "winograd_dx_float32": (
+        layer((1, 3, 5, 8), 12, "dx", taps=[1, 3], padding=[(0, 0), (-1, 3)], dtype=F32),
+        WINOGRAD,
     ),
     "gemm_dx_1d_float32": (
         layer((3, 41, 10), 19, "dx", taps=4, dilation=2, stride=3, padding=(-1, 4), dtype=F32),
@@ -185,6 +138,8 @@ SMALL = {
         sliding((2, 8, 16), 3, (2, 1)),
         BROADCAST,
     ),
+    "direct_short_blocks": (layer((3, 70, 24), 24, groups=24), Having(DIRECT, turns=2), RESIDUAL),
+    "direct_int8": (layer((1, 5, 6, 16), 16, groups=16, dtype=I8, out=I32), DIRECT, INTEGER),
     "direct_dx_strided": (layer((2, 9, 12, 24), 24, "dx", groups=24, stride=2), DIRECT),
     "direct_dw_depthwise": (
         layer((3, 9, 13, 40), 40, "dw", groups=40, taps=[3, 5], padding=[(2, 0), (-1, 3)]),
@@ -215,6 +170,39 @@ LARGE = {
     for computes, fused in [("y", RESIDUAL), ("dx", PLAIN), ("dw", PLAIN)]
 }
 
+HIGHEST = {"dtype": F32, "exact": True}
+STEM = {"taps": [4, 5], "stride": [4, 2], "padding": [(0, 0), (3, 1)]}
+LARGE |= {
+    f"{name}_{computes}": (layer(x_shape, features, computes, **options), how, fused)
+    for name, how, x_shape, features, options in [
+        ("winograd_planes", Having(WINOGRAD, axis=0), (1, 9, 14, 15, 72), 64, {}),
+        ("winograd_rows", Having(WINOGRAD, axis=1), (3, 37, 40, 128), 136, {}),
+        ("winograd_columns", Having(WINOGRAD, axis=2), (3, 40, 37, 64), 256, {"dtype": F16}),
+        ("winograd_audio_float32", WINOGRAD, (4, 1501, 80), 128, {"dtype": F32}),
+        ("winograd_bands", Having(WINOGRAD, stores=several), (2, 64, 64, 100), 140, {"groups": 2}),
+        ("highest", GEMM, (4, 20, 21, 72), 136, HIGHEST),
+        ("resnext", GEMM, (8, 28, 28, 128), 128, {"groups": 32}),
+        ("swapped", Having(GEMM, features=32), (16, 32, 32, 32), 24, {}),
+        ("resident", Having(GEMM, weight_slots=0), (8, 56, 56, 64), 64, {}),
+        ("bands", Having(GEMM, stores=several), (4, 56, 56, 128), 256, {"taps": 1}),
+        ("short_blocks", Having(DIRECT, turns=several), (4, 56, 56, 32), 32, {"groups": 32}),
+    ]
+    for computes, fused in [("y", SAVING), ("dx", PLAIN)]
+}
+LARGE |= {
+    "highest_dw": (layer((4, 20, 21, 72), 136, "dw", **HIGHEST), GEMM),
+    "resnext_dw": (layer((8, 28, 28, 128), 128, "dw", groups=32), GEMM),
+    "patches_y": (layer((4, 64, 64, 3), 192, taps=16, stride=16, padding=(0, 0)), GEMM, RESIDUAL),
+    "winograd_strided_across": (layer((3, 30, 61, 64), 96, stride=[1, 2]), WINOGRAD, BROADCAST),
+    "to_rgb": (layer((2, 64, 64, 128), 3), Having(GEMM, features=16), RESIDUAL),
+    "int8": (layer((4, 40, 40, 256), 256, dtype=I8, out=I32), GEMM, INTEGER),
+    "int8_requantised": (layer((4, 40, 41, 144), 136, dtype=I8), GEMM, REQUANTISE),
+    "uint8_stem": (layer((4, 64, 64, 3), 32, dtype=U8, **STEM), GEMM, REQUANTISE),
+    "uint8_depthwise": (layer((4, 28, 28, 96), 96, groups=96, dtype=U8), DIRECT, REQUANTISE),
+    "float8": (layer((4, 40, 40, 256), 256, dtype=F8, out=BF16), GEMM, RESIDUAL),
+    "float8_to_float8": (layer((4, 20, 21, 272), 80, dtype=F8), GEMM, GAIN),
+}
+
 
 class SmallTest(parameterized.TestCase):
     @named(SMALL)
@@ -236,7 +224,82 @@ def random_case(seed, pixels):
     return plan, fused, *problems.inputs(problem, rng), arrays
 
 
+def for_winograd(problem, rng):
+    """Some axis gets three taps. The gradient of a stride is an lhs_dilation, so dx has none."""
+    axes = [dataclasses.replace(axis, lhs_dilation=1) for axis in problem.axes]
+    if problem.computes == "dx":
+        axes = [dataclasses.replace(axis, stride=1) for axis in axes]
+    i = rng.integers(len(axes))
+    axes[i] = dataclasses.replace(axes[i], taps=3, stride=1, dilation=1)
+    return {"axes": tuple(axes)}
+
+
+def with_groups(groups, channels, features):
+    def changes(problem, rng):
+        count, *sizes = (int(rng.choice(each)) for each in (groups, channels, features))
+        return {"groups": count, "channels": count * sizes[0], "features": count * sizes[1]}
+
+    return changes
+
+
+def with_dtypes(dtypes, results, **rest):
+    def changes(problem, rng):
+        dtype, result = (each[rng.integers(len(each))] for each in (dtypes, results))
+        return {"dtype": dtype, "out_dtype": result, **rest}
+
+    return changes
+
+
+def unchanged(problem, rng):
+    return {}
+
+
+# What the plain sweep seldom meets: how to choose the plan, the passes, and the problem's changes.
+VARIANTS = {
+    "winograd": (Having(WINOGRAD), ("y", "y", "dx"), for_winograd),
+    "highest": (Having(GEMM), ("y", "dx", "dw"), with_dtypes([F32], [F32], exact_float32=True)),
+    "integers": (Having(GEMM), ("y",), with_dtypes([I8, U8], [I32, I8, U8, F32])),
+    "integers_direct": (Having(DIRECT), ("y",), with_dtypes([I8, U8], [I32, I8, U8, F32])),
+    "float8": (Having(GEMM), ("y",), with_dtypes([F8], [BF16, F32])),
+    "merged": (Having(GEMM), ("y", "dx", "dw"), with_groups([4, 6, 32], [1, 2, 4, 16], [2, 3, 8])),
+    "swapped": (Having(GEMM, features=lambda n: n < 64), ("y", "dx"), unchanged),
+    "resident": (Having(GEMM, weight_slots=0), ("y", "dx"), unchanged),
+    "bands": (Having(GEMM, stores=several), ("y", "dx"), unchanged),
+    "short_blocks": (Having(DIRECT, turns=several), ("y", "dx"), with_groups([8, 50], [1], [1])),
+    "stem": (Having(GEMM), ("y", "dx", "dw"), with_groups([1], [1, 2, 3], [16, 33, 64])),
+}
+
+
+def variant_case(name, seed, pixels):
+    rng = np.random.default_rng([seed, *name.encode()])
+    how, passes, changes = VARIANTS[name]
+    while True:
+        problem = problems.random_problem(rng, passes[seed % len(passes)], pixels=pixels)
+        problem = dataclasses.replace(problem, **changes(problem, rng))
+        if problem.sum_dtype == I32:
+            fused = INTEGER if problem.out_dtype == I32 else REQUANTISE
+        else:
+            fused = rng.choice([PLAIN, RESIDUAL, BROADCAST, SAVING])
+        fused = fused if problem.computes == "y" else PLAIN
+        if not 0 < problem.multiply_adds < 40_000 * pixels:
+            continue
+        arrays = fused.arrays(problem.result_shape, rng)
+        cores = int(rng.choice([3, device.H100.cores]))
+        if plans := how.plans(problem, fused.program(problem.result_shape, arrays), cores):
+            plan = rng.choice(plans[: rng.choice([5, 50, 500])])
+            return plan, fused, *problems.inputs(problem, rng), arrays
+
+
 CAUSAL = {"taps": 4, "padding": (3, 0)}
+
+
+def check_locality(problem, how, specials, fused=PLAIN):
+    rng = np.random.default_rng(0)
+    (a, b), arrays = problems.inputs(problem, rng), fused.arrays(problem.result_shape, rng)
+    a.flat[rng.choice(a.size, 4, replace=False)] = specials
+    with np.errstate(invalid="ignore"):
+        assert 0 < np.mean(~np.isfinite(problems.expected(problem, a, b))) < 0.6
+        check(plan_for(problem, how, fused, arrays), fused, a, b, arrays)
 
 
 class LocalityTest(parameterized.TestCase):
@@ -258,6 +321,12 @@ class LocalityTest(parameterized.TestCase):
             np.isnan(problems.expected(problem, x, w)).sum(), 5 * problem.group_features
         )
         check(plan_for(problem, config, PLAIN, []), PLAIN, x, w, [])
+
+    def test_winograd_keeps_a_nan_from_the_other_output_of_its_pair(self):
+        check_locality(layer((2, 12, 8), 8, padding=(2, 0)), WINOGRAD, [np.nan])
+
+    def test_merged_groups_keep_an_infinity_apart_in_the_input_gradient(self):
+        check_locality(layer((2, 9, 16), 16, "dx", groups=4, taps=2), GEMM, [np.inf, -np.inf])
 
     @parameterized.parameters(GEMM, DIRECT)
     def test_a_nan_stays_in_its_channel_of_the_weight_gradient(self, algorithm):
@@ -282,6 +351,33 @@ def test_float32_weight_gradient_keeps_more_bits_than_tf32_and_repeats():
     check_repeats(problem, gemm_dw((64, 1), (1, 3), 16, (1, 1, 32), 3), 2**-11, repeats=2)
 
 
+def check_channels_first(x_shape, features, algorithm):
+    """The result and both gradients, through the drop-in."""
+    problem = layer((x_shape[0], *x_shape[2:], x_shape[1]), features)
+    rng = np.random.default_rng(0)
+    (x, w), dy = problems.inputs(problem, rng), harness.integers(rng, problem.y_shape, BF16)
+    orders = (0, 3, 1, 2), (0, 3, 1, 2), (3, 2, 0, 1)
+
+    def passes(dy, x, w, interpret):
+        options = {"algorithm": algorithm, "interpret": interpret}
+        y, back = jax.vjp(
+            lambda x, w: pallas_conv.conv_general_dilated(x, w, (1, 1), "SAME", **options), x, w
+        )
+        return y, *back(dy)
+
+    results = harness.run(passes, *map(np.transpose, (dy, x, w), orders))
+    inputs = {"y": (x, w), "dx": (dy, w), "dw": (x, dy)}
+    for result, computes, order in zip(results, inputs, orders, strict=True):
+        wanted = problems.expected(
+            dataclasses.replace(problem, computes=computes), *inputs[computes]
+        )
+        harness.assert_exact(result, wanted.transpose(order), BF16)
+
+
+def test_channels_first():
+    check_channels_first((1, 9, 3, 4), 10, GEMM)
+
+
 @pytest.mark.gpu  # on the class, because `parameterized` drops a method's marks
 class LargeTest(parameterized.TestCase):
     @named(LARGE)
@@ -291,6 +387,25 @@ class LargeTest(parameterized.TestCase):
     @parameterized.parameters(range(100))
     def test_random_geometry_and_config(self, seed):
         check(*random_case(seed, pixels=6000))
+
+    @parameterized.parameters(
+        (name, seed) for name in VARIANTS for seed in range(18 if name == "winograd" else 4)
+    )
+    def test_random_variant(self, name, seed):
+        check(*variant_case(name, seed, pixels=6000))
+
+    @parameterized.parameters("resnext_y", "resnext_dx")
+    def test_merged_groups_keep_nans_and_infinities_apart(self, name):
+        problem, how, fused = LARGE[name]
+        check_locality(problem, how, [np.nan, np.inf, -np.inf], fused)
+
+    @parameterized.parameters("winograd_planes_y", "winograd_rows_dx")
+    def test_winograd_keeps_nans_local(self, name):
+        check_locality(*LARGE[name][:2], [np.nan])
+
+    @parameterized.parameters(GEMM, WINOGRAD, DIRECT)
+    def test_channels_first(self, algorithm):
+        check_channels_first((4, 72, 29, 30), 40, algorithm)
 
     @named({name: case for name, case in LARGE.items() if name.startswith(("resnet", "convnext"))})
     def test_same_bits_every_time(self, problem, algorithm, _):

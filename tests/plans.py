@@ -1,0 +1,127 @@
+"""Runs one plan of a kernel, with an epilogue, and checks it against NumPy."""
+
+import dataclasses
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import problems
+from absl.testing import parameterized
+from problems import BF16, F16, F32, I32
+
+from pallas_conv._src import device, epilogue, planner
+from pallas_conv._src.kernels import direct
+
+GEMM, DIRECT, WINOGRAD = "implicit_gemm", "direct", "winograd"
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """`fn(xp, y, *arrays)` in NumPy or JAX: the result, and then the values to save.
+
+    A kind is an array's dtype, and whether it spans the batch, the pixels and the channels.
+    """
+
+    fn: object = lambda xp, y: [y]
+    kinds: tuple = ()
+    sum_dtype: np.dtype = F32
+
+    def arrays(self, shape, rng):
+        def sizes(batch, spatial, channels):
+            whole = [batch, *[spatial] * (len(shape) - 2), channels]
+            return np.where(whole, shape, 1) if any(whole) else ()
+
+        return [harness.integers(rng, sizes(*whole), dtype) for dtype, whole in self.kinds]
+
+    def trace(self, shape, arrays):
+        sums = jax.ShapeDtypeStruct(shape, self.sum_dtype)
+        return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: self.fn(jnp, y, *arrays))(sums))
+
+    def program(self, shape, arrays):
+        """As it is under `jit`, where a scalar is an operand and not a constant."""
+        found = []
+        jax.eval_shape(lambda arrays: found.append(self.trace(shape, arrays)[0]), arrays)
+        return found[0]
+
+
+CHANNEL, IMAGE, PIXEL, FULL, SCALAR = (0, 0, 1), (1, 0, 1), (0, 1, 0), (1, 1, 1), (0, 0, 0)
+PLAIN = Fused()
+RESIDUAL = Fused(
+    lambda xp, y, bias, skip: [xp.maximum(y + bias + skip, 0)], ((BF16, CHANNEL), (BF16, FULL))
+)
+BROADCAST = Fused(
+    lambda xp, y, gate, mask, gain: [(y * gate + mask) * gain],
+    ((F32, IMAGE), (F16, PIXEL), (F32, SCALAR)),
+)
+SAVING = Fused(
+    lambda xp, y, scale, skip: [abs(y * scale) + skip, y, (y * scale).astype(BF16)],
+    ((F32, CHANNEL), (F16, FULL)),
+)
+INTEGER = Fused(sum_dtype=I32)
+REQUANTISE = Fused(
+    lambda xp, y, shift, scale: [xp.clip(xp.round((y + shift) * scale / 4096), 0, 127).astype(I32)],
+    ((I32, PIXEL), (F32, CHANNEL)),
+    I32,
+)
+
+
+class Having:
+    """Those of an algorithm's own configs whose fields have these values, or pass these tests."""
+
+    def __init__(self, algorithm, **fields):
+        self.algorithm, self.fields = algorithm, fields
+
+    def plans(self, problem, program, cores):
+        def fits(value, wanted):
+            return wanted(value) if callable(wanted) else value == wanted
+
+        return [
+            plan
+            for plan in planner.candidates(problem, program, self.algorithm, cores, count=10**6)
+            if all(fits(getattr(plan.config, name), want) for name, want in self.fields.items())
+        ]
+
+
+def several(count):
+    return count > 1
+
+
+def plan_for(problem, how, fused, arrays, cores=device.H100.cores):
+    """`how` is a config, or an algorithm or a `Having` whose best config is taken."""
+    program = fused.program(problem.result_shape, arrays)
+    if isinstance(how, str):
+        return planner.candidates(problem, program, how, cores)[0]
+    if isinstance(how, Having):
+        return how.plans(problem, program, cores=2)[0]
+    algorithm = DIRECT if isinstance(how, direct.Config) else GEMM
+    # Two blocks on the GPU too, so that each takes several tiles and its rings wrap.
+    return planner.Plan(algorithm, "", how, problem, program, cores=2)
+
+
+def kernel(plan, fused=PLAIN):
+    def call(a, b, *arrays, interpret):
+        _, operands = fused.trace(plan.problem.result_shape, arrays)
+        return planner.run(dataclasses.replace(plan, interpret=interpret), a, b, *operands)
+
+    return call
+
+
+def check(plan, fused, a, b, arrays):
+    problem = plan.problem
+    print(problem, plan.config, plan.cores)  # pytest shows it if the test fails
+    results = harness.run(kernel(plan, fused), a, b, *arrays)
+    expected = fused.fn(np, problems.expected(problem, a, b), *map(np.float64, arrays))
+    dtypes = (problem.out_dtype, *plan.epilogue.saved_dtypes)
+    for result, wanted, dtype in zip(results, expected, dtypes, strict=True):
+        harness.assert_exact(result, wanted, dtype)
+
+
+def check_layer(problem, how, fused=PLAIN):
+    rng = np.random.default_rng(0)
+    arrays = fused.arrays(problem.result_shape, rng)
+    check(plan_for(problem, how, fused, arrays), fused, *problems.inputs(problem, rng), arrays)
+
+
+def named(cases):
+    return parameterized.named_parameters((name, *case) for name, case in cases.items())

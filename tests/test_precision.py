@@ -1,0 +1,117 @@
+"""The kernels' errors on real numbers, and float32's extreme values."""
+
+import dataclasses
+
+import harness
+import jax
+import numpy as np
+import problems
+import pytest
+from plans import GEMM, PLAIN, WINOGRAD, kernel, plan_for
+from problems import BF16, F8, F16, F32, layer
+
+import pallas_conv
+
+HIGHEST = {"dtype": F32, "exact": True}
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def normal(problem):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape).astype(problem.dtype) for shape in problem.input_shapes]
+
+
+def run(problem, algorithm, a, b):
+    return harness.run(kernel(plan_for(problem, algorithm, PLAIN, [])), a, b)[0]
+
+
+def rms_error(result, expected):
+    return np.linalg.norm(np.float64(result) - expected) / np.linalg.norm(expected)
+
+
+def error_of(problem, algorithm):
+    a, b = normal(problem)
+    return rms_error(run(problem, algorithm, a, b), problems.expected(problem, a, b))
+
+
+def sequential_error(length):
+    """Of sums of so many products of normal numbers, each added in turn in float32."""
+    a, b = np.random.default_rng(0).standard_normal((2, length, 1000), np.float32)
+    return rms_error(np.cumsum(a * b, axis=0)[-1], (np.float64(a) * b).sum(0))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        layer((1, 24, 32), 16, **HIGHEST),
+        layer((1, 48, 8), 8, "dw", **HIGHEST),
+        *(on_gpu(layer((4, 20, 20, 256), 256, each, **HIGHEST)) for each in ("y", "dx", "dw")),
+    ],
+)
+def test_highest_is_within_twice_the_error_of_float32_sums(problem):
+    length = problem.multiply_adds // np.prod(problem.result_shape)
+    assert error_of(problem, GEMM) <= 2 * sequential_error(length)
+
+
+@pytest.mark.parametrize("computes", ["y", on_gpu("dx"), "dw"])
+def test_highest_keeps_extreme_values(computes):
+    """Each result has one term, so it is that product in float32, as from lax."""
+    huge, tiny = 3.4028e38, np.finfo(F32).tiny  # as TF32 or bfloat16, it would round to infinity
+    values = np.float32([np.inf, -np.inf, np.nan, huge, -huge, 1e38, 1.2345678e-30, tiny, 0])
+    factors = np.float32([1, -1, 0, 2, np.inf])
+    x_shape = (1, 1, len(values)) if computes == "dw" else (1, len(values), 1)
+    problem = layer(x_shape, len(factors), computes, taps=1, **HIGHEST)
+    if computes == "dx":
+        problem = dataclasses.replace(problem, channels=len(factors), features=1)
+    a, b = map(np.reshape, (values, factors), problem.input_shapes)
+    with np.errstate(invalid="ignore", over="ignore"):
+        expected = np.outer(values, factors).reshape(problem.result_shape)
+    np.testing.assert_allclose(run(problem, GEMM, a, b), expected, rtol=2**-21)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        layer((1, 24, 32), 16, dtype=F32),
+        *(on_gpu(layer((4, 20, 20, 256), 256, each, dtype=F32)) for each in ("y", "dx", "dw")),
+    ],
+)
+def test_tf32_is_as_accurate_as_rounding_its_inputs(problem):
+    """Tensor cores alone would truncate them, which doubles the error."""
+    a, b = normal(problem)
+    rounded = (np.asarray(jax.lax.reduce_precision(array, 8, 10)) for array in (a, b))
+    exact = problems.expected(problem, a, b)
+    assert error_of(problem, GEMM) <= 1.1 * rms_error(problems.expected(problem, *rounded), exact)
+
+
+@pytest.mark.gpu
+def test_float8_sums_do_not_lose_bits_as_they_grow():
+    """Tensor cores keep about 14 bits. Over thousands of positive terms they would drift."""
+    problem = layer((2, 12, 12, 1024), 64, dtype=F8, out=F32)
+    a, b = map(np.abs, normal(problem))
+    assert rms_error(run(problem, GEMM, a, b), problems.expected(problem, a, b)) < 2**-8
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        layer((1, 32, 32), 32, dtype=F16),
+        *(on_gpu(layer((2, 20, 20, 256), 256, dtype=dtype)) for dtype in (BF16, F16, F32)),
+    ],
+)
+def test_winograd_is_within_two_and_a_half_times_the_direct_error(problem):
+    assert error_of(problem, WINOGRAD) <= 2.5 * error_of(problem, GEMM)
+
+
+def test_auto_takes_winograd_but_never_in_float16():
+    def algorithms(dtype):
+        shapes = (4, 128, 128, 512), (3, 3, 512, 512)
+        both = jax.value_and_grad(lambda x, w: pallas_conv.conv(x, w).sum())
+        arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+        return {plan.algorithm for plan in pallas_conv.explain(both, *arrays, device="H100")}
+
+    assert WINOGRAD in algorithms(BF16)
+    assert WINOGRAD not in algorithms(F16)
