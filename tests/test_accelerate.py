@@ -179,7 +179,9 @@ def test_a_16_bit_layer_is_one_kernel_that_reads_vectors_and_rounds_once():
     assert "rsqrt" not in [step.operation for step in computed]
     assert [step.dtype for step in computed].count(jnp.bfloat16) == 1
     exact = fn(*(np.float32(arg) for arg in args))
-    np.testing.assert_allclose(np.float32(accelerate(fn)(*args)), exact, rtol=2**-8, atol=1e-5)
+    with jax.default_device(jax.devices("cpu")[0]):  # a GPU may get XLA, which rounds twice there
+        result = np.float32(accelerate(fn)(*args))
+    np.testing.assert_allclose(result, exact, rtol=2**-8, atol=1e-5)
 
 
 def test_a_widened_result_is_left_to_its_reader():

@@ -1,8 +1,10 @@
 """Each notebook runs from top to bottom. On a CPU it makes its own inputs small."""
 
+import functools
 import json
 from pathlib import Path
 
+import harness
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
@@ -34,3 +36,10 @@ def test_benchmark(tmp_path):
     variables = run(FOLDER / "benchmark.ipynb", tmp_path)
     assert variables["speedups"].keys() == variables["LAYERS"].keys()
     assert len(list(tmp_path.glob("*.png"))) == 1
+
+
+def test_how_it_works(tmp_path):
+    variables = run(FOLDER / "how_it_works.ipynb", tmp_path)  # it checks each result itself
+    on_gpu = functools.partial(variables["my_conv"], interpret=False)
+    harness.assert_lowers_to_a_kernel(on_gpu, variables["x"], variables["w"])
+    assert len(list(tmp_path.glob("*.png"))) == 4

@@ -7,6 +7,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+_JAX_TYPES = (jax.Array, jax.Ref, jax.core.Tracer, jax.ShapeDtypeStruct)
+
 
 class _Static:
     """A leaf that is no array, as part of a cache's key."""
@@ -43,7 +45,8 @@ class Split:
     def of(cls, value: Any) -> Self:
         leaves, tree = jax.tree.flatten(value)
         others = tuple(None if _is_array(leaf) else _Static(leaf) for leaf in leaves)
-        return cls([leaf for leaf in leaves if _is_array(leaf)], tree, others)
+        arrays = [leaf for leaf, other in zip(leaves, others, strict=True) if other is None]
+        return cls(arrays, tree, others)
 
     def join(self) -> Any:
         arrays = iter(self.arrays)
@@ -51,6 +54,6 @@ class Split:
 
 
 def _is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype.kind not in "OSUMm"
-    return isinstance(leaf, (jax.Array, jax.Ref, jax.core.Tracer, jax.ShapeDtypeStruct))
+    if isinstance(leaf, _JAX_TYPES):
+        return True
+    return isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMm"

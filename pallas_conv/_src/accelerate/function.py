@@ -52,11 +52,9 @@ class _Accelerated:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         nodes, tree = jax.tree.flatten((self._fn, args, kwargs), is_leaf=_is_variable)
-        first: dict[int, int] = {}
-        aliases = [
-            first.setdefault(id(node), i) if _is_variable(node) else i
-            for i, node in enumerate(nodes)
-        ]
+        places = [i for i, node in enumerate(nodes) if _is_variable(node)]
+        last = {id(nodes[i]): i for i in places}
+        aliases = frozenset((i, last[id(nodes[i])]) for i in places)  # one leaf, so it is quick
         result, updates = self._jitted(Split.of((nodes, tree, aliases))).join()
         for i, variable in updates.items():
             nodes[i].set_raw_value(variable.get_raw_value())
@@ -77,8 +75,10 @@ class _Accelerated:
 def _call(inputs: Split) -> tuple[Any, dict[int, Any]]:
     """The result, and the NNX variables that the call changed. Shared ones stay shared."""
     nodes, tree, aliases = inputs.join()
-    before = {i: node.get_raw_value() for i, node in enumerate(nodes) if _is_variable(node)}
-    fn, args, kwargs = tree.unflatten([nodes[i] for i in aliases])
+    for i, original in aliases:
+        nodes[i] = nodes[original]
+    before = {i: nodes[i].get_raw_value() for _, i in aliases}
+    fn, args, kwargs = tree.unflatten(nodes)
     result = fn(*args, **kwargs)
     return result, {i: nodes[i] for i, old in before.items() if nodes[i].get_raw_value() is not old}
 
