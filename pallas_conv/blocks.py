@@ -1,11 +1,19 @@
 """The blocks that the kernels are built from, for writing kernels of your own.
 
-`copy`, `reorder`, `fill_zero` and `matmul` take whole arrays. The rest work inside `launch`.
+`copy`, `reorder`, `relayout`, `fill_zero`, `matmul` and the four Winograd stages take whole arrays.
+The rest, the `winograd_*_tiles` among them, work inside `launch`.
 """
 
 from pallas_conv._src.arrays.fill import fill_zero
 from pallas_conv._src.arrays.matmul import matmul
+from pallas_conv._src.arrays.relayout import relayout
 from pallas_conv._src.arrays.reorder import copy, reorder
+from pallas_conv._src.arrays.winograd import (
+    winograd_input,
+    winograd_matmul,
+    winograd_output,
+    winograd_weights,
+)
 from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix, accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.pipeline import pipeline
@@ -15,6 +23,11 @@ from pallas_conv._src.blocks.ring import Ring
 from pallas_conv._src.blocks.shared import Buffer, Tile
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.window import Window
+from pallas_conv._src.blocks.winograd import (
+    winograd_input_tiles,
+    winograd_output_tiles,
+    winograd_weight_tiles,
+)
 
 __all__ = [
     "MATRIX_LAYOUT",
@@ -33,7 +46,15 @@ __all__ = [
     "matmul",
     "pipeline",
     "pointwise",
+    "relayout",
     "reorder",
     "slide",
+    "winograd_input",
+    "winograd_input_tiles",
+    "winograd_matmul",
+    "winograd_output",
+    "winograd_output_tiles",
+    "winograd_weight_tiles",
+    "winograd_weights",
     "zeros",
 ]

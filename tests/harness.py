@@ -4,8 +4,14 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 
 from pallas_conv._src import device
+
+
+def on_gpu(*values):
+    """Parameters of a test that are too large to interpret."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def assert_lowers_to_a_kernel(fn, *args):
@@ -18,9 +24,9 @@ def assert_lowers_to_a_kernel(fn, *args):
 
 def compiled(fn, *args):
     """`fn(*args, interpret=...)` as this machine can run it, once it is known to be a kernel."""
-    on_gpu = jax.jit(functools.partial(fn, interpret=False))
-    assert_lowers_to_a_kernel(on_gpu, *args)
-    return on_gpu if device.current().hopper else jax.jit(functools.partial(fn, interpret=True))
+    for_cuda = jax.jit(functools.partial(fn, interpret=False))
+    assert_lowers_to_a_kernel(for_cuda, *args)
+    return for_cuda if device.current().hopper else jax.jit(functools.partial(fn, interpret=True))
 
 
 def run(fn, *args):

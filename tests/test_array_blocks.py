@@ -1,4 +1,4 @@
-"""The blocks on whole arrays: copy, reorder, fill_zero and matmul."""
+"""The blocks on whole arrays: copy, reorder, relayout, fill_zero and matmul."""
 
 import functools
 
@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
-from problems import BF16, F16, F32
+from harness import on_gpu
+from problems import BF16, F8, F16, F32, I8, I32
 
 from pallas_conv import blocks
-
-I32 = np.dtype(np.int32)
 
 
 def check_reorder(shape, axes, dtype, op=None, *others):
@@ -69,6 +68,7 @@ class SmallTest(parameterized.TestCase):
         ("binary_copy", (70, 67), None, I32, add, ((70, 67), I32)),
         ("channels_last", (2, 67, 5, 14), (0, 2, -1, 1), F16, relu),
         ("transpose_and_promote", (70, 9), (1, 0), I32, scale_and_add, ((70,), F32), ((9, 1), F16)),
+        ("bytes", (2, 19, 70), (0, 2, 1), I8),
         ("rows_stay_whole", (3, 1, 5, 2, 12), (3, 1, 2, 0, 4), F32, add, ((5, 1, 12), BF16)),
     )
     def test_copy_and_reorder(self, *case):
@@ -96,7 +96,7 @@ class LargeTest(parameterized.TestCase):
             {"shape": (9, 130, 57, 56), "axes": (0, 2, 3, 1)},
             {"shape": (5, 6, 7, 8, 9, 10, 24), "axes": (5, 3, 1, 4, 2, 0, 6)},
         ],
-        dtype=[BF16, F16, F32, I32],
+        dtype=[BF16, F16, F32, I32, I8, F8],
     )
     def test_copy_and_reorder(self, shape, axes, dtype):
         check_reorder(shape, axes, dtype)
@@ -116,6 +116,57 @@ class LargeTest(parameterized.TestCase):
         check_fill_zero((4096, 2051), dtype)
 
 
+def blocked_nchw(x, size=16):
+    n, c, *spatial = x.shape
+    blocked = np.zeros((n, -(-c // size), *spatial, size), x.dtype)
+    for i in range(c):
+        blocked[:, i // size, ..., i % size] = x[:, i]
+    return blocked
+
+
+def blocked_batch(x):
+    n, c, *spatial = x.shape
+    blocked = np.zeros((-(-n // 16), -(-c // 16), *spatial, 16, 16), x.dtype)
+    for i, j in np.ndindex(n, c):
+        blocked[i // 16, j // 16, ..., i % 16, j % 16] = x[i, j]
+    return blocked
+
+
+def blocked_weights(w):
+    groups, outputs, inputs, *taps = w.shape
+    blocked = np.zeros((groups, -(-inputs // 16), -(-outputs // 16), *taps, 16, 16), w.dtype)
+    for o, i in np.ndindex(outputs, inputs):
+        blocked[:, i // 16, o // 16, ..., i % 16, o % 16] = w[:, o, i]
+    return blocked
+
+
+@pytest.mark.parametrize(
+    ("plain", "blocked", "shape", "by_hand", "dtype"),
+    [
+        ("nchw", "nChw16c", (2, 20, 3, 5), blocked_nchw, F32),
+        ("ncdhw", "NCdhw16n16c", (17, 3, 1, 2, 2), blocked_batch, BF16),
+        ("goidhw", "gIOdhw16i16o", (1, 18, 5, 2, 1, 1), blocked_weights, I8),
+        on_gpu("nchw", "nChw16c", (9, 70, 29, 30), blocked_nchw, I8),
+        on_gpu("ncdhw", "nCdhw16c", (3, 40, 9, 10, 11), blocked_nchw, BF16),
+        on_gpu("ncdhw", "NCdhw16n16c", (33, 40, 5, 6, 7), blocked_batch, F32),
+        on_gpu("goidhw", "gIOdhw16i16o", (3, 40, 20, 3, 3, 3), blocked_weights, F16),
+    ],
+)
+def test_blocked_layouts(plain, blocked, shape, by_hand, dtype):
+    x = harness.integers(np.random.default_rng(0), shape, dtype, most=100)
+    there = functools.partial(blocks.relayout, source=plain, target=blocked)
+    harness.assert_exact(harness.run(there, x), by_hand(x), dtype)
+    sizes = dict(zip(plain, shape, strict=True))
+    back = functools.partial(blocks.relayout, source=blocked, target=plain[::-1], sizes=sizes)
+    harness.assert_exact(harness.run(back, by_hand(x)), x.T, dtype)
+
+
+def test_from_one_blocked_layout_to_another():
+    x = harness.integers(np.random.default_rng(0), (1, 20, 2, 1, 3), F16, most=100)
+    convert = functools.partial(blocks.relayout, source="nCdhw8c", target="nCdhw16c")
+    harness.assert_exact(harness.run(convert, blocked_nchw(x, 8)), blocked_nchw(x), F16)
+
+
 def test_empty_arrays():
     empty, c = jnp.ones((0, 3), BF16), jnp.full((3, 3), 2, F32)
     harness.assert_exact(blocks.reorder(empty, (1, 0)), np.zeros((3, 0)), BF16)
@@ -130,7 +181,7 @@ X = np.ones((4, 8), BF16)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: blocks.copy(X.astype(np.int8)), TypeError, "x must be bfloat16.*got int8"),
+        (lambda: blocks.copy(X.astype(np.int8), op=abs), TypeError, "x must be bfloat16.*got int8"),
         (lambda: blocks.copy(X, X), ValueError, "op must say how"),
         (lambda: blocks.copy(X, op=jax.nn.softmax), ValueError, "op must be an elementwise"),
         (lambda: blocks.copy(X[0], X, op=jnp.add), ValueError, "op must.*changes the shape"),
@@ -143,6 +194,11 @@ X = np.ones((4, 8), BF16)
             "op reads 20 arrays, too many",
         ),
         (lambda: blocks.reorder(X, (0, 0)), ValueError, r"axes must be a permutation.*\(0, 0\)"),
+        (lambda: blocks.relayout(X, "nc", "nC"), ValueError, "target must be a layout.*'nC'"),
+        (lambda: blocks.relayout(X, "nn", "nc"), ValueError, "source must be a layout"),
+        (lambda: blocks.relayout(X, "nc", "nw"), ValueError, "the same dimensions"),
+        (lambda: blocks.relayout(X, "C16c", "c"), ValueError, r"shape \(C, 16\).*got \(4, 8\)"),
+        (lambda: blocks.relayout(X, "C8c", "c", sizes={"c": 24}), ValueError, "sizes must fit"),
         (lambda: blocks.fill_zero((2, -1), F32), ValueError, "shape must not be negative"),
         (lambda: blocks.fill_zero(4, F32), TypeError, "shape must be a sequence.*got 4"),
         (lambda: blocks.fill_zero((4,), bool), TypeError, "dtype must be bfloat16.*got bool"),

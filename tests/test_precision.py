@@ -7,16 +7,13 @@ import jax
 import numpy as np
 import problems
 import pytest
+from harness import on_gpu
 from plans import GEMM, PLAIN, WINOGRAD, kernel, plan_for
 from problems import BF16, F8, F16, F32, layer
 
 import pallas_conv
 
 HIGHEST = {"dtype": F32, "exact": True}
-
-
-def on_gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def normal(problem):

@@ -28,6 +28,7 @@ type Operation = Callable[..., jax.Array]
 
 _SIDE = 64  # a tile is a square of the result
 _CONSUMERS, _MOST_SLOTS = 4, 8
+_BYTES = frozenset(map(np.dtype, (np.int8, np.uint8, jnp.float8_e4m3fn, jnp.float8_e5m2)))
 
 
 def copy(
@@ -47,15 +48,22 @@ def reorder(
     """`x.transpose(axes)`, or `op(x.transpose(axes), *others)`, in one kernel.
 
     `op` is an elementwise JAX function such as `jnp.add`, and `others` broadcast to the result.
-    Arrays are bfloat16, float16, float32 or int32.
+    Arrays are bfloat16, float16, float32 or int32. Without `op`, `x` may have an 8-bit type too.
     """
-    check_dtype("x", x.dtype)
+    only_moves_bytes = op is None and x.dtype in _BYTES
+    if not only_moves_bytes:
+        check_dtype("x", x.dtype)
     order = tuple(axis + x.ndim * (axis < 0) for axis in axes)
     if sorted(order) != list(range(x.ndim)):
         raise ValueError(f"axes must be a permutation of the {x.ndim} axes of x; got {axes}")
     if others and op is None:
         raise ValueError(f"op must say how to combine x with the other arrays; got {op}")
     shape = tuple(x.shape[axis] for axis in order)
+    if only_moves_bytes and x.size:
+        bits = jnp.asarray(x).view(np.uint8)
+        return _reorder(bits, (), order, Epilogue(), bits.dtype, interpret).view(x.dtype)
+    if only_moves_bytes:
+        return jnp.zeros(shape, x.dtype)
     try:
         program, operands = epilogue.trace(lambda t: op(t, *others) if op else t, shape, x.dtype)
     except epilogue.NotFusableError as error:
@@ -131,7 +139,7 @@ def _launch(
     block = [_SIDE if axis in (rows, last) else 1 for axis in range(x.ndim)]
     grid, inverse = tuple(map(pl.cdiv, shape, block)), np.argsort(order)
     spec = pl.BlockSpec([block[i] for i in inverse], lambda *index: [index[i] for i in inverse])
-    source = Window(align_channels(x), spec, swizzle=128)
+    source = Window(align_channels(x), spec, swizzle=min(128, _SIDE * x.dtype.itemsize))
 
     room = BUFFER_BYTES - outputs.shared_bytes(tuple(block), dtype, program, _CONSUMERS, True)
     if (slots := min(_MOST_SLOTS, room // source.box.buffer_bytes(1))) < 1:

@@ -1,6 +1,7 @@
 """Winograd's F(2,3): two outputs of a three-tap filter from four products instead of six.
 
-For inputs d0..d3 and taps g0..g2, product `i` is `transform_input(i, d) * transform_weights(g)[i]`.
+For inputs d0..d3 and taps g0..g2, product `i` is that of `winograd_input_tiles(d)[i]` and
+`winograd_weight_tiles(g)[i]`. The fused kernel takes the inputs and the outputs a part at a time.
 Every function here is elementwise, and takes register tiles and arrays alike.
 """
 
@@ -18,8 +19,8 @@ def transform_input(product: int, first: jax.Array, second: jax.Array) -> jax.Ar
     return first + second if INPUTS[product][1] > 0 else first - second
 
 
-def transform_weights(taps: Sequence[jax.Array]) -> list[jax.Array]:
-    """The four products' weights, in float32."""
+def winograd_weight_tiles(taps: Sequence[jax.Array]) -> list[jax.Array]:
+    """The four products' weights, in float32, from three neighbouring taps."""
     first, middle, last = (tap.astype(jnp.float32) for tap in taps)
     ends, half = 0.5 * first + 0.5 * last, 0.5 * middle
     return [first, ends + half, ends - half, last]
@@ -32,3 +33,15 @@ def transform_output(second: jax.Array, third: jax.Array) -> tuple[jax.Array, ja
     """
     total = second + third
     return total, total - 2 * third  # each can overwrite an input, which spares a tile of registers
+
+
+def winograd_input_tiles(inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    """The four products' inputs, from four neighbouring inputs."""
+    return [transform_input(i, inputs[a], inputs[b]) for i, (a, _, b) in enumerate(INPUTS)]
+
+
+def winograd_output_tiles(products: Sequence[jax.Array]) -> list[jax.Array]:
+    """Two neighbouring outputs, in float32, from the four products."""
+    first, *middle, last = (product.astype(jnp.float32) for product in products)
+    even, odd = transform_output(*middle)
+    return [even + first, odd + last]
