@@ -37,7 +37,7 @@ def _compute(
             call, epilogue_dtype = _with_narrow_epilogue(call), call.problem.dtype
 
     if "cuda" in platforms and _sums_bytes(call):
-        sums = _by_matrix_products(call, a, b)
+        sums = _tap_by_tap(call, a, b)
     else:
         sums = _convolve(call, "cpu" in platforms, a, b)
     if call.is_bilinear:
@@ -91,15 +91,14 @@ def _sums_bytes(call: Call) -> bool:
     return is_integer and problem.computes == "y" and not is_empty
 
 
-def _by_matrix_products(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
-    """XLA has no GPU convolution with integer sums, but it has such a product for each tap."""
+def _tap_by_tap(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
+    """XLA has no GPU convolution with integer sums, and its int8 matrix product can abort."""
     problem, axes = call.problem, call.problem.axes
     x, w = x.transpose(call.order("x")), w.transpose(call.order("w"))
-    if not (x.dtype == w.dtype == jnp.int8 and call.sum_dtype == jnp.int32):
-        x, w = x.astype(call.sum_dtype), w.astype(call.sum_dtype)
     edges = [(axis.low, axis.high, axis.lhs_dilation - 1) for axis in axes]
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
     w = w.reshape(-1, problem.group_channels, problem.groups, problem.group_features)
+    w = w.swapaxes(1, 2).astype(call.sum_dtype)
     extent = (problem.batch, *(span(axis.outputs, axis.stride) for axis in axes), problem.channels)
 
     def product(number: jax.Array) -> jax.Array:
@@ -107,8 +106,8 @@ def _by_matrix_products(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
         origin = [0, *(i * axis.dilation for i, axis in zip(tap, axes, strict=True)), 0]
         window = lax.dynamic_slice(x, [jnp.int32(start) for start in origin], extent)
         window = lax.slice(window, (0,) * x.ndim, extent, (1, *(a.stride for a in axes), 1))
-        rows = window.reshape(-1, problem.groups, problem.group_channels)
-        return jnp.einsum("pgc,cgk->pgk", rows, w[number], preferred_element_type=call.sum_dtype)
+        rows = window.reshape(-1, problem.groups, problem.group_channels, 1)
+        return (rows.astype(call.sum_dtype) * w[number]).sum(2, dtype=call.sum_dtype)
 
     sums = lax.fori_loop(1, len(w), lambda i, total: total + product(i), product(jnp.int32(0)))
     return sums.reshape(problem.y_shape).transpose(np.argsort(call.order("y")).tolist())
