@@ -2,11 +2,13 @@
 
 from pallas_conv._src.accelerate import accelerate
 from pallas_conv._src.api import conv, conv_general_dilated, conv_transpose
+from pallas_conv._src.autotune import autotune
 from pallas_conv._src.explain import explain
 from pallas_conv._src.quantized import quantized_conv
 
 __all__ = [
     "accelerate",
+    "autotune",
     "conv",
     "conv_general_dilated",
     "conv_transpose",

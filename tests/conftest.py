@@ -1,9 +1,12 @@
 import os
+import pathlib
 
 # Both NumPy and JAX read these as they start. Several test processes share the cores and the GPU.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("PALLAS_CONV_DETECT_RACES", "1")
+# Not the developer's own tuning cache, but a folder that holds none.
+os.environ["PALLAS_CONV_CACHE_DIR"] = str(pathlib.Path(__file__).parent)
 
 import pytest
 

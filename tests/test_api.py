@@ -41,14 +41,10 @@ Y = reference.conv(X, W, padding=SAME)
 
 def test_public_names():
     public = {name for name in vars(pallas_conv) if not name.startswith("_")}
-    assert public == set(pallas_conv.__all__)
-    assert public <= {
-        "accelerate",
-        "blocks",
-        "conv",
-        "conv_general_dilated",
-        "conv_transpose",
-        "explain",
+    assert public - {"blocks"} == set(pallas_conv.__all__)  # which appears once it is imported
+    assert set(pallas_conv.__all__) == {
+        *("accelerate", "autotune", "conv", "conv_general_dilated", "conv_transpose"),
+        *("explain", "quantized_conv"),
     }
 
 
@@ -287,7 +283,7 @@ def test_batch_groups_on_a_kernel():
     [
         ((2, 4, 9), (6, 4, 3), jnp.bfloat16, {}),
         ((2, 4, 9), (6, 4, 3), jnp.bfloat16, {"preferred_element_type": jnp.float32}),
-        ((2, 4, 9), (6, 4, 3), jnp.int8, {"preferred_element_type": jnp.int32}),
+        ((2, 4, 9), (6, 4, 3), jnp.int16, {"preferred_element_type": jnp.int32}),
         ((2, 4, 9), (6, 4, 3), jnp.complex64, {}),
         ((2, 4, 9), (6, 4, 3), jnp.float32, {"precision": ("high", "highest")}),
         ((2, 4, 9), (6, 4, 3), jnp.float32, {"precision": lax.DotAlgorithmPreset.F32_F32_F32}),

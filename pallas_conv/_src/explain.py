@@ -59,13 +59,18 @@ def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Ex
     Returns:
       A printable sequence of plans, each with an `algorithm` and a `reason`.
     """
+    target = None if device is None else devices.named(device)
+    return Explanation(_explain(eqn, layer, target) for eqn, layer in convolutions(fn, *args))
+
+
+def convolutions(fn: Callable[..., Any], *args: Any) -> list[tuple[Any, str]]:
+    """The equation of each convolution in `fn(*args)`, ours or lax's, and its layer's name."""
     if not callable(fn):
         raise TypeError(f"fn must be a function, as in explain(f, x, w); got {type(fn).__name__}")
-    target = None if device is None else devices.named(device)
     jaxpr = jax.make_jaxpr(_call)(Split.of((fn, args)))
     # A gradient leaves convolutions behind whose results nothing reads, and `jit` drops them.
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return Explanation(_plans(live, target, ()))
+    return list(_walk(live, ()))
 
 
 def _call(inputs: Split) -> Split:
@@ -73,22 +78,22 @@ def _call(inputs: Split) -> Split:
     return Split.of(fn(*args))
 
 
-def _plans(
-    jaxpr: Any, target: devices.Device | None, outer: tuple[str, ...]
-) -> Iterator[ExplainedPlan]:
+def _walk(jaxpr: Any, outer: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
     for eqn in jaxpr.eqns:
         stack = eqn.source_info.name_stack.stack
         scopes = (*outer, *(entry.name for entry in stack if type(entry).__name__ == "Scope"))
-        layer = "/".join(scopes[-_SCOPES:])
-        if eqn.primitive is primitive.conv_p:
-            with eqn.ctx.manager:  # for any abstract device that it was traced under
-                plan = _plan(eqn.params["call"], target or devices.current(), layer)
-            yield plan
-        elif eqn.primitive is lax.conv_general_dilated_p:
-            problem = api.describe(eqn, "xla", interpret=False).problem
-            yield ExplainedPlan("xla", "it calls jax.lax, not pallas_conv", problem, layer)
+        if eqn.primitive in (primitive.conv_p, lax.conv_general_dilated_p):
+            yield eqn, "/".join(scopes[-_SCOPES:])
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _plans(inner, target, scopes)
+            yield from _walk(inner, scopes)
+
+
+def _explain(eqn: Any, layer: str, target: devices.Device | None) -> ExplainedPlan:
+    if eqn.primitive is lax.conv_general_dilated_p:
+        problem = api.describe(eqn, "xla", interpret=False).problem
+        return ExplainedPlan("xla", "it calls jax.lax, not pallas_conv", problem, layer)
+    with eqn.ctx.manager:  # for any abstract device that it was traced under
+        return _plan(eqn.params["call"], target or devices.current(), layer)
 
 
 def _plan(call: Call, target: devices.Device, layer: str) -> ExplainedPlan:

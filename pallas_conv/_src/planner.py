@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import heapq
 import math
+import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_conv._src import rival
+from pallas_conv._src import rival, tuning
 from pallas_conv._src.blocks.launch import Redo
 from pallas_conv._src.device import Device
 from pallas_conv._src.epilogue import Epilogue
@@ -62,6 +63,8 @@ def plan(
     if algorithm == "xla":
         return Plan("xla", "it was asked for")
     if not (obstacle := _why_no_kernel(problem, device)):
+        if tuned := remembered(problem, epilogue, algorithm, device, kernel_only=interpret):
+            return dataclasses.replace(tuned, interpret=interpret)
         # Only a gradient may take another kernel than the one named.
         rounds = [[algorithm]] * (algorithm != "auto")
         if algorithm == "auto" or problem.computes != "y":
@@ -152,8 +155,43 @@ def _contenders(problem: Problem) -> list[str]:
     return names + ["winograd"] * (narrow >= 64 and problem.dtype != jnp.float16)
 
 
+def automatic(problem: Problem) -> list[str]:
+    """The kernels that "auto" may take, if they are measured to be the fastest."""
+    return [name for name in _KERNELS if (name, problem.dtype) != ("winograd", jnp.float16)]
+
+
+def remembered(
+    problem: Problem,
+    epilogue: Epilogue,
+    algorithm: str,
+    device: Device,
+    *,
+    kernel_only: bool = False,
+    shipped: bool = True,
+) -> Plan | None:
+    """The fastest plan that `algorithm` allows in the tuning cache, or else the shipped table."""
+    allowed = [*automatic(problem), *["xla"] * (not kernel_only)]
+    for path, choices in list(tuning.lookup(problem, epilogue, device))[: 1 + shipped]:
+        wanted = allowed if algorithm == "auto" else [algorithm]
+        if not (choice := next((c for c in choices if c.algorithm in wanted), None)):
+            continue
+        source = "the shipped table" if path == tuning.SHIPPED else "the tuning cache"
+        if choice.algorithm == "xla":
+            return Plan("xla", f"{source} has it as the fastest")
+        for each in candidates(problem, epilogue, choice.algorithm, device.cores, sys.maxsize):
+            if tuning.matches(choice, each.config):
+                return dataclasses.replace(each, reason=f"{each.reason}; from {source}")
+        shapes = " and ".join(map(str, problem.input_shapes))
+        tuning.warn(f"the entry for {shapes} in {path} no longer fits. Run autotune to replace it")
+    return None
+
+
+def handicap(plan: Plan) -> float:
+    return _WINOGRAD_MARGIN if plan.algorithm == "winograd" else 1
+
+
 def _handicapped_cycles(plan: Plan) -> float:
-    return plan.cycles * (_WINOGRAD_MARGIN if plan.algorithm == "winograd" else 1)
+    return plan.cycles * handicap(plan)
 
 
 def _lift(epilogue: Epilogue, lone_axis: int) -> Epilogue:

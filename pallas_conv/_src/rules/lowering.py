@@ -22,10 +22,10 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
 
     # A kernel knows of no mesh, and its indices are int32 whatever its caller's default.
     with sharding.without_mesh(ctx) as ctx, jax.enable_x64(False):
-        return mlir.lower_fun(functools.partial(_run_kernel, call, plan))(ctx, *arrays)
+        return mlir.lower_fun(functools.partial(run_kernel, call, plan))(ctx, *arrays)
 
 
-def _run_kernel(
+def run_kernel(
     call: Call, plan: planner.Plan, a: jax.Array, b: jax.Array, *operands: jax.Array
 ) -> list[jax.Array]:
     """Runs a kernel, which is channels-last, on arrays in the caller's layout."""
