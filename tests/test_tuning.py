@@ -65,7 +65,7 @@ def edit(path, change):
 def test_the_file_of_version_1_stays_readable(cache):
     cache.parent.mkdir()
     cache.write_text("""{"version": 1, "entries": [{
-      "device": "NVIDIA H100", "cores": 132,
+      "device": "NVIDIA H100", "cores": 132.0,
       "problem": {"batch": 8, "channels": 64, "features": 32, "groups": 1,
                   "axes": [{"size": 100, "taps": 3, "stride": 2, "high": 1}],
                   "dtype": "bfloat16", "out_dtype": "bfloat16"},

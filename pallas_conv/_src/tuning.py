@@ -115,7 +115,7 @@ def _table(path: Path) -> Table:
 
 def _read(path: Path) -> list[dict[str, Any]]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), parse_float=_number)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except RecursionError:
@@ -126,6 +126,11 @@ def _read(path: Path) -> list[dict[str, Any]]:
         case {"version": _, "entries": [*entries]} if all(isinstance(e, dict) for e in entries):
             return entries
     raise ValueError("it is not a tuning file")
+
+
+def _number(text: str) -> float:
+    """Some tools write 12 as 12.0, which would be another key."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _parse(entry: dict[str, Any]) -> tuple[str, list[Choice]]:
