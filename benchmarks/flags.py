@@ -133,6 +133,7 @@ def _custom_layer(args: argparse.Namespace) -> Layer:
         padding=each_axis("padding", padding),
         dtype="bfloat16",
         precision=args.precision,
+        channels_first=False,
         **options,
     )
     if 0 in layer.problem.y_shape:

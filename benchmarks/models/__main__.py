@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -15,7 +16,8 @@ import jax
 
 from benchmarks import table
 from benchmarks.models.cases import CASES
-from benchmarks.models.measure import Row, Turns, measure
+from benchmarks.models.measure import Row, measure
+from benchmarks.turns import Turns
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -39,8 +41,8 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
     """Rows as they finish. Lowering kernels is Python's work, so each model gets a process."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        turns = Turns(args.tuners, manager.Semaphore(args.tuners), manager.Lock())
+    with tempfile.TemporaryDirectory() as folder:
+        turns = Turns(args.tuners, Path(folder))
         if min(args.jobs, len(args.names)) == 1:
             yield from (measure(name, args.tiny, turns) for name in args.names)
             return

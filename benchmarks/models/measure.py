@@ -17,6 +17,7 @@ from jax.stages import Compiled
 
 import pallas_conv
 from benchmarks.models import cases
+from benchmarks.turns import Turns
 
 ROUNDS, ROUND_SECONDS = 7, 0.06
 ALLOWED_NOISES = 2  # how many times the effect of one more rounding the two sides may differ by
@@ -36,26 +37,6 @@ class Row:
     difference: dict[str, float] = dataclasses.field(default_factory=dict)  # by result
     noise: dict[str, float] = dataclasses.field(default_factory=dict)  # by result
     failure: str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Turns:
-    """Shares the GPU: `count` processes may autotune at once, or one may time."""
-
-    count: int
-    permits: Any  # a semaphore
-    queue: Any  # a lock, held while waiting for permits
-
-    @contextlib.contextmanager
-    def take(self, count: int) -> Iterator[None]:
-        with self.queue:
-            for _ in range(count):
-                self.permits.acquire()
-        try:
-            yield
-        finally:
-            for _ in range(count):
-                self.permits.release()
 
 
 def measure(name: str, tiny: bool, turns: Turns) -> Row:
