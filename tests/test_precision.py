@@ -56,7 +56,7 @@ def test_highest_is_within_twice_the_error_of_float32_sums(problem):
 @pytest.mark.parametrize("computes", ["y", on_gpu("dx"), "dw"])
 def test_highest_keeps_extreme_values(computes):
     """Each result has one term, so it is that product in float32, as from lax."""
-    huge, tiny = 3.4028e38, np.finfo(F32).tiny  # as TF32 or bfloat16, it would round to infinity
+    huge, tiny = np.finfo(F32).max, np.finfo(F32).tiny
     values = np.float32([np.inf, -np.inf, np.nan, huge, -huge, 1e38, 1.2345678e-30, tiny, 0])
     factors = np.float32([1, -1, 0, 2, np.inf])
     x_shape = (1, 1, len(values)) if computes == "dw" else (1, len(values), 1)

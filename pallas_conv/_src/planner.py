@@ -72,11 +72,8 @@ def plan(
         for names in rounds:
             if plans := [p for n in names for p in candidates(problem, epilogue, n, device.cores)]:
                 best = min(plans, key=_handicapped_cycles)
-                if (
-                    algorithm == "auto"
-                    and not interpret
-                    and rival.is_faster(problem, epilogue, best.cycles, device.cores)
-                ):
+                may_yield = algorithm == "auto" and not interpret
+                if may_yield and rival.is_faster(problem, epilogue, best.cycles, device.cores):
                     return Plan("xla", "it is expected to be faster than the kernels here")
                 return dataclasses.replace(best, interpret=interpret)
         obstacle = _kernel(rounds[0][0], problem, epilogue).why_not(problem)

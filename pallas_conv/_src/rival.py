@@ -12,6 +12,8 @@ _LAUNCH_CYCLES = 14_000
 
 def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: int) -> bool:
     """cuDNN is near the limit on ordinary dense layers, and several times off it on the others."""
+    if problem.dtype.itemsize == 1:  # XLA has no fast path for most of these
+        return False
     slack = 2 if problem.computes == "dw" else 1.6
     multiply = slack * problem.dtype.itemsize / 2 / tiling.MULTIPLY_ADDS_PER_CYCLE
     if problem.exact_float32:  # cuDNN's transforms save it some products, the more in a gradient

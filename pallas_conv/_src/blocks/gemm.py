@@ -83,6 +83,12 @@ class Matrix:
             raise ValueError(f"first must be a multiple of {width} columns; got {first}")
         return dataclasses.replace(self, first_column=self.first_column + first, column_count=count)
 
+    def halves(self) -> tuple[Self, Self]:
+        """The first and the second half of the tile's rows, which must be a multiple of 16."""
+        first = dataclasses.replace(self, row_count=self.row_count // 2)
+        skipped = first.row_count // SWIZZLE_ROWS * self.pitch
+        return first, dataclasses.replace(first, first_row=self.first_row + skipped)
+
     def repeated(self, count: int, shift: int) -> Self:
         """`count` copies of a matrix one swizzle wide, side by side, each `shift` rows further on.
 

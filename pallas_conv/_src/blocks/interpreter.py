@@ -10,12 +10,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import dispatch
 from jax._src.pallas.mosaic.interpret import race_detection_state, thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -34,12 +34,20 @@ def call(kernel: Callable[..., Any], *inputs: jax.Array) -> Sequence[jax.Array]:
     """`kernel(*inputs)`, for a kernel made with `interpret=params()`."""
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
     jaxpr, outputs = jax.make_jaxpr(kernel, return_shape=True)(*types)
-    run = functools.partial(_run_on_host, jax.jit(jaxpr_as_fun(jaxpr)), _detects_races())
+    run = functools.partial(
+        _in_a_thread, _run_on_host, jax.jit(jaxpr_as_fun(jaxpr)), _detects_races()
+    )
     return jax.pure_callback(run, list(outputs), *inputs, vmap_method="sequential")
 
 
 def _detects_races() -> bool:
     return os.environ.get("PALLAS_CONV_DETECT_RACES", "0") != "0"
+
+
+def _in_a_thread(function: Callable[..., Any], *args: Any) -> Any:
+    """JAX keeps effects by thread. A kernel must not wait for its caller's, nor leave it any."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
 
 
 def _run_on_host(kernel: Callable[..., Any], detects_races: bool, *inputs: Any) -> list[Any]:
@@ -50,8 +58,6 @@ def _run_on_host(kernel: Callable[..., Any], detects_races: bool, *inputs: Any) 
         except BaseException:
             gpu_callbacks.reset_gpu_interpret_mode_state()  # or every later kernel would fail too
             raise
-        finally:
-            dispatch.runtime_tokens.clear()
         if detects_races and gpu_callbacks.get_races().races_found:
             raise RuntimeError("the kernel has a race; the interpreter has printed where")
     return outputs

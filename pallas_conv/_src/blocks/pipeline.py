@@ -187,7 +187,7 @@ def gemm_pipeline(
                 a, b = operands(ring.wait(turn * steps + step), consumer)
                 state = sums.add(state, [a], [b])
                 pl.when(step > 0)(lambda: ring.release(turn * steps + step - 1))
-                return sums.pause(state)
+                return state
 
             result = sums.result(lax.fori_loop(0, steps, multiply, sums.start()))
             ring.release((turn + 1) * steps - 1)

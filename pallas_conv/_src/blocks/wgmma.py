@@ -7,9 +7,8 @@ import dataclasses
 
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.mosaic.gpu import mma_utils
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, nvvm
+from jaxlib.mlir.dialects import arith, llvm, nvvm
 
 ROWS = 64  # of the left operand, in one instruction
 DEPTH_BYTES = 32
@@ -33,9 +32,12 @@ class Operand:
     part_bytes: int
     depth_along_rows: bool  # whether the sum runs within a row, rather than across rows
 
-    def descriptor(self, ref: ir.Value) -> ir.Value:
+    def descriptor(self, address: str, offset: int, register: str) -> str:
+        """PTX that describes the matrix `offset` bytes past an address, counted in 16 bytes."""
         leading = 0 if self.depth_along_rows else self.part_bytes
-        return mma_utils.encode_descriptor(ref, leading, self.run_bytes, self.swizzle)
+        low = offset // 16 + (leading // 16 << 16)
+        high = self.run_bytes // 16 + ({128: 1, 64: 2, 32: 3}[self.swizzle] << 30)
+        return f"add.u32 low, {address}, {low}; mov.b64 {register}, {{low, {high}}};"
 
     def offset(self, outer: int, depth: int) -> int:
         row, column = (outer, depth) if self.depth_along_rows else (depth, outer)
@@ -52,13 +54,13 @@ def multiply(
 ) -> mgpu.FragmentedArray:
     """Starts the product, plus `sums` if it is to `keep` them, and waits for the one before."""
     a, b = operands
-    starts = [operand.descriptor(ref) for operand, ref in zip(operands, refs, strict=True)]
+    addresses = list(map(_address, refs))
     registers = sums.registers.copy()
     nvvm.wgmma_fence_aligned()
     for k in range(0, depth, DEPTH_BYTES // a.dtype.itemsize):
         for i, block in enumerate(registers):
-            descriptors = map(_advance, starts, (a.offset(i * ROWS, k), b.offset(0, k)))
-            block.flat[:] = _instruction(a, b, keep or k > 0, list(block.flat), *descriptors)
+            offsets = a.offset(i * ROWS, k), b.offset(0, k)
+            block.flat[:] = _instruction(operands, addresses, offsets, keep or k > 0, [*block.flat])
     nvvm.wgmma_commit_group_sync_aligned()
     nvvm.wgmma_wait_group_sync_aligned(1)
     return mgpu.FragmentedArray(
@@ -66,26 +68,35 @@ def multiply(
     )
 
 
-def _advance(descriptor: ir.Value, offset: int) -> ir.Value:
-    step = mgpu.c(mma_utils.encode_addr(offset), descriptor.type)
-    return llvm.add(descriptor, step, overflow_flags=llvm.IntegerOverflowFlags.none)
+def _address(ref: ir.Value) -> ir.Value:
+    i32 = ir.IntegerType.get_signless(32)
+    address = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref))
+    return arith.shrui(arith.andi(address, mgpu.c(2**18 - 1, i32)), mgpu.c(4, i32))
 
 
 def _instruction(
-    a: Operand, b: Operand, keep: bool, sums: list[ir.Value], *descriptors: ir.Value
+    operands: tuple[Operand, Operand],
+    addresses: list[ir.Value],
+    offsets: tuple[int, int],
+    keep: bool,
+    sums: list[ir.Value],
 ) -> list[ir.Value]:
+    a, b = operands
     count, depth, integer = len(sums), DEPTH_BYTES // a.dtype.itemsize, a.dtype.kind in "iu"
     flags = [int(keep)] + [1, 1] * (not integer)  # neither operand is negated
     if a.dtype.itemsize == 2:
-        flags += [int(not operand.depth_along_rows) for operand in (a, b)]
+        flags += [int(not operand.depth_along_rows) for operand in operands]
     kinds = ("s32" if integer else "f32", PTX_TYPES[a.dtype.name], PTX_TYPES[b.dtype.name])
-    inputs = [*sums * keep, *descriptors]
+    inputs = [*sums * keep, *addresses]
     names = [f"${i}" for i in range(count + len(inputs))]
+    # The descriptors are made here, where the compiler cannot hoist them all into registers.
+    descriptors = map(Operand.descriptor, operands, names[-2:], offsets, "ab")
     ptx = (
+        f"{{ .reg .b32 low; .reg .b64 a, b; {' '.join(descriptors)} "
         f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{depth}.{'.'.join(kinds)} "
-        f"{{{', '.join(names[:count])}}}, {', '.join([*names[-2:], *map(str, flags)])};"
+        f"{{{', '.join(names[:count])}}}, a, b, {', '.join(map(str, flags))}; }}"
     )
-    constraints = ["=r" if integer else "=f"] * count + [*map(str, range(count * keep)), "l", "l"]
+    constraints = ["=r" if integer else "=f"] * count + [*map(str, range(count * keep)), "r", "r"]
     struct = llvm.StructType.get_literal([value.type for value in sums])
     result = llvm.inline_asm(struct, inputs, ptx, ",".join(constraints), has_side_effects=True)
     return [llvm.extractvalue(value.type, result, [i]) for i, value in enumerate(sums)]

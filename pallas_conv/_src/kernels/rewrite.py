@@ -20,7 +20,6 @@ type Map = Callable[[jax.Array], jax.Array]
 
 _TILE = 64  # channels
 _MOST_FOLDED_TAPS = 32
-_BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
 
 
 class Copy(NamedTuple):
@@ -112,7 +111,8 @@ def split_float32(problem: Problem) -> Rewrite:
         finite = jnp.isfinite(array)
         rest, found = jnp.where(finite, array, 0), []
         for _ in range(count):
-            found.append(lax.reduce_precision(jnp.clip(rest, -_BFLOAT16_MAX, _BFLOAT16_MAX), 8, 7))
+            # Cut off and not rounded, so that no sum of the first parts can overflow.
+            found.append((rest.view(jnp.int32) & -(2**16)).view(jnp.float32))
             rest -= found[-1]
         chosen = [found[i] if i + j else jnp.where(finite, found[0], array) for i, j in wanted]
         return jnp.concatenate([part.astype(jnp.bfloat16) for part in chosen])

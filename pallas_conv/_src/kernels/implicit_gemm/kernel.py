@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -30,6 +31,8 @@ from pallas_conv._src.kernels.implicit_gemm.arrays import Arrays, Turn
 from pallas_conv._src.kernels.implicit_gemm.tiles import CONSUMERS, Config, converters, summation
 from pallas_conv._src.kernels.taps import Taps
 from pallas_conv._src.problem import Problem
+
+_MOST_UNROLLED = 9  # taps
 
 
 def run(
@@ -195,10 +198,16 @@ class _Kernel:
                 release_before(_Place(at.box, position), position == at.tap)  # that product is done
                 return state, position + 1
 
-            state, position = nested(
-                self.served(turn, box), multiply_tap, (state, at.tap), rolled=False
-            )
-            return sums.pause(state), _Place(at.box + 1, position)
+            def multiply_taps(outer: Sequence[Index], carry: tuple[Any, Index]) -> Any:
+                for inner in np.ndindex(*unrolled):
+                    carry = multiply_tap([a + b for a, b in zip(outer, inner, strict=True)], carry)
+                return sums.pause(carry[0]), carry[1]
+
+            served: Any = self.served(turn, box)
+            short = all(isinstance(n, int) for n in served) and math.prod(served) <= _MOST_UNROLLED
+            looped, unrolled = ([1] * 3, served) if sums.pauses and short else (served, [1] * 3)
+            state, position = nested(looped, multiply_taps, (state, at.tap), rolled=False)
+            return state, _Place(at.box + 1, position)
 
         self.output.prefetch((turn, 0), turn.consumer)
         state, end = nested(self.boxes(turn), multiply_box, (sums.start(), first))

@@ -13,7 +13,7 @@ from pallas_conv._src.blocks import output, tma, wgmma
 from pallas_conv._src.blocks.launch import BUFFER_BYTES
 from pallas_conv._src.blocks.pipeline import consumer_registers, launch_registers
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, round_up
-from pallas_conv._src.blocks.sums import PromotedSum, SplitSum, Sum
+from pallas_conv._src.blocks.sums import HalvedSum, SplitSum, Sum
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.taps import Taps, taps_of
@@ -109,7 +109,7 @@ class Config:
 def summation(problem: Problem) -> type[Sum]:
     if problem.exact_float32:
         return SplitSum
-    return PromotedSum if problem.dtype == jnp.float8_e4m3fn else Sum
+    return HalvedSum if problem.dtype == jnp.float8_e4m3fn else Sum
 
 
 def converters(problem: Problem) -> int:
@@ -118,7 +118,7 @@ def converters(problem: Problem) -> int:
 
 
 def _pixel_multiple(problem: Problem) -> int:
-    return 16 if problem.sum_dtype == jnp.int32 else 8
+    return 16 if problem.dtype.itemsize == 1 else 8
 
 
 def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
@@ -133,11 +133,11 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
 
 
 def _features(problem: Problem, epilogue: Epilogue) -> list[int]:
-    if problem.group_features > 64:
+    if problem.group_features > 64 and summation(problem) is not HalvedSum:
         return [64, 128]
     narrowest = 32 if problem.out_dtype.itemsize == 1 else 16  # rows of the narrowest swizzle
     fits = [n for n in (16, 32) if n >= max(narrowest, problem.group_features)]
-    return [64] if problem.spreads_nan else [64, *fits[:1]]
+    return [64] if problem.spreads_nan or summation(problem) is HalvedSum else [64, *fits[:1]]
 
 
 def _depths(problem: Problem) -> list[int]:
@@ -182,7 +182,8 @@ def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[C
     pixel_bytes = {slots: parts * box.buffer_bytes(slots) for slots in (8, 6, 4, 3, 2)}
     tap_bytes = parts * round_up(config.features * config.depth * itemsize, 1024)
     resident = dataclasses.replace(config, weight_slots=0).weight_block(problem)
-    resides = problem.groups == 1 and max(resident) <= tma.MAX_EXTENT
+    # With no barrier between taps, the compiler runs out of registers for the careful sums.
+    resides = problem.groups == 1 and max(resident) <= tma.MAX_EXTENT and summation(problem) is Sum
     # A weight buffer's overrun, and the scratch that Pallas sets aside for any reduction.
     reserved = 1024 * parts + 2048 * problem.spreads_nan
 
@@ -226,7 +227,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     latency = 33 + 960 * busy + box_bytes * (0.018 + 0.022 * converters(problem))
     ahead = _lookahead(config.pixel_slots, config.weight_slots, boxes, taps)
     multiply = taps * tiling.soft_max(tap, latency / ahead) + 22 * phases
-    multiply += 250 * boxes * (summation(problem) is PromotedSum)
+    multiply += 250 * boxes * summation(problem).pauses
 
     outputs = config.features * config.pixels(problem)
     finish = 310 + 0.036 * outputs * tiling.epilogue_instructions(epilogue)

@@ -134,8 +134,10 @@ class _Kernel:
 
                 @pl.when(self.locate(number)[1] == i)
                 def _() -> None:
-                    for which, product in enumerate(products):
-                        self.transform(parities, product, 2 * number + which)
+                    # The first pass's products read the same inputs, which then serve both.
+                    groups = [products] if i == 0 else [products[:1], products[1:]]
+                    for which, group in enumerate(groups):
+                        self.transform(parities, group, 2 * number + which)
 
             self.input_ring.release(number)
             fetch(number + self.config.input_slots)
@@ -143,18 +145,24 @@ class _Kernel:
         self.input_ring.drain(count)
         self.operand_ring.drain(2 * count)
 
-    def transform(self, parities: list[Tile], product: int, position: Index) -> None:
-        def operand(layout: Layout, *inputs: jax.Array) -> list[jax.Array]:
-            value = winograd.transform_input(product, *inputs)
-            return tf32_parts(value, 1, layout) if value.dtype == jnp.float32 else [value]
+    def transform(self, parities: list[Tile], products: Sequence[int], first: Index) -> None:
+        """Makes the operands of products that read the same two inputs."""
+        inputs = winograd.INPUTS[products[0]][::2]
 
-        target = Matrix.of(*self.operand_ring.reserve(position))
-        sources = [
-            Matrix.of(parities[i % 2]).rows(i // 2 * self.line, target.shape[0])
-            for i in winograd.INPUTS[product][::2]
-        ]
-        convert(operand, sources, [target])
-        self.operand_ring.publish(position)
+        def operands(layout: Layout, *tiles: jax.Array) -> list[jax.Array]:
+            d = dict(zip(inputs, tiles, strict=True))
+            values = [
+                winograd.transform_input(i, *map(d.get, winograd.INPUTS[i][::2])) for i in products
+            ]
+            return [tf32_parts(v, 1, layout)[0] if v.dtype == jnp.float32 else v for v in values]
+
+        positions = [first + i for i in range(len(products))]
+        targets = [Matrix.of(*self.operand_ring.reserve(position)) for position in positions]
+        rows = targets[0].shape[0]
+        sources = [Matrix.of(parities[i % 2]).rows(i // 2 * self.line, rows) for i in inputs]
+        convert(operands, sources, targets)
+        for position in positions:
+            self.operand_ring.publish(position)
 
     def compute(self, consumer: Index, turn: Index) -> None:
         config, tile = self.config, self.schedule[turn]

@@ -126,7 +126,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     rows, weight_rows = config.operand_box(problem).rows, served * config.consumers * FEATURES
     instructions = served * config.consumers * row_bytes // 32
     # One product of one box. Its operands are written, read by the transform, and written again.
-    shared = instructions * (16 + config.pixels / 4) + (4 * rows + weight_rows) * row_bytes / 128
+    shared = instructions * (16 + config.pixels / 4) + (3.5 * rows + weight_rows) * row_bytes / 128
     weights = 1000 * served / (config.weight_slots - 1)
     transform = (1100 + 1.55 * rows) / config.input_slots + 2.3 * rows
     product = tiling.soft_max(
