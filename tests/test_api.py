@@ -41,10 +41,10 @@ Y = reference.conv(X, W, padding=SAME)
 
 def test_public_names():
     public = {name for name in vars(pallas_conv) if not name.startswith("_")}
-    assert public - {"blocks"} == set(pallas_conv.__all__)  # which appears once it is imported
+    assert public == set(pallas_conv.__all__)
     assert set(pallas_conv.__all__) == {
         *("accelerate", "autotune", "conv", "conv_general_dilated", "conv_transpose"),
-        *("explain", "quantized_conv"),
+        *("blocks", "explain", "quantized_conv"),
     }
 
 
