@@ -97,6 +97,7 @@ class Slot:
     ref: Any
     box: Box
     index: Index
+    contents: jax.Array | None = None  # in the interpreter, if they are known not to change
 
     @property
     def offset(self) -> Index:
@@ -104,6 +105,8 @@ class Slot:
 
     def get(self) -> jax.Array:
         """The whole box, in the interpreter."""
+        if self.contents is not None:
+            return self.contents
         return self.ref[self.index].transpose(self.box.order)
 
     def set(self, value: jax.Array) -> None:
@@ -231,3 +234,13 @@ class Tile:
         offset = self.slot.offset + sum(a * b for a, b in zip(self.start, strides, strict=True))
         steps = tuple(a * b for a, b in zip(self.step, strides, strict=True))
         return Region(self.slot.ref, offset, self.shape, steps)
+
+
+def read_only(tile: Tile) -> Tile:
+    """A tile that nothing writes while it is in use, so the interpreter fetches it only once.
+
+    There every access to shared memory costs milliseconds.
+    """
+    if not interpreting():
+        return tile
+    return dataclasses.replace(tile, slot=dataclasses.replace(tile.slot, contents=tile.slot.get()))

@@ -18,7 +18,7 @@ from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.pipeline import consumer_registers, pipeline
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.ring import Ring
-from pallas_conv._src.blocks.shared import Box, Tile
+from pallas_conv._src.blocks.shared import Box, Tile, read_only
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
@@ -131,7 +131,7 @@ def run(
         return [zeros(config.piece, inputs.layout)] * config.tap_rows
 
     def step(index: tuple[Index, ...], tiles: list[Tile], sums: list[jax.Array]) -> list[jax.Array]:
-        place, (box, dy) = locate(*index), tiles
+        place, (box, dy) = locate(*index), map(read_only, tiles)
         row = dy.read(inputs.layout).astype(_FLOAT32)
         weights = [row[:, column : column + 1] for column in range(config.columns)]
         spacing = {"stride": across.dilation, "dilation": across.stride}

@@ -13,7 +13,7 @@ from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.pipeline import pipeline
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.ring import Ring
-from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.shared import Tile, read_only
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
@@ -97,7 +97,7 @@ class _Kernel:
 
     def step(self, index: tuple[Index, ...], tiles: list[Tile], acc: jax.Array) -> jax.Array:
         config, place, across = self.config, self.locate(*index), self.taps[2]
-        box, weights = tiles
+        box, weights = map(read_only, tiles)
 
         def add_tap_row(width: int, loop: Sequence[Index], acc: jax.Array) -> jax.Array:
             tap_row, channel = loop
