@@ -16,8 +16,8 @@ from problems import F32, axes, layer, quick
 from pallas_conv._src.blocks import tma
 from pallas_conv._src.kernels import rewrite
 from pallas_conv._src.kernels.taps import Taps
-from pallas_conv._src.problem import Problem
-from pallas_conv.blocks import Buffer, Window
+from pallas_conv._src.problem import Axis, Problem
+from pallas_conv.blocks import Buffer, Window, slide
 
 
 @quick(300)
@@ -147,3 +147,10 @@ def test_descriptors_load_the_padded_strided_box(spatial, order, data):
     np.testing.assert_array_equal(
         copied_by_tma(array.ravel(), view, start).ravel(), expected.ravel()
     )
+
+
+def test_a_huge_stride_costs_no_time():
+    assert Taps(Axis(size=1, taps=3, low=2, high=4, lhs_dilation=2**30)).counts == [1, 1, 1, 0, 0]
+    row, weights = np.float32([2, 3, 5]), np.float32([[1], [10], [100]])
+    total = slide(np.zeros(1, F32), lambda i, n, _: row[i : i + n], weights, axis=0, stride=2**30)
+    assert total.tolist() == [532]

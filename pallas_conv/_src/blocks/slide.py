@@ -22,10 +22,8 @@ def slide(
     (see `lane_layout`). A weight has the shape of `acc`, but length 1 along `axis`.
     """
     outputs = acc.shape[axis]
-    for phase in range(stride):
+    for phase in sorted({tap * dilation % stride for tap in range(len(weights))}):
         taps = [tap for tap in range(len(weights)) if tap * dilation % stride == phase]
-        if not taps:
-            continue
         row = read(phase, outputs + taps[-1] * dilation // stride, stride).astype(acc.dtype)
         for tap in taps:
             shift = tap * dilation // stride

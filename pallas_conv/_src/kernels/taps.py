@@ -25,7 +25,7 @@ class Taps:
 
     def __init__(self, axis: Axis) -> None:
         self._axis, gap = axis, axis.lhs_dilation
-        self.phases = gap // math.gcd(gap, axis.stride)
+        self.phases = min(gap // math.gcd(gap, axis.stride), max(axis.outputs, 1))
         self.stride = axis.stride // math.gcd(gap, axis.stride)
         self.spacing = gap // math.gcd(gap, axis.dilation)  # of a phase's taps, in the filter
         self.dilation = axis.dilation // math.gcd(gap, axis.dilation)
