@@ -6,6 +6,7 @@ from unittest import mock
 
 import hypothesis
 import jax
+import jax.numpy as jnp
 import numpy as np
 import problems
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from jax.experimental import pallas as pl
 from problems import F32, axes, layer, quick
 
-from pallas_conv._src.blocks import tma
+from pallas_conv._src.blocks import sums, tma
 from pallas_conv._src.kernels import rewrite
 from pallas_conv._src.kernels.taps import Taps
 from pallas_conv._src.problem import Axis, Problem
@@ -89,12 +90,13 @@ def test_a_transposed_layers_weight_gradient_inserts_no_zeros():
     np.testing.assert_array_equal(through(rewritten, a, b), problems.expected(problem, a, b))
 
 
-def test_split_float32_keeps_14_bits_and_what_is_not_finite():
-    values = np.float32([np.inf, -np.inf, np.nan, 0, 1, -1 / 3, np.pi, 1e18, -1e-15])
-    problem = layer((1, 1, len(values)), len(values), "dw", taps=1, dtype=F32)
-    with np.errstate(invalid="ignore"):
-        products = through(rewrite.split_float32(problem), *[values[None, None]] * 2)
-        np.testing.assert_allclose(products[0], np.outer(values, values), rtol=2**-14)
+@pytest.mark.parametrize("count", [2, 3])
+def test_bfloat16_parts_add_up_and_keep_an_infinity_for_the_last(count):
+    values = np.float32([np.pi, -1e-20, np.finfo(np.float32).max, 0, np.inf, -np.inf])
+    *leading, last = map(np.asarray, sums.bfloat16_parts(jnp.asarray(values), count))
+    np.testing.assert_array_equal(np.float64(leading).sum(0) + last, values)
+    assert np.isfinite(leading).all()
+    np.testing.assert_array_equal(np.float32(np.array(leading).astype(jnp.bfloat16)), leading)
 
 
 @dataclasses.dataclass

@@ -74,12 +74,12 @@ def matmul(
     )
     grid = (*shape[:-2], pl.cdiv(m, _CONSUMERS * _ROWS), pl.cdiv(n, _COLUMNS))
 
-    def operands(tiles: list[Tile], consumer: Index) -> tuple[Matrix, Matrix]:
+    def operands(tiles: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
         left, right = map(Matrix.of, tiles)
         share = consumer * _ROWS, _ROWS
         return (
-            left.columns(*share).T if transpose_a else left.rows(*share),
-            right.T if transpose_b else right,
+            [left.columns(*share).T if transpose_a else left.rows(*share)],
+            [right.T if transpose_b else right],
         )
 
     def kernel(windows: Sequence[Window], ring: Ring, output: Output) -> None:

@@ -1,6 +1,7 @@
 """Persistent loops over tiles, with one warpgroup that fetches and others that compute."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -162,21 +163,34 @@ def gemm_pipeline(
     grid: Sequence[int],
     steps: int,
     sums: Sum,
-    operands: Callable[[list[Tile], Index], tuple[Matrix, Matrix]],
+    operands: Callable[[list[Tile], Index], tuple[Sequence[Matrix], Sequence[Matrix]]],
     finish: Callable[[tuple[Index, ...], Index, jax.Array], None],
+    conversion: tuple[Ring, Callable[[list[Tile], list[Tile]], None]] | None = None,
 ) -> None:
     """Like `pipeline`, but all consumers share every tile, in a ring made with `together`.
 
     Each adds the product of `operands(tiles, consumer)` at every step to `sums` of its own, and
-    then runs `finish(tile_index, consumer, result)`.
+    then runs `finish(tile_index, consumer, result)`. An operand is a list of its parts.
+
+    With a `conversion`, the windows fill its ring, and one more warpgroup runs its function on
+    each such stage and the stage of `ring` that it is to write.
     """
-    schedule = Schedule(tuple(grid))
+    schedule, fetched = Schedule(tuple(grid)), conversion[0] if conversion else ring
 
     def produce() -> None:
         @pl.loop(0, schedule.count)
         def _(turn: Index) -> None:
             index = schedule[turn]
-            repeat(steps, lambda step: ring.fill(turn * steps + step, windows, (*index, step)))
+            repeat(steps, lambda step: fetched.fill(turn * steps + step, windows, (*index, step)))
+
+        fetched.drain(schedule.count * steps)
+
+    def convert(function: Callable[[list[Tile], list[Tile]], None]) -> None:
+        @pl.loop(0, schedule.count * steps)
+        def _(position: Index) -> None:
+            function(fetched.wait(position), ring.reserve(position))
+            ring.publish(position)
+            fetched.release(position)
 
         ring.drain(schedule.count * steps)
 
@@ -184,8 +198,7 @@ def gemm_pipeline(
         @pl.loop(0, schedule.count)
         def _(turn: Index) -> None:
             def multiply(step: Index, state: Any) -> Any:
-                a, b = operands(ring.wait(turn * steps + step), consumer)
-                state = sums.add(state, [a], [b])
+                state = sums.add(state, *operands(ring.wait(turn * steps + step), consumer))
                 pl.when(step > 0)(lambda: ring.release(turn * steps + step - 1))
                 return state
 
@@ -193,4 +206,4 @@ def gemm_pipeline(
             ring.release((turn + 1) * steps - 1)
             finish(schedule[turn], consumer, result)
 
-    specialize(produce, consume)
+    specialize(produce, consume, functools.partial(convert, conversion[1]) if conversion else None)

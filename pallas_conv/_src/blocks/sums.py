@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -41,6 +42,19 @@ def tf32_parts(x: jax.Array, count: int, layout: Layout = None) -> list[jax.Arra
     return [rounded(x) if layout is None else instruction("cvt.rn.tf32.f32", rounded, layout, x)]
 
 
+def bfloat16_parts(x: jax.Array, count: int) -> list[jax.Array]:
+    """Float32 numbers of one sign that add up to `x`. All but the last are exact in bfloat16.
+
+    An infinity goes to the last, which is multiplied only by first parts, and so by no new zero.
+    """
+    if count == 1:
+        return [x]
+    finite = jnp.minimum(jnp.maximum(x, -_NEARLY_INFINITE), _NEARLY_INFINITE)
+    bits = lax.bitcast_convert_type(finite, jnp.int32) & -(2**16)
+    first = lax.bitcast_convert_type(bits, jnp.float32)
+    return [first, *bfloat16_parts(x - first, count - 1)]
+
+
 class Sum:
     """A sum of matrix products, kept by the tensor cores. Its state is carried through loops."""
 
@@ -56,7 +70,11 @@ class Sum:
 
     def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
         """Starts a product, and returns when the one before has read its operands."""
-        return gemm(state, a[0], b[0])
+        # Of operands in parts, only the products that matter, and the smallest first.
+        for order in reversed(range(len(a))):
+            for i in range(order + 1):
+                state = gemm(state, a[i], b[order - i])
+        return state
 
     def pause(self, state: Any) -> Any:
         """Makes a state that a loop can carry."""
@@ -75,7 +93,7 @@ class PromotedSum(Sum):
         return zeros(self.shape, MATRIX_LAYOUT)
 
     def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
-        return state + gemm_result(gemm(None, a[0], b[0]))
+        return state + gemm_result(super().add(None, a, b))
 
     def result(self, state: Any) -> jax.Array:
         return state

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -93,36 +93,6 @@ def without_lhs_dilation(problem: Problem) -> Rewrite:
         dilated,
         lambda x, dy: (lax.pad(x, jnp.zeros((), x.dtype), gaps), dy),
         copies=(Copy("zeros are inserted into x", moved),),
-    )
-
-
-def split_float32(problem: Problem) -> Rewrite:
-    """For a weight gradient: products of bfloat16 parts, as more images.
-
-    Three keep more bits than TF32 does, and six keep all of float32's.
-    """
-    if problem.dtype != jnp.float32:
-        return Rewrite(problem)
-    count = 3 if problem.exact_float32 else 2
-    pairs = [(i, j) for i in range(count) for j in range(count - i)]
-
-    def parts(array: jax.Array, wanted: Sequence[tuple[int, int]]) -> jax.Array:
-        # An infinity takes part only in the leading product. Times a zero part it would be NaN.
-        finite = jnp.isfinite(array)
-        rest, found = jnp.where(finite, array, 0), []
-        for _ in range(count):
-            # Cut off and not rounded, so that no sum of the first parts can overflow.
-            found.append((rest.view(jnp.int32) & -(2**16)).view(jnp.float32))
-            rest -= found[-1]
-        chosen = [found[i] if i + j else jnp.where(finite, found[0], array) for i, j in wanted]
-        return jnp.concatenate([part.astype(jnp.bfloat16) for part in chosen])
-
-    split = replace(problem, batch=len(pairs) * problem.batch, dtype=jnp.dtype(jnp.bfloat16))
-    moved = sum(map(math.prod, problem.input_shapes)) * (4 + 2 * len(pairs))
-    return Rewrite(
-        split,
-        lambda x, dy: (parts(x, pairs), parts(dy, [pair[::-1] for pair in pairs])),
-        copies=(Copy("float32 is split into bfloat16 parts", moved),),
     )
 
 

@@ -21,4 +21,7 @@ def why_not(problem: Problem) -> str | None:
 
 
 def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
-    return rewrite.as_forward(problem).then(rewrite.unmirror).then(rewrite.note_alignment, 1)
+    forward = rewrite.as_forward(problem)
+    if not problem.is_depthwise:  # whose mirrored weights are only reversed, and read as they lie
+        forward = forward.then(rewrite.unmirror)
+    return forward.then(rewrite.note_alignment, 1)

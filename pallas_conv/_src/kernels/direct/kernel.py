@@ -101,9 +101,11 @@ class _Kernel:
 
         def add_tap_row(width: int, loop: Sequence[Index], acc: jax.Array) -> jax.Array:
             tap_row, channel = loop
+            starts = [(tap_row, tap) for tap in range(width)]
+            if self.inputs.problem.mirrored:
+                starts = [(config.tap_rows - 1 - i, config.tap_columns - 1 - j) for i, j in starts]
             taps = [
-                weights.slice((0, tap_row, tap, channel, 0), config.lanes, (0, 0, 0, 0, 1))
-                for tap in range(width)
+                weights.slice((0, *i, channel, 0), config.lanes, (0, 0, 0, 0, 1)) for i in starts
             ]
             return slide(
                 acc,
@@ -134,15 +136,24 @@ class _Kernel:
 
     def weight_window(self, w: jax.Array) -> Window:
         block, spacings = self.config.weight_block, [taps.spacing for taps in self.taps]
+        mirrored = self.inputs.problem.mirrored
 
         def index_map(*index: Index) -> tuple[Index, ...]:
             place = self.locate(*index)
-            taps = (
+            taps = [
                 place.phases[i].first + place.step[i] * block[i] * spacings[i] for i in range(3)
-            )
+            ]
+            if mirrored:  # the block then ends at its first tap, and may begin in front of `w`
+                taps = [
+                    size - least(1 + tap, size) for size, tap in zip(w.shape, taps, strict=False)
+                ]
             return (*taps, place.step[-1], place.tile[-1])
 
-        spec = pl.BlockSpec((*map(pl.Element, block[:3]), *block[3:]), index_map)
+        elements = (
+            pl.Element(n, ((n - 1) * s * mirrored, 0))
+            for n, s in zip(block, spacings, strict=False)
+        )
+        spec = pl.BlockSpec((*elements, *block[3:]), index_map)
         return Window(align_channels(w), spec, step=(*spacings, 1, 1))
 
     def output_spec(self) -> pl.BlockSpec:

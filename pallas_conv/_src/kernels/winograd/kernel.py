@@ -151,9 +151,8 @@ class _Kernel:
 
         def operands(layout: Layout, *tiles: jax.Array) -> list[jax.Array]:
             d = dict(zip(inputs, tiles, strict=True))
-            values = [
-                winograd.transform_input(i, *map(d.get, winograd.INPUTS[i][::2])) for i in products
-            ]
+            pairs = ((i, *winograd.INPUTS[i][::2]) for i in products)
+            values = [winograd.transform_input(i, d[a], d[b]) for i, a, b in pairs]
             return [tf32_parts(v, 1, layout)[0] if v.dtype == jnp.float32 else v for v in values]
 
         positions = [first + i for i in range(len(products))]

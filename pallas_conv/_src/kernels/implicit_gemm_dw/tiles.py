@@ -1,0 +1,169 @@
+"""The tiles of the weight gradient on tensor cores: which fit, and how long each would take."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks import tma
+from pallas_conv._src.blocks.launch import BUFFER_BYTES
+from pallas_conv._src.blocks.pipeline import consumer_registers, launch_registers
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box
+from pallas_conv._src.blocks.sums import PromotedSum, Sum
+from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels.implicit_gemm.tiles import ORDER
+from pallas_conv._src.problem import Problem, span
+
+_FLOAT32 = np.dtype(np.float32)
+SPLIT_SLOTS = 2  # of the ring of parts
+_WIDE = 64  # 16-bit channels in the widest swizzle
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    features: int  # of one consumer: 64 or 128
+    feature_blocks: int  # there are `feature_blocks × tap_rows` consumers
+    tap_rows: int
+    tap_columns: int  # more than one needs a stride of 1, and at most 64 channels
+    channels: int
+    images: int  # the pixels of one step: one row, or an even number with images × columns = 8
+    rows: int
+    columns: int
+    slots: int = 2
+    splits: int = 1
+
+    @property
+    def consumers(self) -> int:
+        return self.feature_blocks * self.tap_rows
+
+    @property
+    def pixels(self) -> int:
+        return self.images * self.rows * self.columns
+
+    @property
+    def dy_block(self) -> tuple[int, ...]:
+        return (self.images, 1, self.rows, self.columns, 1, self.feature_blocks * self.features)
+
+    @property
+    def piece(self) -> tuple[int, ...]:
+        """What a consumer stores at a time, of (split, *taps, channel, group, feature)."""
+        return (1, 1, 1, 1, min(self.channels, _WIDE), 1, self.features)
+
+    def x_block(self, problem: Problem) -> tuple[int, ...]:
+        _, rows, columns = problem.axes
+        height = self.rows
+        if self.tap_rows > 1:  # the box then holds every row, and a consumer skips some
+            height = span(self.rows, rows.stride) + span(self.tap_rows, rows.dilation) - 1
+        width = self.columns + span(self.tap_columns, columns.dilation) - 1
+        return (self.images, 1, height, width, 1, self.channels)
+
+    def tiles(self, problem: Problem) -> tuple[int, ...]:
+        sizes = (*problem.w_shape[:-1], problem.groups, problem.group_features)
+        block = (1, self.tap_rows, self.tap_columns, self.channels, 1, self.dy_block[-1])
+        return tuple(map(pl.cdiv, sizes, block))
+
+    def steps(self, problem: Problem) -> tuple[int, ...]:
+        return tuple(map(pl.cdiv, problem.y_shape[:-1], self.dy_block))
+
+
+def summation(problem: Problem) -> type[Sum]:
+    return PromotedSum if problem.exact_float32 else Sum
+
+
+def parts(problem: Problem) -> int:
+    """The bfloat16 parts that a number is split into. More than one need a converter."""
+    return 1 if problem.dtype.itemsize == 2 else 3 if problem.exact_float32 else 2
+
+
+def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
+    for tile, shape in itertools.product(_tiles(problem), _shapes(problem)):
+        config = Config(*tile, *shape)
+        x, dy = fetched_boxes(problem, config)
+        room = BUFFER_BYTES - Box(config.piece, (), _FLOAT32, 128).buffer_bytes(config.consumers)
+        if parts(problem) > 1:
+            room -= sum(box.buffer_bytes(SPLIT_SLOTS) for box in operand_boxes(problem, config))
+        slots = min(8, room // (x.buffer_bytes(1) + dy.buffer_bytes(1)))
+        if slots < 2 or max(*x.block[:-1], dy.part_width) > tma.MAX_EXTENT:
+            continue
+        work = math.prod(config.tiles(problem)), math.prod(config.steps(problem))
+        for splits in tiling.split_counts(*work, cores, _partial_bytes(problem)):
+            yield dataclasses.replace(config, slots=slots, splits=splits)
+
+
+def _tiles(problem: Problem) -> Iterator[tuple[int, int, int, int, int]]:
+    (_, rows, columns), converters = problem.axes, int(parts(problem) > 1)
+    narrow = tiling.row_bytes(problem.group_channels * 2) // 2
+    widths = [(1, narrow)]
+    if narrow == _WIDE:
+        widths += [
+            (1, n) for n in tiling.even_sizes(problem.group_channels, (128, 192, 256), _WIDE)
+        ]
+    if columns.stride == 1:
+        widths += [(n, narrow) for n in tiling.even_sizes(columns.taps, [256 // narrow, 3])]
+    for (tap_columns, channels), features, blocks, tap_rows in itertools.product(
+        dict.fromkeys(widths), (64, 128), (1, 2, 3), range(1, min(rows.taps, 4) + 1)
+    ):
+        consumers, registers = blocks * tap_rows, tap_columns * channels // 2
+        held = registers * features // 64 * summation(problem).tiles
+        fits = held + 24 <= consumer_registers(consumers, converters)
+        fits &= registers + 28 <= launch_registers(consumers + converters + 1)
+        wasted = features * blocks - problem.group_features >= 64
+        if consumers <= 4 and not wasted and fits:
+            yield features, blocks, tap_rows, tap_columns, channels
+
+
+def _shapes(problem: Problem) -> Iterator[tuple[int, int, int]]:
+    batch, _, height, width, _ = problem.y_shape
+    if height == 1:
+        sizes = tiling.even_sizes(width, (16, 32, 48, 64, 96, 128), multiple=16)
+        yield from ((1, 1, columns) for columns in sizes)
+    for columns in tiling.powers_of_two(SWIZZLE_ROWS):
+        if columns == SWIZZLE_ROWS or batch * columns >= SWIZZLE_ROWS // 2:
+            for rows in tiling.even_sizes(height, (4, 8, 16), multiple=2):
+                yield SWIZZLE_ROWS // columns, rows, columns
+
+
+def operand_boxes(problem: Problem, config: Config) -> list[Box]:
+    """What the tensor cores read: each part of `x`, and then each part of `dy`."""
+    dtype = problem.dtype if parts(problem) == 1 else np.dtype(jnp.bfloat16)
+    x = Box(config.x_block(problem), ORDER, dtype, 2 * min(config.channels, _WIDE))
+    return [x] * parts(problem) + [Box(config.dy_block, ORDER, dtype, 2 * _WIDE)] * parts(problem)
+
+
+def fetched_boxes(problem: Problem, config: Config) -> list[Box]:
+    if parts(problem) == 1:
+        return operand_boxes(problem, config)
+    return [
+        Box(block, ORDER, _FLOAT32, None) for block in (config.x_block(problem), config.dy_block)
+    ]
+
+
+def _partial_bytes(problem: Problem) -> int:
+    return math.prod(problem.w_shape) * _FLOAT32.itemsize
+
+
+def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
+    """The numbers are cycles, or bytes in a cycle, fitted on an H100."""
+    width = config.tap_columns * config.channels
+    products = math.comb(parts(problem) + 1, 2)
+    instructions = products * config.consumers * config.features // 64 * config.pixels // 16
+    multiply = instructions * max(width / 2, 24 + width / 4.8) + 20
+    multiply += 4.8 * problem.exact_float32 * width / config.consumers  # to promote the sums
+    ragged = 120 * (problem.group_channels < config.channels)
+    x, dy = fetched_boxes(problem, config)
+    elements = math.prod(x.block) + math.prod(dy.block)
+    copy = (elements * problem.dtype.itemsize + x.rows * ragged) / 57
+    split = 300 + elements * parts(problem) / 16 if parts(problem) > 1 else 0
+    step = tiling.soft_max(multiply, copy, split, (1300 + copy) / (config.slots - 1))
+    steps = pl.cdiv(math.prod(config.steps(problem)), config.splits)
+    tile = steps * step + 0.082 * config.consumers * config.features * width
+    waves = pl.cdiv(config.splits * math.prod(config.tiles(problem)), cores)
+    total = tiling.soft_max(waves * tile, tiling.memory_cycles(problem, epilogue)) + 1500
+    if config.splits == 1:
+        return total
+    return total + tiling.pass_cycles(1.3 * config.splits * _partial_bytes(problem))
