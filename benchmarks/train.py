@@ -132,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     ]
     print(table.markdown(["", "first loss", "final loss", "ms a step"], lines))
     title = f"{args.batch} crops of {args.size}×{args.size} on {jax.devices()[0].device_kind}"
-    draw(curves, f"An autoencoder in bfloat16: {title}", args.out / "train.png")
+    draw(curves, f"An autoencoder in bfloat16\n{title}", args.out / "train.png")
 
     gap = np.abs(stretch_means(curves["pallas_conv"]) / stretch_means(curves["lax"]) - 1).max()
     agree = bool(gap <= ALLOWED_GAP)  # a NaN fails too
