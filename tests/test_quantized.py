@@ -209,3 +209,10 @@ def test_it_has_no_gradient_but_can_feed_one():
     with pytest.raises(TypeError, match="has no gradient"):
         jax.grad(loss)(1.0, 1.0)
     assert jax.grad(loss, argnums=1)(1.0, 1.0) == loss(1.0, 1.0)
+
+
+def test_channel_parameters_need_no_rank_promotion():
+    x, w = np.ones((1, 4, 2), np.int8), np.ones((3, 2, 2), np.int8)
+    options = {"x_scale": 1, "w_scale": np.ones(2), "x_zero_point": 3, "w_zero_point": np.arange(2)}
+    with jax.numpy_rank_promotion("raise"):
+        jax.eval_shape(lambda: pallas_conv.quantized_conv(x, w, **options))

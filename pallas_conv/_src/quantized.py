@@ -27,6 +27,7 @@ _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 _QUANTISED = tuple(map(np.dtype, (np.int8, np.uint8, np.int16, np.uint16, np.int32)))
 
 type Parameter = Any  # a NumPy array if its value is known while tracing, else a JAX array
+type Shape = tuple[int, ...]
 
 
 def quantized_conv(
@@ -85,15 +86,15 @@ def quantized_conv(
     final_dtype = _out_dtype(out_dtype, x.dtype, quantised=out_scale is not None)
     call = dataclasses.replace(call, sum_dtype=_INT32, final_dtype=final_dtype)
 
-    features = call.problem.features
-    scale = _scale("x_scale", x_scale) * _scale("w_scale", w_scale, features)
-    inverse = None if out_scale is None else 1 / _scale("out_scale", out_scale, features)
+    channels = (*[1] * (x.ndim - 1), call.problem.features)
+    scale = _scale("x_scale", x_scale) * _scale("w_scale", w_scale, channels)
+    inverse = None if out_scale is None else 1 / _scale("out_scale", out_scale, channels)
     x_zero = _zero_point("x_zero_point", x_zero_point, x.dtype)
-    w_zero = _zero_point("w_zero_point", w_zero_point, w.dtype, features)
+    w_zero = _zero_point("w_zero_point", w_zero_point, w.dtype, channels)
     if inverse is None and not (isinstance(out_zero_point, int) and out_zero_point == 0):
         raise ValueError("out_zero_point needs out_scale: without it the result holds real values")
     out_dtype = _INT32 if inverse is None else final_dtype
-    out_zero = _zero_point("out_zero_point", out_zero_point, out_dtype, features)
+    out_zero = _zero_point("out_zero_point", out_zero_point, out_dtype, channels)
     offset, real_terms = _terms(bias, residual, call.problem.y_shape)
 
     if not _is_zero(x_zero):
@@ -230,8 +231,8 @@ def _terms(
     return offset, real
 
 
-def _scale(name: str, value: Any, features: int | None = None) -> Parameter:
-    scale = _parameter(name, value, features)
+def _scale(name: str, value: Any, channels: Shape | None = None) -> Parameter:
+    scale = _parameter(name, value, channels)
     if jnp.issubdtype(scale.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be real; got {scale.dtype}")
     scale = scale.astype(_FLOAT32)
@@ -240,8 +241,8 @@ def _scale(name: str, value: Any, features: int | None = None) -> Parameter:
     return scale
 
 
-def _zero_point(name: str, value: Any, dtype: np.dtype, features: int | None = None) -> Parameter:
-    zero, limits = _parameter(name, value, features), np.iinfo(dtype)
+def _zero_point(name: str, value: Any, dtype: np.dtype, channels: Shape | None = None) -> Parameter:
+    zero, limits = _parameter(name, value, channels), np.iinfo(dtype)
     if not jnp.issubdtype(zero.dtype, jnp.integer):
         raise TypeError(f"{name} must be an integer; got {zero.dtype}")
     if isinstance(zero, np.ndarray) and np.any((zero < limits.min) | (zero > limits.max)):
@@ -249,17 +250,17 @@ def _zero_point(name: str, value: Any, dtype: np.dtype, features: int | None = N
     return zero.astype(_INT32)
 
 
-def _parameter(name: str, value: Any, features: int | None) -> Parameter:
-    """One number or, if `features` is given, one for each output channel."""
+def _parameter(name: str, value: Any, channels: Shape | None) -> Parameter:
+    """One number or, if the shape `channels` is given, one for each output channel in it."""
     if not isinstance(value, jax.Array):
         jax.eval_shape(lambda: arguments.array(name, value))  # only for its errors
         value = np.asarray(value)
-    if value.shape == (1,):
+    if value.shape in ((), (1,)):
         return value.reshape(())
-    if value.shape not in ((), (features,)):
-        other = "" if features is None else f", or one for each output channel, shape ({features},)"
+    if channels is None or value.shape != channels[-1:]:
+        other = f", or one for each output channel, shape {channels[-1:]}" if channels else ""
         raise ValueError(f"{name} must be one number{other}; got shape {value.shape}")
-    return value
+    return value.reshape(channels)
 
 
 def _is_zero(zero_point: Parameter) -> bool:
