@@ -204,8 +204,8 @@ def _matmul(
     y, spec = jax.ShapeDtypeStruct(shape, sums.dtype), pl.BlockSpec(share, lambda *index: index)
     output = Output(y, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True)
 
-    def operands(tiles: list[Tile], consumer: Index) -> tuple[Matrix, Matrix]:
-        return Matrix.of(tiles[0]).rows(consumer * SIDE, SIDE), Matrix.of(tiles[1])
+    def operands(tiles: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
+        return [Matrix.of(tiles[0]).rows(consumer * SIDE, SIDE)], [Matrix.of(tiles[1])]
 
     def kernel(windows: Sequence[Window], ring: Ring, output: Output) -> None:
         def finish(tile: tuple[Index, ...], consumer: Index, result: jax.Array) -> None:
