@@ -12,7 +12,6 @@ import pallas_conv
 from pallas_conv._src import accuracy, device, reference, timing
 
 DTYPE = jnp.bfloat16
-HOPPER_BATCH = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,25 +20,35 @@ class Layer:
 
     title: str
     algorithm: str
+    batch: int
     size: int
     channels: int
     taps: int
-    groups: int
+    groups: int = 1
 
     @property
     def padding(self) -> list[tuple[int, int]]:
         return [(self.taps // 2, self.taps // 2)] * 2
 
+    def cut_down(self) -> "Layer":
+        """A piece of it that the interpreter runs in a few seconds."""
+        channels = min(self.channels, 128)
+        size, groups = min(self.size, 14), min(self.groups, channels)
+        return dataclasses.replace(self, batch=1, size=size, channels=channels, groups=groups)
+
 
 LAYERS = (
-    Layer("ResNet-50's 3x3", "implicit_gemm", size=28, channels=128, taps=3, groups=1),
-    Layer("ConvNeXt's depthwise 7x7", "direct", size=14, channels=384, taps=7, groups=384),
+    Layer("ResNet-50's 3x3", "implicit_gemm", batch=128, size=28, channels=128, taps=3),
+    Layer("A VAE decoder's 3x3", "winograd", batch=4, size=128, channels=512, taps=3),
+    Layer(
+        "ConvNeXt's depthwise 7x7", "direct", batch=128, size=14, channels=384, taps=7, groups=384
+    ),
 )
 
 
-def random_operands(layer: Layer, batch: int) -> list[np.ndarray]:
+def random_operands(layer: Layer) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
-    images = (batch, layer.size, layer.size, layer.channels)
+    images = (layer.batch, layer.size, layer.size, layer.channels)
     filters = (layer.taps, layer.taps, layer.channels // layer.groups, layer.channels)
     shapes = (images, filters, (layer.channels,), images)
     x, w, bias, residual = (rng.standard_normal(shape, np.float32) for shape in shapes)
@@ -82,7 +91,7 @@ def run(layer: Layer, on_hopper: bool) -> bool:
         )
         return jax.nn.silu(y + bias + residual)
 
-    operands = random_operands(layer, batch=HOPPER_BATCH if on_hopper else 1)
+    operands = random_operands(layer)
     args = jax.device_put(operands, None if on_hopper else jax.devices("cpu")[0])
     print(f"\n{layer.title} with bias, residual and SiLU, on {args[0].dtype}{list(args[0].shape)}")
     (plan,) = pallas_conv.explain(ours, *args)
@@ -104,8 +113,8 @@ def main() -> int:
     on_hopper = device.current().hopper
     print(f"pallas_conv on {jax.devices()[0].device_kind}, with jax {jax.__version__}")
     if not on_hopper:
-        print("No Hopper GPU: the kernels run in Pallas's interpreter, and nothing is timed.")
-    verdicts = [run(layer, on_hopper) for layer in LAYERS]
+        print("No Hopper GPU: Pallas's interpreter runs a piece of each layer, untimed.")
+    verdicts = [run(layer if on_hopper else layer.cut_down(), on_hopper) for layer in LAYERS]
     return 0 if all(verdicts) else 1
 
 
