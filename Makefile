@@ -2,7 +2,7 @@
 #   PYTHON=/path/to/python  the interpreter to build it from (default: the first of 3.12 or newer)
 #   JAX_VERSION=0.11.2      the jax to install in it (default: the newest)
 #   CUDA=                   CPU-only jax, even where there is a GPU
-#   ARGS=...                passed on to the command
+#   ARGS=...                passed on to the command: make test ARGS="-m 'not slow'"
 VENV ?= .venv
 PYTHON ?= python3 python3.14 python3.13 python3.12 python \
 	$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.*/bin/python)
@@ -13,7 +13,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 
 BIN := $(VENV)/bin
 comma := ,
-install = $(BIN)/python -m pip install --quiet $(if $(JAX_VERSION),jax==$(JAX_VERSION)) \
+install = $(BIN)/python -m pip install --quiet --no-compile $(if $(JAX_VERSION),jax==$(JAX_VERSION)) \
 	--editable '.$(if $(1)$(CUDA),[$(1)$(and $(1),$(CUDA),$(comma))$(CUDA)])'
 
 # A stamp's name holds the options, so that changing one installs again.
@@ -29,7 +29,8 @@ demo: $(RUNTIME)
 
 # The workers share one GPU, so none may claim its memory up front.
 test: $(DEV)
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest \
+		-n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -52,6 +53,7 @@ $(DEMO): EXTRA := demo
 $(DEV): EXTRA := dev
 $(RUNTIME) $(DEMO) $(DEV): pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV), with jax for $(if $(CUDA),the GPU,the CPU)"
+	@rm -f $(filter-out $(RUNTIME) $(DEMO) $(DEV),$(wildcard $(VENV)/.*-*-*))
 	@$(call install,$(EXTRA))
 	@touch $@
 

@@ -140,6 +140,7 @@ def blocked_weights(w):
     return blocked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plain", "blocked", "shape", "by_hand", "dtype"),
     [

@@ -1,6 +1,7 @@
 """Every benchmark layer lowers for CUDA, which finds layout errors and overflows without a GPU."""
 
 import harness
+import pytest
 from absl.testing import parameterized
 
 from benchmarks import layers, passes
@@ -9,6 +10,7 @@ from benchmarks import layers, passes
 PASSES = [name for name in passes.PASSES if name != "forward"]
 
 
+@pytest.mark.slow
 class LoweringTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (f"{layer.name}_{name}", layer, name) for layer in layers.load() for name in PASSES

@@ -107,6 +107,7 @@ def test_without_a_gpu_it_says_so():
         command.main([])
 
 
+@pytest.mark.slow
 def test_interpret_checks_a_kernel(tmp_path):
     assert command.main([*TINY, "--interpret", "--algorithm=pallas", f"--out={tmp_path}"]) == 0
     rows = Results.load(tmp_path / "layers.json").rows
@@ -119,6 +120,7 @@ def test_interpret_checks_a_kernel(tmp_path):
     assert all(0 < row.error < 2**-8 for row in rows)  # bfloat16, rounded once
 
 
+@pytest.mark.slow
 def test_a_timed_run_goes_on_after_failures(tmp_path, monkeypatch):
     def broken_conv(x, w, bias=None, **options):
         if bias is None:
@@ -165,6 +167,7 @@ def timed_rows(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_channels_first(timed_rows):
     text = "--input 2,5,6,4 --features 3 --layout channels-first"
     shapes = [operand.shape for operand in passes.operand_shapes(custom_layer(text))]
@@ -172,6 +175,7 @@ def test_channels_first(timed_rows):
     assert [row.speedup for row in timed_rows(text)] == [1.5] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
 def test_8_bit_rows_are_timed_beside_bfloat16_even_where_xla_cannot(dtype, timed_rows, monkeypatch):
     def no_xla(layer, ready, *_):

@@ -57,6 +57,7 @@ def test_raises_what_lax_raises(changes):
         pallas_conv.conv_transpose(**arguments)
 
 
+@pytest.mark.slow
 def test_kernels_give_the_transpose_of_a_strided_convolution():
     dy, x, w = (integers(*s, dtype=jnp.bfloat16) for s in ((1, 8, 8), (1, 4, 16), (4, 8, 16)))
 

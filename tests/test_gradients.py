@@ -305,6 +305,7 @@ def test_fused_strided_layer_on_kernels(kernel, groups):
     assert passes(run, *args) == ["dw", "dx", "forward"]
 
 
+@pytest.mark.slow
 def test_second_derivative_through_checkpoint_and_scan_on_kernels():
     def run(conv):
         layer = jax.checkpoint(functools.partial(conv, groups=8, activation=jnp.tanh))

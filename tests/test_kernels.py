@@ -302,6 +302,7 @@ def check_locality(problem, how, specials, fused=PLAIN):
         check(plan_for(problem, how, fused, arrays), fused, a, b, arrays)
 
 
+@pytest.mark.slow
 class LocalityTest(parameterized.TestCase):
     @named(
         {

@@ -10,6 +10,7 @@ from benchmarks.models import __main__ as models
 from benchmarks.models.cases import CASES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_every_convolution_is_reached(name):
     program = CASES[name].program(tiny=True)

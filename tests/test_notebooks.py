@@ -7,6 +7,7 @@ from pathlib import Path
 import harness
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import safetensors.numpy
 from test_resnet18 import CLASSES, random_weights
 
@@ -15,6 +16,7 @@ from colab.run import run
 FOLDER = Path(__file__).parents[1] / "colab"
 
 
+@pytest.mark.slow
 def test_quick_start(tmp_path, monkeypatch):
     # One narrow block stands in for the download.
     kept = ("conv1", "bn1", "layer2.0", "fc")
@@ -32,12 +34,14 @@ def test_quick_start(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*.png"))) == 2
 
 
+@pytest.mark.slow
 def test_benchmark(tmp_path):
     variables = run(FOLDER / "benchmark.ipynb", tmp_path)
     assert variables["speedups"].keys() == variables["LAYERS"].keys()
     assert len(list(tmp_path.glob("*.png"))) == 1
 
 
+@pytest.mark.slow
 def test_how_it_works(tmp_path):
     variables = run(FOLDER / "how_it_works.ipynb", tmp_path)  # it checks each result itself
     on_gpu = functools.partial(variables["my_conv"], interpret=False)

@@ -40,6 +40,7 @@ def sequential_error(length):
     return rms_error(np.cumsum(a * b, axis=0)[-1], (np.float64(a) * b).sum(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "problem",
     [
@@ -92,6 +93,7 @@ def test_float8_sums_do_not_lose_bits_as_they_grow():
     assert rms_error(run(problem, GEMM, a, b), problems.expected(problem, a, b)) < 2**-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "problem",
     [

@@ -134,6 +134,7 @@ def case(name):
     return any_bytes((batch, 4, 5, 16), x_dtype), w, SCALES | options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(CASES)[:4])
 def test_quantized_conv_on_a_kernel(name):
     x, w, options = case(name)

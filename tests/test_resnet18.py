@@ -61,6 +61,7 @@ def test_a_unit_is_conv_batch_norm_residual_and_relu(apply):
     assert accuracy.worst_error(result, expected) < accuracy.tolerance(resnet18.DTYPE)
 
 
+@pytest.mark.slow
 def test_the_network_has_twenty_convolutions_and_matches_lax():
     inputs = resnet18.parameters_from(random_weights()), resnet18.photograph("chelsea")[:, ::4, ::4]
     forced, ours, xla = (

@@ -22,6 +22,7 @@ def test_every_convolution_of_a_step_has_a_kernel():
     assert passes(step, *inputs) == ["dw"] * 5 + ["dx"] * 4 + ["forward"] * 5
 
 
+@pytest.mark.slow
 def test_a_short_run(tmp_path, capsys):
     # Interpreting fourteen kernels at every step would take minutes.
     algorithm = "pallas" if device.current().hopper else "xla"
