@@ -28,7 +28,7 @@ type Operation = Callable[..., jax.Array]
 
 _SIDE = 64  # a tile is a square of the result
 _CONSUMERS, _MOST_SLOTS = 4, 8
-_BYTES = frozenset(map(np.dtype, (np.int8, np.uint8, jnp.float8_e4m3fn, jnp.float8_e5m2)))
+_BYTES = frozenset(map(np.dtype, ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")))
 
 
 def copy(
