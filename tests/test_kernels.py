@@ -31,7 +31,7 @@ from problems import BF16, F8, F16, F32, I8, I32, U8, layer
 
 import pallas_conv
 from pallas_conv._src import accuracy, device, planner
-from pallas_conv._src.kernels import direct, direct_dw, implicit_gemm, implicit_gemm_dw
+from pallas_conv._src.kernels import direct, direct_dw, implicit_gemm, implicit_gemm_dw, rewrite
 
 
 def gemm(features, pixels, depth, halo, **rest):
@@ -202,6 +202,11 @@ LARGE |= {
     "float8": (layer((4, 40, 40, 256), 256, dtype=F8, out=BF16), GEMM, RESIDUAL),
     "float8_to_float8": (layer((4, 20, 21, 272), 80, dtype=F8), GEMM, GAIN),
 }
+
+
+@pytest.fixture(autouse=True)
+def merge_groups_however_small(monkeypatch):
+    monkeypatch.setattr(rewrite, "_WORTH_MERGING", 0)
 
 
 class SmallTest(parameterized.TestCase):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 from problems import BF16, F16, F32, axes, layer, quick
 
-from pallas_conv._src import device, planner
+from pallas_conv._src import device, planner, rival
 from pallas_conv._src.epilogue import Epilogue, Operand
 from pallas_conv._src.problem import Problem
 
@@ -114,3 +114,14 @@ def test_every_geometry_gets_a_config_from_each_kernel(spatial, sizes, groups, d
     problem = Problem(batch, tuple(spatial), *counts, dtype, dtype, computes=computes)
     for algorithm in KERNELS:
         assert planner.candidates(problem, PLAIN, algorithm, device.H100.cores)
+
+
+@pytest.mark.parametrize(("batch", "merges"), [(1, False), (128, True)])
+def test_only_a_large_layer_pays_the_launches_that_merged_groups_need(batch, merges):
+    reason = plan(layer((batch, 28, 28, 128), 128, groups=8), "implicit_gemm").reason
+    assert ("groups are merged" in reason) == merges
+
+
+def test_auto_never_leaves_bytes_to_xla():
+    problem = layer((8, 57, 57, 35), 33, taps=7, dtype=np.dtype(np.int8), out=np.dtype(np.int32))
+    assert not rival.is_faster(problem, PLAIN, our_cycles=1e12, cores=device.H100.cores)

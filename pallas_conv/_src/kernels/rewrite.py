@@ -20,6 +20,7 @@ type Map = Callable[[jax.Array], jax.Array]
 
 _TILE = 64  # channels
 _MOST_FOLDED_TAPS = 32
+_WORTH_MERGING = 2_000_000  # outputs × taps × groups. Fewer take less time than the extra launches.
 
 
 class Copy(NamedTuple):
@@ -158,7 +159,8 @@ def merge_groups(problem: Problem) -> Rewrite:
     """Joins small groups into ones that fill a tile, with zeros in the weights between them."""
     largest = max(problem.group_channels, problem.group_features)
     merged = max(n for n in range(1, max(1, _TILE // largest) + 1) if problem.groups % n == 0)
-    if merged == 1:
+    products = problem.multiply_adds // (problem.group_channels * problem.group_features)
+    if merged == 1 or products < _WORTH_MERGING:
         return Rewrite(problem)
     spreads_nan = problem.computes != "dw" and problem.sum_dtype == jnp.float32
     joined = replace(problem, groups=problem.groups // merged, spreads_nan=spreads_nan)

@@ -160,6 +160,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     copy = (elements * problem.dtype.itemsize + x.rows * ragged) / 57
     split = 300 + elements * parts(problem) / 16 if parts(problem) > 1 else 0
     step = tiling.soft_max(multiply, copy, split, (1300 + copy) / (config.slots - 1))
+    step *= 1.4 if parts(problem) > 1 else 1  # the converter shares the memory that it writes
     steps = pl.cdiv(math.prod(config.steps(problem)), config.splits)
     tile = steps * step + 0.082 * config.consumers * config.features * width
     waves = pl.cdiv(config.splits * math.prod(config.tiles(problem)), cores)
