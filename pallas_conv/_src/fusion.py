@@ -6,7 +6,7 @@ caller's function, at a pre-activation that the forward kernel stores beside its
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
-from pallas_conv._src import arguments, epilogue, mesh_types, primitive
+from pallas_conv._src import arguments, epilogue, jaxprs, mesh_types, primitive
 from pallas_conv._src.call import Call
 from pallas_conv._src.epilogue.program import FLOATS
 from pallas_conv._src.rules import derivatives
@@ -64,7 +64,8 @@ def fuse(
     # What the activation closes over becomes its argument, or it would get no gradient.
     activation = traced.replace(constvars=[], invars=[*traced.constvars, *traced.invars])
     overriding = {"stop_gradient", "custom_vjp_call"}
-    call = dataclasses.replace(call, own_derivative=not overriding.isdisjoint(_names(activation)))
+    own_derivative = not overriding.isdisjoint(jaxprs.primitive_names(activation))
+    call = dataclasses.replace(call, own_derivative=own_derivative)
     return _layer(call, activation, False, x, w, terms, list(traced.consts))[0]
 
 
@@ -174,10 +175,3 @@ def _source(custom_jvp_call: Any) -> str:
 
 def _without_last(jaxpr: Any) -> Any:
     return jaxpr.replace(eqns=jaxpr.eqns[:-1], outvars=jaxpr.eqns[-1].invars)
-
-
-def _names(jaxpr: Any) -> Iterator[str]:
-    for eqn in jaxpr.eqns:
-        yield eqn.primitive.name
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from _names(inner)

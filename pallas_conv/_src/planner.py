@@ -148,12 +148,12 @@ def _contenders(problem: Problem) -> list[str]:
         return ["direct"]
     narrow = min(problem.group_channels, problem.group_features)
     names = ["implicit_gemm"] + ["direct"] * (narrow <= 4)
-    # In float16, Winograd's transform can overflow where the sum itself does not.
-    return names + ["winograd"] * (narrow >= 64 and problem.dtype != jnp.float16)
+    return names + ["winograd"] * (narrow >= 64 and "winograd" in automatic(problem))
 
 
 def automatic(problem: Problem) -> list[str]:
     """The kernels that "auto" may take, if they are measured to be the fastest."""
+    # In float16, Winograd's transform can overflow where the sum itself does not.
     return [name for name in _KERNELS if (name, problem.dtype) != ("winograd", jnp.float16)]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from pallas_conv._src import fusion, primitive
+from pallas_conv._src import fusion, jaxprs, primitive
 from pallas_conv._src.accelerate import operands, program
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.epilogue import NotFusableError, tracing
@@ -167,7 +167,7 @@ def _activation(chain: _Chain, before: list[Any], values: dict[Any, Any]) -> Cal
 
 def _step(eqn: Any, values: dict[Any, Any]) -> None:
     with program.scope_of(eqn):
-        values.update(zip(eqn.outvars, program.bind(eqn, _read(eqn.invars, values)), strict=True))
+        values.update(zip(eqn.outvars, jaxprs.bind(eqn, _read(eqn.invars, values)), strict=True))
 
 
 def _read(atoms: Sequence[Any], values: dict[Any, Any]) -> list[Any]:

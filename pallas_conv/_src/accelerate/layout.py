@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core, linear_util
 
-from pallas_conv._src import fusion
+from pallas_conv._src import fusion, jaxprs
 from pallas_conv._src.accelerate import convolutions, program
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.view import Axes, View
@@ -86,7 +86,7 @@ class _Pass:
 
         arrays = [view.arranged(leader.axes) if view.shape else view.value() for view in inputs]
         if leader.is_plain or not any(core.jaxprs_in_params(eqn.params)):
-            [result] = program.bind(eqn, arrays)
+            [result] = jaxprs.bind(eqn, arrays)
         elif _has_plain_jvp(eqn):
             params = eqn.primitive.get_bind_params(eqn.params)
             rules = tuple(self._rule(rule, eqn, leader.axes) for rule in params["subfuns"])
@@ -121,7 +121,7 @@ class _Pass:
         if eqn.primitive.name == "convert_element_type" and inputs[0].unpadded:
             (array, edges), [view] = inputs[0].unpadded, inputs
             if eqn.params["sharding"] is None:
-                [padded], [array] = program.bind(eqn, [view.array]), program.bind(eqn, [array])
+                [padded], [array] = jaxprs.bind(eqn, [view.array]), jaxprs.bind(eqn, [array])
                 return [dataclasses.replace(view, array=padded, unpadded=(array, edges))]
         return results
 
@@ -157,7 +157,7 @@ def _permuted(eqn: Any, inputs: list[View], order: tuple[int, ...]) -> list[View
     if eqn.primitive.name in _REDUCTIONS:
         kept = [axis for axis in order if axis not in eqn.params["axes"]]
         order = tuple(map(sorted(kept).index, kept))
-    results = program.bind(eqn, arrays, **changes)
+    results = jaxprs.bind(eqn, arrays, **changes)
     return [View.of(result, order, leads=True, context=eqn.ctx) for result in results]
 
 

@@ -81,12 +81,6 @@ def scope_of(eqn: Any) -> Iterator[None]:
         yield
 
 
-def bind(eqn: Any, inputs: Sequence[Any], **changes: Any) -> list[Any]:
-    """Runs an equation, with some of its parameters changed."""
-    results = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changes))
-    return list(results) if eqn.primitive.multiple_results else [results]
-
-
 def _only_calls(eqn: Any) -> bool:
     """Whether this is a `jit` that says nothing of where or how its function runs."""
     if eqn.primitive is not core.primitives.jit_p:

@@ -8,7 +8,8 @@ import jax
 from jax import lax
 from jax.extend import core, linear_util
 
-from pallas_conv._src.accelerate import chains, layout, program
+from pallas_conv._src import jaxprs
+from pallas_conv._src.accelerate import chains, layout
 from pallas_conv._src.pytrees import Split
 
 # Primitives that stay valid when their jaxprs are replaced by others of the same types.
@@ -32,7 +33,7 @@ def _bind(interpret: bool, eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     """Runs any equation but a convolution."""
     name, params = eqn.primitive.name, eqn.params
     if not _holds_convolution(eqn):
-        return program.bind(eqn, inputs)
+        return jaxprs.bind(eqn, inputs)
     if name == "shard_map":
         return jax.shard_map(
             lambda *args: tuple(_evaluate(params["jaxpr"], interpret, *args)),
@@ -48,8 +49,8 @@ def _bind(interpret: bool, eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         return eqn.primitive.bind(*inputs, **params)
     if name in _HOLDERS:
         changes = {key: _rewritten(value, interpret) for key, value in params.items()}
-        return program.bind(eqn, inputs, **changes)
-    return program.bind(eqn, inputs)
+        return jaxprs.bind(eqn, inputs, **changes)
+    return jaxprs.bind(eqn, inputs)
 
 
 def _rewritten(parameter: Any, interpret: bool) -> Any:
@@ -75,8 +76,5 @@ def _rewritten_rule(rule: Any, interpret: bool) -> Any:
 
 
 def _holds_convolution(eqn: Any) -> bool:
-    return any(
-        inner.primitive is lax.conv_general_dilated_p or _holds_convolution(inner)
-        for jaxpr in core.jaxprs_in_params(eqn.params)
-        for inner in jaxpr.eqns
-    )
+    names = jaxprs.primitive_names(*core.jaxprs_in_params(eqn.params))
+    return lax.conv_general_dilated_p.name in names

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core
 from jax.typing import DTypeLike
 
+from pallas_conv._src import jaxprs
 from pallas_conv._src.epilogue.program import DTYPES, OPERATIONS, Epilogue, Operand, Step
 
 # Primitives that only wrap a function, and those that only relabel an array's elements.
@@ -291,10 +292,7 @@ def _hoist(equations: list[_Equation], wanted: list[_Value]) -> None:
             needed.update(value.source for value in equation.inputs)
     for equation in equations:
         if equation in needed:
-            primitive = equation.original.primitive
-            params = primitive.get_bind_params(equation.original.params)
             with equation.original.ctx.manager:
-                arrays = primitive.bind(*(value.array for value in equation.inputs), **params)
-            arrays = arrays if primitive.multiple_results else [arrays]
+                arrays = jaxprs.bind(equation.original, [value.array for value in equation.inputs])
             for value, array in zip(equation.outputs, arrays, strict=True):
                 value.array = array
