@@ -3,19 +3,16 @@
 import dataclasses
 import functools
 import heapq
-import math
 import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from pallas_conv._src import rival, tuning
+from pallas_conv._src import limits, rival, tuning
 from pallas_conv._src.blocks.launch import Redo
 from pallas_conv._src.device import Device
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.epilogue.program import FLOATS
 from pallas_conv._src.kernels import (
     channels_first,
     direct,
@@ -26,7 +23,7 @@ from pallas_conv._src.kernels import (
     tiling,
     winograd,
 )
-from pallas_conv._src.problem import Problem, span
+from pallas_conv._src.problem import Problem
 
 ALGORITHMS = ("auto", "implicit_gemm", "direct", "winograd", "xla")
 
@@ -37,9 +34,6 @@ _KERNELS: dict[str, tuple[Any, Any, str]] = {
     "direct": (direct, direct_dw, "it runs on a sliding window in registers"),
     "winograd": (winograd, winograd, "it runs on tensor cores, with two thirds of the products"),
 }
-_FLOAT8, _INT32 = np.dtype(jnp.float8_e4m3fn), np.dtype(np.int32)
-_BYTES = frozenset(map(np.dtype, (np.int8, np.uint8)))
-_MOST_ELEMENTS = 2**31 - 1  # kernels count in int32
 _WINOGRAD_MARGIN = 1.03  # it is less accurate, so it has to be clearly faster
 
 
@@ -62,7 +56,7 @@ def plan(
     """The best way to run a problem. A named algorithm that cannot raises a `ValueError`."""
     if algorithm == "xla":
         return Plan("xla", "it was asked for")
-    if not (obstacle := _why_no_kernel(problem, device)):
+    if not (obstacle := limits.why_no_kernel(problem, device)):
         if tuned := remembered(problem, epilogue, algorithm, device, kernel_only=interpret):
             return dataclasses.replace(tuned, interpret=interpret)
         # Only a gradient may take another kernel than the one named.
@@ -199,29 +193,3 @@ def _lift(epilogue: Epilogue, lone_axis: int) -> Epilogue:
         for batch, *spatial, features in [operand.shape]
     ]
     return dataclasses.replace(epilogue, operands=tuple(operands))
-
-
-def _why_no_kernel(problem: Problem, device: Device) -> str | None:
-    sizes = [problem.batch, problem.channels, problem.features, problem.groups]
-    sizes += [size for axis in problem.axes for size in vars(axis).values()]
-    if not device.hopper:
-        return f"the kernels need a Hopper GPU, and the target is {device.name}"
-    if problem.dtype not in FLOATS | _BYTES | {_FLOAT8}:
-        kinds = "bfloat16, float16, float32, float8_e4m3fn, int8 and uint8"
-        return f"the kernels take {kinds}, not {problem.dtype}"
-    results = FLOATS | ({_INT32} | _BYTES if problem.dtype in _BYTES else {problem.dtype})
-    if problem.out_dtype not in results:
-        return f"the kernels do not turn {problem.dtype} into {problem.out_dtype}"
-    if problem.dtype in _BYTES and problem.computes == "dw":
-        return "the kernels have no weight gradient in integers"
-    if not 1 <= len(problem.axes) <= 3:
-        return f"the kernels take one to three spatial axes, not {len(problem.axes)}"
-    if any(map(jax.export.is_symbolic_dim, sizes)):
-        return "the kernels need static shapes, and these are symbolic"
-    elements = list(map(math.prod, (problem.x_shape, problem.w_shape, problem.y_shape)))
-    if 0 in elements:
-        return "an array is empty"
-    padded = [span(a.size, a.lhs_dilation) + abs(a.low) + abs(a.high) for a in problem.axes]
-    if max(*elements, *padded, *sizes) > _MOST_ELEMENTS:
-        return "an array has 2³¹ elements or more"
-    return None
