@@ -183,6 +183,28 @@ def test_only_the_activation_varies_inside_shard_map(launches):
     assert_close(actual, with_gradients(unsharded)(dy, w, gains))
 
 
+@pytest.mark.parametrize("activation", ["relu", lambda y: y * BIAS + DY], ids=["named", "closure"])
+@pytest.mark.parametrize("axis_types", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
+def test_an_eager_call_follows_its_arrays(axis_types, activation):
+    def check(x):
+        cached, plain = (
+            fn(x, weights(1), BIAS, activation=activation)
+            for fn in (pallas_conv.conv, pallas_conv.conv.__wrapped__)
+        )
+        assert_close(cached, plain)
+        assert jax.typeof(cached) == jax.typeof(plain)
+        assert cached.sharding.is_equivalent_to(plain.sharding, plain.ndim)
+
+    for each in jax.devices()[:2]:
+        check(jax.device_put(X, each))
+        with jax.default_device(each):
+            check(X)
+    with jax.set_mesh(mesh_of(axis_types)):
+        check(X)
+        for spec in (P("data"), P("model"), P()):
+            check(jax.device_put(X, spec))
+
+
 def test_only_an_operand_has_an_explicit_sharding():
     def loss(x, skip):
         return jnp.vdot(DY, pallas_conv.conv(x, w, residual=skip, activation=lambda y: y * skip))

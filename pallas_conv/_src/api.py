@@ -12,11 +12,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_conv._src import arguments, fusion, mesh_types, primitive, rules  # noqa: F401
+from pallas_conv._src import arguments, eager, fusion, mesh_types, primitive, rules  # noqa: F401
 from pallas_conv._src.call import Call, needs_exact_float32
 from pallas_conv._src.problem import Axis, Problem
 
 
+@eager.jit("x", "w", "bias", "residual")
 def conv(
     x: ArrayLike,
     w: ArrayLike,
@@ -77,6 +78,7 @@ def conv(
     return fusion.run(call, x, w, terms, activate)
 
 
+@eager.jit("lhs", "rhs")
 def conv_general_dilated(
     lhs: jax.Array,
     rhs: jax.Array,
@@ -121,6 +123,7 @@ def conv_general_dilated(
     return primitive.bind(call, lhs, rhs)[0]
 
 
+@eager.jit("lhs", "rhs")
 def conv_transpose(
     lhs: jax.Array,
     rhs: jax.Array,

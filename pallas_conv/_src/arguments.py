@@ -29,15 +29,19 @@ def check_algorithm(algorithm: Any, interpret: Any) -> None:
 
 
 def array(name: str, value: Any) -> jax.Array:
+    check_array(name, value)
+    return jnp.asarray(value)
+
+
+def check_array(name: str, value: Any) -> None:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
         raise TypeError(f"{name} must be a JAX or NumPy array; got {type(value).__name__}")
     if not jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.number):
         got = getattr(value, "dtype", "bool")
         raise TypeError(f"{name} must hold numbers, such as bfloat16 or float32; got {got}")
-    return jnp.asarray(value)
 
 
-def check_inputs(x: jax.Array, w: jax.Array, groups: Any) -> None:
+def check_inputs(x: jax.Array, w: jax.Array | jax.ShapeDtypeStruct, groups: Any) -> None:
     if not 3 <= x.ndim <= 5:
         raise ValueError(
             f"x must be (N, *spatial, C) with one to three spatial axes; got shape {x.shape}"
@@ -134,7 +138,8 @@ def activation(value: Any) -> Callable[[jax.Array], jax.Array]:
     if value is None:
         return lambda y: y
     if callable(value):
-        return value
+        # JAX remembers its trace of a function that it has seen, whatever that reads has changed.
+        return lambda y: value(y)
     if isinstance(value, str) and value in ACTIVATIONS:
         return getattr(jax.nn, value)
     error = ValueError if isinstance(value, str) else TypeError

@@ -19,14 +19,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_conv._src import api, arguments, epilogue, mesh_types, primitive
+from pallas_conv._src import api, arguments, eager, epilogue, mesh_types, primitive
 from pallas_conv._src.call import Call
 from pallas_conv._src.problem import Axis, Problem
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 _QUANTISED = tuple(map(np.dtype, (np.int8, np.uint8, np.int16, np.uint16, np.int32)))
 
-type Parameter = Any  # a NumPy array if its value is known while tracing, else a JAX array
+# A NumPy array if its value is known while tracing, else a JAX array, or None if it has no effect.
+type Parameter = Any
 type Shape = tuple[int, ...]
 
 
@@ -79,14 +80,11 @@ def quantized_conv(
     """
     arguments.check_algorithm(algorithm, interpret)
     x, w = _bytes("x", x), _bytes("w", w)
-    like_x = mesh_types.stand_in(w, w.shape, x.dtype, mesh_types.explicit_sharding(jax.typeof(w)))
-    geometry = stride, padding, dilation, groups
-    call = api.channels_last(x, like_x, *geometry, precision, out_sharding, algorithm, interpret)
-    activate = arguments.activation(activation)
+    arguments.check_inputs(x, jax.ShapeDtypeStruct(w.shape, x.dtype), groups)
     final_dtype = _out_dtype(out_dtype, x.dtype, quantised=out_scale is not None)
-    call = dataclasses.replace(call, sum_dtype=_INT32, final_dtype=final_dtype)
 
-    channels = (*[1] * (x.ndim - 1), call.problem.features)
+    # These checks read values, which `_convolve` may get only as tracers.
+    channels = (*[1] * (x.ndim - 1), w.shape[-1])
     scale = _scale("x_scale", x_scale) * _scale("w_scale", w_scale, channels)
     inverse = None if out_scale is None else 1 / _scale("out_scale", out_scale, channels)
     x_zero = _zero_point("x_zero_point", x_zero_point, x.dtype)
@@ -95,14 +93,39 @@ def quantized_conv(
         raise ValueError("out_zero_point needs out_scale: without it the result holds real values")
     out_dtype = _INT32 if inverse is None else final_dtype
     out_zero = _zero_point("out_zero_point", out_zero_point, out_dtype, channels)
+    arrays = x, w, bias, residual, scale, inverse, x_zero, w_zero, out_zero
+    options = stride, padding, dilation, groups, precision, out_sharding, algorithm, interpret
+    return _convolve(*arrays, activation, final_dtype, options)
+
+
+@eager.jit("x", "w", "bias", "residual", "scale", "inverse", "x_zero", "w_zero", "out_zero")
+def _convolve(
+    x: jax.Array,
+    w: jax.Array,
+    bias: Any,
+    residual: Any,
+    scale: Parameter,
+    inverse: Parameter,
+    x_zero: Parameter,
+    w_zero: Parameter,
+    out_zero: Parameter,
+    activation: Any,
+    final_dtype: np.dtype,
+    options: tuple[Any, ...],
+) -> jax.Array:
+    """`quantized_conv` with checked scales and zero points. `options` are `channels_last`'s."""
+    like_x = mesh_types.stand_in(w, w.shape, x.dtype, mesh_types.explicit_sharding(jax.typeof(w)))
+    call = api.channels_last(x, like_x, *options)
+    call = dataclasses.replace(call, sum_dtype=_INT32, final_dtype=final_dtype)
+    activate = arguments.activation(activation)
     offset, real_terms = _terms(bias, residual, call.problem.y_shape)
 
-    if not _is_zero(x_zero):
+    if x_zero is not None:
         if _padding_is_cheaper(call.problem):
             call, x = _padded(call, x, x_zero)
         shift = -x_zero * _weight_sums(call.problem, w, w_zero)
         offset = shift if offset is None else offset + shift
-    window_sums = None if _is_zero(w_zero) else _window_sums(call.problem, x)
+    window_sums = None if w_zero is None else _window_sums(call.problem, x)
 
     def dequantise(sums: jax.Array) -> jax.Array:
         sums = sums if offset is None else sums + offset
@@ -115,7 +138,7 @@ def quantized_conv(
         if inverse is None:
             return real
         steps, limits = jnp.round(real * inverse), np.iinfo(final_dtype)
-        steps = steps if _is_zero(out_zero) else steps + out_zero.astype(_FLOAT32)
+        steps = steps if out_zero is None else steps + out_zero.astype(_FLOAT32)
         return jnp.clip(steps, float(limits.min), float(limits.max)).astype(_INT32)
 
     try:
@@ -170,7 +193,7 @@ def _pad(problem: Problem, x: jax.Array, value: jax.Array) -> jax.Array:
 
 def _weight_sums(problem: Problem, w: jax.Array, zero: Parameter) -> jax.Array:
     """Σ (w − zero) over the taps inside the input. An axis without padding has size one."""
-    sums = (w.astype(_INT32) - zero).sum(-2, dtype=_INT32)
+    sums = (w.astype(_INT32) - (np.int32(0) if zero is None else zero)).sum(-2, dtype=_INT32)
     for i, axis in enumerate(problem.axes):
         sums = jnp.moveaxis(sums, i, -1)[..., None, :]
         if _is_padded(axis):
@@ -242,18 +265,19 @@ def _scale(name: str, value: Any, channels: Shape | None = None) -> Parameter:
 
 
 def _zero_point(name: str, value: Any, dtype: np.dtype, channels: Shape | None = None) -> Parameter:
+    """`None` if it is known to be zero."""
     zero, limits = _parameter(name, value, channels), np.iinfo(dtype)
     if not jnp.issubdtype(zero.dtype, jnp.integer):
         raise TypeError(f"{name} must be an integer; got {zero.dtype}")
     if isinstance(zero, np.ndarray) and np.any((zero < limits.min) | (zero > limits.max)):
         raise ValueError(f"{name} must be a {dtype}, {limits.min} to {limits.max}; got {value}")
-    return zero.astype(_INT32)
+    return None if isinstance(zero, np.ndarray) and not zero.any() else zero.astype(_INT32)
 
 
 def _parameter(name: str, value: Any, channels: Shape | None) -> Parameter:
     """One number or, if the shape `channels` is given, one for each output channel in it."""
     if not isinstance(value, jax.Array):
-        jax.eval_shape(lambda: arguments.array(name, value))  # only for its errors
+        arguments.check_array(name, value)
         value = np.asarray(value)
     if value.shape in ((), (1,)):
         return value.reshape(())
@@ -261,7 +285,3 @@ def _parameter(name: str, value: Any, channels: Shape | None) -> Parameter:
         other = f", or one for each output channel, shape {channels[-1:]}" if channels else ""
         raise ValueError(f"{name} must be one number{other}; got shape {value.shape}")
     return value.reshape(channels)
-
-
-def _is_zero(zero_point: Parameter) -> bool:
-    return isinstance(zero_point, np.ndarray) and not zero_point.any()
