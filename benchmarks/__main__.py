@@ -2,18 +2,17 @@
 
 import argparse
 import dataclasses
-import multiprocessing
+import functools
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from concurrent import futures
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
-from benchmarks import chart, flags, measure, table
+from benchmarks import chart, flags, measure, processes, table
 from benchmarks.layers import Layer
 from benchmarks.results import Results, Row
 from benchmarks.turns import Turns
@@ -36,7 +35,10 @@ def run(layers: Sequence[Layer], args: argparse.Namespace) -> Results:
     with tempfile.TemporaryDirectory() as folder:
         turns = Turns(args.tuners, Path(folder))
         options = measure.Options(args.passes, args.algorithm, args.interpret, args.torch, turns)
-        for number, rows in enumerate(_as_they_finish(layers, options, args.jobs), start=1):
+        work = functools.partial(measure.measure, options=options)
+        crashed = functools.partial(_crashed, options)
+        finished = processes.as_they_finish(work, layers, args.jobs, crashed)
+        for number, rows in enumerate(finished, start=1):
             results.rows = sorted(results.rows + rows, key=lambda row: order.index(row.layer))
             results.save(args.out / "layers.json")  # a run that is cut short keeps what it has
             position = f"[{number}/{len(layers)}, {time.perf_counter() - start:.0f} s]"
@@ -45,32 +47,14 @@ def run(layers: Sequence[Layer], args: argparse.Namespace) -> Results:
     return results
 
 
-def _as_they_finish(
-    layers: Sequence[Layer], options: measure.Options, jobs: int
-) -> Iterator[list[Row]]:
-    if min(jobs, len(layers)) == 1:
-        yield from (measure.measure(layer, options) for layer in layers)
-        return
-    threads = futures.ThreadPoolExecutor(jobs)
-    try:
-        started = [threads.submit(_in_a_process, layer, options) for layer in layers]
-        yield from (future.result() for future in futures.as_completed(started))
-    finally:
-        threads.shutdown(cancel_futures=True)
-
-
-def _in_a_process(layer: Layer, options: measure.Options) -> list[Row]:
-    """A layer's own process gives its memory back, and keeps a crash from the other layers."""
-    try:
-        with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(measure.measure, layer, options).result()
-    except Exception as error:
-        failure = f"{type(error).__name__}: {error}"
+def _crashed(options: measure.Options, layer: Layer, why: str) -> list[Row]:
     if options.torch:  # which may be to blame
-        rows = _in_a_process(layer, dataclasses.replace(options, torch=False))
-        return [dataclasses.replace(row, torch_failure=failure) for row in rows]
+        options = dataclasses.replace(options, torch=False)
+        work = functools.partial(measure.measure, options=options)
+        rows = processes.apart(work, layer, functools.partial(_crashed, options))
+        return [dataclasses.replace(row, torch_failure=why) for row in rows]
     rows = measure.empty_rows(layer, options.passes)
-    return [dataclasses.replace(row, failure=failure) for row in rows]
+    return [dataclasses.replace(row, failure=why) for row in rows]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import layers, passes
 from benchmarks.layers import Layer
-from benchmarks.passes import PASSES
+from benchmarks.passes import PASSES, USUAL
 from pallas_conv._src.problem import span
 
 
@@ -56,7 +56,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("layers", nargs="*", help="names, globs or families (default: every layer)")
     add("--list", action="store_true", help="show the layers and stop")
-    add("--passes", type=_passes, default=list(PASSES), help=f"default: {','.join(PASSES)}")
+    add(
+        "--passes", type=_passes, default=list(USUAL), help=f"{','.join(USUAL)} (the default), relu"
+    )
     add(
         "--algorithm",
         choices=["auto", "pallas", "implicit_gemm", "direct", "winograd", "xla"],

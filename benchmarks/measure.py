@@ -128,7 +128,7 @@ def _tune_rivals(
         with _recording(each.row, "xla_failure"), options.turns.take(1):
             each.xla = lowered.compile()
 
-    _load_cudnn()
+    load_cudnn()
     calls = [jax.jit(passes.xla_call(layer, each.row.pass_name)) for each in ready]
     list(threads.map(tune_xla, ready, [call.lower(operands) for call in calls]))
     for each in ready if options.torch else ():
@@ -141,7 +141,7 @@ def _tune_rivals(
 
 
 @functools.cache
-def _load_cudnn() -> None:
+def load_cudnn() -> None:
     """Its libraries take seconds to load, which should not hold up a turn."""
     one = np.ones((1, 8, 3, 3), np.float32)
     conv = jax.jit(functools.partial(jax.lax.conv, window_strides=(1, 1), padding="SAME"))

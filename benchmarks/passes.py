@@ -48,6 +48,14 @@ def _silu_inside(conv: Conv, operands: Operands) -> jax.Array:
     return conv(x, w, bias, residual=residual, activation="silu")
 
 
+def _relu_after(conv: Conv, operands: Operands) -> jax.Array:
+    return jax.nn.relu(conv(operands.x, operands.w) + operands.bias)
+
+
+def _relu_inside(conv: Conv, operands: Operands) -> jax.Array:
+    return conv(operands.x, operands.w, operands.bias, activation="relu")
+
+
 def _dx(conv: Conv, operands: Operands) -> jax.Array:
     # Unlike `jax.vjp`, this leaves no forward convolution in the program.
     return jax.linear_transpose(lambda x: conv(x, operands.w), operands.x)(operands.residual)[0]
@@ -62,7 +70,9 @@ PASSES = {
     "fused": Pass(_silu_after, _silu_inside, reads=Operands._fields),
     "dx": Pass(_dx, _dx, reads=("residual", "w"), computes="dx"),
     "dw": Pass(_dw, _dw, reads=("x", "residual"), computes="dw"),
+    "relu": Pass(_relu_after, _relu_inside, reads=("x", "w", "bias")),  # which cuDNN fuses too
 }
+USUAL = ("forward", "fused", "dx", "dw")
 
 
 def of(layer: Layer, names: Sequence[str]) -> list[str]:
@@ -100,7 +110,7 @@ def xla_call(layer: Layer, name: str) -> Call:
 
 def around(layer: Layer, name: str, conv: Conv) -> Call:
     """The pass `name` in plain JAX, around a bare `conv(x, w)`."""
-    if (layer.dtype, name) != ("int8", "fused"):
+    if layer.dtype != "int8" or name == "forward":
         return functools.partial(PASSES[name].plain, conv)
     scales = _scales(layer)
 

@@ -82,6 +82,8 @@ def prepare(torch: Any, layer: Layer, name: str, operands: passes.Operands) -> R
             return aten.convolution(x, w, None, *options)
         if name == "fused":
             return aten.silu_(aten.convolution(x, w, bias, *options).add_(residual))
+        if name == "relu":
+            return aten.relu_(aten.convolution(x, w, bias, *options))
         wanted = [name == "dx", name == "dw", False]
         return aten.convolution_backward(residual, x, w, None, *options, wanted)[wanted.index(True)]
 

@@ -7,7 +7,7 @@ from absl.testing import parameterized
 from benchmarks import layers, passes
 
 # The fused pass holds the whole of the plain one, which would only add time.
-PASSES = [name for name in passes.PASSES if name != "forward"]
+PASSES = [name for name in passes.USUAL if name != "forward"]
 
 
 @pytest.mark.slow

@@ -200,7 +200,7 @@ def test_autotune_keeps_the_fastest_that_is_right(monkeypatch, capsys):
     monkeypatch.setattr(timing, "kernel_microseconds", microseconds)
     monkeypatch.setattr(device, "current", lambda platform=None: GPU)
     monkeypatch.setattr(planner, "automatic", lambda problem: [GEMM])
-    monkeypatch.setattr(autotune, "_CONFIGS", 3)
+    monkeypatch.setattr(autotune, "_CANDIDATES", 3)
     monkeypatch.setattr(jax, "clear_caches", lambda: timed.append("cleared"))
     x, w = jax.ShapeDtypeStruct((1, 20, 16), BF16), jax.ShapeDtypeStruct((2, 16, 16), BF16)
     pallas_conv.explain(twice, x, w)  # a plan that is already made must not outlive the tuning
@@ -225,7 +225,7 @@ def test_without_a_hopper_gpu_there_is_nothing_to_tune(cache, monkeypatch):
 
 @pytest.mark.gpu
 def test_autotune_on_the_gpu(cache, monkeypatch):
-    monkeypatch.setattr(autotune, "_CONFIGS", 2)
+    monkeypatch.setattr(autotune, "_CANDIDATES", 2)
     rng = np.random.default_rng(0)
     x, w = (harness.integers(rng, shape, BF16) for shape in [(8, 30, 30, 64), (3, 3, 64, 64)])
     relu = jax.jit(lambda x, w: pallas_conv.conv(x, w, activation="relu"))

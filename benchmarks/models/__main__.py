@@ -2,19 +2,18 @@
 
 import argparse
 import dataclasses
+import functools
 import json
-import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 import jax
 
-from benchmarks import table
+from benchmarks import processes, table
 from benchmarks.models.cases import CASES
 from benchmarks.models.measure import Row, measure
 from benchmarks.turns import Turns
@@ -38,18 +37,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def run(args: argparse.Namespace) -> Iterator[Row]:
-    """Rows as they finish. Lowering kernels is Python's work, so each model gets a process."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
-        turns = Turns(args.tuners, Path(folder))
-        if min(args.jobs, len(args.names)) == 1:
-            yield from (measure(name, args.tiny, turns) for name in args.names)
-            return
-        jobs = min(args.jobs, len(args.names))
-        with ProcessPoolExecutor(jobs, context, max_tasks_per_child=1) as pool:
-            futures = [pool.submit(measure, name, args.tiny, turns) for name in args.names]
-            yield from (future.result() for future in as_completed(futures))
+        work = functools.partial(measure, tiny=args.tiny, turns=Turns(args.tuners, Path(folder)))
+        yield from processes.as_they_finish(
+            work, args.names, args.jobs, lambda name, why: Row(name, failure=why)
+        )
 
 
 def cells(row: Row) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""Hundreds of layers from real networks, on which the cost model is fitted and checked."""

@@ -1,0 +1,34 @@
+"""What the survey measured: a JSON file with a line for each case."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from pallas_conv._src.planner import Plan
+
+H100 = Path(__file__).with_name("h100.json")
+
+
+class Record(NamedTuple):
+    case: str
+    microseconds: dict[str, float]  # by each plan's `key`
+
+
+def key(plan: Plan) -> str:
+    """The algorithm, and then the fields of its config."""
+    fields = vars(plan.config).values() if plan.config else ()
+    return " ".join([plan.algorithm, *(str(int(field)) for field in fields)])
+
+
+def load(path: Path) -> dict[str, dict[str, float]]:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def add(path: Path, records: Iterable[Record]) -> None:
+    """Plans that were not timed again keep their times."""
+    content = load(path)
+    for case, times in records:
+        content[case] = content.get(case, {}) | times
+    lines = (f"{json.dumps(case)}: {json.dumps(content[case])}" for case in sorted(content))
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
