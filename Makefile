@@ -22,7 +22,7 @@ RUNTIME := $(VENV)/.runtime-$(OPTIONS)
 DEMO := $(VENV)/.demo-$(OPTIONS)
 DEV := $(VENV)/.dev-$(OPTIONS)
 
-.PHONY: demo test lint benchmark models resnet18 train
+.PHONY: demo test sweep memcheck lint benchmark models resnet18 train
 
 demo: $(RUNTIME)
 	$(BIN)/python -m pallas_conv
@@ -31,6 +31,18 @@ demo: $(RUNTIME)
 test: $(DEV)
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest \
 		-n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# These two need a Hopper GPU.
+CASES ?= 2400
+sweep: $(DEV)
+	$(BIN)/python -m pytest -n auto --maxprocesses 15 --dist worksteal -m sweep --cases $(CASES) \
+		-q --tb=short -o console_output_style=count $(ARGS)
+
+# XLA's own allocator would put all arrays in one allocation, whose inner edges no tool can see.
+memcheck: $(DEV)
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --padding 1024 \
+		--target-processes all --report-api-errors no --error-exitcode 1 \
+		$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m ragged -q $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

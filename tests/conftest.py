@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import pathlib
 import shutil
@@ -15,7 +16,15 @@ os.environ["PALLAS_CONV_CACHE_DIR"] = str(pathlib.Path(__file__).parent)
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "plans", "problems")
+pytest.register_assert_rewrite("calls", "harness", "plans", "problems")
+
+# After one of these, every later call of the process fails too.
+_LOST_GPU = ("ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "LAUNCH_FAILED")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="how many random cases the sweeps run together")
+    parser.addoption("--seed", type=int, default=0, help="the first seed of each sweep")
 
 
 def pytest_configure(config):
@@ -23,6 +32,18 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: too large to interpret, so it needs a Hopper GPU")
     # Every kernel and block needs a case without this mark, since they use JAX's private parts.
     config.addinivalue_line("markers", "slow: CI runs it on the newest jax, but not on the oldest")
+    config.addinivalue_line("markers", "sweep(usual, share): runs on so many seeds, or of --cases")
+    config.addinivalue_line("markers", "ragged: every kernel at its arrays' edges, for a sanitizer")
+    config.addinivalue_line("markers", "repeats: many runs of a kernel give the same bits")
+    if config.getoption("cases") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_FailuresAtOnce(config))
+
+
+def pytest_generate_tests(metafunc):
+    if sweep := metafunc.definition.get_closest_marker("sweep"):
+        cases, first = map(metafunc.config.getoption, ("cases", "seed"))
+        count = math.ceil(cases * sweep.kwargs["share"]) if cases else sweep.kwargs["usual"]
+        metafunc.parametrize("seed", range(first, first + count))
 
 
 def pytest_runtest_setup(item):
@@ -30,3 +51,29 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not device.current().hopper:
         pytest.skip("needs a Hopper GPU")
+
+
+def pytest_exception_interact(node, call):
+    """Ends a worker that has lost the GPU. xdist then blames this one test, and starts another."""
+    error = str(call.excinfo.value)
+    if hasattr(node.config, "workerinput") and any(f"CUDA_ERROR_{e}" in error for e in _LOST_GPU):
+        os.write(2, f"\n{node.nodeid}: {error[:500]}\n".encode())
+        os._exit(1)
+
+
+class _FailuresAtOnce:
+    """A long sweep may be cut short, before pytest's own summary."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        test, _, seed = report.nodeid.removesuffix("]").partition("[")
+        if report.failed and seed.isdigit():
+            crash = getattr(report.longrepr, "reprcrash", None)
+            terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write(f"\nFAILED: pytest {test} --cases 1 --seed {seed}\n")
+            terminal.write(report.capstdout[:1000])
+            terminal.write(
+                f"{crash.message if crash else report.longrepr}"[:600] + "\n", flush=True
+            )

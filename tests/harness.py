@@ -14,23 +14,43 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
-def assert_lowers_to_a_kernel(fn, *args):
+def lowered_for_cuda(fn, *args):
     """Lowering for CUDA finds layout errors and overflows that the interpreter does not."""
-    text = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    traced = jax.jit(fn).trace(*args)
+    return traced.lower(lowering_platforms=None if device.current().hopper else ("cuda",))
+
+
+def assert_lowers_to_a_kernel(fn, *args):
+    lowered = lowered_for_cuda(fn, *args)
+    text = lowered.as_text()
     has_kernel, has_xla = "custom_call @mosaic_gpu" in text, "stablehlo.convolution" in text
     assert has_kernel, "there is no Mosaic GPU kernel"
     assert not has_xla, "XLA's convolution is there"
+    return lowered
 
 
 def compiled(fn, *args):
     """`fn(*args, interpret=...)` as this machine can run it, once it is known to be a kernel."""
-    for_cuda = jax.jit(functools.partial(fn, interpret=False))
-    assert_lowers_to_a_kernel(for_cuda, *args)
-    return for_cuda if device.current().hopper else jax.jit(functools.partial(fn, interpret=True))
+    lowered = assert_lowers_to_a_kernel(functools.partial(fn, interpret=False), *args)
+    if device.current().hopper:
+        return lowered.compile()
+    return jax.jit(functools.partial(fn, interpret=True))
 
 
 def run(fn, *args):
     return jax.device_get(compiled(fn, *args)(*args))
+
+
+def run_repeatedly(repeats, fn, *args):
+    """The results of `run`, once they have had the same bits so many times."""
+    call, args = compiled(fn, *args), jax.device_put(args)
+
+    def bits(results):
+        return [np.asarray(result).tobytes() for result in jax.tree.leaves(results)]
+
+    first = jax.device_get(call(*args))
+    assert sum(bits(call(*args)) != bits(first) for _ in range(repeats - 1)) == 0
+    return first
 
 
 def integers(rng, shape, dtype, most=3):

@@ -12,6 +12,7 @@ from harness import on_gpu
 from problems import BF16, F8, F16, F32, I8, I32
 
 from pallas_conv import blocks
+from pallas_conv._src import accuracy
 
 
 def check_reorder(shape, axes, dtype, op=None, *others):
@@ -61,6 +62,7 @@ def scale_and_add(xp, x, scale, other):
     return x * scale + other
 
 
+@pytest.mark.ragged
 class SmallTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("ragged_copy", (3, 37, 101), None, BF16),
@@ -114,6 +116,21 @@ class LargeTest(parameterized.TestCase):
     def test_fill_zero(self, dtype):
         jnp.ones((4096, 2051), dtype).block_until_ready()  # leaves memory that is not zero
         check_fill_zero((4096, 2051), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.repeats
+def test_same_bits_every_time():
+    a, b = np.random.default_rng(0).standard_normal((2, 1001, 2100)).astype(BF16)
+
+    def both(a, b, interpret):
+        product = blocks.matmul(a, b, transpose_a=True, out_dtype=F32, interpret=interpret)
+        return product, blocks.reorder(a, (1, 0), interpret=interpret)
+
+    product, transposed = harness.run_repeatedly(100, both, a, b)
+    error = accuracy.worst_error(product, np.float64(a).T @ np.float64(b))
+    assert error < accuracy.tolerance(F32, "highest")
+    harness.assert_exact(transposed, a.T, BF16)
 
 
 def blocked_nchw(x, size=16):

@@ -19,6 +19,7 @@ def layer(x, w, interpret=True):
     )
 
 
+@pytest.mark.ragged
 @pytest.mark.parametrize(
     "sizes", [(2, 20, 12, 12, 136), pytest.param((9, 200, 28, 28, 264), marks=pytest.mark.gpu)]
 )

@@ -1,6 +1,7 @@
 """Every kernel against NumPy in float64. The data are small integers, so the results are exact."""
 
 import dataclasses
+import sys
 
 import harness
 import jax
@@ -209,10 +210,14 @@ def merge_groups_however_small(monkeypatch):
     monkeypatch.setattr(rewrite, "_WORTH_MERGING", 0)
 
 
+@pytest.mark.ragged
 class SmallTest(parameterized.TestCase):
     @named(SMALL)
     def test_layer(self, *case):
         check_layer(*case)
+
+
+RANKS = (5, 50, sys.maxsize, sys.maxsize)  # a plan is drawn from the cost model's first so many
 
 
 def random_case(seed, pixels):
@@ -224,7 +229,7 @@ def random_case(seed, pixels):
     fused = rng.choice([PLAIN, RESIDUAL, BROADCAST, SAVING]) if computes == "y" else PLAIN
     arrays = fused.arrays(problem.result_shape, rng)
     program = fused.program(problem.result_shape, arrays)
-    cores, count = int(rng.choice([3, device.H100.cores])), int(rng.choice([5, 50, 500]))
+    cores, count = int(rng.choice([3, device.H100.cores])), int(rng.choice(RANKS))
     plan = rng.choice(planner.candidates(problem, program, algorithm, cores, count))
     return plan, fused, *problems.inputs(problem, rng), arrays
 
@@ -291,7 +296,7 @@ def variant_case(name, seed, pixels):
         arrays = fused.arrays(problem.result_shape, rng)
         cores = int(rng.choice([3, device.H100.cores]))
         if plans := how.plans(problem, fused.program(problem.result_shape, arrays), cores):
-            plan = rng.choice(plans[: rng.choice([5, 50, 500])])
+            plan = rng.choice(plans[: rng.choice(RANKS)])
             return plan, fused, *problems.inputs(problem, rng), arrays
 
 
@@ -308,6 +313,7 @@ def check_locality(problem, how, specials, fused=PLAIN):
 
 
 @pytest.mark.slow
+@pytest.mark.ragged
 class LocalityTest(parameterized.TestCase):
     @named(
         {
@@ -346,12 +352,11 @@ def check_repeats(problem, how, tolerance, repeats):
     """On real numbers, whose sums depend on their order and whose products on every bit."""
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal(shape).astype(problem.dtype) for shape in problem.input_shapes)
-    call = harness.compiled(kernel(plan_for(problem, how, PLAIN, [])), a, b)
-    first, *others = (np.asarray(call(a, b)[0]) for _ in range(repeats))
-    assert accuracy.worst_error(first, problems.expected(problem, a, b)) < tolerance
-    assert all(each.tobytes() == first.tobytes() for each in others)
+    [result] = harness.run_repeatedly(repeats, kernel(plan_for(problem, how, PLAIN, [])), a, b)
+    assert jax.jit(accuracy.worst_error)(result, problems.expected(problem, a, b)) < tolerance
 
 
+@pytest.mark.ragged
 def test_float32_weight_gradient_keeps_more_bits_than_tf32_and_repeats():
     problem = layer((2, 30, 8), 8, "dw", dtype=F32)
     check_repeats(problem, gemm_dw((64, 1), (1, 3), 16, (1, 1, 32), 3), 2**-11, repeats=2)
@@ -384,22 +389,20 @@ def test_channels_first():
     check_channels_first((1, 9, 3, 4), 10, GEMM)
 
 
+RAGGED = ("highest_dw", "highest_dx", "winograd_planes_y", "winograd_columns_dx")
+RAGGED += ("int8_requantised", "float8_to_float8", "exact_float32_dw", "to_rgb")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.ragged] * (name in RAGGED)) for name in LARGE]
+)
+def test_large_layer(name):
+    check_layer(*LARGE[name])
+
+
 @pytest.mark.gpu  # on the class, because `parameterized` drops a method's marks
 class LargeTest(parameterized.TestCase):
-    @named(LARGE)
-    def test_layer(self, *case):
-        check_layer(*case)
-
-    @parameterized.parameters(range(100))
-    def test_random_geometry_and_config(self, seed):
-        check(*random_case(seed, pixels=6000))
-
-    @parameterized.parameters(
-        (name, seed) for name in VARIANTS for seed in range(18 if name == "winograd" else 4)
-    )
-    def test_random_variant(self, name, seed):
-        check(*variant_case(name, seed, pixels=6000))
-
     @parameterized.parameters("resnext_y", "resnext_dx")
     def test_merged_groups_keep_nans_and_infinities_apart(self, name):
         problem, how, fused = LARGE[name]
@@ -413,7 +416,37 @@ class LargeTest(parameterized.TestCase):
     def test_channels_first(self, algorithm):
         check_channels_first((4, 72, 29, 30), 40, algorithm)
 
-    @named({name: case for name, case in LARGE.items() if name.startswith(("resnet", "convnext"))})
-    def test_same_bits_every_time(self, problem, algorithm, _):
-        problem = dataclasses.replace(problem, out_dtype=F32)
-        check_repeats(problem, algorithm, accuracy.tolerance(F32, "highest"), repeats=20)
+
+@pytest.mark.gpu
+@pytest.mark.sweep(usual=100, share=0.1)
+def test_random_geometry_and_config(seed):
+    check(*random_case(seed, pixels=6000))
+
+
+@pytest.mark.gpu
+@pytest.mark.sweep(usual=60, share=0.2)
+def test_random_variant(seed):
+    names = [*VARIANTS, WINOGRAD, WINOGRAD]
+    turn, which = divmod(seed, len(names))
+    check(*variant_case(names[which], turn + 10**6 * which, pixels=6000))
+
+
+# Every kernel, and each way in which one keeps or hands on its sums.
+REPEATED = [
+    *(f"{name}_{computes}" for name in ("resnet", "convnext") for computes in ("y", "dx", "dw")),
+    *("audio_float32_y", "audio_float32_dw", "highest_y", "highest_dw", "stem_dx", "upsample_y"),
+    *("winograd_rows_y", "winograd_audio_float32_dx", "resnext_y", "resnext_dw", "swapped_y"),
+    *("resident_y", "bands_y", "short_blocks_y", "exact_float32_y", "exact_float32_dw", "float8"),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.repeats
+@pytest.mark.parametrize("name", REPEATED)
+def test_same_bits_every_time(name):
+    problem, how, *_ = LARGE[name]
+    if name.startswith("winograd") or (problem.dtype != BF16 and not problem.exact_float32):
+        tolerance = accuracy.tolerance(F32 if problem.dtype == F8 else problem.dtype)
+    else:  # every product is exact
+        tolerance = accuracy.tolerance(F32, "highest")
+    check_repeats(dataclasses.replace(problem, out_dtype=F32), how, tolerance, repeats=100)
