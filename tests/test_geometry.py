@@ -42,6 +42,13 @@ def test_phases_list_exactly_the_taps_that_miss_the_inserted_zeros(axis):
         assert taps.counts[offset] == phase.taps <= taps.most
 
 
+@pytest.mark.parametrize("stride", [1, 1003, 100_003])
+def test_a_kernel_finds_its_phase_without_overflowing_int32(stride):
+    taps = Taps(Axis(size=400_000, taps=3, stride=stride, lhs_dilation=4095))
+    in_int32 = jax.jit(taps.phase)(np.arange(taps.phases, dtype=np.int32))
+    np.testing.assert_array_equal(np.transpose(in_int32), list(map(taps.phase, range(taps.phases))))
+
+
 def forward(problem):
     return rewrite.as_forward(problem).then(rewrite.unmirror)
 

@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+MOST_ELEMENTS = 2**31 - 1  # of an array, or along a padded axis: kernels count in int32
+
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
