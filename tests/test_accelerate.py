@@ -122,7 +122,10 @@ CHAINS = {
     "stop_gradient": (lambda y, x, b: y * lax.stop_gradient(y), "mul"),
     "also_returned": (lambda y, x, b: (y, jax.nn.relu(y)), ""),
     "used_twice": (lambda y, x, b: (jnp.sin(z := y + b), z.sum()), "bias"),
-    "batch_statistics": (lambda y, x, b: batch_norm_in_training(y + b) * x, "bias"),
+    "batch_statistics": (
+        lambda y, x, b: batch_norm_in_training(y + b) * x,
+        "bias, 2 sums over the pixels",
+    ),
     "softmax": (lambda y, x, b: jax.nn.softmax(y * b), "scale"),
     "mask": (lambda y, x, b: jnp.where(jnp.cumsum(x, 1) > 0, y + b, 0), "bias"),
     "broadcast": (lambda y, x, b: (y + b)[None] * b[:, None, None, None, None], "bias"),
@@ -144,7 +147,8 @@ def test_fuses_what_is_elementwise_and_loses_nothing(name):
 
 def test_a_relu_layer_stores_only_its_result_in_training():
     step = with_gradients(lambda x, w, b: layer(layer(x, w, b), w, b))
-    assert fused(step, X, W, B)[:2] == ["bias, relu"] * 2
+    first, last, *_ = fused(step, X, W, B)
+    assert (first, last) == ("bias, relu", "bias, relu, 1 sum over the pixels")  # the last bias's
 
 
 def test_reads_a_gate_before_its_activation():

@@ -22,6 +22,7 @@ class Program:
 
     function: Callable[..., dict[str, Any]]
     arguments: tuple[Any, ...]  # of `jax.ShapeDtypeStruct`s
+    trains: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,8 @@ def _training(network: Any, shape: tuple[int, ...], **options: Any) -> Program:
         params = jax.tree.map(lambda p, g: p - LEARNING_RATE * g, variables["params"], gradient)
         return {"output": logits, "gradient": gradient, "state": statistics | {"params": params}}
 
-    return Program(step, (_variables(model, x), x, jax.ShapeDtypeStruct(shape[:1], jnp.int32)))
+    labels = jax.ShapeDtypeStruct(shape[:1], jnp.int32)
+    return Program(step, (_variables(model, x), x, labels), trains=True)
 
 
 def _equinox(shape: tuple[int, ...], **options: Any) -> Program:
@@ -120,6 +122,8 @@ def random_arguments(program: Program) -> Any:
                 values /= math.sqrt(leaf.size / leaf.shape[0])
             case "scale" | "var":
                 values = 1 + 0.1 * values
+            case "bias" if program.trains and "BatchNorm" in jax.tree_util.keystr(path):
+                values = 2 + 0.1 * values  # near 0, one rounding changes the gradient entirely
             case "bias" | "mean" | "layer_scale":
                 values *= 0.1
         return values.astype(leaf.dtype)

@@ -1,7 +1,7 @@
 """Everything that a caller asked for, as the one parameter of the primitive."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
 import jax
@@ -52,6 +52,13 @@ class Call:
         return (self.problem.out_dtype, *self.epilogue.saved_dtypes)
 
     @property
+    def result_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
+        """The shape and dtype of the result, of each saved value, and of any totals."""
+        shape, count = self.shape(self.roles[-1]), self.epilogue.total_count
+        totals = [((count, shape[-1]), np.dtype(np.float32))] * bool(count)
+        return [(shape, dtype) for dtype in self.result_dtypes] + totals
+
+    @property
     def is_bilinear(self) -> bool:
         """Whether nothing follows the convolution, not even a rounding of its sums."""
         return self.epilogue == Epilogue() and self.sum_dtype == self.problem.out_dtype
@@ -80,6 +87,14 @@ class Call:
             jnp.broadcast_to(value, sums.shape, out_sharding=sharding).astype(dtype)
             for value, dtype in zip(values, self.result_dtypes, strict=True)
         ]
+
+    def with_totals_apart(self, run: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
+        """The results by `run(call, *arrays)`, for one that can make no totals."""
+
+        def run_rest(rest: Epilogue, *operands: jax.Array) -> Any:
+            return run(dataclasses.replace(self, epilogue=rest), *arrays[:2], *operands)
+
+        return self.epilogue.with_totals_apart(run_rest, arrays[2:])
 
     def with_problem(self, **changes: Any) -> Self:
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))

@@ -69,6 +69,30 @@ def fuse(
     return _layer(call, activation, False, x, w, terms, list(traced.consts))[0]
 
 
+def fuse_with_totals(
+    call: Call,
+    x: jax.Array,
+    w: jax.Array,
+    activate: Callable[[jax.Array], jax.Array],
+    terms: Callable[[jax.Array], Arrays],
+) -> list[jax.Array]:
+    """The result, and the sum over its pixels of each of `terms(result)`, in one array.
+
+    It knows nothing of the functions' own derivatives, which are the caller's to supply.
+    """
+    x, w = mesh_types.varying_alike(x, w)
+    programs = (_program(call, jax.make_jaxpr(fn)(_sums(call, x))) for fn in (activate, terms))
+    program, operands = epilogue.tracing.with_totals(*next(programs), *next(programs))
+    return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
+
+
+def _program(call: Call, jaxpr: Any) -> tuple[epilogue.Epilogue, Arrays]:
+    program, operands = epilogue.from_jaxpr(jaxpr)
+    if call.excess_precision:
+        program = epilogue.tracing.without_roundings(program, call.final_dtype)
+    return program, operands
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _layer(
     call: Call,
@@ -86,9 +110,7 @@ def _layer(
         saved = [z.astype(call.derivative_dtype)] if saves else []
         return [*core.jaxpr_as_fun(activation)(*closed_over, z), *saved]
 
-    program, operands = epilogue.from_jaxpr(jax.make_jaxpr(finish)(_sums(call, x)))
-    if call.excess_precision:
-        program = epilogue.tracing.without_roundings(program, call.final_dtype)
+    program, operands = _program(call, jax.make_jaxpr(finish)(_sums(call, x)))
     return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
 
 
@@ -151,7 +173,7 @@ def _add(sums: jax.Array, terms: Arrays) -> jax.Array:
 
 
 def _sums(call: Call, x: jax.Array) -> jax.ShapeDtypeStruct:
-    return mesh_types.stand_in(x, call.problem.y_shape, call.sum_dtype, call.out_sharding)
+    return mesh_types.stand_in(x, call.problem.result_shape, call.sum_dtype, call.out_sharding)
 
 
 def _ends_in_relu(jaxpr: Any) -> bool:

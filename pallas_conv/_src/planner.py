@@ -47,6 +47,7 @@ class Plan:
     cores: int = 0
     interpret: bool = False
     cycles: float = 0  # as estimated
+    totals_apart: bool = False  # XLA makes the epilogue's totals, after the kernel
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,10 +82,33 @@ def candidates(
     problem: Problem, epilogue: Epilogue, algorithm: str, cores: int, count: int = 1
 ) -> list[Plan]:
     """The `count` plans of one algorithm that its cost model likes best, the best first."""
+    plans = _candidates(problem, epilogue, algorithm, cores, count)
+    if not epilogue.totals:
+        return plans
+    # A kernel makes totals only on tiles that divide the output, which may all be poor.
+    extra = tiling.apart_cycles(problem, epilogue)
+    plans += [
+        dataclasses.replace(
+            each,
+            reason=f"{each.reason}; XLA sums over the pixels afterwards",
+            epilogue=epilogue,
+            cycles=each.cycles + extra,
+            totals_apart=True,
+        )
+        for each in _candidates(problem, epilogue.without_totals(), algorithm, cores, count)
+    ]
+    return heapq.nsmallest(count, plans, key=lambda each: each.cycles)
+
+
+def _candidates(
+    problem: Problem, epilogue: Epilogue, algorithm: str, cores: int, count: int
+) -> list[Plan]:
     kernel = _kernel(algorithm, problem, epilogue)
     if kernel.why_not(problem):
         return []
     prepared, lifted = _prepare(kernel, problem, epilogue), _lift(epilogue, kernel.LONE_AXIS)
+    if epilogue.totals and prepared.problem.spreads_nan:  # a redo would leave them stale
+        return []
     timed = (
         (kernel.cycles(prepared.problem, lifted, config, cores), config)
         for config in kernel.configs(prepared.problem, lifted, cores)
@@ -104,7 +128,15 @@ def candidates(
 def run(
     plan: Plan, a: jax.Array, b: jax.Array, *operands: jax.Array, **options: Any
 ) -> tuple[jax.Array, ...]:
-    """The result of a kernel's plan, followed by the values that its epilogue saves."""
+    """The result of a kernel's plan, followed by its epilogue's saved values and totals."""
+    if plan.totals_apart:
+
+        def run_rest(rest: Epilogue, *operands: jax.Array) -> tuple[jax.Array, ...]:
+            return run(
+                dataclasses.replace(plan, epilogue=rest, totals_apart=False), a, b, *operands
+            )
+
+        return tuple(plan.epilogue.with_totals_apart(run_rest, operands))
     kernel = _kernel(plan.algorithm, plan.problem, plan.epilogue)
     prepared = _prepare(kernel, plan.problem, plan.epilogue)
     epilogue = _lift(plan.epilogue, kernel.LONE_AXIS)
@@ -115,6 +147,8 @@ def run(
         interpret=plan.interpret,
         **options,
     )
+    if epilogue.totals:
+        return *map(prepared.result, results[:-1]), results[-1]
     if not prepared.problem.spreads_nan:
         return tuple(map(prepared.result, results))
 

@@ -1,4 +1,4 @@
-"""The JAX primitive: `(result, *saved)` from two inputs and the epilogue's operands.
+"""The JAX primitive: `(result, *saved)` and any totals, from two inputs and some operands.
 
 Its other rules are in `rules`.
 """
@@ -48,14 +48,13 @@ def choose(call: Call, target: device.Device) -> planner.Plan:
 
 @conv_p.def_abstract_eval
 def _result_types(a: Any, b: Any, *operands: Any, call: Call) -> list[Any]:
-    shape = call.shape(call.roles[-1])
     sharding = call.out_sharding
     if sharding is None:
         sharding = (b if a.sharding.mesh.empty else a).sharding.update(spec=jax.P())
     weak = a.weak_type and b.weak_type and call.is_bilinear and call.sum_dtype == a.dtype
     return [
         a.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=weak)
-        for dtype in call.result_dtypes
+        for shape, dtype in call.result_types
     ]
 
 
@@ -65,6 +64,8 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]
+    if call.epilogue.totals:  # such a call saves nothing
+        return [True] * len(eqn.invars), eqn
     kept = [i for i, is_used in enumerate(used[1:]) if is_used]
     epilogue = dataclasses.replace(call.epilogue, saved=tuple(call.epilogue.saved[i] for i in kept))
     return [True] * len(eqn.invars), eqn.replace(

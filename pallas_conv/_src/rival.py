@@ -28,4 +28,5 @@ def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: in
     handicap = 2 ** (unusual + 2 * thin + (len(problem.axes) == 3))
     result_bytes = math.prod(problem.result_shape) * problem.out_dtype.itemsize
     finish = tiling.pass_cycles(2 * result_bytes) if epilogue.steps else 0
+    finish += tiling.apart_cycles(problem, epilogue)
     return handicap * limit + finish + _LAUNCH_CYCLES < our_cycles

@@ -62,8 +62,7 @@ class Trial:
     def __init__(self, call: Call, types: Sequence[Any]) -> None:
         self._call, self._programs = call, dict[Plan, Any]()
         self._types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
-        shape = call.shape(call.roles[-1])
-        results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in call.result_dtypes]
+        results = [jax.ShapeDtypeStruct(*each) for each in call.result_types]
         self._agree = jax.jit(functools.partial(_agree, call)).lower(results, results).compile()
 
     def enter(self, plan: Plan) -> None:

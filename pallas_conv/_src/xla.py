@@ -18,6 +18,8 @@ _CUDNN_OPERATIONS = ("operand", "constant", "convert_element_type", "add", "max"
 
 def run(call: Call, platforms: Collection[str], *arrays: jax.Array) -> list[jax.Array]:
     """The call's results, computed in the way that suits the platforms that it is lowered for."""
+    if call.epilogue.totals:
+        return call.with_totals_apart(lambda rest, *arrays: run(rest, platforms, *arrays), *arrays)
     compute = functools.partial(_compute, call, platforms)
     if sharding := call.out_sharding:  # the result's is settled, so XLA may choose all the others
         compute = jax.sharding.auto_axes(

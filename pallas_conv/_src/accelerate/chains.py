@@ -1,18 +1,17 @@
 """The second pass: the elementwise work on a convolution's result becomes its epilogue."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import lax
-from jax.extend import core
 
-from pallas_conv._src import fusion, jaxprs, primitive
-from pallas_conv._src.accelerate import operands, program
+from pallas_conv._src import primitive
+from pallas_conv._src.accelerate import layers, operands, totals
 from pallas_conv._src.accelerate.program import Program, variables
-from pallas_conv._src.epilogue import NotFusableError, tracing
+from pallas_conv._src.accelerate.recompute import Recomputer
+from pallas_conv._src.epilogue import tracing
 from pallas_conv._src.epilogue.program import FLOATS
 
 _MOST_STEPS = 64  # a kernel unrolls each over its whole tile
@@ -46,22 +45,22 @@ def evaluate(jaxpr: Any) -> list[Any]:
     values = dict(flat.constants)
     for eqn in flat.eqns:
         if id(eqn) in chains:
-            before = operands.moved_inside(flat, chains[id(eqn)].steps, taken)
-            values[eqn.outvars[0]] = _run(chains[id(eqn)], before, values)
-        elif id(eqn) not in taken:
-            _step(eqn, values)
-    return _read(flat.outputs, values)
+            values.update(_layer(flat, chains[id(eqn)], taken).run(values))
+        elif id(eqn) not in taken and not any(var in values for var in eqn.outvars):
+            layers.step(eqn, values)
+    return layers.read(flat.outputs, values)
 
 
 def _takes_epilogue(eqn: Any) -> bool:
     if eqn.primitive is not primitive.conv_p:
         return False
     call = eqn.params["call"]
+    order = call.order(call.roles[-1])
     return (
         call.is_bilinear
-        and call.problem.computes == "y"
+        and call.problem.computes != "dw"
         and {call.problem.dtype, call.problem.out_dtype} <= FLOATS
-        and list(call.order("y")) == sorted(call.order("y"))
+        and list(order) == sorted(order)
     )
 
 
@@ -83,9 +82,9 @@ def _follow(flat: Program, convolution: Any, taken: set[int]) -> _Chain:
         elif len(steps) == _MOST_STEPS:
             obstacle = f"it has {_MOST_STEPS} steps"
         else:
-            obstacle = _obstacle(
-                eqn, result.aval, operands.whole_arrays(flat, outside, result.aval)
-            )
+            masks, arrays = _whole_operands(flat, outside, result.aval)
+            recipe = Recomputer(flat, result.aval, eqn, taken).recipe(masks, arrays)
+            obstacle = _obstacle(eqn, result.aval, arrays | (recipe.arrays if recipe else masks))
         if obstacle:
             break
 
@@ -101,6 +100,13 @@ def _follow(flat: Program, convolution: Any, taken: set[int]) -> _Chain:
     if readers > 1 and any(map(tracing.is_elementwise, left_out)):
         obstacle = "a value is used more than once"
     return _Chain(convolution, steps[:length], obstacle)
+
+
+def _whole_operands(flat: Program, outside: set[Any], result: Any) -> tuple[set[Any], set[Any]]:
+    """The masks, and the other arrays of the result's size."""
+    arrays = operands.whole_arrays(flat, outside, result)
+    masks = {array for array in arrays if array.aval.dtype not in FLOATS}
+    return masks, arrays - masks
 
 
 def _interruption(flat: Program, eqn: Any, result: Any) -> str | None:
@@ -135,40 +141,19 @@ def _is_worth_storing(flat: Program, step: Any, dtype: np.dtype) -> bool:
     )
 
 
-def _run(chain: _Chain, before: list[Any], values: dict[Any, Any]) -> Any:
-    eqn = chain.convolution
-    call = dataclasses.replace(eqn.params["call"], stopped_by=chain.stopped_by)
-    x, w = _read(eqn.invars, values)
-    activate = _activation(chain, before, values)
-    with program.scope_of(eqn):
-        if chain.steps:
-            fused = dataclasses.replace(call, sum_dtype=np.dtype(np.float32), excess_precision=True)
-            try:
-                dtype = chain.last.outvars[0].aval.dtype
-                return fusion.fuse(fused.with_problem(out_dtype=dtype), x, w, [], activate)
-            except NotFusableError as error:
-                call = dataclasses.replace(call, stopped_by=str(error))
-        [result] = primitive.bind(call, x, w)
-    return activate(result)
+def _layer(flat: Program, chain: _Chain, taken: set[int]) -> layers.Layer:
+    """The chain, with the work on its operands that moves inside, and the totals that it makes."""
+    [result], call = chain.convolution.outvars, chain.convolution.params["call"]
+    eqns = [*operands.moved_inside(flat, chain.steps, taken), *chain.steps]
+    inside = {result, *(eqn.outvars[0] for eqn in eqns)}
+    outside = {var for eqn in eqns for var in variables(eqn.invars)} - inside
+    masks, arrays = _whole_operands(flat, outside, result.aval)
 
-
-def _activation(chain: _Chain, before: list[Any], values: dict[Any, Any]) -> Callable[[Any], Any]:
-    [result], steps = chain.convolution.outvars, [*before, *chain.steps]
-    outside = {var: values[var] for eqn in steps for var in variables(eqn.invars) if var in values}
-
-    def activate(sums: Any) -> Any:
-        known = outside | {result: jnp.astype(sums, result.aval.dtype)}
-        for eqn in steps:
-            _step(eqn, known)
-        return known[chain.last.outvars[0]]
-
-    return activate
-
-
-def _step(eqn: Any, values: dict[Any, Any]) -> None:
-    with program.scope_of(eqn):
-        values.update(zip(eqn.outvars, jaxprs.bind(eqn, _read(eqn.invars, values)), strict=True))
-
-
-def _read(atoms: Sequence[Any], values: dict[Any, Any]) -> list[Any]:
-    return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+    recomputer = Recomputer(flat, result.aval, chain.last, taken)
+    is_static = not any(map(jax.export.is_symbolic_dim, result.aval.shape))
+    sums = totals.find(recomputer, masks, arrays) if is_static and not call.out_sharding else []
+    wanted = [*masks, *(eqn.invars[0] for eqn in sums)]
+    recipe = recomputer.recipe(wanted, {*arrays, *chain.last.outvars})
+    eqns += recipe.eqns if recipe else []
+    eqns = sorted({id(eqn): eqn for eqn in eqns}.values(), key=flat.place)
+    return layers.Layer(chain.convolution, eqns, chain.last.outvars[0], sums, chain.stopped_by)

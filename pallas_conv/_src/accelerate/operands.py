@@ -18,7 +18,7 @@ def whole_arrays(flat: Program, operands: Collection[Any], result: Any) -> set[A
     """Those of the result's size that a kernel reads for these operands."""
     sources = set()
     for var in operands:
-        while (eqn := _view(flat, var)) and variables(eqn.invars):
+        while (eqn := view(flat, var)) and variables(eqn.invars):
             [var] = eqn.invars
         if not eqn and var.aval.shape == result.shape and not _is_vector(result):
             sources.add(var)
@@ -31,15 +31,15 @@ def moved_inside(flat: Program, steps: Sequence[Any], taken: Collection[int]) ->
     wanted = [var for step in steps for var in variables(step.invars)]
     while wanted:
         var = wanted.pop()
-        view = _view(flat, var)
-        for eqn in [view] if view else _gate(flat, var, steps, taken):
+        viewed = view(flat, var)
+        for eqn in [viewed] if viewed else _gate(flat, var, steps, taken):
             if id(eqn) not in taken and id(eqn) not in found:
                 found[id(eqn)] = eqn
                 wanted += variables(eqn.invars)
     return sorted(found.values(), key=flat.place)
 
 
-def _view(flat: Program, var: Any) -> Any:
+def view(flat: Program, var: Any) -> Any:
     """The equation of an operand, if it only repeats or widens an array, or converts a number."""
     eqn = flat.producer(var, "broadcast_in_dim", "pvary", "convert_element_type")
     if eqn is None or eqn.primitive.name != "convert_element_type":

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks import pointwise
+from pallas_conv._src.blocks import pointwise, totals
 from pallas_conv._src.blocks.gemm import Matrix
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
@@ -95,13 +95,18 @@ class Output(Resource):
         pieces: Iterable[Piece],
         layout: Layout,
         feature_axis: int,
-    ) -> None:
-        """Applies the epilogue to a tile, a piece at a time to spare registers, and stores it."""
+        terms: Sequence[jax.Array] = (),
+    ) -> Sequence[jax.Array]:
+        """Applies the epilogue to a tile, a piece at a time to spare registers, and stores it.
+
+        It returns the `terms` for `Totals.store`, with this tile's added.
+        """
         if self._in_place is None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         if self._windows:
             plgpu.barrier_wait(self._arrived.at[consumer])
         tiles, staging = self._tiles(consumer), [buffer[consumer] for buffer in self._staging]
+        pixels_left = self._results[0].box.rows
         for sums, view in pieces:
             operands = [
                 _spread(tile, sums.shape, layout, feature_axis)
@@ -112,8 +117,14 @@ class Output(Resource):
             values = pointwise.apply(self._epilogue, layout, sums, *operands)
             for tile, value in zip(staging, values, strict=True):
                 view(tile).write(_fit(value, tile.dtype), layout)
+            if self._epilogue.totals:
+                stored = totals.rounded(values[0], staging[0].dtype, layout)
+                new = pointwise.terms(self._epilogue, layout, stored, *operands)
+                terms = totals.gather(terms, new, layout, feature_axis, pixels_left)
+                pixels_left -= sums.shape[1]
         for window, tile in zip(self._results, staging, strict=True):
             window.store(index, tile)
+        return terms
 
     def trim(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         """What `launch` returned, without the channels that were added for TMA's sake."""
@@ -136,7 +147,7 @@ def transposed_pieces(sums: jax.Array) -> Iterator[Piece]:
 def shared_bytes(
     block: tuple[int, ...], dtype: np.dtype, epilogue: Epilogue, consumers: int, swizzled: bool
 ) -> int:
-    """What an `Output` with such tiles takes."""
+    """What an `Output` with such tiles takes, with its `Totals`."""
     in_place = _in_place_operand(epilogue, dtype)
     arrays = [(block, each) for each in (dtype, *epilogue.saved_dtypes)]
     arrays += [
@@ -144,7 +155,8 @@ def shared_bytes(
         for i, kind in enumerate(epilogue.operands)
         if i != in_place
     ]
-    return sum(
+    scratch = totals.SCRATCH.buffer_bytes(consumers) if epilogue.totals else 0
+    return scratch + sum(
         Box(
             shape, (), each, _swizzle(shape[-1], each) if swizzled and shape[1:] else None
         ).buffer_bytes(consumers)

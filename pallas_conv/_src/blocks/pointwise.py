@@ -38,6 +38,13 @@ def apply(
     return epilogue.evaluate(_TileMath(tile.shape, layout).compute, tile, operand_tiles)
 
 
+def terms(
+    epilogue: Epilogue, layout: Any, result: jax.Array, *operand_tiles: jax.Array
+) -> list[jax.Array]:
+    """Like `apply`, for what the epilogue's totals sum."""
+    return epilogue.terms(_TileMath(result.shape, layout).compute, result, operand_tiles)
+
+
 def instruction(
     ptx: str, stand_in: Callable[..., jax.Array], layout: Any, *tiles: jax.Array
 ) -> jax.Array:

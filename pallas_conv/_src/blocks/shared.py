@@ -12,7 +12,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -28,7 +27,7 @@ SWIZZLE_ROWS = 8  # the swizzle's pattern repeats after so many rows
 
 
 def round_up(size: int, multiple: int) -> int:
-    return pl.cdiv(size, multiple) * multiple
+    return -(-size // multiple) * multiple
 
 
 @dataclasses.dataclass(frozen=True)

@@ -78,6 +78,35 @@ class Epilogue:
     operands: tuple[Operand, ...] = ()
     steps: tuple[Step, ...] = ()
     saved: tuple[int, ...] = ()  # values that a kernel stores beside the result, for a gradient
+    # A second program, on the stored result and the same operands. Each value that it gives is
+    # summed over all axes but the last.
+    totals: "Epilogue | None" = None
+
+    @property
+    def total_count(self) -> int:
+        return 1 + len(self.totals.saved) if self.totals else 0
+
+    def without_totals(self) -> "Epilogue":
+        """The operands that only the totals read come last, and go too."""
+        read = [int(step.detail) for step in self.steps if step.operation == "operand"]
+        return Epilogue(self.operands[: max(read, default=-1) + 1], self.steps, self.saved)
+
+    def terms(
+        self, compute: Callable[..., jax.Array], result: jax.Array, operands: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        """What the totals sum, as in `evaluate`."""
+        wide = result.astype(jnp.float32)
+        return self.totals.evaluate(compute, wide, operands) if self.totals else []
+
+    def with_totals_apart(
+        self, run: Callable[..., Sequence[jax.Array]], operands: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        """The results of `run(epilogue, *operands)` without totals, then those in plain JAX."""
+        rest = self.without_totals()
+        result, *saved = run(rest, *operands[: len(rest.operands)])
+        pixels = tuple(range(result.ndim - 1))
+        terms = self.terms(Step.__call__, result, operands)
+        return [result, *saved, jnp.stack([term.sum(pixels) for term in terms])]
 
     @property
     def saved_dtypes(self) -> tuple[np.dtype, ...]:

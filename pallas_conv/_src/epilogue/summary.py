@@ -26,7 +26,8 @@ def summary(epilogue: Epilogue) -> str:
         sources.append(None)
         if step.operation != "convert_element_type":
             words.append(_word(epilogue, step.operation, others[0] if others else None))
-    text = ", ".join(words)
+    count = epilogue.total_count
+    text = ", ".join(words + [f"{count} sum{'s' * (count > 1)} over the pixels"] * bool(count))
     for run, name in _IDIOMS.items():
         text = re.sub(rf"\b{run}\b", name, text)
     return text

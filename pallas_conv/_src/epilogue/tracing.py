@@ -68,12 +68,29 @@ def from_jaxpr(jaxpr: Any) -> tuple[Epilogue, tuple[jax.Array, ...]]:
         builder.steps.append(Step("convert_element_type", (last,), result.dtype))
 
     _hoist(equations, [value for value, _ in builder.operands])
-    arrays = tuple(
-        jnp.asarray(value.array).reshape(operand.shape).astype(operand.dtype)
-        for value, operand in builder.operands
-    )
+    arrays = tuple(_as_operand(value.array, operand) for value, operand in builder.operands)
     operands = tuple(operand for _, operand in builder.operands)
     return Epilogue(operands, tuple(builder.steps), saved), arrays
+
+
+def with_totals(
+    program: Epilogue, arrays: Sequence[jax.Array], totals: Epilogue, others: Sequence[jax.Array]
+) -> tuple[Epilogue, list[jax.Array]]:
+    """Joins two programs and their operands' arrays. One that both read is loaded once."""
+    operands, arrays, numbers = list(program.operands), list(arrays), []
+    for operand, array in zip(totals.operands, others, strict=True):
+        numbers.append(next((i for i, known in enumerate(arrays) if known is array), len(arrays)))
+        if numbers[-1] == len(arrays):
+            operands.append(operand)
+            arrays.append(array)
+    steps = tuple(
+        dataclasses.replace(s, detail=numbers[int(s.detail)]) if s.operation == "operand" else s
+        for s in totals.steps
+    )
+    joined = Epilogue(
+        tuple(operands), program.steps, program.saved, Epilogue((), steps, totals.saved)
+    )
+    return joined, arrays
 
 
 def without_roundings(program: Epilogue, dtype: np.dtype) -> Epilogue:
@@ -238,6 +255,13 @@ class _Builder:
     def _add(self, step: Step) -> int:
         self.steps.append(step)
         return len(self.steps)
+
+
+def _as_operand(array: Any, operand: Operand) -> jax.Array:
+    """The very array if it fits, by which `with_totals` knows it."""
+    if isinstance(array, jax.Array) and Operand(array.shape, array.dtype) == operand:
+        return array
+    return jnp.asarray(array).reshape(operand.shape).astype(operand.dtype)
 
 
 def _without_units(shape: tuple[int, ...], axes: _Axes) -> _Axes:

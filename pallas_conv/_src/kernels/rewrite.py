@@ -150,6 +150,9 @@ def fold_taps(problem: Problem, index: int) -> Rewrite:
         rewrite = replace(
             rewrite, problem=replace(folded, out_dtype=problem.sum_dtype), result=unfold
         )
+    if problem.computes == "dw":  # or XLA would keep the forward pass's folded input until now
+        inputs = rewrite.inputs
+        rewrite = replace(rewrite, inputs=lambda *pair: inputs(*lax.optimization_barrier(pair)))
     moved = math.prod(problem.x_shape) * problem.dtype.itemsize
     moved += math.prod(folded.x_shape) * (4 if problem.computes == "dx" else problem.dtype.itemsize)
     return replace(rewrite, copies=(Copy(f"{axis.taps} taps are folded into channels", moved),))

@@ -1,12 +1,13 @@
 """What every kernel's search for a tile shares: candidate sizes, and an H100's rates."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.shared import round_up
 from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.problem import Problem
 
 MEMORY_BYTES_PER_CYCLE = 1750  # of the whole GPU. Estimates count 1700 cycles in a microsecond.
@@ -48,7 +49,32 @@ def pass_cycles(traffic: float) -> float:
 
 def epilogue_instructions(epilogue: Epilogue) -> float:
     """Roughly, for each output."""
-    return 1.5 + 1.5 * len(epilogue.steps)
+    steps = len(epilogue.steps) + (len(epilogue.totals.steps) if epilogue.totals else 0)
+    return 1.5 + 1.5 * (steps + epilogue.total_count)
+
+
+def divides(problem: Problem, block: Sequence[int]) -> bool:
+    """Whether blocks of (image, plane, row, column) end where the output ends, as totals need."""
+    phases = (1, *(taps_of(axis).phases for axis in problem.axes))
+    return not any(n % (a * b) for n, a, b in zip(problem.y_shape, block, phases, strict=False))
+
+
+def totals_cycles(problem: Problem, epilogue: Epilogue, block: Sequence[int]) -> float:
+    """The time to write each tile's share of the totals, and to add them."""
+    shares = epilogue.total_count * math.prod(problem.y_shape) / math.prod(block[:4])
+    return pass_cycles(2 * 4 * shares) if shares else 0
+
+
+def apart_cycles(problem: Problem, epilogue: Epilogue) -> float:
+    """The time for XLA to make the totals, from the stored result."""
+    if not epilogue.totals:
+        return 0
+    read = [
+        epilogue.operands[int(s.detail)] for s in epilogue.totals.steps if s.operation == "operand"
+    ]
+    traffic = math.prod(problem.result_shape) * problem.out_dtype.itemsize
+    traffic += sum(math.prod(each.shape) * each.dtype.itemsize for each in read)
+    return pass_cycles(traffic) + pass_cycles(0)
 
 
 def split_counts(tiles: int, steps: int, workers: int, partial_bytes: int) -> list[int]:

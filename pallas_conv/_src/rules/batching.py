@@ -73,9 +73,12 @@ def _folds(call: Call, shared: Role | None, count: int) -> tuple[Call, dict[Role
 
 
 def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, call: Call) -> Any:
-    results = len(call.result_dtypes)
+    results = len(call.result_types)
     if all(dim is None for dim in dims):
         return primitive.bind(call, *args), [None] * results
+    if call.epilogue.totals:  # which a folded batch would add together
+        apart = functools.partial(call.with_totals_apart, primitive.bind)
+        return jax.vmap(apart, tuple(dims))(*args), [0] * results
     count, spread = axis_data.size, axis_data.explicit_mesh_axis or ()
     shape = call.shape(call.roles[-1])
     if count == 0:  # no convolution has zero groups

@@ -72,6 +72,8 @@ def _unfused(
     a, b, *operands = (
         dict(enumerate(args)) | dict(zip(indices, replacements, strict=True))
     ).values()
+    if call.epilogue.totals:
+        return call.with_totals_apart(primitive.bind, a, b, *operands)
     [sums] = primitive.bind(call.bilinear(call.derivative_dtype), a, b)
     return call.finish(sums.astype(call.sum_dtype), *operands)
 

@@ -18,6 +18,10 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     if plan.algorithm == "xla" and not sharding.xla_miscounts(ctx, call):  # XLA splits its own
         return mlir.lower_fun(functools.partial(xla.run, call, platforms))(ctx, *arrays)
     if not sharding.is_one_shard(ctx):
+        if call.epilogue.totals:  # XLA knows how to sum over the shards
+            return mlir.lower_fun(functools.partial(call.with_totals_apart, primitive.bind))(
+                ctx, *arrays
+            )
         return sharding.lower(ctx, call, *arrays)
 
     # A kernel knows of no mesh, and its indices are int32 whatever its caller's default.
@@ -31,7 +35,8 @@ def run_kernel(
     """Runs a kernel, which is channels-last, on arrays in the caller's layout."""
     a_order, b_order, result_order = map(call.order, call.roles)
     results = planner.run(plan, a.transpose(a_order), b.transpose(b_order), *operands)
-    return [result.transpose(np.argsort(result_order).tolist()) for result in results]
+    count, order = len(call.result_dtypes), np.argsort(result_order).tolist()
+    return [*(result.transpose(order) for result in results[:count]), *results[count:]]
 
 
 # Registered twice, so that a module for several platforms gets CUDA's choice in its own branch.

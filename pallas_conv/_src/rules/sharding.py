@@ -143,8 +143,8 @@ class _Split:
         if self._count(summed) == 1:
             return primitive.bind(call, *arrays)
         wide = jnp.dtype(jnp.float32) if problem.dtype.itemsize < 4 else problem.dtype
-        [partial] = primitive.bind(call.bilinear(wide), *arrays)
-        return [lax.psum(partial, summed).astype(problem.out_dtype)]
+        [partial] = primitive.bind(call.bilinear(wide), *arrays[:2])
+        return call.finish(lax.psum(partial, summed), *arrays[2:])
 
     def on_all_shards(self, *arrays: jax.Array) -> list[jax.Array]:
         in_specs, out_specs = self.specs()

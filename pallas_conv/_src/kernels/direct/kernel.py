@@ -15,6 +15,7 @@ from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.ring import Ring
 from pallas_conv._src.blocks.shared import Tile, read_only
 from pallas_conv._src.blocks.slide import slide
+from pallas_conv._src.blocks.totals import Totals, add_shares
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels.direct.inputs import Inputs, Place
@@ -49,13 +50,21 @@ def run(
     ring = Ring(*(window.box for window in windows), slots=config.slots, readers=config.consumers)
     if redo:
         redo = Redo(redo.needed, [align_channels(y.reshape(problem.y_shape)) for y in redo.outputs])
-    tiles, resources = math.prod(kernel.grid), (windows, output, ring)
+    totals = Totals.of(epilogue, _ungrouped(kernel.grid, 1), config.features, config.consumers)
+    tiles, resources = math.prod(kernel.grid), (windows, output, ring, totals)
     # A redo is rarely needed, so it must be quick to skip.
     blocks = pl.cdiv(tiles, config.turns) if config.turns and not redo else min(cores, tiles)
     results = relaunch(
         redo, kernel.run, resources, blocks, config.consumers + 1, "direct", interpret
     )
+    if totals:
+        return *output.trim(results[:-1]), add_shares(results[-1], problem.features)
     return output.trim(results)
+
+
+def _ungrouped[T](tile: Sequence[T], group: T) -> tuple[T, ...]:
+    """This kernel's features run on across the groups, so for `Totals` there is one."""
+    return (*tile[:-1], group, tile[-1])
 
 
 class _Kernel:
@@ -72,7 +81,9 @@ class _Kernel:
         phases = list(map(Taps.phase, self.taps, unravel(index[4], self.phases)))
         return Place((*index[:4], index[5]), index[6:], phases)
 
-    def run(self, windows: Sequence[Window], output: Output, ring: Ring) -> None:
+    def run(
+        self, windows: Sequence[Window], output: Output, ring: Ring, totals: Totals | None
+    ) -> None:
         def begin(tile: tuple[Index, ...], consumer: Index) -> jax.Array:
             output.prefetch(tile, consumer)
             return zeros(
@@ -82,7 +93,10 @@ class _Kernel:
             )
 
         def finish(tile: tuple[Index, ...], consumer: Index, acc: jax.Array) -> None:
-            output.store(tile, consumer, [(acc, lambda whole: whole)], self.layout, FEATURE_AXIS)
+            place = self.layout, FEATURE_AXIS
+            terms = output.store(tile, consumer, [(acc, lambda whole: whole)], *place)
+            if totals:
+                totals.store(_ungrouped(tile, 0), consumer, terms, *place)
 
         pipeline(
             ring,

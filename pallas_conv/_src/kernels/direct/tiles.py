@@ -75,6 +75,8 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
     # A step's channels divide a group's: past its end lie the next group's, which may hold a NaN.
     divisors = [n for n in range(1, 33) if problem.group_channels % n == 0]
     for config in shapes(problem, dict.fromkeys((1, divisors[-1])), consumers=(1, 2, 3)):
+        if epilogue.totals and not tiling.divides(problem, config.output_block[:4]):
+            continue
         stage = [config.input_box(problem), Box(config.weight_block, (), problem.dtype, None)]
         staging = _staging_bytes(problem, epilogue, config)
         for fitted in with_slots(config, stage, BUFFER_BYTES - staging):
@@ -156,7 +158,8 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     drift = 0.0025 * config.turns or 0.084 * min(1, memory / 75_000)
     memory *= 1.04 + drift + 0.4 / config.columns
     regrouping = 3 * memory * (config.steps(problem)[-1] > 1)
-    return tiling.soft_max(turns * tiling.soft_max(*waits), memory) + regrouping + 3700
+    around = regrouping + tiling.totals_cycles(problem, epilogue, config.output_block)
+    return tiling.soft_max(turns * tiling.soft_max(*waits), memory) + around + 3700
 
 
 def _resident_blocks(problem: Problem, epilogue: Epilogue, config: Config) -> int:

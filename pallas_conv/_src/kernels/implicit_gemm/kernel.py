@@ -7,7 +7,7 @@ taps, and count them to find their place in the rings.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,11 +20,12 @@ from pallas_conv._src.blocks.convert import convert
 from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, least, nested, unravel
-from pallas_conv._src.blocks.output import Output, transposed_pieces
+from pallas_conv._src.blocks.output import Output, Piece, transposed_pieces
 from pallas_conv._src.blocks.pipeline import Schedule, specialize
 from pallas_conv._src.blocks.ring import RelayRing, Ring
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile, round_up
 from pallas_conv._src.blocks.sums import tf32_parts
+from pallas_conv._src.blocks.totals import Totals, add_shares
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels.implicit_gemm.arrays import Arrays, Turn
@@ -57,18 +58,21 @@ def run(
         readers=CONSUMERS,
         together=not config.weight_slots,
     )
-    sums = (*grid, *(taps.phases for taps in arrays.taps), config.features)
+    phases = [taps.phases for taps in arrays.taps]
+    totals = Totals.of(epilogue, (*phases, *grid), config.features, CONSUMERS)
+    sums = (*grid, *phases, config.features)
     checksums = [jax.ShapeDtypeStruct(sums, jnp.float32)] * problem.spreads_nan
     results = launch(
         lambda *resources: _Kernel(arrays, *resources).run(),
-        *(pixels, weights, output, pixel_ring, weight_ring, checksums),
+        *(pixels, weights, output, pixel_ring, weight_ring, totals, checksums),
         blocks=min(cores, math.prod(grid)),
         warpgroups=CONSUMERS + converters(problem) + 1,
         name="implicit_gemm",
         interpret=interpret,
     )
     count = 1 + len(epilogue.saved)
-    return *(y.reshape(problem.y_shape) for y in output.trim(results[:count])), *results[count:]
+    rest = [add_shares(results[count], problem.group_features)] if totals else results[count:]
+    return *(y.reshape(problem.y_shape) for y in output.trim(results[:count])), *rest
 
 
 class _Place(NamedTuple):
@@ -86,6 +90,7 @@ class _Kernel:
     output: Output
     pixel_ring: Any
     weight_ring: Ring
+    totals: Totals | None
     checksums: list[Any]
 
     def __post_init__(self) -> None:
@@ -216,14 +221,17 @@ class _Kernel:
         self.finish(turn, result)
 
     def finish(self, turn: Turn, sums: jax.Array) -> None:
-        if self.config.swapped:
-            self.output.store((turn, 0), turn.consumer, [(sums, Matrix.of)], MATRIX_LAYOUT, 1)
-            return
         for checksums in self.checksums:
             checksums[*turn.tile, *turn.offsets] = sums.sum(axis=1)
         width = round_up(math.prod(self.config.band[:-1]), SWIZZLE_ROWS)
+        place = MATRIX_LAYOUT, int(self.config.swapped)  # of the features
+        terms: Sequence[jax.Array] = ()
         for band in range(self.config.stores):
             if band:
                 self.output.prefetch((turn, band), turn.consumer)
-            pieces = transposed_pieces(sums[:, band * width : (band + 1) * width])
-            self.output.store((turn, band), turn.consumer, pieces, MATRIX_LAYOUT, feature_axis=0)
+            pieces: Iterable[Piece] = [(sums, Matrix.of)]
+            if not self.config.swapped:
+                pieces = transposed_pieces(sums[:, band * width : (band + 1) * width])
+            terms = self.output.store((turn, band), turn.consumer, pieces, *place, terms)
+        if self.totals:
+            self.totals.store((*turn.offsets, *turn.tile), turn.consumer, terms, *place)

@@ -125,6 +125,8 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
     _, rows, columns = map(taps_of, problem.axes)
     for features, depth in itertools.product(_features(problem, epilogue), _depths(problem)):
         for images, height, width in _shapes(problem, features):
+            if epilogue.totals and not tiling.divides(problem, (images, 1, height, width)):
+                continue
             halos = [0] + [1] * (rows.most > 1)
             halos += [2] * (columns.most > 1 and images * width == SWIZZLE_ROWS)
             for halo in halos:
@@ -236,7 +238,8 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     copy += 0.023 * phases * outputs * problem.out_dtype.itemsize
     tile = tiling.soft_max(multiply, copy, (multiply + phases * finish) / CONSUMERS)
     memory *= 1.17 + 0.003 / config.columns  # wide tiles touch longer runs of addresses
-    return tiling.soft_max(waves * tile, memory) + 1.12 * finish + latency + 4400
+    after = tiling.totals_cycles(problem, epilogue, config.output_block)
+    return tiling.soft_max(waves * tile, memory) + 1.12 * finish + latency + after + 4400
 
 
 def _tap_cycles(problem: Problem, config: Config, copies: float) -> float:

@@ -85,6 +85,8 @@ class Config:
 
 
 def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
+    if epilogue.totals:  # it has no registers to spare for them
+        return
     itemsize = problem.dtype.itemsize
     depth = max(64, tiling.row_bytes(problem.group_channels * itemsize)) // itemsize
     consumers = 1 + (problem.group_features > FEATURES)

@@ -1,0 +1,108 @@
+"""Runs a convolution and the equations around it as one call of the primitive."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from pallas_conv._src import fusion, jaxprs, primitive
+from pallas_conv._src.accelerate import program
+from pallas_conv._src.accelerate.program import variables
+from pallas_conv._src.call import Call
+from pallas_conv._src.epilogue import NotFusableError
+
+type Values = dict[Any, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    convolution: Any
+    eqns: Sequence[Any]  # all that the epilogue and the totals need, in the program's order
+    result: Any  # the variable that the kernel stores
+    reductions: Sequence[Any]  # the equations that become totals
+    stopped_by: str | None
+
+    def run(self, values: Values) -> Values:
+        """The values of the result and of the reductions."""
+        inside = {var for eqn in (self.convolution, *self.eqns) for var in eqn.outvars}
+        read_vars = [var for eqn in self.eqns for var in variables(eqn.invars)]
+        outside = list(dict.fromkeys(var for var in read_vars if var not in inside))
+        arrays = read([*self.convolution.invars, *outside], values)
+        plain = functools.partial(self._without_totals, outside)
+        with program.scope_of(self.convolution):
+            if not self.reductions:
+                return {self.result: plain(*arrays)[0]}
+            # Under a derivative the reductions are XLA's, so the equations' own rules hold.
+            fused = jax.custom_jvp(functools.partial(self._with_totals, outside))
+            fused.defjvp(functools.partial(jax.jvp, plain))
+            names = [self.result, *(eqn.outvars[0] for eqn in self.reductions)]
+            return dict(zip(names, fused(*arrays), strict=True))
+
+    def _with_totals(self, outside: Sequence[Any], x: Any, w: Any, *arrays: Any) -> list[Any]:
+        known = dict(zip(outside, arrays, strict=True))
+
+        def terms(result: Any) -> list[Any]:
+            wanted = [eqn.invars[0] for eqn in self.reductions]
+            found = self._evaluate(known, self.result, wanted, result)
+            return [term.astype(jnp.float32) for term in found]
+
+        try:
+            activate = functools.partial(self._activate, known)
+            result, totals = fusion.fuse_with_totals(self._fused_call, x, w, activate, terms)
+        except NotFusableError:
+            return self._without_totals(outside, x, w, *arrays)
+        types = [eqn.outvars[0].aval for eqn in self.reductions]
+        return [result, *(totals[i].reshape(t.shape).astype(t.dtype) for i, t in enumerate(types))]
+
+    def _without_totals(self, outside: Sequence[Any], x: Any, w: Any, *arrays: Any) -> list[Any]:
+        known = dict(zip(outside, arrays, strict=True))
+        result = self._convolve(x, w, functools.partial(self._activate, known))
+        wanted = [eqn.outvars[0] for eqn in self.reductions]
+        return [result, *self._evaluate(known, self.result, wanted, result)]
+
+    def _convolve(self, x: Any, w: Any, activate: Any) -> Any:
+        stopped_by = self.stopped_by
+        if self.result is not self.convolution.outvars[0]:
+            try:
+                return fusion.fuse(self._fused_call, x, w, [], activate)
+            except NotFusableError as error:
+                stopped_by = str(error)
+        call = dataclasses.replace(self.convolution.params["call"], stopped_by=stopped_by)
+        return activate(primitive.bind(call, x, w)[0])
+
+    @property
+    def _fused_call(self) -> Call:
+        call = self.convolution.params["call"].with_problem(out_dtype=self.result.aval.dtype)
+        wide = np.dtype(np.float32)
+        return dataclasses.replace(
+            call, sum_dtype=wide, excess_precision=True, stopped_by=self.stopped_by
+        )
+
+    def _activate(self, known: Values, sums: Any) -> Any:
+        return self._evaluate(known, self.convolution.outvars[0], [self.result], sums)[0]
+
+    def _evaluate(self, known: Values, var: Any, wanted: Sequence[Any], value: Any) -> list[Any]:
+        """The `wanted` values if `var` has this one, by only the equations that they need."""
+        known = known | {var: jnp.astype(value, var.aval.dtype)}
+        missing, needed = set(wanted) - known.keys(), []
+        for eqn in reversed([*self.eqns, *self.reductions]):
+            if eqn.outvars[0] in missing:
+                needed.append(eqn)
+                missing |= set(variables(eqn.invars)) - known.keys()
+        for eqn in reversed(needed):
+            step(eqn, known)
+        return read(wanted, known)
+
+
+def step(eqn: Any, values: Values) -> None:
+    with program.scope_of(eqn):
+        values.update(zip(eqn.outvars, jaxprs.bind(eqn, read(eqn.invars, values)), strict=True))
+
+
+def read(atoms: Sequence[Any], values: Values) -> list[Any]:
+    return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]

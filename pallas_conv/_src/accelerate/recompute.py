@@ -1,0 +1,80 @@
+"""Finds how an epilogue can compute a value again, from arrays that are stored anyway.
+
+XLA stores neither a ReLU's mask nor a batch norm's `x - mean`. As operands they would cost a write.
+"""
+
+import dataclasses
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from pallas_conv._src import primitive
+from pallas_conv._src.accelerate import operands
+from pallas_conv._src.accelerate.program import Program, variables
+from pallas_conv._src.epilogue import tracing
+from pallas_conv._src.epilogue.program import FLOATS
+
+_MOST_EQUATIONS = 96
+_PRODUCTS = (primitive.conv_p.name, "dot_general")  # XLA stores what these read and write
+_RELABELS = ("reshape", "squeeze", "transpose")
+
+
+class Recipe(NamedTuple):
+    eqns: list[Any]  # in the program's order
+    arrays: set[Any]  # of the result's size, that they read
+
+
+@dataclasses.dataclass(frozen=True)
+class Recomputer:
+    """For a kernel that gives `result`, where `last` stands. `taken` equations run in kernels."""
+
+    flat: Program
+    result: Any
+    last: Any
+    taken: Collection[int]
+
+    def recipe(self, wanted: Iterable[Any], given: Collection[Any] = ()) -> Recipe | None:
+        """The equations for these values. Arrays that are `given` are read anyway."""
+        wanted, skipped = list(wanted), set[Any]()
+        if not (recipe := self._expand(wanted, given, skipped)):
+            return None
+        # A stored array that follows from the others need not be read.
+        for array in sorted(recipe.arrays - set(given), key=self._place, reverse=True):
+            shorter = self._expand(wanted, given, skipped | {array})
+            if shorter and shorter.arrays - set(given) < recipe.arrays - set(given):
+                recipe, skipped = shorter, skipped | {array}
+        return recipe
+
+    def _expand(
+        self, wanted: list[Any], given: Collection[Any], skipped: set[Any]
+    ) -> Recipe | None:
+        eqns, arrays, waiting = dict[int, Any](), set[Any](), list(wanted)
+        while waiting:
+            var = waiting.pop()
+            eqn, is_view = self.flat.producer(var), operands.view(self.flat, var) is not None
+            is_ready = self._place(var) <= self.flat.place(self.last)
+            is_whole = bool(operands.whole_arrays(self.flat, [var], self.result))
+            is_free = eqn is not None and id(eqn) not in self.taken
+            if is_whole and is_ready and (var in given or self._is_stored(var, is_free, skipped)):
+                if var.aval.dtype not in FLOATS:
+                    return None
+                arrays.add(var)
+            elif is_whole or not is_ready or (is_view and is_free):
+                if not is_free or len(eqns) == _MOST_EQUATIONS:
+                    return None
+                is_step = tracing.is_elementwise(eqn) and not tracing.obstacle(eqn)
+                if not (is_step or is_view or (eqn.primitive.name in _RELABELS and not is_whole)):
+                    return None
+                if id(eqn) not in eqns:
+                    eqns[id(eqn)] = eqn
+                    waiting += variables(eqn.invars)
+        return Recipe(sorted(eqns.values(), key=self.flat.place), arrays)
+
+    def _is_stored(self, var: Any, is_free: bool, skipped: set[Any]) -> bool:
+        if not is_free:  # an argument, or a kernel's result
+            return True
+        eqns = filter(None, [self.flat.producer(var), *self.flat.readers[var]])
+        return var not in skipped and any(eqn.primitive.name in _PRODUCTS for eqn in eqns)
+
+    def _place(self, var: Any) -> int:
+        eqn = self.flat.producer(var)
+        return self.flat.place(eqn) if eqn else -1
