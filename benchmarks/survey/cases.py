@@ -1,45 +1,44 @@
 """The survey's cases: each layer of networks.toml, in two of the passes and batch sizes."""
 
 import dataclasses
-import functools
 import itertools
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import jax
+
+import pallas_conv
 from benchmarks import layers, passes
 from benchmarks.layers import Layer
 from pallas_conv._src.call import Call
 from pallas_conv._src.explain import convolutions
 from pallas_conv._src.problem import span
 
-SETS = ("fitted", "aside", "benchmark")
+SETS = ("fitted", "aside", "benchmark", "models")
 _CASES_OF_A_LAYER = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    layer: Layer
-    pass_name: str
+    name: str
+    call: Call
+    types: Sequence[jax.ShapeDtypeStruct]  # of its arrays
 
-    @property
-    def name(self) -> str:
-        return f"{self.layer.name} {self.pass_name}"
-
-    @functools.cached_property
-    def traced(self) -> tuple[Call, Sequence[Any]]:
-        """What a user's call of this pass binds, and the types of its arrays."""
-        function = passes.our_call(self.layer, self.pass_name, "auto")
-        [(eqn, _)] = convolutions(function, passes.operand_shapes(self.layer))
-        return eqn.params["call"], [var.aval for var in eqn.invars]
+    @classmethod
+    def of(cls, name: str, eqn: Any) -> Self:
+        types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
+        return cls(name, eqn.params["call"], types)
 
 
 def load(which: str) -> list[Case]:
     """One of `SETS`."""
     if which == "benchmark":
-        return [Case(layer, name) for layer in layers.load() for name in passes.USUAL]
+        return [_case(layer, name) for layer in layers.load() for name in passes.USUAL]
+    if which == "models":
+        return list(_of_models())
     networks = tomllib.loads(Path(__file__).with_name("networks.toml").read_text())
     return [
         case
@@ -49,6 +48,25 @@ def load(which: str) -> list[Case]:
     ]
 
 
+def _case(layer: Layer, name: str) -> Case:
+    [(eqn, _)] = convolutions(passes.our_call(layer, name, "auto"), passes.operand_shapes(layer))
+    return Case.of(f"{layer.name} {name}", eqn)
+
+
+def _of_models() -> Iterator[Case]:
+    """The distinct layers, but for weight gradients, with the epilogues that `accelerate` gives."""
+    from benchmarks.models import cases as models  # Flax takes seconds to import
+
+    seen = set()
+    for name in ("resnet50_train", "mobilenet_v2_train", "equinox_cnn"):
+        program = models.CASES[name].program(tiny=False)
+        found = convolutions(pallas_conv.accelerate(program.function), *program.arguments)
+        for number, (eqn, _) in enumerate(found):
+            if (call := eqn.params["call"]) not in seen and call.problem.computes != "dw":
+                seen.add(call)
+                yield Case.of(f"{name} {number}", eqn)
+
+
 def _cases(name: str, network: dict[str, Any], first_pass: int) -> Iterator[Case]:
     batches = itertools.cycle(network["batches"])
     names = itertools.islice(itertools.cycle(passes.PASSES), first_pass, None)
@@ -56,7 +74,7 @@ def _cases(name: str, network: dict[str, Any], first_pass: int) -> Iterator[Case
         layer = _layer(name, network, text, next(batches))
         # A transposed layer goes through the drop-in, which has no epilogue.
         skipped = ("fused", "relu") if max(layer.lhs_dilation) > 1 else ()
-        yield Case(layer, next(each for each in names if each not in skipped))
+        yield _case(layer, next(each for each in names if each not in skipped))
 
 
 def _layer(name: str, network: dict[str, Any], text: str, batch: int) -> Layer:

@@ -25,7 +25,7 @@ def measure(cases: Sequence[Case], count: int, turns: Turns) -> list[Record]:
     with ThreadPoolExecutor(1) as thread:
         started = [thread.submit(load_cudnn)]
         for case in cases:
-            call, types = case.traced
+            call, types = case.call, case.types
             target = device.current()
             usual = planner.plan(call.problem, call.epilogue, "auto", target, interpret=True)
             on_xla, *kernels = trial.shortlist(usual, planner.automatic(call.problem), count)

@@ -18,7 +18,9 @@ class Record(NamedTuple):
 def key(plan: Plan) -> str:
     """The algorithm, and then the fields of its config."""
     fields = vars(plan.config).values() if plan.config else ()
-    return " ".join([plan.algorithm, *(str(int(field)) for field in fields)])
+    return " ".join(
+        [plan.algorithm, *(str(int(f)) for f in fields), *["apart"] * plan.totals_apart]
+    )
 
 
 def load(path: Path) -> dict[str, dict[str, float]]:

@@ -26,6 +26,7 @@ from pallas_conv._src.kernels import direct, rewrite, tiling
 from pallas_conv._src.kernels.direct import tiles as direct_tiles
 from pallas_conv._src.kernels.direct.inputs import Inputs, Place
 from pallas_conv._src.kernels.direct.tiles import COLUMN_AXIS, FEATURE_AXIS, ORDER
+from pallas_conv._src.kernels.rates import DirectDw as Rate
 from pallas_conv._src.kernels.taps import Phase
 from pallas_conv._src.problem import Problem
 
@@ -76,21 +77,23 @@ def _partial_bytes(problem: Problem, config: Config) -> int:
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
-    """The numbers are instructions or cycles, fitted on an H100."""
     x, dy = config.input_box(problem), Box(config.output_block, ORDER, problem.dtype, None)
     products = config.columns * config.tap_columns
-    work = config.tap_rows * (2 * products + 1.5 * min(x.block[3], products))
-    step = direct_tiles.step_cycles(config.consumers, config.slots, work + 3 * config.columns + 43)
-    step = tiling.soft_max(step, 0.57 * sum(map(direct_tiles.box_cycles, (x, dy))))
+    work = config.tap_rows * (2 * products + Rate.read * min(x.block[3], products))
+    work += Rate.column * config.columns + Rate.step
+    step = direct_tiles.step_cycles(config.consumers, config.slots, work)
+    step = tiling.soft_max(step, Rate.copy * sum(map(direct_tiles.box_cycles, (x, dy))))
     steps = pl.cdiv(math.prod(config.tiles(problem)[:-1]), config.splits)
     tiles = max(pl.cdiv(math.prod(config.grid(problem)), cores), config.consumers)
 
     memory = tiling.memory_cycles(problem, epilogue)
     if problem.features > config.features:  # blocks far apart in time share lines of memory
         straddles = problem.features * problem.dtype.itemsize % 128 > 0
-        memory *= 1 + (13 if straddles else 7) / (config.features * problem.dtype.itemsize)
-    partials = 2.5 * config.splits * _partial_bytes(problem, config) / tiling.MEMORY_BYTES_PER_CYCLE
-    return tiling.soft_max(tiles * (steps * step + 150 * config.tap_rows), memory) + partials + 8500
+        wasted = Rate.straddled_line if straddles else Rate.shared_line
+        memory *= 1 + wasted / (config.features * problem.dtype.itemsize)
+    partials = Rate.partial_traffic * config.splits * _partial_bytes(problem, config)
+    total = tiling.soft_max(tiles * (steps * step + Rate.tap_row * config.tap_rows), memory)
+    return total + partials / tiling.MEMORY_BYTES_PER_CYCLE + Rate.start
 
 
 def run(

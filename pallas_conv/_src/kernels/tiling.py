@@ -7,12 +7,14 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.shared import round_up
 from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.kernels.rates import Shared as Rate
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.problem import Problem
 
-MEMORY_BYTES_PER_CYCLE = 1750  # of the whole GPU. Estimates count 1700 cycles in a microsecond.
+MEMORY_BYTES_PER_CYCLE = 1750  # of the whole GPU
 MULTIPLY_ADDS_PER_CYCLE = 2048  # of one multiprocessor, in 16 bits
-_CACHED_BYTES = 8 * 2**20  # of a call's traffic, which the L2 cache spares
+_FREE_STEPS = ("constant", "convert_element_type", "neg", "abs", "operand")
+_SLOW_STEPS = ("logistic", "tanh", "exp", "erf", "erfc", "div", "log", "log1p", "expm1", "pow")
 SCRATCH_BYTES = 64 * 2**20  # for a weight gradient's partial sums
 
 
@@ -39,18 +41,27 @@ def memory_cycles(problem: Problem, epilogue: Epilogue) -> float:
     traffic = (first * touched + second) * problem.dtype.itemsize
     traffic += sum(result * dtype.itemsize for dtype in (problem.out_dtype, *epilogue.saved_dtypes))
     traffic += sum(math.prod(each.shape) * each.dtype.itemsize for each in epilogue.operands)
-    return max(traffic / 2, traffic - _CACHED_BYTES) / MEMORY_BYTES_PER_CYCLE
+    return max(traffic / 2, traffic - Rate.cached_bytes) / MEMORY_BYTES_PER_CYCLE
 
 
 def pass_cycles(traffic: float) -> float:
     """The time of one more kernel, which XLA writes and which only moves bytes."""
-    return 2500 + 1.3 * traffic / MEMORY_BYTES_PER_CYCLE
+    return Rate.pass_start + Rate.pass_traffic * traffic / MEMORY_BYTES_PER_CYCLE
 
 
 def epilogue_instructions(epilogue: Epilogue) -> float:
     """Roughly, for each output."""
-    steps = len(epilogue.steps) + (len(epilogue.totals.steps) if epilogue.totals else 0)
-    return 1.5 + 1.5 * (steps + epilogue.total_count)
+    steps = [*epilogue.steps, *(epilogue.totals.steps if epilogue.totals else ())]
+    slow = sum(step.operation in _SLOW_STEPS for step in steps)
+    plain = sum(step.operation not in _FREE_STEPS for step in steps) - slow + epilogue.total_count
+    return (
+        Rate.store + Rate.step * plain + Rate.slow_step * slow + Rate.operand * tiles_read(epilogue)
+    )
+
+
+def tiles_read(epilogue: Epilogue) -> int:
+    """The operands that are more than a value for each feature."""
+    return sum(math.prod(operand.shape[1:-1]) > 1 for operand in epilogue.operands)
 
 
 def divides(problem: Problem, block: Sequence[int]) -> bool:

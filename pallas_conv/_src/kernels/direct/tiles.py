@@ -16,6 +16,7 @@ from pallas_conv._src.blocks.shared import Box, round_up
 from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels.rates import Direct as Rate
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.problem import Problem, span
 
@@ -133,14 +134,15 @@ def _staging_bytes(problem: Problem, epilogue: Epilogue, config: Config) -> int:
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
-    """The numbers here and below are instructions or cycles, fitted on an H100."""
     box, steps = config.input_box(problem), math.prod(config.steps(problem))
     products = config.columns * config.tap_columns
-    reads = min(box.block[3], products) * (2 if problem.is_depthwise else 5)
-    row = 2 * products + reads + 3 * config.tap_columns + 7
+    reads = min(box.block[3], products) * (2 if problem.is_depthwise else Rate.gather)
+    row = 2 * products + reads + Rate.weight * config.tap_columns + Rate.tap_row
     work = steps * config.tap_rows * config.group_channels * row
-    finish = 260 + 3.3 * config.columns * tiling.epilogue_instructions(epilogue)
-    tiles_read = sum(math.prod(operand.shape[1:-1]) > 1 for operand in epilogue.operands)
+    finish = Rate.finish + Rate.instruction * config.columns * tiling.epilogue_instructions(
+        epilogue
+    )
+    tiles_read = tiling.tiles_read(epilogue)
     stored = box_cycles(Box(config.output_block, ORDER, problem.out_dtype, None))
     copy = steps * box_cycles(box) + (1 + len(epilogue.saved) + tiles_read) * stored
 
@@ -148,18 +150,18 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     consumers = blocks * config.consumers
     waits = [steps * step_cycles(consumers, blocks * config.slots, (work + finish) / steps), copy]
     if config.turns:  # a block starts and ends with nothing to do
-        waits.append((3400 / config.turns + copy + work + finish) / blocks)
+        waits.append((Rate.block / config.turns + copy + work + finish) / blocks)
     if tiles_read:  # a consumer asks for them only one tile ahead
-        waits.append((850 + finish) / consumers)
+        waits.append((Rate.operand_latency + finish) / consumers)
     tiles = math.prod(config.tiles(problem)) * math.prod(taps_of(a).phases for a in problem.axes)
-    turns = pl.cdiv(tiles, cores) + 0.3 * blocks * (config.turns or config.consumers)
+    turns = pl.cdiv(tiles, cores) + Rate.tail * blocks * (config.turns or config.consumers)
 
     memory = tiling.memory_cycles(problem, epilogue)
-    drift = 0.0025 * config.turns or 0.084 * min(1, memory / 75_000)
-    memory *= 1.04 + drift + 0.4 / config.columns
+    drift = Rate.turn_drift * config.turns or Rate.drift * min(1, memory / 75_000)
+    memory *= Rate.traffic + drift + Rate.narrow_traffic / config.columns
     regrouping = 3 * memory * (config.steps(problem)[-1] > 1)
     around = regrouping + tiling.totals_cycles(problem, epilogue, config.output_block)
-    return tiling.soft_max(turns * tiling.soft_max(*waits), memory) + around + 3700
+    return tiling.soft_max(turns * tiling.soft_max(*waits), memory) + around + Rate.start
 
 
 def _resident_blocks(problem: Problem, epilogue: Epilogue, config: Config) -> int:
@@ -172,11 +174,11 @@ def _resident_blocks(problem: Problem, epilogue: Epilogue, config: Config) -> in
 
 
 def box_cycles(box: Box) -> float:
-    return box.rows * (2 + box.block[-1] * box.dtype.itemsize / 160)
+    return box.rows * (Rate.row + Rate.row_byte * box.block[-1] * box.dtype.itemsize)
 
 
 def step_cycles(consumers: int, slots: int, instructions: float) -> float:
     """One scheduler issues a step's `instructions`; few consumers or slots leave it waiting."""
     working = min(consumers, slots)
-    issue = instructions * (0.86 + 0.67 / working)
-    return tiling.soft_max(issue, (0.68 * working * issue + 2100) / slots, 150)
+    issue = instructions * (Rate.issue + Rate.lone_issue / working)
+    return tiling.soft_max(issue, (Rate.held * working * issue + Rate.latency) / slots, 150)

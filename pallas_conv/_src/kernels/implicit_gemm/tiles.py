@@ -16,6 +16,7 @@ from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, round_up
 from pallas_conv._src.blocks.sums import HalvedSum, SplitSum, Sum
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels.rates import Gemm as Rate
 from pallas_conv._src.kernels.taps import Taps, taps_of
 from pallas_conv._src.problem import Problem
 
@@ -216,7 +217,6 @@ def _lookahead(pixel_slots: int, weight_slots: int, boxes: int, taps: int) -> fl
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
-    """The numbers here and below are cycles, or cycles for each unit, fitted on an H100."""
     boxes, taps = config.stages(problem)
     phases = math.prod(taps_of(axis).phases for axis in problem.axes)
     waves = pl.cdiv(math.prod(config.grid(problem)), cores)
@@ -226,20 +226,29 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     # A box must arrive while the taps before it run, and a busy memory answers later.
     box_bytes = math.prod(config.input_block(problem)) * problem.dtype.itemsize
     busy = min(1, memory / (waves * max(taps, 1) * tap))
-    latency = 33 + 960 * busy + box_bytes * (0.018 + 0.022 * converters(problem))
+    latency = Rate.latency + Rate.busy_latency * busy
+    latency += box_bytes * (Rate.box_byte + Rate.converted_byte * converters(problem))
     ahead = _lookahead(config.pixel_slots, config.weight_slots, boxes, taps)
-    multiply = taps * tiling.soft_max(tap, latency / ahead) + 22 * phases
-    multiply += 250 * boxes * summation(problem).pauses
+    multiply = taps * tiling.soft_max(tap, latency / ahead) + Rate.phase * phases
+    multiply += Rate.pause * boxes * summation(problem).pauses
 
     outputs = config.features * config.pixels(problem)
-    finish = 310 + 0.036 * outputs * tiling.epilogue_instructions(epilogue)
-    finish += (config.stores - 1) * (390 if epilogue.operands else 38)
+    finish = Rate.finish + Rate.instruction * outputs * tiling.epilogue_instructions(epilogue)
+    finish += (config.stores - 1) * (Rate.band_with_operands if epilogue.operands else Rate.band)
     copy = _load_cycles(problem, config, boxes, taps)
-    copy += 0.023 * phases * outputs * problem.out_dtype.itemsize
-    tile = tiling.soft_max(multiply, copy, (multiply + phases * finish) / CONSUMERS)
-    memory *= 1.17 + 0.003 / config.columns  # wide tiles touch longer runs of addresses
+    copy += Rate.stored_byte * phases * outputs * problem.out_dtype.itemsize
+    convert = Rate.converter_byte * boxes * box_bytes * converters(problem)
+    tile = tiling.soft_max(multiply, copy, convert, (multiply + phases * finish) / CONSUMERS)
+    narrow = Rate.narrow_traffic / config.columns  # wide tiles touch longer runs of addresses
+    memory *= Rate.traffic + narrow + Rate.operand_traffic * tiling.tiles_read(epilogue)
     after = tiling.totals_cycles(problem, epilogue, config.output_block)
-    return tiling.soft_max(waves * tile, memory) + 1.12 * finish + latency + after + 4400
+    return (
+        tiling.soft_max(waves * tile, memory)
+        + Rate.last_finish * finish
+        + latency
+        + after
+        + Rate.start
+    )
 
 
 def _tap_cycles(problem: Problem, config: Config, copies: float) -> float:
@@ -247,15 +256,16 @@ def _tap_cycles(problem: Problem, config: Config, copies: float) -> float:
     rows, columns = config.product_shape(problem)
     steps = config.used_depth(problem) * problem.dtype.itemsize // wgmma.DEPTH_BYTES
     instructions = (2 * summation(problem).parts - 1) * rows // wgmma.ROWS * steps
-    multiply = 1.04 * instructions * max(columns / 2, 14 + columns / 2.7)
-    return tiling.soft_max(multiply, 46 + 150 * copies)  # the producer may be what is slow
+    reading = Rate.left_operand + Rate.right_column * columns
+    multiply = Rate.product * instructions * max(columns / 2, reading)
+    return tiling.soft_max(multiply, Rate.tap + Rate.copy * copies)  # or the producer is slow
 
 
 def _load_cycles(problem: Problem, config: Config, boxes: int, taps: int) -> float:
     """The copy engine's time goes by rows, and a row that it must fill with zeros costs more."""
-    row = 1.5 + config.depth * problem.dtype.itemsize / 230
+    row = Rate.row + Rate.row_byte * config.depth * problem.dtype.itemsize
     pixel_rows = boxes * math.prod(config.input_block(problem)[:-1])
     weight_rows = taps * summation(problem).parts * config.features * bool(config.weight_slots)
     ragged = pixel_rows * (problem.group_channels < config.depth)
     ragged += weight_rows * (problem.group_features < config.features)
-    return (pixel_rows + weight_rows) * row + 2.4 * ragged
+    return (pixel_rows + weight_rows) * row + Rate.ragged_row * ragged

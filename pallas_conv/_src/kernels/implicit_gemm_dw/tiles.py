@@ -17,6 +17,7 @@ from pallas_conv._src.blocks.sums import PromotedSum, Sum
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.implicit_gemm.tiles import ORDER
+from pallas_conv._src.kernels.rates import GemmDw as Rate
 from pallas_conv._src.problem import Problem, span
 
 _FLOAT32 = np.dtype(np.float32)
@@ -148,23 +149,26 @@ def _partial_bytes(problem: Problem) -> int:
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
-    """The numbers are cycles, or bytes in a cycle, fitted on an H100."""
     width = config.tap_columns * config.channels
     products = math.comb(parts(problem) + 1, 2)
     instructions = products * config.consumers * config.features // 64 * config.pixels // 16
-    multiply = instructions * max(width / 2, 24 + width / 4.8) + 20
-    multiply += 4.8 * problem.exact_float32 * width / config.consumers  # to promote the sums
-    ragged = 120 * (problem.group_channels < config.channels)
+    reading = Rate.left_operand + Rate.right_column * width
+    multiply = instructions * max(width / 2, reading) + Rate.step
+    multiply += Rate.promotion * problem.exact_float32 * width / config.consumers
+    ragged = Rate.ragged_row * (problem.group_channels < config.channels)
     x, dy = fetched_boxes(problem, config)
     elements = math.prod(x.block) + math.prod(dy.block)
-    copy = (elements * problem.dtype.itemsize + x.rows * ragged) / 57
-    split = 300 + elements * parts(problem) / 16 if parts(problem) > 1 else 0
-    step = tiling.soft_max(multiply, copy, split, (1300 + copy) / (config.slots - 1))
-    step *= 1.4 if parts(problem) > 1 else 1  # the converter shares the memory that it writes
+    copy = (elements * problem.dtype.itemsize + x.rows * ragged) * Rate.byte
+    split = Rate.split + Rate.split_element * elements * parts(problem) if parts(problem) > 1 else 0
+    step = tiling.soft_max(multiply, copy, split, (Rate.latency + copy) / (config.slots - 1))
+    step *= Rate.split_sharing if parts(problem) > 1 else 1
     steps = pl.cdiv(math.prod(config.steps(problem)), config.splits)
-    tile = steps * step + 0.082 * config.consumers * config.features * width
+    tile = steps * step + Rate.stored * config.consumers * config.features * width
     waves = pl.cdiv(config.splits * math.prod(config.tiles(problem)), cores)
-    total = tiling.soft_max(waves * tile, tiling.memory_cycles(problem, epilogue)) + 1500
+    memory = Rate.traffic * tiling.memory_cycles(problem, epilogue)
+    total = tiling.soft_max(waves * tile, memory) + Rate.start
     if config.splits == 1:
         return total
-    return total + tiling.pass_cycles(1.3 * config.splits * _partial_bytes(problem))
+    return total + tiling.pass_cycles(
+        Rate.partial_traffic * config.splits * _partial_bytes(problem)
+    )

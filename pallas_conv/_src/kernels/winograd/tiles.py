@@ -13,6 +13,7 @@ from pallas_conv._src.blocks.launch import BUFFER_BYTES
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, round_up
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels.rates import Winograd as Rate
 from pallas_conv._src.problem import Problem, span
 
 FEATURES = 64  # of one consumer
@@ -123,20 +124,20 @@ def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[C
 
 
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
-    """The numbers are cycles, or cycles for each unit, fitted on an H100."""
     row_bytes, served = config.depth * problem.dtype.itemsize, config.served(problem)
     rows, weight_rows = config.operand_box(problem).rows, served * config.consumers * FEATURES
     instructions = served * config.consumers * row_bytes // 32
     # One product of one box. Its operands are written, read by the transform, and written again.
     shared = instructions * (16 + config.pixels / 4) + (3.5 * rows + weight_rows) * row_bytes / 128
-    weights = 1000 * served / (config.weight_slots - 1)
-    transform = (1100 + 1.55 * rows) / config.input_slots + 2.3 * rows
+    weights = Rate.weight_latency * served / (config.weight_slots - 1)
+    transform = (Rate.input_latency + Rate.input_row * rows) / config.input_slots
+    transform += Rate.transformed_row * rows
     product = tiling.soft_max(
-        0.575 * instructions * config.pixels, 0.85 * shared, weights, transform
+        Rate.product * instructions * config.pixels, Rate.shared * shared, weights, transform
     )
-    finish = 4.4 * config.pixels * tiling.epilogue_instructions(epilogue)
-    finish += 150 + config.stores * (1400 if epilogue.operands else 100)
+    finish = Rate.finish + Rate.instruction * config.pixels * tiling.epilogue_instructions(epilogue)
+    finish += config.stores * (Rate.band_with_operands if epilogue.operands else Rate.band)
     tile = 4 * math.prod(config.boxes(problem)) * product + finish
     total = pl.cdiv(math.prod(config.grid(problem)), cores) * tile
     before = tiling.pass_cycles(2 * math.prod(problem.w_shape) * problem.dtype.itemsize)
-    return tiling.soft_max(total, tiling.memory_cycles(problem, epilogue)) + before + 9900
+    return tiling.soft_max(total, tiling.memory_cycles(problem, epilogue)) + before + Rate.start
