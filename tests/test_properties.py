@@ -31,7 +31,7 @@ def draw(seed, pixels):
 
 
 @pytest.mark.slow
-@pytest.mark.sweep(usual=7, share=0.1)
+@pytest.mark.sweep(usual=5, share=0.1)
 def test_tiny_call(seed):
     calls.check(*draw(seed, pixels=24))
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from pallas_conv._src.device import Device
 from pallas_conv._src.epilogue.program import FLOATS
-from pallas_conv._src.problem import Problem, span
+from pallas_conv._src.problem import MOST_ELEMENTS, Axis, Problem
 
 _FLOAT8, _INT32 = np.dtype(jnp.float8_e4m3fn), np.dtype(np.int32)
 _BYTES = frozenset(map(np.dtype, (np.int8, np.uint8)))
-_MOST_ELEMENTS = 2**31 - 1  # kernels count in int32
+_MOST_PHASES = 4096  # along an axis. Planning looks at each one.
 
 
 def why_no_kernel(problem: Problem, device: Device) -> str | None:
@@ -35,7 +35,17 @@ def why_no_kernel(problem: Problem, device: Device) -> str | None:
     elements = list(map(math.prod, (problem.x_shape, problem.w_shape, problem.y_shape)))
     if 0 in elements:
         return "an array is empty"
-    padded = [span(a.size, a.lhs_dilation) + abs(a.low) + abs(a.high) for a in problem.axes]
-    if max(*elements, *padded, *sizes) > _MOST_ELEMENTS:
+    if max(elements) > MOST_ELEMENTS:
         return "an array has 2³¹ elements or more"
+    if max(map(_reach, problem.axes)) > MOST_ELEMENTS:
+        return "an axis with its padding, its window and its stride is 2³¹ long or more"
+    spacing = {"y": "lhs_dilation", "dx": "stride"}.get(problem.computes)
+    if spacing and max(getattr(axis, spacing) for axis in problem.axes) > _MOST_PHASES:
+        return f"the {spacing} is over {_MOST_PHASES}"
     return None
+
+
+def _reach(axis: Axis) -> int:
+    """A bound on every coordinate along an axis, in the convolution and in its adjoint."""
+    padded = axis.size * axis.lhs_dilation + abs(axis.low) + abs(axis.high)
+    return padded + axis.taps * axis.dilation + axis.stride

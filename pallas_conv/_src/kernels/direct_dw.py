@@ -49,7 +49,7 @@ class Config(direct.Config):
 
 
 def why_not(problem: Problem) -> str | None:
-    return None
+    return rewrite.why_too_large(problem, LONE_AXIS, prepare)
 
 
 def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:

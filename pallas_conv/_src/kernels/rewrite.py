@@ -13,7 +13,8 @@ from jax import lax
 
 from pallas_conv._src.blocks.shared import round_up
 from pallas_conv._src.blocks.window import channel_multiple
-from pallas_conv._src.problem import Axis, Problem, span
+from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.problem import MOST_ELEMENTS, Axis, Problem, span
 
 type Pair = tuple[jax.Array, jax.Array]
 type Map = Callable[[jax.Array], jax.Array]
@@ -38,6 +39,7 @@ class Rewrite:
     inputs: Callable[[jax.Array, jax.Array], Pair] = lambda a, b: (a, b)
     result: Map = lambda result: result
     copies: tuple[Copy, ...] = ()
+    largest: int = 0  # the elements of the largest array that it makes
 
     def then(self, step: Callable[..., "Rewrite"], *args: Any) -> "Rewrite":
         after = step(self.problem, *args)
@@ -46,7 +48,19 @@ class Rewrite:
             lambda a, b: after.inputs(*self.inputs(a, b)),
             lambda result: self.result(after.result(result)),
             self.copies + after.copies,
+            max(self.largest, after.largest),
         )
+
+
+def why_too_large(
+    problem: Problem, lone_axis: int, prepare: Callable[[Problem, Epilogue], Rewrite]
+) -> str | None:
+    """The caller's arrays are within the limit, but a kernel's copies of them may not be."""
+    prepared = three_axes(problem, lone_axis).then(prepare, Epilogue())
+    if prepared.largest <= MOST_ELEMENTS:
+        return None
+    notes = " and ".join(dict.fromkeys(copy.note for copy in prepared.copies))
+    return f"an array has 2³¹ elements or more once {notes}"
 
 
 def three_axes(problem: Problem, lone_axis: int) -> Rewrite:
@@ -94,6 +108,7 @@ def without_lhs_dilation(problem: Problem) -> Rewrite:
         dilated,
         lambda x, dy: (lax.pad(x, jnp.zeros((), x.dtype), gaps), dy),
         copies=(Copy("zeros are inserted into x", moved),),
+        largest=math.prod(dilated.x_shape),
     )
 
 
@@ -175,19 +190,22 @@ def merge_groups(problem: Problem) -> Rewrite:
 
     rewrite = _linear(problem, joined, lambda x: x, block_diagonal)
     moved = math.prod(joined.w_shape) * problem.dtype.itemsize
-    return replace(rewrite, copies=(Copy(f"groups are merged, {merged} into one", moved),))
+    copy = Copy(f"groups are merged, {merged} into one", moved)
+    redone = note_alignment(problem, 1).largest  # by the direct kernel, after a NaN
+    return replace(rewrite, copies=(copy,), largest=redone * spreads_nan)
 
 
 def note_alignment(problem: Problem, groups: int) -> Rewrite:
     """Changes nothing, but tells of the copies that a kernel makes to align `groups` groups."""
-    copies = []
+    copies, largest = [], math.prod(problem.w_shape)
     output_dtype = problem.dtype if problem.computes == "dw" else problem.out_dtype
     for shape, dtype in ((problem.x_shape, problem.dtype), (problem.y_shape, output_dtype)):
         count = shape[-1] // groups
         if (padded := round_up(count, channel_multiple(dtype))) > count:
             note = f"{count} channels{' a group' * (groups > 1)} are padded to {padded}"
             copies.append(Copy(note, math.prod(shape) * (1 + padded / count) * dtype.itemsize))
-    return Rewrite(problem, copies=tuple(copies))
+        largest = max(largest, math.prod(shape) // count * padded)
+    return Rewrite(problem, copies=tuple(copies), largest=largest)
 
 
 def by_group(array: jax.Array, groups: int) -> jax.Array:

@@ -140,7 +140,7 @@ class _Kernel:
         )
         widths = {
             min(count - first, config.tap_columns)
-            for count in across.counts
+            for count in set(across.counts)
             for first in range(0, count, config.tap_columns)
         }
         for width in sorted(widths):

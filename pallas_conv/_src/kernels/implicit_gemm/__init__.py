@@ -17,7 +17,7 @@ LONE_AXIS = 1  # a signal runs down the rows, where a halo is free
 
 
 def why_not(problem: Problem) -> str | None:
-    return None
+    return rewrite.why_too_large(problem, LONE_AXIS, prepare)
 
 
 def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:

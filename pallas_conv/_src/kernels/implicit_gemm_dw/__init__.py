@@ -22,7 +22,7 @@ LONE_AXIS = 2  # a signal's taps go side by side
 def why_not(problem: Problem) -> str | None:
     if problem.dtype.itemsize == 1:
         return f"tensor cores cannot sum {problem.dtype} across rows, as a weight gradient needs"
-    return None
+    return rewrite.why_too_large(problem, LONE_AXIS, prepare)
 
 
 def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:

@@ -27,7 +27,7 @@ def why_not(problem: Problem) -> str | None:
         return "it takes no lhs_dilation"
     if not any(roles(forward)):
         return "it needs an axis with three taps, a stride of 1 and no dilation"
-    return None
+    return rewrite.why_too_large(problem, LONE_AXIS, prepare)
 
 
 def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
