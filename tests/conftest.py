@@ -57,7 +57,6 @@ def pytest_exception_interact(node, call):
     """Ends a worker that has lost the GPU. xdist then blames this one test, and starts another."""
     error = str(call.excinfo.value)
     if hasattr(node.config, "workerinput") and any(f"CUDA_ERROR_{e}" in error for e in _LOST_GPU):
-        os.write(2, f"\n{node.nodeid}: {error[:500]}\n".encode())
         os._exit(1)
 
 
