@@ -155,6 +155,16 @@ def test_extreme_sizes(name, algorithm, computes):
     check_call(dataclasses.replace(EXTREMES[name], computes=computes), algorithm)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "computes", "low"),
+    [pytest.param(GEMM, "dw", 1, marks=pytest.mark.slow)]
+    + [harness.on_gpu(name, computes, 0) for name in (GEMM, DIRECT) for computes in ("y", "dw")],
+)
+def test_a_stride_far_beyond_the_input(algorithm, computes, low):
+    spatial = {"taps": 1, "stride": 2**30, "padding": (low, 0)}
+    check_call(layer((1, 30, 32), 4, computes, groups=4, **spatial), algorithm)
+
+
 @pytest.mark.gpu
 def test_more_than_65535_blocks():
     problem = layer((140_001, 1, 256), 256, groups=256, taps=1)
@@ -209,16 +219,17 @@ def test_partial_sums_of_more_than_2_31_elements():
 
 HUGE = {
     "filter": layer((1, 2 * 10**6, 8), 8, taps=10**6),
-    "cubic_filter": layer((1, 99, 99, 99, 3), 8, taps=99),
-    "steps": layer((1, 10**7, 8), 8, taps=1001, stride=4096, dilation=4095),
+    "cubic_filter": layer((1, 99, 99, 99, 3), 8, "dw", taps=99),
+    "steps": layer((1, 10**7, 8), 8, "dx", taps=1001, stride=4096, dilation=4095),
+    "groups": layer((1, 1, 8 * 10**6), 8 * 10**6, groups=10**6),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [GEMM, DIRECT])
-@pytest.mark.parametrize(("name", "computes"), list(zip(HUGE, ("y", "dw", "dx"), strict=True)))
-def test_the_search_and_the_program_stay_small(name, computes, algorithm):
-    problem = dataclasses.replace(HUGE[name], computes=computes)
+@pytest.mark.parametrize("name", HUGE)
+def test_the_search_and_the_program_stay_small(name, algorithm):
+    problem = HUGE[name]
     plans = planner.candidates(problem, Epilogue(), algorithm, device.H100.cores, sys.maxsize)
     assert 0 < len(plans) < 2000
     assert len(harness.assert_lowers_to_a_kernel(*traced(problem, algorithm)).as_text()) < 10**6

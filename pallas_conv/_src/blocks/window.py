@@ -205,7 +205,9 @@ def _descriptor(
     axes.append(_Coordinate(start, last.extent, 1, box.part_width))
     if moving := [axis for axis in flat if axis.extent > 1 and axis.stride]:
         unit = math.gcd(*(axis.stride for axis in moving))
-        start = sum(axis.start * (axis.stride // unit) for axis in moving)
+        # Outside, any value will do. A scalar may wrap around, but a Python int must fit int32.
+        starts: Any = (a.start % a.extent if isinstance(a.start, int) else a.start for a in moving)
+        start = sum(i * (axis.stride // unit) for i, axis in zip(starts, moving, strict=True))
         extent = 1 + sum((axis.extent - 1) * (axis.stride // unit) for axis in moving)
         axes.insert(0, _Coordinate(start, extent, unit))
     starts, extents, strides, sizes = zip(*axes, strict=True)

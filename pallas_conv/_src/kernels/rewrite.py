@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pallas_conv._src.blocks.shared import round_up
@@ -184,8 +183,9 @@ def merge_groups(problem: Problem) -> Rewrite:
     joined = replace(problem, groups=problem.groups // merged, spreads_nan=spreads_nan)
 
     def block_diagonal(w: jax.Array) -> jax.Array:
-        group = np.arange(problem.features) // problem.group_features
-        own = group % merged == np.arange(merged)[:, None, None]
+        # As a constant, the mask would make the program as large as the weights.
+        group = jnp.arange(problem.features, dtype=jnp.uint32) // problem.group_features
+        own = group % merged == jnp.arange(merged, dtype=jnp.uint32)[:, None, None]
         return jnp.where(own, w[..., None, :, :], 0).reshape(joined.w_shape)
 
     rewrite = _linear(problem, joined, lambda x: x, block_diagonal)
