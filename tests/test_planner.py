@@ -47,6 +47,7 @@ OBSTACLES = {
     "one to three spatial axes, not 0": (layer((1, 8), 8),),
     "one to three spatial axes, not 4": (layer((1, 4, 4, 4, 4, 8), 8),),
     "static shapes": (layer((*jax.export.symbolic_shape("n"), 8, 8), 8),),
+    "most of a minute": (layer((1, 2**24, 64), 64, taps=2**18),),
     "no room for a tile": (TINY, Epilogue((Operand(TINY.y_shape, F32),) * 200)),
 }
 

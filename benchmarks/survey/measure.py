@@ -21,13 +21,12 @@ def measure(cases: Sequence[Case], count: int, turns: Turns) -> list[Record]:
         with turns.take(1):
             race.enter(plan)
 
-    races = []
+    races, cores = [], device.current().cores
     with ThreadPoolExecutor(1) as thread:
         started = [thread.submit(load_cudnn)]
         for case in cases:
             call, types = case.call, case.types
-            target = device.current()
-            usual = planner.plan(call.problem, call.epilogue, "auto", target, interpret=True)
+            usual = planner.modelled(call.problem, call.epilogue, "auto", cores, interpret=True)
             on_xla, *kernels = trial.shortlist(usual, planner.automatic(call.problem), count)
             races.append(race := trial.Trial(call, types))
             started.append(thread.submit(tune_xla, race, on_xla))

@@ -86,10 +86,7 @@ def _rank(layer: _Layer, progress: "_Progress") -> list[Plan]:
         race.enter(plan)
         progress.advance()
     times = race.run()
-    best: dict[str, Plan] = {}
-    for plan in sorted(times, key=lambda plan: times[plan] * planner.handicap(plan)):
-        best.setdefault(plan.algorithm, plan)
-    return list(best.values()) if len(times) > 1 else []
+    return planner.fastest_of_each(times) if len(times) > 1 else []
 
 
 @dataclasses.dataclass

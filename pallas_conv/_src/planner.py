@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import heapq
-import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ from pallas_conv._src.kernels import (
     tiling,
     winograd,
 )
+from pallas_conv._src.kernels.rates import Shared
 from pallas_conv._src.problem import Problem
 
 ALGORITHMS = ("auto", "implicit_gemm", "direct", "winograd", "xla")
@@ -34,6 +35,7 @@ _KERNELS: dict[str, tuple[Any, Any, str]] = {
     "direct": (direct, direct_dw, "it runs on a sliding window in registers"),
     "winograd": (winograd, winograd, "it runs on tensor cores, with two thirds of the products"),
 }
+_MOST_CYCLES = 2**36  # kernels count their steps in int32, and a step takes over 32
 _WINOGRAD_MARGIN = 1.03  # it is less accurate, so it has to be clearly faster
 
 
@@ -60,19 +62,33 @@ def plan(
     if not (obstacle := limits.why_no_kernel(problem, device)):
         if tuned := remembered(problem, epilogue, algorithm, device, kernel_only=interpret):
             return dataclasses.replace(tuned, interpret=interpret)
-        # Only a gradient may take another kernel than the one named.
-        rounds = [[algorithm]] * (algorithm != "auto")
-        if algorithm == "auto" or problem.computes != "y":
-            rounds += [_contenders(problem), ["direct"]]
-        for names in rounds:
-            if plans := [p for n in names for p in candidates(problem, epilogue, n, device.cores)]:
-                best = min(plans, key=_handicapped_cycles)
-                may_yield = algorithm == "auto" and not interpret
-                if may_yield and rival.is_faster(problem, epilogue, best.cycles, device.cores):
-                    return Plan("xla", "it is expected to be faster than the kernels here")
-                return dataclasses.replace(best, interpret=interpret)
-        obstacle = _kernel(rounds[0][0], problem, epilogue).why_not(problem)
-        obstacle = obstacle or "the epilogue's arrays leave no room for a tile in shared memory"
+        return modelled(problem, epilogue, algorithm, device.cores, interpret)
+    return _on_xla(algorithm, obstacle)
+
+
+def modelled(
+    problem: Problem, epilogue: Epilogue, algorithm: str, cores: int, interpret: bool
+) -> Plan:
+    """The cost model's own choice."""
+    # Only a gradient may take another kernel than the one named.
+    rounds = [[algorithm]] * (algorithm != "auto")
+    if algorithm == "auto" or problem.computes != "y":
+        rounds += [_contenders(problem), ["direct"]]
+    for names in rounds:
+        if plans := [p for name in names for p in candidates(problem, epilogue, name, cores)]:
+            best = min(plans, key=lambda each: each.cycles * _handicap(each))
+            if best.cycles > _MOST_CYCLES:
+                return _on_xla(algorithm, "a kernel would run for most of a minute")
+            may_yield = algorithm == "auto" and not interpret
+            if may_yield and rival.is_faster(problem, epilogue, best.cycles, cores):
+                return Plan("xla", "it is expected to be as fast as the kernels here")
+            return dataclasses.replace(best, interpret=interpret)
+    obstacle = _kernel(rounds[0][0], problem, epilogue).why_not(problem)
+    no_room = "the epilogue's arrays leave no room for a tile in shared memory"
+    return _on_xla(algorithm, obstacle or no_room)
+
+
+def _on_xla(algorithm: str, obstacle: str) -> Plan:
     if algorithm == "auto":
         return Plan("xla", obstacle)
     raise ValueError(f"algorithm={algorithm!r} cannot run this convolution: {obstacle}")
@@ -82,47 +98,19 @@ def candidates(
     problem: Problem, epilogue: Epilogue, algorithm: str, cores: int, count: int = 1
 ) -> list[Plan]:
     """The `count` plans of one algorithm that its cost model likes best, the best first."""
-    plans = _candidates(problem, epilogue, algorithm, cores, count)
-    if not epilogue.totals:
-        return plans
-    # A kernel makes totals only on tiles that divide the output, which may all be poor.
-    extra = tiling.apart_cycles(problem, epilogue)
-    plans += [
-        dataclasses.replace(
-            each,
-            reason=f"{each.reason}; XLA sums over the pixels afterwards",
-            epilogue=epilogue,
-            cycles=each.cycles + extra,
-            totals_apart=True,
-        )
-        for each in _candidates(problem, epilogue.without_totals(), algorithm, cores, count)
-    ]
-    return heapq.nsmallest(count, plans, key=lambda each: each.cycles)
-
-
-def _candidates(
-    problem: Problem, epilogue: Epilogue, algorithm: str, cores: int, count: int
-) -> list[Plan]:
-    kernel = _kernel(algorithm, problem, epilogue)
-    if kernel.why_not(problem):
-        return []
-    prepared, lifted = _prepare(kernel, problem, epilogue), _lift(epilogue, kernel.LONE_AXIS)
-    if epilogue.totals and prepared.problem.spreads_nan:  # a redo would leave them stale
-        return []
     timed = (
-        (kernel.cycles(prepared.problem, lifted, config, cores), config)
-        for config in kernel.configs(prepared.problem, lifted, cores)
+        (setup.cycles(config, cores), setup, config)
+        for setup in _setups(problem, epilogue, algorithm)
+        for config in setup.configs(cores)
     )
-    extra = sum(tiling.pass_cycles(copy.traffic) for copy in prepared.copies)
-    extra += 2 * tiling.pass_cycles(0) * prepared.problem.spreads_nan
-    notes = [_KERNELS[algorithm][2], *dict.fromkeys(copy.note for copy in prepared.copies)]
-    if problem.channels_first and kernel is not channels_first:
-        notes.append("the arrays are transposed around it")
-    reason = "; ".join(notes)
-    return [
-        Plan(algorithm, reason, config, problem, epilogue, cores, cycles=cycles + extra)
-        for cycles, config in heapq.nsmallest(count, timed, key=lambda pair: pair[0])
-    ]
+    best = heapq.nsmallest(count, timed, key=lambda each: each[0])
+    return [setup.plan(config, cores, cycles) for cycles, setup, config in best]
+
+
+def estimate(plan: Plan) -> float:
+    """A kernel's plan's cycles, by the rates as they are now."""
+    setup = _setup(plan.problem, plan.epilogue, plan.algorithm, plan.totals_apart)
+    return setup.cycles(plan.config, plan.cores)
 
 
 def run(
@@ -137,11 +125,10 @@ def run(
             )
 
         return tuple(plan.epilogue.with_totals_apart(run_rest, operands))
-    kernel = _kernel(plan.algorithm, plan.problem, plan.epilogue)
-    prepared = _prepare(kernel, plan.problem, plan.epilogue)
-    epilogue = _lift(plan.epilogue, kernel.LONE_AXIS)
+    setup = _setup(plan.problem, plan.epilogue, plan.algorithm, False)
+    prepared, epilogue = setup.prepared, setup.lifted
     shaped = map(jnp.reshape, operands, (kind.shape for kind in epilogue.operands))
-    results = kernel.run(
+    results = setup.kernel.run(
         *(prepared.problem, epilogue, plan.config, *prepared.inputs(a, b), list(shaped)),
         cores=plan.cores,
         interpret=plan.interpret,
@@ -166,8 +153,53 @@ def _kernel(algorithm: str, problem: Problem, epilogue: Epilogue) -> Any:
     return _KERNELS[algorithm][problem.computes == "dw"]
 
 
-def _prepare(kernel: Any, problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
-    return rewrite.three_axes(problem, kernel.LONE_AXIS).then(kernel.prepare, epilogue)
+class _Setup:
+    """A convolution as one algorithm's kernel is to be given it."""
+
+    def __init__(
+        self, problem: Problem, epilogue: Epilogue, algorithm: str, totals_apart: bool
+    ) -> None:
+        inside = epilogue.without_totals() if totals_apart else epilogue
+        self.kernel = kernel = _kernel(algorithm, problem, inside)
+        self.prepared = rewrite.three_axes(problem, kernel.LONE_AXIS).then(kernel.prepare, inside)
+        self.lifted = _lift(inside, kernel.LONE_AXIS)
+
+        notes = [_KERNELS[algorithm][2], *dict.fromkeys(c.note for c in self.prepared.copies)]
+        if problem.channels_first and kernel is not channels_first:
+            notes.append("the arrays are transposed around it")
+        notes += ["XLA sums over the pixels afterwards"] * totals_apart
+        self._plan = Plan(algorithm, "; ".join(notes), None, problem, epilogue)
+        self._totals_apart = totals_apart
+
+    def configs(self, cores: int) -> Iterable[Any]:
+        if self.lifted.totals and self.prepared.problem.spreads_nan:  # a redo makes no totals
+            return ()
+        return self.kernel.configs(self.prepared.problem, self.lifted, cores)
+
+    def cycles(self, config: Any, cores: int) -> float:
+        """Of the kernel, and of every pass around it."""
+        passes = [Shared.rewrite_traffic * copy.traffic for copy in self.prepared.copies]
+        passes += [0, 0] * self.prepared.problem.spreads_nan
+        if self._totals_apart:
+            passes += tiling.passes_for_totals(self._plan.problem, self._plan.epilogue)
+        own = self.kernel.cycles(self.prepared.problem, self.lifted, config, cores)
+        return own + sum(map(tiling.pass_cycles, passes))
+
+    def plan(self, config: Any, cores: int, cycles: float) -> Plan:
+        return dataclasses.replace(
+            self._plan, config=config, cores=cores, cycles=cycles, totals_apart=self._totals_apart
+        )
+
+
+_setup = functools.lru_cache(maxsize=4096)(_Setup)
+
+
+def _setups(problem: Problem, epilogue: Epilogue, algorithm: str) -> list[_Setup]:
+    """A kernel makes totals only on tiles that divide the output, which may all be poor."""
+    if _kernel(algorithm, problem, epilogue).why_not(problem):
+        return []
+    ways = (False, True) if epilogue.totals else (False,)
+    return [_setup(problem, epilogue, algorithm, apart) for apart in ways]
 
 
 def _contenders(problem: Problem) -> list[str]:
@@ -203,20 +235,29 @@ def remembered(
         source = "the shipped table" if path == tuning.SHIPPED else "the tuning cache"
         if choice.algorithm == "xla":
             return Plan("xla", f"{source} has it as the fastest")
-        for each in candidates(problem, epilogue, choice.algorithm, device.cores, sys.maxsize):
-            if tuning.matches(choice, each.config):
-                return dataclasses.replace(each, reason=f"{each.reason}; from {source}")
+        plans = [
+            setup.plan(config, device.cores, setup.cycles(config, device.cores))
+            for setup in _setups(problem, epilogue, choice.algorithm)
+            for config in setup.configs(device.cores)
+            if tuning.matches(choice, config)
+        ]
+        if best := min(plans, key=lambda each: each.cycles, default=None):
+            return dataclasses.replace(best, reason=f"{best.reason}; from {source}")
         shapes = " and ".join(map(str, problem.input_shapes))
         tuning.warn(f"the entry for {shapes} in {path} no longer fits. Run autotune to replace it")
     return None
 
 
-def handicap(plan: Plan) -> float:
+def fastest_of_each(times: Mapping[Plan, float]) -> list[Plan]:
+    """Each algorithm's fastest plan, the fastest first: a tuning file's entry."""
+    best: dict[str, Plan] = {}
+    for each in sorted(times, key=lambda each: times[each] * _handicap(each)):
+        best.setdefault(each.algorithm, each)
+    return list(best.values())
+
+
+def _handicap(plan: Plan) -> float:
     return _WINOGRAD_MARGIN if plan.algorithm == "winograd" else 1
-
-
-def _handicapped_cycles(plan: Plan) -> float:
-    return plan.cycles * handicap(plan)
 
 
 def _lift(epilogue: Epilogue, lone_axis: int) -> Epilogue:

@@ -2,31 +2,91 @@
 
 import math
 
+from pallas_conv._src.blocks.shared import round_up
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import tiling
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.kernels.rates import Xla as Rate
+from pallas_conv._src.problem import Axis, Problem
 
 _CORE_MULTIPLY_ADDS_PER_CYCLE = 128  # of one multiprocessor, without its tensor cores
-_LAUNCH_CYCLES = 14_000
+_FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
+# Both estimates are rough. So the benefit of the doubt goes to the kernels, but for the kinds of
+# layer on which they seldom do better than tie.
+_MARGIN, _TIE_MARGIN = 0.75, 1.12
 
 
 def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: int) -> bool:
-    """cuDNN is near the limit on ordinary dense layers, and several times off it on the others."""
+    """Whether XLA wins, or comes so close that it may."""
     if problem.dtype.itemsize == 1:  # XLA has no fast path for most of these
         return False
-    slack = 2 if problem.computes == "dw" else 1.6
-    multiply = slack * problem.dtype.itemsize / 2 / tiling.MULTIPLY_ADDS_PER_CYCLE
-    if problem.exact_float32:  # cuDNN's transforms save it some products, the more in a gradient
-        multiply = (0.5 if problem.computes == "dw" else 0.85) / _CORE_MULTIPLY_ADDS_PER_CYCLE
-    elif problem.group_channels == 1:
-        multiply = 1 / _CORE_MULTIPLY_ADDS_PER_CYCLE
-    memory = tiling.memory_cycles(problem, epilogue)
-    limit = tiling.soft_max(multiply * problem.multiply_adds / cores, 1.35 * memory)
+    if problem.computes == "dw":
+        is_tie = problem.dtype.itemsize == 4 and problem.groups == _handicap(problem) == 1
+    else:
+        is_tie = _is_matrix_product(problem) and not _finish(problem, epilogue)
+    margin = _TIE_MARGIN if is_tie else _MARGIN
+    return cycles(problem, epilogue, cores) < margin * our_cycles
 
-    unusual = any(axis.dilation > 1 or axis.lhs_dilation > 1 for axis in problem.axes)
-    thin = min(problem.channels, problem.features) < 32 or problem.groups > 1
-    handicap = 2 ** (unusual + 2 * thin + (len(problem.axes) == 3))
-    result_bytes = math.prod(problem.result_shape) * problem.out_dtype.itemsize
-    finish = tiling.pass_cycles(2 * result_bytes) if epilogue.steps else 0
-    finish += tiling.apart_cycles(problem, epilogue)
-    return handicap * limit + finish + _LAUNCH_CYCLES < our_cycles
+
+def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
+    """Its libraries are near the limit on ordinary dense layers, and far off it on the others."""
+    is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
+    products = problem.multiply_adds
+    if problem.computes == "dx":  # a transposed layer's is a strided one, which meets no zeros
+        products //= math.prod(axis.lhs_dilation for axis in problem.axes)
+    if problem.exact_float32:  # cuDNN's transforms save it products in a wide 3×3 layer's dw
+        is_3x3 = [(axis.taps, axis.stride) for axis in problem.axes] == [(3, 1)] * 2
+        saves = is_dw and is_3x3 and min(problem.group_channels, problem.group_features) >= 256
+        multiply = (Rate.exact_dw if saves else Rate.exact) / _CORE_MULTIPLY_ADDS_PER_CYCLE
+    elif problem.group_channels == 1:
+        multiply = Rate.depthwise / _CORE_MULTIPLY_ADDS_PER_CYCLE
+    else:
+        slacks = (Rate.matrix, Rate.matrix_dw) if is_matrix else (Rate.dense, Rate.dense_dw)
+        multiply = slacks[is_dw] * problem.dtype.itemsize / 2 / tiling.MULTIPLY_ADDS_PER_CYCLE
+        if not is_matrix:  # cuDNN's tiles are 64 channels deep
+            multiply *= (round_up(problem.channels, 64) / problem.channels) ** Rate.ragged
+        multiply *= Rate.float32 if problem.dtype.itemsize == 4 else 1
+    terms = 0 if is_dw else products / math.prod(problem.result_shape)
+    memory = tiling.memory_cycles(problem, Epilogue())
+    limit = tiling.soft_max(
+        multiply * products / cores * (1 if is_matrix else _handicap(problem)),
+        memory * (Rate.matrix_traffic if is_matrix else _traffic(problem)),
+        Rate.deep_step * terms / 64,
+    )
+    start = Rate.matrix_start if is_matrix else Rate.start
+    return start + limit + _finish(problem, epilogue)
+
+
+def _is_matrix_product(problem: Problem) -> bool:
+    """XLA gives such a layer to cuBLAS, or writes it in Triton."""
+    return problem.groups == 1 and all(axis == Axis(axis.size) for axis in problem.axes)
+
+
+def _is_thin(problem: Problem) -> bool:
+    return min(problem.channels, problem.features) < 32
+
+
+def _traffic(problem: Problem) -> float:
+    return Rate.unusual_traffic if problem.groups > 1 or _is_thin(problem) else Rate.traffic
+
+
+def _handicap(problem: Problem) -> float:
+    kinds = (
+        (Rate.dilated, any(axis.dilation > 1 for axis in problem.axes)),
+        (Rate.transposed, any(axis.lhs_dilation > 1 for axis in problem.axes)),
+        (Rate.strided_dx, problem.computes == "dx" and any(a.stride > 1 for a in problem.axes)),
+        (Rate.thin, _is_thin(problem)),
+        (Rate.grouped, 1 < problem.groups < problem.channels),
+        (Rate.volume, len(problem.axes) == 3),
+    )
+    return math.prod(factor for factor, applies in kinds if applies)
+
+
+def _finish(problem: Problem, epilogue: Epilogue) -> float:
+    """Bias, residual and ReLU come free with a dense forward layer. The rest is more kernels."""
+    operations = {step.operation for step in epilogue.steps} - {"convert_element_type"}
+    is_free = problem.groups == 1 and problem.computes == "y" and operations <= _FUSED_BY_LIBRARIES
+    result = math.prod(problem.result_shape) * problem.out_dtype.itemsize
+    passes = tiling.passes_for_totals(problem, epilogue)
+    if operations and not is_free:
+        passes.append((2 + tiling.tiles_read(epilogue)) * result)
+    return Rate.finish * sum(map(tiling.pass_cycles, passes))

@@ -18,7 +18,7 @@ from pallas_conv._src.rules.lowering import run_kernel
 _POOL = 400  # of each algorithm's configs, the best by estimate
 _SLOWER = 0.15  # a plan whose estimate is worse by so much must differ in one more field
 _TERMS = 64  # in a sum of the check's data, so few that even bfloat16 holds it exactly
-_PERIOD = 1_000_003  # random values repeat after so many: a prime, so that no two tiles are alike
+_PERIOD = 262_139  # random values repeat after so many: a prime, so that no two tiles are alike
 
 
 def shortlist(usual: Plan, algorithms: Sequence[str], count: int) -> list[Plan]:
@@ -64,6 +64,8 @@ class Trial:
         self._types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
         results = [jax.ShapeDtypeStruct(*each) for each in call.result_types]
         self._agree = jax.jit(functools.partial(_agree, call)).lower(results, results).compile()
+        periods = list(_random_periods(call, types, exact=False))
+        self._repeat = jax.jit(functools.partial(_repeat, self._types)).lower(periods).compile()
 
     def enter(self, plan: Plan) -> None:
         """Compiles a plan. One that fails is left out, with a warning."""
@@ -107,10 +109,10 @@ class Trial:
         tuning.warn(f"leaving out {plan.algorithm} {plan.config or ''} on {shapes}: {error}")
 
     def _arrays(self, exact: bool) -> list[jax.Array]:
-        return jax.device_put(list(_random_arrays(self._call, self._types, exact)))
+        return self._repeat(list(_random_periods(self._call, self._types, exact)))
 
 
-def _random_arrays(call: Call, types: Sequence[Any], exact: bool) -> Iterator[np.ndarray]:
+def _random_periods(call: Call, types: Sequence[Any], exact: bool) -> Iterator[np.ndarray]:
     """For timing, dense values, as zeros draw less power. For checking, sums that are `exact`.
 
     Then an activation with a step in it sees the same sums in every candidate.
@@ -128,7 +130,11 @@ def _random_arrays(call: Call, types: Sequence[Any], exact: bool) -> Iterator[np
             values = 2 * rng.random(size, np.float32) - 1
             if exact:
                 values = np.sign(values) * (1 / 8 if number else abs(values) < density)
-        yield np.resize(values.astype(kind.dtype), kind.shape)
+        yield values.astype(kind.dtype)
+
+
+def _repeat(types: Sequence[Any], periods: Sequence[jax.Array]) -> list[jax.Array]:
+    return [jnp.resize(period, kind.shape) for kind, period in zip(types, periods, strict=True)]
 
 
 def _agree(call: Call, results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:

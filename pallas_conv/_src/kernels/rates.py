@@ -1,107 +1,142 @@
 """The cost model's constants. `python -m benchmarks.survey fit` rewrites the numbers in this file.
 
-They are cycles of an H100, of which a microsecond has 1700, unless a name or a comment says more.
+They are cycles of an H100, unless a name or a comment says more.
 """
+
+CYCLES_PER_MICROSECOND = 1700
 
 
 class Shared:
-    cached_bytes = 8400000  # of a call's traffic, which the L2 cache spares
-    pass_start = 2500  # of one more kernel, which XLA writes
-    pass_traffic = 1.3  # its time over that of a copy
-    store = 1.5  # instructions for each output, like the next three
-    step = 1.5
-    slow_step = 6
-    operand = 1.5
+    cached_bytes = 9120000  # of a call's traffic, which the L2 cache spares
+    pass_start = 2870  # of one more kernel, which XLA writes
+    pass_traffic = 2.25  # its time over that of a copy
+    rewrite_traffic = 0.813  # a gather or a pad is slower still
+    store = 0.57  # instructions for each output, like the next three
+    step = 0.626
+    slow_step = 4.41
+    operand = 0.853
 
 
 class Gemm:
-    start = 4400
-    product = 1.04  # its time over the tensor cores' least
-    left_operand = 14  # to read it for one instruction
-    right_column = 0.37
-    tap = 46  # of the producer, like the next
-    copy = 150
-    latency = 33
-    busy_latency = 960  # added when memory is the bound
-    box_byte = 0.018
-    converted_byte = 0.022
-    converter_byte = 0.03
-    phase = 22
+    start = 3200
+    product = 1.1  # its time over the tensor cores' least
+    left_operand = 15.7  # to read it for one instruction
+    right_column = 0.364
+    tap = 85  # of the producer, like the next
+    copy = 132
+    latency = 38.8
+    busy_latency = 1600  # added when memory is the bound
+    box_byte = 0.00663
+    converted_byte = 0.0322
+    converter_byte = 0.0511
+    refill = 1460  # from a box's release to the arrival of the next in its slot
+    phase = 23.3
     pause = 250
-    row = 1.5  # of the copy engine, like the next three
-    row_byte = 0.0043
-    ragged_row = 2.4
-    stored_byte = 0.023
-    finish = 310
-    instruction = 0.036
-    band = 38
-    band_with_operands = 390
-    last_finish = 1.12  # nothing hides it
-    traffic = 1.17  # its time over that of a copy
-    narrow_traffic = 0.003
-    operand_traffic = 0.03
+    row = 1.53  # of the copy engine, like the next two
+    row_byte = 0.00236
+    ragged_row = 2.07
+    straddling = 1.63  # the time of a row that lies across cache lines, over that of others
+    stored_byte = 0.0363
+    finish = 532
+    instruction = 0.055
+    band = 68.3
+    band_with_operands = 993
+    total = 48.7
+    total_across_warps = 1040
+    last_finish = 0.412  # nothing hides it
+    traffic = 1.11  # its time over that of a copy
+    narrow_traffic = 0.00343
+    operand_traffic = 0.0112
 
 
 class GemmDw:
-    start = 1500
-    left_operand = 24
-    right_column = 0.21
-    step = 20
-    promotion = 4.8
-    ragged_row = 120  # bytes
-    byte = 0.0175
-    split = 300
-    split_element = 0.0625
-    split_sharing = 1.4  # the converter shares the memory that it writes
-    latency = 1300
-    stored = 0.082
-    traffic = 1.0
-    partial_traffic = 1.3
+    start = 1410
+    left_operand = 25.7
+    right_column = 0.195
+    step = 18.5
+    promotion = 1.77
+    ragged_row = 157  # bytes
+    byte = 0.0167
+    split = 366
+    split_element = 0.0647
+    split_sharing = 1.41  # the converter shares the memory that it writes
+    latency = 927
+    stored = 0.123
+    traffic = 1.02
+    partial_traffic = 0.726
 
 
 class Direct:
-    start = 3700
-    gather = 5  # instructions, like the next four
-    weight = 3
-    tap_row = 7
-    finish = 260
-    instruction = 3.3
-    issue = 0.86  # cycles for each instruction, like the next two
-    lone_issue = 0.67
-    held = 0.68
-    latency = 2100
-    row = 2  # of the copy engine, like the next
-    row_byte = 0.00625
-    block = 3400
-    operand_latency = 850
-    tail = 0.3  # of a round of tiles
-    traffic = 1.04  # its time over that of a copy, to which the next three add
-    drift = 0.084
-    turn_drift = 0.0025
-    narrow_traffic = 0.4
+    start = 3920
+    gather = 1.84  # instructions, like the next four
+    weight = 2.47
+    tap_row = 7.66
+    finish = 314
+    instruction = 6.36
+    issue = 0.875  # cycles for each instruction, like the next two
+    lone_issue = 0.479
+    held = 0.271
+    latency = 4310
+    row = 1.89  # of the copy engine, like the next
+    row_byte = 0.00534
+    block = 3340
+    operand_latency = 831
+    tail = 0.172  # of a round of tiles
+    traffic = 1.07  # its time over that of a copy, to which the next three add
+    drift = 0.0718
+    turn_drift = 0.00261
+    narrow_traffic = 0.427
 
 
 class DirectDw:
-    start = 8500
-    read = 1.5  # instructions, like the next two
-    column = 3
-    step = 43
-    copy = 0.57
-    tap_row = 150
-    shared_line = 7  # bytes, like the next
-    straddled_line = 13
-    partial_traffic = 2.5
+    start = 5690
+    read = 3.08  # instructions, like the next two
+    column = 2.53
+    step = 57.9
+    copy = 0.688
+    tap_row = 102
+    shared_line = 7.45  # bytes, like the next
+    straddled_line = 15.4
+    partial_traffic = 2.23
 
 
 class Winograd:
-    start = 9900
-    product = 0.575
-    shared = 0.85
-    weight_latency = 1000
-    input_latency = 1100
-    input_row = 1.55
-    transformed_row = 2.3
-    finish = 150
-    instruction = 4.4
-    band = 100
-    band_with_operands = 1400
+    start = 8370
+    product = 0.626
+    shared = 0.734
+    float32 = 1
+    weight_latency = 1140
+    input_latency = 1220
+    input_row = 1.67
+    transformed_row = 2.6
+    finish = 148
+    instruction = 7.82
+    band = 111
+    band_with_operands = 1040
+
+
+class Xla:
+    """Its time over the least that the products, or the traffic, could take."""
+
+    matrix_start = 8830  # cycles, like the next two
+    start = 14800
+    deep_step = 181  # for each 64 terms of a sum, which one block adds in turn
+    matrix = 1.46
+    matrix_dw = 1.73
+    dense = 1.27
+    dense_dw = 1.91
+    exact = 2.04
+    exact_dw = 0.598
+    depthwise = 7.35
+    matrix_traffic = 1.15
+    traffic = 1.79
+    unusual_traffic = 2.5
+    float32 = 0.978
+    ragged = 0.402  # the power of what padding its channels wastes
+    dilated = 2.67  # this and the next five multiply the products' time, in such a layer
+    transposed = 1.09
+    strided_dx = 1.55
+    thin = 6.54
+    grouped = 6.74
+    volume = 3.2
+    finish = 0.627  # the time of its epilogue's own kernel

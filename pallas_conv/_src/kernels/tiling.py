@@ -76,16 +76,14 @@ def totals_cycles(problem: Problem, epilogue: Epilogue, block: Sequence[int]) ->
     return pass_cycles(2 * 4 * shares) if shares else 0
 
 
-def apart_cycles(problem: Problem, epilogue: Epilogue) -> float:
-    """The time for XLA to make the totals, from the stored result."""
+def passes_for_totals(problem: Problem, epilogue: Epilogue) -> list[float]:
+    """The traffic of each kernel in which XLA would make the totals, from the stored result."""
     if not epilogue.totals:
-        return 0
-    read = [
-        epilogue.operands[int(s.detail)] for s in epilogue.totals.steps if s.operation == "operand"
-    ]
+        return []
+    loads = (step for step in epilogue.totals.steps if step.operation == "operand")
+    read = [epilogue.operands[int(step.detail)] for step in loads]
     traffic = math.prod(problem.result_shape) * problem.out_dtype.itemsize
-    traffic += sum(math.prod(each.shape) * each.dtype.itemsize for each in read)
-    return pass_cycles(traffic) + pass_cycles(0)
+    return [traffic + sum(math.prod(each.shape) * each.dtype.itemsize for each in read), 0]
 
 
 def split_counts(tiles: int, steps: int, workers: int, partial_bytes: int) -> list[int]:

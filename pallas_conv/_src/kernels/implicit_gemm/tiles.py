@@ -228,13 +228,16 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     busy = min(1, memory / (waves * max(taps, 1) * tap))
     latency = Rate.latency + Rate.busy_latency * busy
     latency += box_bytes * (Rate.box_byte + Rate.converted_byte * converters(problem))
-    ahead = _lookahead(config.pixel_slots, config.weight_slots, boxes, taps)
-    multiply = taps * tiling.soft_max(tap, latency / ahead) + Rate.phase * phases
+    waits = [latency / _lookahead(config.pixel_slots, config.weight_slots, boxes, taps)]
+    if config.weight_slots:  # a slot is free only once the next product has started
+        waits.append(Rate.refill * boxes / max(taps, 1) / (config.pixel_slots - 1))
+    multiply = taps * tiling.soft_max(tap, *waits) + Rate.phase * phases
     multiply += Rate.pause * boxes * summation(problem).pauses
 
     outputs = config.features * config.pixels(problem)
     finish = Rate.finish + Rate.instruction * outputs * tiling.epilogue_instructions(epilogue)
     finish += (config.stores - 1) * (Rate.band_with_operands if epilogue.operands else Rate.band)
+    finish += epilogue.total_count * (Rate.total_across_warps if config.swapped else Rate.total)
     copy = _load_cycles(problem, config, boxes, taps)
     copy += Rate.stored_byte * phases * outputs * problem.out_dtype.itemsize
     convert = Rate.converter_byte * boxes * box_bytes * converters(problem)
@@ -263,9 +266,11 @@ def _tap_cycles(problem: Problem, config: Config, copies: float) -> float:
 
 def _load_cycles(problem: Problem, config: Config, boxes: int, taps: int) -> float:
     """The copy engine's time goes by rows, and a row that it must fill with zeros costs more."""
-    row = Rate.row + Rate.row_byte * config.depth * problem.dtype.itemsize
+    row_bytes = config.depth * problem.dtype.itemsize
+    row = Rate.row + Rate.row_byte * row_bytes
     pixel_rows = boxes * math.prod(config.input_block(problem)[:-1])
     weight_rows = taps * summation(problem).parts * config.features * bool(config.weight_slots)
     ragged = pixel_rows * (problem.group_channels < config.depth)
     ragged += weight_rows * (problem.group_features < config.features)
+    row *= Rate.straddling if problem.channels * problem.dtype.itemsize % row_bytes else 1
     return (pixel_rows + weight_rows) * row + Rate.ragged_row * ragged

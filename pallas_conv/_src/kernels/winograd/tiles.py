@@ -135,6 +135,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     product = tiling.soft_max(
         Rate.product * instructions * config.pixels, Rate.shared * shared, weights, transform
     )
+    product *= Rate.float32 if problem.dtype.itemsize == 4 else 1
     finish = Rate.finish + Rate.instruction * config.pixels * tiling.epilogue_instructions(epilogue)
     finish += config.stores * (Rate.band_with_operands if epilogue.operands else Rate.band)
     tile = 4 * math.prod(config.boxes(problem)) * product + finish

@@ -1,0 +1,84 @@
+"""`python -m benchmarks.survey`: times the survey's layers, and fits and checks the cost model."""
+
+import argparse
+import fnmatch
+import functools
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import processes
+from benchmarks.survey import cases, fit, measure, records, report, shipped, timed
+from benchmarks.turns import Turns
+from pallas_conv._src import device
+
+_CASES_IN_A_PROCESS = 8
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.survey", description=__doc__)
+    add = parser.add_argument
+    add("action", choices=["measure", "fit", "table", "report"])
+    add("--set", choices=cases.SETS, action="append", help="may be repeated (default: all)")
+    add("--cases", default="*", metavar="GLOB", help="only those with such a name")
+    add("--times", type=Path, default=records.H100, help="the file of measured times")
+    add("--candidates", type=int, default=6, help="plans timed beside XLA (default: 6)")
+    add("--jobs", type=int, default=os.cpu_count(), help="processes that compile at once")
+    add("--tuners", type=int, default=1, help="layers that XLA may autotune at once")
+    args = parser.parse_args(argv)
+    if min(args.candidates, args.jobs, args.tuners) < 1:
+        parser.error("--candidates, --jobs and --tuners must be at least 1")
+    if args.action == "table" and (args.set or args.cases != "*"):
+        parser.error("table replaces the whole table, so it takes neither --set nor --cases")
+    return args
+
+
+def time_cases(chosen: Sequence[cases.Case], args: argparse.Namespace) -> int:
+    """Adds to the file as it goes, and returns the number of cases that failed."""
+
+    def crashed(chunk: Sequence[cases.Case], why: str) -> list[records.Record]:
+        print(f"{', '.join(case.name for case in chunk)}: {why}", file=sys.stderr)
+        return []
+
+    count, done = math.ceil(len(chosen) / _CASES_IN_A_PROCESS), 0
+    chunks = [chosen[i::count] for i in range(count)]
+    with tempfile.TemporaryDirectory() as folder:
+        turns = Turns(args.tuners, Path(folder))
+        work = functools.partial(measure.measure, count=args.candidates, turns=turns)
+        for found in processes.as_they_finish(work, chunks, args.jobs, crashed):
+            records.add(args.times, found)
+            done += sum(len(record.microseconds) > 1 for record in found)
+            print(f"{done}/{len(chosen)} cases", file=sys.stderr, flush=True)
+    return len(chosen) - done
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared
+    args, failures = parse(argv), 0
+    if args.action == "measure" and not device.current().hopper:
+        sys.exit("measure needs a Hopper GPU. The other actions work from the times in the file.")
+    sets = {
+        name: [case for case in cases.load(name) if fnmatch.fnmatchcase(case.name, args.cases)]
+        for name in args.set or cases.SETS
+    }
+    if not any(sets.values()):
+        sys.exit(f"no case matches {args.cases!r}")
+    if args.action == "measure":
+        failures = time_cases([case for chosen in sets.values() for case in chosen], args)
+
+    joined = {name: list(timed.join(chosen, args.times)) for name, chosen in sets.items()}
+    seen = [each for name in joined if name != "aside" for each in joined[name]]
+    if args.action == "fit":
+        fit.fit(seen)
+        fit.save()
+    elif args.action == "table":
+        print(f"The table has {shipped.write(seen)} entries.")
+    print(report.report(joined))
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+"""Writes the package's table, from the cases on which the cost model is measured to be wrong."""
+
+from collections.abc import Iterable
+
+from benchmarks.survey.timed import Timed
+from pallas_conv._src import planner, tuning
+from pallas_conv._src.device import H100
+from pallas_conv._src.planner import Plan
+
+_WORTH_AN_ENTRY = 1.03  # less is within the spread between runs
+
+
+def write(timed: Iterable[Timed]) -> int:
+    """Replaces the table, and returns the number of its entries."""
+    entries = [_ranked(each) for each in timed if _is_wrong(each)]
+    tuning.SHIPPED.unlink()
+    tuning.save(tuning.SHIPPED, H100, [plan for entry in entries for plan in entry])
+    return len(entries)
+
+
+def _is_wrong(timed: Timed) -> bool:
+    """In its choice between XLA and a kernel, or in its choice of kernel."""
+    bests = {True: timed.best, False: min(timed.kernels.values())}
+    return any((timed.modelled(key) or 0) > _WORTH_AN_ENTRY * best for key, best in bests.items())
+
+
+def _ranked(timed: Timed) -> list[Plan]:
+    call = timed.case.call
+    on_xla = Plan("xla", "", problem=call.problem, epilogue=call.epilogue)
+    return planner.fastest_of_each(timed.kernels | {on_xla: timed.xla})
