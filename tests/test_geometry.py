@@ -12,10 +12,10 @@ import problems
 import pytest
 from hypothesis import strategies as st
 from jax.experimental import pallas as pl
-from problems import F32, axes, layer, quick
+from problems import BF16, F32, axes, layer, quick
 
 from pallas_conv._src.blocks import sums, tma
-from pallas_conv._src.kernels import rewrite
+from pallas_conv._src.kernels import fold, rewrite
 from pallas_conv._src.kernels.taps import Taps
 from pallas_conv._src.problem import Axis, Problem
 from pallas_conv.blocks import Buffer, Window, slide
@@ -54,16 +54,16 @@ def forward(problem):
 
 
 def thin(problem):
-    return rewrite.as_forward(problem).then(rewrite.fold_thin_input).then(rewrite.unmirror)
+    return rewrite.as_forward(problem).then(fold.fold_thin_input).then(rewrite.unmirror)
 
 
 @pytest.mark.parametrize(
     ("computes", "step"),
     [
-        ("y", rewrite.fold_thin_input),
+        ("y", fold.fold_thin_input),
         ("dx", forward),
         ("dx", thin),
-        ("dw", rewrite.fold_thin_input),
+        ("dw", fold.fold_thin_input),
         ("dw", rewrite.without_lhs_dilation),
     ],
 )
@@ -82,11 +82,44 @@ def test_rewrites_keep_the_result(computes, step, spatial, groups, lone_axis):
     )
 
 
+def as_pixels(problem, x):
+    """What a kernel's window reads from rows in which the pixels overlap."""
+    outer = max(axis for axis in range(4) if x.shape[axis] > 1)
+    rows = np.lib.stride_tricks.sliding_window_view(
+        x.reshape(*x.shape[:outer], -1), problem.channels, -1
+    )
+    return rows[..., :: problem.pixel_pitch, :].reshape(problem.x_shape)
+
+
 def through(rewritten, a, b):
     inputs = jax.jit(rewritten.inputs)(a, b)
+    if rewritten.problem.pixel_pitch:
+        inputs = as_pixels(rewritten.problem, np.asarray(inputs[0])), inputs[1]
     assert tuple(array.shape for array in inputs) == rewritten.problem.input_shapes
     result = problems.expected(rewritten.problem, *inputs)
     return np.asarray(jax.jit(rewritten.result)(np.float32(result)))
+
+
+@quick(30)
+@hypothesis.given(
+    axes(size=20, taps=7, step=4, padding=4), st.integers(1, 7), st.sampled_from(["y", "dw"])
+)
+def test_overlapping_pixels_keep_the_result(axis, channels, computes):
+    axis = dataclasses.replace(axis, dilation=1, lhs_dilation=1)
+    hypothesis.assume(axis.outputs > 0)
+    problem = Problem(2, (Axis(3, 2), axis), channels, 3, 1, BF16, F32, False, computes)
+    rewritten = rewrite.three_axes(problem, 1).then(fold.fold_thin_input)
+    hypothesis.assume(rewritten.problem.pixel_pitch)
+    assert rewritten.problem.pixel_pitch * BF16.itemsize % tma.ALIGNMENT == 0
+    a, b = problems.inputs(problem, np.random.default_rng(0))
+    np.testing.assert_array_equal(through(rewritten, a, b), problems.expected(problem, a, b))
+
+
+def test_overlapping_pixels_are_not_folded_again():
+    problem = layer((2, 6, 4, 1), 16, taps=[3, 4], stride=[1, 8], padding=(0, 0))
+    once = rewrite.three_axes(problem, 1).then(fold.fold_thin_input).problem
+    assert (once.pixel_pitch, once.channels) == (8, 4)
+    assert fold.fold_thin_input(once).problem == once
 
 
 def test_a_transposed_layers_weight_gradient_inserts_no_zeros():

@@ -337,6 +337,11 @@ class LocalityTest(parameterized.TestCase):
     def test_winograd_keeps_a_nan_from_the_other_output_of_its_pair(self):
         check_locality(layer((2, 12, 8), 8, padding=(2, 0)), WINOGRAD, [np.nan])
 
+    @parameterized.parameters(BF16, F32)
+    def test_a_stem_reads_no_pixel_past_its_last_tap(self, dtype):
+        problem = layer((2, 3, 20, 3), 64, taps=[1, 7], stride=[1, 2], dtype=dtype)
+        check_locality(problem, GEMM, [np.nan])
+
     def test_merged_groups_keep_an_infinity_apart_in_the_input_gradient(self):
         check_locality(layer((2, 9, 16), 16, "dx", groups=4, taps=2), GEMM, [np.inf, -np.inf])
 

@@ -84,6 +84,7 @@ def test_winograd_refuses_but_its_gradients_take_another_kernel(problem, reason)
     [
         (layer((8, 28, 28, 20), 64), "20 channels are padded to 24"),
         (layer((8, 28, 28, 3), 64, taps=7), "7 taps are folded into channels"),
+        (layer((8, 28, 28, 3), 64, taps=7, stride=2), "its rows are padded, and 7 taps are read"),
         (layer((8, 28, 64), 64, "dw", stride=2, lhs_dilation=3), "zeros are inserted into x"),
     ],
 )

@@ -47,6 +47,7 @@ class Problem:
     channels_first: bool = False  # in the caller's memory, from which XLA transposes the arrays
     mirrored: bool = False  # `w` lies as in the adjoint convolution: taps reversed, C and K swapped
     spreads_nan: bool = False  # a rewrite put zeros in `w`, so the kernel also returns a checksum
+    pixel_pitch: int = 0  # a rewrite made `x`'s pixels overlap: they start so many elements apart
 
     @property
     def group_channels(self) -> int:

@@ -184,6 +184,30 @@ class Window(Resource):
             )
 
 
+class OverlappingWindow(Window):
+    """A `Window` that reads the memory of `array` as an input of this shape, at these strides."""
+
+    def __init__(
+        self,
+        array: jax.Array,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        spec: pl.BlockSpec,
+        **placement: Any,
+    ) -> None:
+        aligned = (*shape[:-1], round_up(shape[-1], channel_multiple(array.dtype)))
+        super().__init__(jax.ShapeDtypeStruct(aligned, array.dtype), spec, **placement)
+        self.shape, self._strides = tuple(shape), tuple(strides)
+
+        def source() -> jax.Array:
+            if not interpreting():  # Mosaic wants as many axes as a descriptor has, all aligned
+                return array.reshape(*[1] * (tma.MAX_RANK - 1), -1)
+            places = sum(map(operator.mul, jnp.indices(shape, sparse=True), strides))
+            return self._source(array.ravel()[places])
+
+        self.ref = source
+
+
 class _Coordinate(NamedTuple):
     """Where a box lies along one axis of a strided view."""
 

@@ -19,7 +19,6 @@ type Pair = tuple[jax.Array, jax.Array]
 type Map = Callable[[jax.Array], jax.Array]
 
 _TILE = 64  # channels
-_MOST_FOLDED_TAPS = 32
 _WORTH_MERGING = 2_000_000  # outputs × taps × groups. Fewer take less time than the extra launches.
 
 
@@ -111,67 +110,6 @@ def without_lhs_dilation(problem: Problem) -> Rewrite:
     )
 
 
-def fold_thin_input(problem: Problem) -> Rewrite:
-    """A stem's few channels would be copied for alignment anyway, and leave tensor cores idle."""
-    index = max((i for i, axis in enumerate(problem.axes) if axis.size > 1), default=0)
-    axis, thin = problem.axes[index], problem.channels < channel_multiple(problem.dtype)
-    last = all(later == Axis() for later in problem.axes[index + 1 :])
-    if thin and last and problem.groups == axis.lhs_dilation == 1 < axis.taps <= _MOST_FOLDED_TAPS:
-        return unmirror(problem).then(fold_taps, index)
-    return Rewrite(problem)
-
-
-def fold_taps(problem: Problem, index: int) -> Rewrite:
-    """Moves the taps of the last real axis into the channels, which leaves it one tap."""
-    axis, channels = problem.axes[index], problem.channels
-    used, width = (
-        axis.taps * channels,
-        round_up(axis.taps * channels, channel_multiple(problem.dtype)),
-    )
-    axes = (*problem.axes[:index], Axis(size=axis.outputs), *problem.axes[index + 1 :])
-    folded = replace(problem, axes=axes, channels=width)
-
-    def fold_weights(w: jax.Array) -> jax.Array:
-        w = w.reshape(*folded.w_shape[:-2], used, -1)
-        return jnp.pad(w, [(0, 0)] * 3 + [(0, width - used), (0, 0)])
-
-    patches = Axis(axis.outputs * axis.taps, axis.taps, stride=axis.taps)
-    if axis == patches and used == width:
-        return _linear(problem, folded, lambda x: x.reshape(folded.x_shape), fold_weights)
-
-    def fold(x: jax.Array) -> jax.Array:
-        # XLA is fastest on one gather along the last axis.
-        output, within = jnp.divmod(jnp.arange(axis.outputs * width, dtype=jnp.uint32), width)
-        tap, channel = jnp.divmod(within, channels)
-        position = (output * axis.stride + tap * axis.dilation).astype(jnp.int32) - axis.low
-        real = (within < used) & (position >= 0) & (position < axis.size)
-        source = jnp.where(real, position * channels + channel.astype(jnp.int32), 0)
-        taken = x.reshape(-1, axis.size * channels).at[:, source].get(mode="promise_in_bounds")
-        return jnp.where(real, taken, 0).reshape(folded.x_shape)
-
-    def unfold(shares: jax.Array) -> jax.Array:
-        """The transpose of `fold`, without the scatter that JAX would make of it."""
-        shares, total = shares.reshape(-1, axis.outputs, width), jnp.zeros((), shares.dtype)
-        for tap in range(axis.taps):
-            low = tap * axis.dilation - axis.low
-            edges = (low, axis.size - low - span(axis.outputs, axis.stride), axis.stride - 1)
-            share = shares[..., tap * channels : (tap + 1) * channels]
-            total += lax.pad(share, jnp.zeros((), share.dtype), [(0, 0, 0), edges, (0, 0, 0)])
-        return total.reshape(problem.x_shape).astype(problem.out_dtype)
-
-    rewrite = _linear(problem, folded, fold, fold_weights)
-    if problem.computes == "dx":
-        rewrite = replace(
-            rewrite, problem=replace(folded, out_dtype=problem.sum_dtype), result=unfold
-        )
-    if problem.computes == "dw":  # or XLA would keep the forward pass's folded input until now
-        inputs = rewrite.inputs
-        rewrite = replace(rewrite, inputs=lambda *pair: inputs(*lax.optimization_barrier(pair)))
-    moved = math.prod(problem.x_shape) * problem.dtype.itemsize
-    moved += math.prod(folded.x_shape) * (4 if problem.computes == "dx" else problem.dtype.itemsize)
-    return replace(rewrite, copies=(Copy(f"{axis.taps} taps are folded into channels", moved),))
-
-
 def merge_groups(problem: Problem) -> Rewrite:
     """Joins small groups into ones that fill a tile, with zeros in the weights between them."""
     largest = max(problem.group_channels, problem.group_features)
@@ -188,7 +126,7 @@ def merge_groups(problem: Problem) -> Rewrite:
         own = group % merged == jnp.arange(merged, dtype=jnp.uint32)[:, None, None]
         return jnp.where(own, w[..., None, :, :], 0).reshape(joined.w_shape)
 
-    rewrite = _linear(problem, joined, lambda x: x, block_diagonal)
+    rewrite = linear(problem, joined, lambda x: x, block_diagonal)
     moved = math.prod(joined.w_shape) * problem.dtype.itemsize
     copy = Copy(f"groups are merged, {merged} into one", moved)
     redone = note_alignment(problem, 1).largest  # by the direct kernel, after a NaN
@@ -199,7 +137,8 @@ def note_alignment(problem: Problem, groups: int) -> Rewrite:
     """Changes nothing, but tells of the copies that a kernel makes to align `groups` groups."""
     copies, largest = [], math.prod(problem.w_shape)
     output_dtype = problem.dtype if problem.computes == "dw" else problem.out_dtype
-    for shape, dtype in ((problem.x_shape, problem.dtype), (problem.y_shape, output_dtype)):
+    arrays = [(problem.x_shape, problem.dtype)] * (not problem.pixel_pitch)
+    for shape, dtype in (*arrays, (problem.y_shape, output_dtype)):
         count = shape[-1] // groups
         if (padded := round_up(count, channel_multiple(dtype))) > count:
             note = f"{count} channels{' a group' * (groups > 1)} are padded to {padded}"
@@ -213,7 +152,7 @@ def by_group(array: jax.Array, groups: int) -> jax.Array:
     return array.reshape(*array.shape[:-1], min(groups, array.shape[-1]), -1)
 
 
-def _linear(problem: Problem, new: Problem, x_map: Map, w_map: Map) -> Rewrite:
+def linear(problem: Problem, new: Problem, x_map: Map, w_map: Map) -> Rewrite:
     """For a convolution that equals `new` on linear maps of its inputs. Its gradients follow."""
 
     def transposed(linear_map: Map) -> Map:

@@ -38,6 +38,7 @@ def memory_cycles(problem: Problem, epilogue: Epilogue) -> float:
     result = math.prod(problem.result_shape)
     first, second = map(math.prod, problem.input_shapes)
     touched = math.prod(min(1, axis.taps / axis.stride) for axis in problem.axes)
+    touched *= (problem.pixel_pitch or problem.channels) / problem.channels
     traffic = (first * touched + second) * problem.dtype.itemsize
     traffic += sum(result * dtype.itemsize for dtype in (problem.out_dtype, *epilogue.saved_dtypes))
     traffic += sum(math.prod(each.shape) * each.dtype.itemsize for each in epilogue.operands)

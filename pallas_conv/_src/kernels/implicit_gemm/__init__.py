@@ -6,7 +6,7 @@ a box of the unpadded input. With a halo, one box serves several taps, each at i
 """
 
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.kernels import rewrite
+from pallas_conv._src.kernels import fold, rewrite
 from pallas_conv._src.kernels.implicit_gemm.kernel import run
 from pallas_conv._src.kernels.implicit_gemm.tiles import Config, configs, cycles
 from pallas_conv._src.problem import Problem
@@ -23,6 +23,6 @@ def why_not(problem: Problem) -> str | None:
 def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
     prepared = rewrite.merge_groups(problem)
     if problem.computes == "y" or epilogue == Epilogue():  # or it would come before the unfolding
-        prepared = prepared.then(rewrite.fold_thin_input)
-    prepared = prepared.then(rewrite.as_forward).then(rewrite.fold_thin_input)
+        prepared = prepared.then(fold.fold_thin_input)
+    prepared = prepared.then(rewrite.as_forward).then(fold.fold_thin_input)
     return prepared.then(rewrite.note_alignment, prepared.problem.groups)

@@ -15,7 +15,7 @@ from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sums import tf32_parts
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels import fold, tiling
 from pallas_conv._src.kernels.implicit_gemm.tiles import CONSUMERS, ORDER, Config, summation
 from pallas_conv._src.kernels.rewrite import by_group
 from pallas_conv._src.kernels.taps import Phase, taps_of
@@ -54,8 +54,9 @@ class Arrays:
             return (turn.tile[0], *starts, turn.tile[4], box[0])
 
         spatial = (pl.Element(n, (t.low, 0)) for n, t in zip(extents, self.taps, strict=True))
-        return Window(
-            align_channels(by_group(x, self.problem.groups)),
+        return fold.pixel_window(
+            self.problem,
+            x,
             pl.BlockSpec((images, *spatial, None, depth), index_map),
             step=(1, *(taps.stride for taps in self.taps), 1, 1),
             order=ORDER,

@@ -9,7 +9,7 @@ through shared memory. Three products of those keep more bits than TF32, and six
 """
 
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.kernels import rewrite
+from pallas_conv._src.kernels import fold, rewrite
 from pallas_conv._src.kernels.implicit_gemm_dw.kernel import run
 from pallas_conv._src.kernels.implicit_gemm_dw.tiles import Config, configs, cycles
 from pallas_conv._src.problem import Problem
@@ -27,5 +27,5 @@ def why_not(problem: Problem) -> str | None:
 
 def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
     plain = rewrite.without_lhs_dilation(problem).then(rewrite.merge_groups)
-    plain = plain.then(rewrite.fold_thin_input)
+    plain = plain.then(fold.fold_thin_input)
     return plain.then(rewrite.note_alignment, plain.problem.groups)

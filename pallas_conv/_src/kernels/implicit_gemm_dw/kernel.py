@@ -18,6 +18,7 @@ from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile, round_up
 from pallas_conv._src.blocks.sums import bfloat16_parts
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.kernels import fold
 from pallas_conv._src.kernels.implicit_gemm.tiles import ORDER
 from pallas_conv._src.kernels.implicit_gemm_dw import tiles as sizes
 from pallas_conv._src.kernels.implicit_gemm_dw.tiles import Config
@@ -140,8 +141,9 @@ def _windows(
     spatial = (pl.Element(size, (axis.low, 0)) for size, axis in extents)
     _, rows, columns = problem.axes
     return (
-        Window(
-            align_channels(by_group(x, problem.groups)),
+        fold.pixel_window(
+            problem,
+            x,
             pl.BlockSpec((config.images, *spatial, None, config.channels), x_index),
             step=(1, 1, rows.stride if config.tap_rows == 1 else 1, columns.stride, 1, 1),
             order=ORDER,
