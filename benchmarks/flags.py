@@ -39,6 +39,7 @@ def _as_asked(layer: Layer, args: argparse.Namespace) -> Layer:
     dtype = args.dtype or layer.dtype
     return dataclasses.replace(
         layer,
+        n=layer.n * args.batches,
         dtype=dtype,
         precision=layer.precision if dtype == "float32" else "default",
         channels_first=args.layout == "channels-first",
@@ -66,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         help="pallas is the best kernel for each pass, never XLA (default: auto)",
     )
     add("--layout", choices=["channels-last", "channels-first"], default="channels-last")
+    add("--batches", type=_count, default=1, help="a factor on each layer's batch (default: 1)")
     add(
         "--dtype",
         choices=["bfloat16", "float16", "float32", "int8", "float8_e4m3fn"],

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_conv
+from pallas_conv._src.kernels import channels_first
 
 IN_PLACE = "it runs on tensor cores"
 
@@ -38,6 +39,25 @@ def test_values_and_input_gradient(sizes):
     matrix = np.float64(w[:, :, 0, 0])
     harness.assert_exact(y, np.einsum("kc,nchw->nkhw", matrix, np.float64(x)), x.dtype)
     harness.assert_exact(dx, np.einsum("kc,nkhw->nchw", matrix, np.float64(dy)), x.dtype)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    "sizes", [(2, 12, 8, 17, 10), pytest.param((50, 72, 28, 28, 264), marks=pytest.mark.gpu)]
+)
+def test_weight_gradient(sizes, monkeypatch):
+    monkeypatch.setattr(channels_first, "_FEWEST_TILES", 2)
+    batch, channels, height, width, features = sizes
+    integers = functools.partial(harness.integers, np.random.default_rng(0), dtype=jnp.bfloat16)
+    x, dy = (integers((batch, count, height, width)) for count in (channels, features))
+
+    def gradient(x, dy, interpret=True):
+        w = jax.ShapeDtypeStruct((features, channels, 1, 1), x.dtype)
+        return jax.linear_transpose(lambda w: layer(x, w, interpret), w)(dy)[0][:, :, 0, 0]
+
+    assert [plan.reason for plan in pallas_conv.explain(gradient, x, dy)] == [IN_PLACE]
+    expected = np.tensordot(np.float64(dy), np.float64(x), [(0, 2, 3)] * 2)
+    harness.assert_exact(harness.run(gradient, x, dy), expected, x.dtype)
 
 
 def test_explain_tells_of_the_transposes_around_any_other_layer():

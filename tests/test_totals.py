@@ -76,6 +76,7 @@ CASES = {
 }
 
 
+@pytest.mark.ragged
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_sums_what_it_stores(name):
     problem, algorithm, wanted = CASES[name]

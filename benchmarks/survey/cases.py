@@ -36,7 +36,12 @@ class Case:
 def load(which: str) -> list[Case]:
     """One of `SETS`."""
     if which == "benchmark":
-        return [_case(layer, name) for layer in layers.load() for name in passes.USUAL]
+        vae = layers.select(["vae_[0-9]*"])
+        float8 = [
+            dataclasses.replace(a, name=f"float8_{a.name}", dtype="float8_e4m3fn") for a in vae
+        ]
+        usual = [_case(layer, name) for layer in layers.load() for name in passes.USUAL]
+        return usual + [_case(layer, "forward") for layer in float8]
     if which == "models":
         return list(_of_models())
     networks = tomllib.loads(Path(__file__).with_name("networks.toml").read_text())

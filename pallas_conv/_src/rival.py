@@ -4,7 +4,7 @@ import math
 
 from pallas_conv._src.blocks.shared import round_up
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels import channels_first, tiling
 from pallas_conv._src.kernels.rates import Xla as Rate
 from pallas_conv._src.problem import Axis, Problem
 
@@ -19,7 +19,9 @@ def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: in
     """Whether XLA wins, or comes so close that it may."""
     if problem.dtype.itemsize == 1:  # XLA has no fast path for most of these
         return False
-    if problem.computes == "dw":
+    if epilogue == Epilogue() and not channels_first.why_not(problem):
+        return False  # XLA transposes what the kernel reads in place
+    if problem.computes == "dw" and not (problem.channels_first and _is_matrix_product(problem)):
         is_tie = problem.dtype.itemsize == 4 and problem.groups == _handicap(problem) == 1
     else:
         is_tie = _is_matrix_product(problem) and not _finish(problem, epilogue)

@@ -23,6 +23,7 @@ from pallas_conv._src.epilogue.program import FLOATS
 
 # Two consumers share each stage, and each keeps 64 rows of the tile.
 _CONSUMERS, _ROWS, _COLUMNS, _DEPTH, _SLOTS = 2, 64, 256, 64, 4
+TILE = (_CONSUMERS * _ROWS, _COLUMNS)
 _PIECE = 64  # columns stored at a time: a whole tile would take the room of a stage
 
 
@@ -42,7 +43,7 @@ def matmul(
     """`c + a @ b` for bfloat16 or float16 matrices, summed in float32 and rounded once.
 
     With `transpose_a` it is `a.T @ b`, and likewise `transpose_b`; neither moves any data.
-    A `b` with a leading axis is a stack of matrices, and so are `c` and the result.
+    A `b` with a leading axis is a stack of matrices, and so are `c`, the result and perhaps `a`.
     The result has `out_dtype`, or else the dtype of `c`, or else of `a`.
     """
     dtype = jnp.dtype(out_dtype or (a if c is None else c).dtype)
@@ -118,13 +119,14 @@ def _sizes(
     transpose_b: bool,
     dtype: jnp.dtype,
 ) -> tuple[int, int, int]:
-    if a.ndim != 2 or b.ndim not in (2, 3):
+    if a.ndim < 2 or b.ndim not in (2, 3) or a.shape[:-2] not in ((), b.shape[:-2]):
         raise ValueError(
-            f"a and b must be matrices, or b a stack of them; got shapes {a.shape} and {b.shape}"
+            "a and b must be matrices, or b a stack of them, or both stacks of one length;"
+            f" got shapes {a.shape} and {b.shape}"
         )
     if a.dtype != b.dtype or a.dtype not in (jnp.bfloat16, jnp.float16):
         raise TypeError(f"a and b must both be bfloat16 or float16; got {a.dtype} and {b.dtype}")
-    m, k = a.shape[:: -1 if transpose_a else 1]
+    m, k = a.shape[-2:][:: -1 if transpose_a else 1]
     rows, n = b.shape[-2:][:: -1 if transpose_b else 1]
     if k != rows:
         raise ValueError(f"b must have a row for each of a's {k} columns; got {rows}")

@@ -32,6 +32,7 @@ class Gemm:
     refill = 1460  # from a box's release to the arrival of the next in its slot
     phase = 23.3
     pause = 250
+    spilling = 1.1
     row = 1.53  # of the copy engine, like the next two
     row_byte = 0.00236
     ragged_row = 2.07

@@ -24,6 +24,7 @@ CONSUMERS = 2
 # Arrays are (image, plane, row, column, group, channel). In shared memory rows go outermost and
 # columns next, so that moving by a tap is one offset for the whole box.
 ORDER = (1, 2, 3, 0, 4, 5)
+_MOST_UNSPILLED = 176  # pixels of a float8 tile, beyond which its registers run out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,6 +234,8 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
         waits.append(Rate.refill * boxes / max(taps, 1) / (config.pixel_slots - 1))
     multiply = taps * tiling.soft_max(tap, *waits) + Rate.phase * phases
     multiply += Rate.pause * boxes * summation(problem).pauses
+    if summation(problem) is HalvedSum and config.pixels(problem) > _MOST_UNSPILLED:
+        multiply *= Rate.spilling
 
     outputs = config.features * config.pixels(problem)
     finish = Rate.finish + Rate.instruction * outputs * tiling.epilogue_instructions(epilogue)
