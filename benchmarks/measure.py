@@ -156,11 +156,13 @@ def _check(layer: Layer, each: _Pass, operands: passes.Operands) -> None:
         return float(each.error.result()(result, operands))
 
     row.error = error_of(each.ours(operands))
-    if not row.error <= allowed:  # a NaN fails too
-        row.failure = f"wrong values: the error is {row.error:.1e}, above {allowed:.1e}"
     if each.xla:
         with _recording(row, "xla_failure"):
             row.xla_error = error_of(each.xla(operands))
+    if row.algorithm == "xla" and row.xla_error:  # it is lax's own convolution, whatever its error
+        allowed = max(allowed, row.xla_error)
+    if not row.error <= allowed:  # a NaN fails too
+        row.failure = f"wrong values: the error is {row.error:.1e}, above {allowed:.1e}"
     if each.torch:
         with _recording(row, "torch_failure"):
             row.torch_error = error_of(each.torch.result())

@@ -128,7 +128,19 @@ def check(algorithm, call, rng):
     result = np.asarray(run(*map(call.spelled, call.roles, arrays)))
     if on_xla and on_gpu and call.problem.sum_dtype != I32:  # cuDNN's transforms are not exact
         result = np.rint(np.float64(result)).astype(result.dtype)
-    harness.assert_exact(result, call.expected(*arrays), result_type.dtype)
+    expected = call.expected(*arrays)
+    if on_gpu and call.problem.computes != "y" and result.dtype != call.problem.out_dtype:
+        expected = np.where(
+            result == rounded_once(call, result.dtype, *arrays), result, np.float64(expected)
+        )
+    harness.assert_exact(result, expected, result_type.dtype)
+
+
+def rounded_once(call, dtype, a, b):
+    """XLA makes a gradient's second rounding. On a GPU it may skip the first, and saturate."""
+    largest = float(jax.numpy.finfo(dtype).max)
+    exact = np.clip(problems.expected(call.problem, a, b), -largest, largest)
+    return call.spelled(call.roles[-1], exact.astype(dtype))
 
 
 def random_call(rng, algorithm, computes, pixels):

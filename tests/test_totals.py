@@ -153,7 +153,7 @@ def test_a_batch_norm_trains_from_its_layers_kernels(activation):
 
 def statistics(x, w, b):
     y = jax.nn.relu(conv(x, w) + b)
-    return y, y.sum((0, 1, 2)), (y * x).mean((0, 1, 2), keepdims=True), y.sum((1, 2))
+    return y, y.mean((0, 1, 2)), (y * x).mean((0, 1, 2), keepdims=True), y.mean((1, 2))
 
 
 def test_totals_keep_their_derivatives_and_their_examples_apart():

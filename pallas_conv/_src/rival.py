@@ -10,9 +10,9 @@ from pallas_conv._src.problem import Axis, Problem
 
 _CORE_MULTIPLY_ADDS_PER_CYCLE = 128  # of one multiprocessor, without its tensor cores
 _FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
-# Both estimates are rough. So the benefit of the doubt goes to the kernels, but for the kinds of
-# layer on which they seldom do better than tie.
-_MARGIN, _TIE_MARGIN = 0.75, 1.12
+# Both estimates are rough, so XLA gets the benefit of the doubt. It gets more on a bare matrix
+# product, where the kernels seldom do better than tie.
+_MARGIN, _TIE_MARGIN = 1.05, 1.2
 
 
 def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: int) -> bool:
@@ -21,10 +21,10 @@ def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: in
         return False
     if epilogue == Epilogue() and not channels_first.why_not(problem):
         return False  # XLA transposes what the kernel reads in place
-    if problem.computes == "dw" and not (problem.channels_first and _is_matrix_product(problem)):
-        is_tie = problem.dtype.itemsize == 4 and problem.groups == _handicap(problem) == 1
-    else:
-        is_tie = _is_matrix_product(problem) and not _finish(problem, epilogue)
+    if problem.computes == "dw" and _is_plainly_transposed(problem):
+        return False  # XLA is never near on these, and can be fifty times slower
+    is_tie = _is_matrix_product(problem) and not _finish(problem, epilogue)
+    is_tie &= problem.computes != "dw" or problem.channels_first
     margin = _TIE_MARGIN if is_tie else _MARGIN
     return cycles(problem, epilogue, cores) < margin * our_cycles
 
@@ -63,6 +63,11 @@ def _is_matrix_product(problem: Problem) -> bool:
     return problem.groups == 1 and all(axis == Axis(axis.size) for axis in problem.axes)
 
 
+def _is_plainly_transposed(problem: Problem) -> bool:
+    axes = problem.axes
+    return any(axis.lhs_dilation > 1 for axis in axes) and all(axis.stride == 1 for axis in axes)
+
+
 def _is_thin(problem: Problem) -> bool:
     return min(problem.channels, problem.features) < 32
 
@@ -74,7 +79,10 @@ def _traffic(problem: Problem) -> float:
 def _handicap(problem: Problem) -> float:
     kinds = (
         (Rate.dilated, any(axis.dilation > 1 for axis in problem.axes)),
-        (Rate.transposed, any(axis.lhs_dilation > 1 for axis in problem.axes)),
+        (
+            Rate.transposed,
+            problem.computes != "dx" and any(a.lhs_dilation > 1 for a in problem.axes),
+        ),
         (Rate.strided_dx, problem.computes == "dx" and any(a.stride > 1 for a in problem.axes)),
         (Rate.thin, _is_thin(problem)),
         (Rate.grouped, 1 < problem.groups < problem.channels),

@@ -40,6 +40,8 @@ def _compute(
 
     if "cuda" in platforms and _sums_bytes(call):
         sums = _tap_by_tap(call, a, b)
+    elif "cuda" in platforms and call.problem.dtype == jnp.float8_e4m3fn:
+        sums = _from_float8(call, "cpu" in platforms, a, b)
     else:
         sums = _convolve(call, "cpu" in platforms, a, b)
     if call.is_bilinear:
@@ -84,6 +86,13 @@ def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
         preferred_element_type=None if call.sum_dtype == x.dtype else call.sum_dtype,
         out_sharding=None,
     )
+
+
+def _from_float8(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+    """cuDNN refuses many float8 layers. Without a barrier XLA would undo the widening."""
+    a, b = lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)))
+    wide = dataclasses.replace(call, sum_dtype=np.dtype(np.float32))
+    return _convolve(wide, on_cpu, a, b).astype(call.sum_dtype)
 
 
 def _sums_bytes(call: Call) -> bool:

@@ -119,25 +119,25 @@ class Winograd:
 class Xla:
     """Its time over the least that the products, or the traffic, could take."""
 
-    matrix_start = 8830  # cycles, like the next two
-    start = 14800
-    deep_step = 181  # for each 64 terms of a sum, which one block adds in turn
-    matrix = 1.46
-    matrix_dw = 1.73
-    dense = 1.27
-    dense_dw = 1.91
-    exact = 2.04
-    exact_dw = 0.598
-    depthwise = 7.35
-    matrix_traffic = 1.15
-    traffic = 1.79
-    unusual_traffic = 2.5
-    float32 = 0.978
-    ragged = 0.402  # the power of what padding its channels wastes
-    dilated = 2.67  # this and the next five multiply the products' time, in such a layer
-    transposed = 1.09
-    strided_dx = 1.55
-    thin = 6.54
-    grouped = 6.74
-    volume = 3.2
-    finish = 0.627  # the time of its epilogue's own kernel
+    matrix_start = 7850  # cycles, like the next two
+    start = 16200
+    deep_step = 190  # for each 64 terms of a sum, which one block adds in turn
+    matrix = 1.51
+    matrix_dw = 1.86
+    dense = 1.21
+    dense_dw = 2.14
+    exact = 2.02
+    exact_dw = 0.594
+    depthwise = 6.38
+    matrix_traffic = 1.26
+    traffic = 1.75
+    unusual_traffic = 2.89
+    float32 = 1.11
+    ragged = 0.705  # the power of what padding its channels wastes
+    dilated = 2.51  # this and the next five multiply the products' time, in such a layer
+    transposed = 1.8
+    strided_dx = 1.67
+    thin = 2.49
+    grouped = 17.7
+    volume = 3.78
+    finish = 0.592  # the time of its epilogue's own kernel

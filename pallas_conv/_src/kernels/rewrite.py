@@ -18,6 +18,7 @@ from pallas_conv._src.problem import MOST_ELEMENTS, Axis, Problem, span
 type Pair = tuple[jax.Array, jax.Array]
 type Map = Callable[[jax.Array], jax.Array]
 
+_NONE = Epilogue()
 _TILE = 64  # channels
 _WORTH_MERGING = 2_000_000  # outputs × taps × groups. Fewer take less time than the extra launches.
 
@@ -133,16 +134,20 @@ def merge_groups(problem: Problem) -> Rewrite:
     return replace(rewrite, copies=(copy,), largest=redone * spreads_nan)
 
 
-def note_alignment(problem: Problem, groups: int) -> Rewrite:
+def note_alignment(problem: Problem, groups: int, epilogue: Epilogue = _NONE) -> Rewrite:
     """Changes nothing, but tells of the copies that a kernel makes to align `groups` groups."""
     copies, largest = [], math.prod(problem.w_shape)
     output_dtype = problem.dtype if problem.computes == "dw" else problem.out_dtype
     arrays = [(problem.x_shape, problem.dtype)] * (not problem.pixel_pitch)
-    for shape, dtype in (*arrays, (problem.y_shape, output_dtype)):
+    for shape, dtype in (*arrays, output := (problem.y_shape, output_dtype)):
         count = shape[-1] // groups
         if (padded := round_up(count, channel_multiple(dtype))) > count:
             note = f"{count} channels{' a group' * (groups > 1)} are padded to {padded}"
-            copies.append(Copy(note, math.prod(shape) * (1 + padded / count) * dtype.itemsize))
+            sizes = [math.prod(shape) * dtype.itemsize]
+            if shape is output[0] and problem.computes != "dw":  # all that has its features
+                sizes += [math.prod(problem.w_shape) * problem.dtype.itemsize]
+                sizes += [math.prod(o.shape) * o.dtype.itemsize for o in epilogue.operands]
+            copies += [Copy(note, size * (1 + padded / count)) for size in sizes]
         largest = max(largest, math.prod(shape) // count * padded)
     return Rewrite(problem, copies=tuple(copies), largest=largest)
 

@@ -24,4 +24,4 @@ def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
     forward = rewrite.as_forward(problem)
     if not problem.is_depthwise:  # whose mirrored weights are only reversed, and read as they lie
         forward = forward.then(rewrite.unmirror)
-    return forward.then(rewrite.note_alignment, 1)
+    return forward.then(rewrite.note_alignment, 1, epilogue)

@@ -25,4 +25,4 @@ def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
     if problem.computes == "y" or epilogue == Epilogue():  # or it would come before the unfolding
         prepared = prepared.then(fold.fold_thin_input)
     prepared = prepared.then(rewrite.as_forward).then(fold.fold_thin_input)
-    return prepared.then(rewrite.note_alignment, prepared.problem.groups)
+    return prepared.then(rewrite.note_alignment, prepared.problem.groups, epilogue)

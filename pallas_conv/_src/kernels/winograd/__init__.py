@@ -31,4 +31,4 @@ def why_not(problem: Problem) -> str | None:
 
 
 def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
-    return rewrite.as_forward(problem).then(rewrite.note_alignment, problem.groups)
+    return rewrite.as_forward(problem).then(rewrite.note_alignment, problem.groups, epilogue)
