@@ -9,10 +9,8 @@ from pallas_conv._src.kernels.rates import Xla as Rate
 from pallas_conv._src.problem import Axis, Problem
 
 _CORE_MULTIPLY_ADDS_PER_CYCLE = 128  # of one multiprocessor, without its tensor cores
+_TILE = 128
 _FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
-# Both estimates are rough, so XLA gets the benefit of the doubt. It gets more on a bare matrix
-# product, where the kernels seldom do better than tie.
-_MARGIN, _TIE_MARGIN = 1.05, 1.2
 
 
 def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: int) -> bool:
@@ -23,10 +21,17 @@ def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: in
         return False  # XLA transposes what the kernel reads in place
     if problem.computes == "dw" and _is_plainly_transposed(problem):
         return False  # XLA is never near on these, and can be fifty times slower
-    is_tie = _is_matrix_product(problem) and not _finish(problem, epilogue)
-    is_tie &= problem.computes != "dw" or problem.channels_first
-    margin = _TIE_MARGIN if is_tie else _MARGIN
-    return cycles(problem, epilogue, cores) < margin * our_cycles
+    return cycles(problem, epilogue, cores) < _margin(problem, epilogue) * our_cycles
+
+
+def _margin(problem: Problem, epilogue: Epilogue) -> float:
+    """Both estimates are rough, so the benefit of the doubt goes to the side that usually wins."""
+    is_matrix = _is_matrix_product(problem)
+    if problem.computes == "dw" and not (is_matrix and problem.channels_first):
+        return 0.8
+    if is_matrix:
+        return 1.05 if _finish(problem, epilogue) else 1.2  # on a bare one the kernels only tie
+    return 0.8 if _is_thin(problem) else 1.05
 
 
 def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
@@ -46,6 +51,7 @@ def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
         multiply = slacks[is_dw] * problem.dtype.itemsize / 2 / tiling.MULTIPLY_ADDS_PER_CYCLE
         if not is_matrix:  # cuDNN's tiles are 64 channels deep
             multiply *= (round_up(problem.channels, 64) / problem.channels) ** Rate.ragged
+        multiply *= _waste(problem, cores) ** (Rate.matrix_waves if is_matrix else Rate.waves)
         multiply *= Rate.float32 if problem.dtype.itemsize == 4 else 1
     terms = 0 if is_dw else products / math.prod(problem.result_shape)
     memory = tiling.memory_cycles(problem, Epilogue())
@@ -54,8 +60,16 @@ def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
         memory * (Rate.matrix_traffic if is_matrix else _traffic(problem)),
         Rate.deep_step * terms / 64,
     )
-    start = Rate.matrix_start if is_matrix else Rate.start
+    start = Rate.matrix_start if is_matrix else Rate.dw_start if is_dw else Rate.start
     return start + limit + _finish(problem, epilogue)
+
+
+def _waste(problem: Problem, cores: int) -> float:
+    """The work of whole waves of 128×128 tiles, over that needed. A weight gradient is split."""
+    *rows, columns = problem.result_shape
+    tiles = round_up(math.prod(rows), _TILE) * round_up(columns, _TILE) // _TILE**2
+    whole = tiles if problem.computes == "dw" else round_up(tiles, cores)
+    return whole * _TILE**2 / math.prod(problem.result_shape)
 
 
 def _is_matrix_product(problem: Problem) -> bool:
