@@ -18,7 +18,7 @@ from jax.sharding import AxisType
 from transformations import assert_close, normal, with_gradients
 
 import pallas_conv
-from pallas_conv._src import device, planner, reference, xla
+from pallas_conv._src import device, planner, reference, rival, xla
 from pallas_conv._src.call import Call
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
@@ -237,6 +237,61 @@ def test_gradients_of_each_example_need_no_communication(path, groups, launches)
         y, dx, dw, d_bias = map(np.asarray, compiled(*args))
     assert_close((y[:, 0], dx[:, 0], dw.sum(0), d_bias.sum(0)), expected(w))
     assert not collectives(compiled)
+
+
+def plain_conv(x, w, **options):
+    layout = ("NWC", "WIO", "NWC")
+    return lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=layout, **options)
+
+
+@pytest.fixture
+def never_xla(launches, monkeypatch):
+    """`accelerate` would leave such small layers to XLA."""
+    monkeypatch.setattr(rival, "is_faster", lambda *_: False)
+    planner.plan.cache_clear()
+    yield
+    planner.plan.cache_clear()
+
+
+@pytest.mark.usefixtures("never_xla")
+@pytest.mark.parametrize("manual", [False, True], ids=["automatic", "shard_map"])
+def test_totals_cover_every_shard(manual, launches):
+    def statistics(x, w, bias, across=()):
+        y = plain_conv(x, w)
+        return y, lax.psum((y.sum((0, 1)), (y * (y - bias)).sum((0, 1))), across)
+
+    args, specs = (X, weights(1), BIAS), (P("data"), P(None, None, "model"), P("model"))
+    fn, expected = statistics, jax.jit(statistics)(*args)
+    if manual:
+        out_specs = P("data", None, "model"), P("model")
+        fn = jax.shard_map(
+            functools.partial(fn, across="data"), in_specs=specs, out_specs=out_specs
+        )
+    with jax.set_mesh(mesh_of(AUTO)):
+        fast, args = pallas_conv.accelerate(fn), jax.device_put(args, specs)
+        assert [p._fused for p in pallas_conv.explain(fast, *args)] == ["2 sums over the pixels"]
+        assert_close(jax.tree.leaves(fast(*args)), jax.tree.leaves(expected))
+    assert {(problem.batch, problem.features) for problem in launches} == {(2, 16)}
+
+
+@pytest.mark.usefixtures("never_xla")
+@pytest.mark.parametrize("axis_types", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
+def test_the_epilogue_of_a_dx_follows_the_sum_over_split_features(axis_types, launches):
+    def gradient(dy, x, w, out_sharding=None):
+        _, vjp = jax.vjp(lambda x: plain_conv(x, w, out_sharding=out_sharding), x)
+        dx = jnp.tanh(vjp(dy)[0] + x)
+        return dx, dx.sum((0, 1))
+
+    args, y_spec = (DY, X, weights(1)), P("data", None, "model")
+    expected = jax.jit(gradient)(*args)
+    fn = functools.partial(gradient, out_sharding=placed(axis_types, y_spec))
+    with jax.set_mesh(mesh_of(axis_types)):
+        fast = pallas_conv.accelerate(fn)
+        args = jax.device_put(args, (y_spec, P("data"), P(None, None, "model")))
+        [plan] = pallas_conv.explain(fast, *args)
+        assert "tanh" in plan._fused
+        assert_close(fast(*args), expected)
+    assert {(p.computes, p.batch, p.features) for p in launches} == {("dx", 2, 16)}
 
 
 def test_interpreted_kernels():

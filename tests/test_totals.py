@@ -1,6 +1,7 @@
 """Sums over the pixels: inside each kernel, and as `accelerate` finds them in a training step."""
 
 import dataclasses
+import functools
 
 import flax.linen as nn
 import harness
@@ -176,6 +177,60 @@ def test_a_sum_that_needs_a_total_or_an_unstored_array_stays_on_xla():
 
     assert fused(fn, X, W, B) == ["1 sum over the pixels"]
     assert_same(fn, X, W, B)
+
+
+def test_a_total_that_nothing_reads_is_not_made():
+    fast = accelerate(statistics)
+    [(eqn, _)] = convolutions(lambda *args: fast(*args)[0], X, W, B)
+    assert not eqn.params["call"].epilogue.totals
+    assert len(eqn.invars) == 3  # without the array that only a total reads
+    assert_close(jax.jit(lambda *args: fast(*args)[0])(X, W, B), statistics(X, W, B)[0])
+
+
+@pytest.mark.parametrize("moving", [1, 2])
+def test_what_is_not_differentiated_has_no_tangent(moving):
+    def sums(x, w, gain, floor):
+        y = jax.nn.relu(conv(x, w))
+        return y, (y * gain * jnp.sqrt(floor)).sum((0, 1, 2))
+
+    def tangent(fn, *args):
+        def of(moved):
+            y, total = fn(*args[:moving], moved, *args[moving + 1 :])
+            return total, jnp.sqrt(y) if moving == 2 else y
+
+        return jax.jvp(of, [args[moving]], [args[moving]])
+
+    args = X, W, B, np.maximum(X, 0)  # at zero a root's slope is infinite
+    ours, plain = (jax.jit(functools.partial(tangent, fn)) for fn in (accelerate(sums), sums))
+    assert fused(sums, *args) == ["relu, 1 sum over the pixels"]
+    assert len(convolutions(ours, *args)) == len(convolutions(plain, *args))
+    assert np.isfinite(ours(*args)[1][0]).all()
+    assert_close(ours(*args), plain(*args))
+
+
+def test_a_stop_gradient_in_a_sum_holds_when_a_loop_is_differentiated_twice():
+    def energy(x, w):
+        y = conv(x, w)
+        return (y * jax.lax.stop_gradient(y)).sum((0, 1, 2)) + y.max((0, 1, 2))
+
+    def twice(fn):
+        def loop(b, w):
+            return jax.lax.scan(lambda b, x: (b * fn(x, w), None), b, X[:, None])[0].sum()
+
+        return jax.jit(jax.grad(lambda w: jax.grad(loop)(B, w).sum()))(W)
+
+    assert_close(twice(accelerate(energy)), twice(energy))
+
+
+@pytest.mark.parametrize("compare", [jnp.equal, jnp.greater_equal])
+def test_a_mask_of_maxima_is_not_computed_again(compare):
+    def at_peaks(x, w, b):
+        z = x * b + b  # which a kernel would not round
+        return jnp.where(compare(z, z.max(1, keepdims=True)), conv(x, w), 0)
+
+    args = [array.astype(BF16) for array in (X, W, B)]
+    kept, expected = (fn(at_peaks)(*args) != 0 for fn in (accelerate, jax.jit))
+    np.testing.assert_array_equal(kept, expected)
 
 
 def test_a_bias_gradient_comes_from_the_kernel_of_the_next_layers_dx():

@@ -63,9 +63,7 @@ def fuse(
 
     # What the activation closes over becomes its argument, or it would get no gradient.
     activation = traced.replace(constvars=[], invars=[*traced.constvars, *traced.invars])
-    overriding = {"stop_gradient", "custom_vjp_call"}
-    own_derivative = not overriding.isdisjoint(jaxprs.primitive_names(activation))
-    call = dataclasses.replace(call, own_derivative=own_derivative)
+    call = dataclasses.replace(call, own_derivative=_has_own_derivative(activation))
     return _layer(call, activation, False, x, w, terms, list(traced.consts))[0]
 
 
@@ -78,12 +76,19 @@ def fuse_with_totals(
 ) -> list[jax.Array]:
     """The result, and the sum over its pixels of each of `terms(result)`, in one array.
 
-    It knows nothing of the functions' own derivatives, which are the caller's to supply.
+    The caller supplies the derivative. JAX may forget it, so it must be that of the arithmetic.
     """
     x, w = mesh_types.varying_alike(x, w)
-    programs = (_program(call, jax.make_jaxpr(fn)(_sums(call, x))) for fn in (activate, terms))
+    traced = [jax.make_jaxpr(fn)(_sums(call, x)) for fn in (activate, terms)]
+    if any(map(_has_own_derivative, traced)):
+        raise epilogue.NotFusableError("it has a stop_gradient or a custom_vjp")
+    programs = (_program(call, jaxpr) for jaxpr in traced)
     program, operands = epilogue.tracing.with_totals(*next(programs), *next(programs))
     return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
+
+
+def _has_own_derivative(jaxpr: Any) -> bool:
+    return not {"stop_gradient", "custom_vjp_call"}.isdisjoint(jaxprs.primitive_names(jaxpr))
 
 
 def _program(call: Call, jaxpr: Any) -> tuple[epilogue.Epilogue, Arrays]:

@@ -59,17 +59,20 @@ def _result_types(a: Any, b: Any, *operands: Any, call: Call) -> list[Any]:
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """A kernel stores only the saved values that something reads."""
+    """A kernel stores only the saved values and the totals that something reads."""
     eqn = rest[-1]  # jax 0.12 passes the live references before it
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]
-    if call.epilogue.totals:  # such a call saves nothing
+    if call.epilogue.totals and used[-1]:  # such a call saves nothing
         return [True] * len(eqn.invars), eqn
     kept = [i for i, is_used in enumerate(used[1:]) if is_used]
-    epilogue = dataclasses.replace(call.epilogue, saved=tuple(call.epilogue.saved[i] for i in kept))
-    return [True] * len(eqn.invars), eqn.replace(
+    epilogue = call.epilogue.without_totals() if call.epilogue.totals else call.epilogue
+    epilogue = dataclasses.replace(epilogue, saved=tuple(epilogue.saved[i] for i in kept))
+    read = 2 + len(epilogue.operands)
+    return [i < read for i in range(len(eqn.invars))], eqn.replace(
         params={"call": dataclasses.replace(call, epilogue=epilogue)},
+        invars=eqn.invars[:read],
         outvars=[eqn.outvars[0], *(eqn.outvars[1 + i] for i in kept)],
     )
 

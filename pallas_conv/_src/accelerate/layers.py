@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from pallas_conv._src import fusion, jaxprs, primitive
@@ -33,15 +34,38 @@ class Layer:
         read_vars = [var for eqn in self.eqns for var in variables(eqn.invars)]
         outside = list(dict.fromkeys(var for var in read_vars if var not in inside))
         arrays = read([*self.convolution.invars, *outside], values)
-        plain = functools.partial(self._without_totals, outside)
         with program.scope_of(self.convolution):
             if not self.reductions:
-                return {self.result: plain(*arrays)[0]}
-            # Under a derivative the reductions are XLA's, so the equations' own rules hold.
+                return {self.result: self._without_totals(outside, *arrays)[0]}
             fused = jax.custom_jvp(functools.partial(self._with_totals, outside))
-            fused.defjvp(functools.partial(jax.jvp, plain))
-            names = [self.result, *(eqn.outvars[0] for eqn in self.reductions)]
-            return dict(zip(names, fused(*arrays), strict=True))
+            fused.defjvp(functools.partial(self._jvp, outside), symbolic_zeros=True)
+            return dict(zip(self._outputs, fused(*arrays), strict=True))
+
+    @property
+    def _outputs(self) -> list[Any]:
+        return [self.result, *(eqn.outvars[0] for eqn in self.reductions)]
+
+    def _jvp(self, outside: Sequence[Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        """Under a derivative the reductions are XLA's, so the equations' own rules hold.
+
+        Zeros stay symbolic. An array of them costs a convolution, and gives NaN at a steep slope.
+        """
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def plain(*moved: Any) -> list[Any]:
+            arrays = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
+            return self._without_totals(outside, *arrays.values())
+
+        results, slopes = jax.jvp(plain, [primals[i] for i in moving], list(moving.values()))
+        inputs = [*self.convolution.invars, *outside]
+        reached = set(variables([inputs[i] for i in moving]))
+        for eqn in (self.convolution, *self.eqns, *self.reductions):
+            if _has_slope(eqn) and reached & set(variables(eqn.invars)):
+                reached.update(eqn.outvars)
+        return results, [
+            slope if var in reached else SymbolicZero(jax.typeof(slope))
+            for var, slope in zip(self._outputs, slopes, strict=True)
+        ]
 
     def _with_totals(self, outside: Sequence[Any], x: Any, w: Any, *arrays: Any) -> list[Any]:
         known = dict(zip(outside, arrays, strict=True))
@@ -97,6 +121,10 @@ class Layer:
         for eqn in reversed(needed):
             step(eqn, known)
         return read(wanted, known)
+
+
+def _has_slope(eqn: Any) -> bool:
+    return jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
 
 
 def step(eqn: Any, values: Values) -> None:

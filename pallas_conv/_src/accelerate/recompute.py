@@ -7,7 +7,9 @@ import dataclasses
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from pallas_conv._src import primitive
+from jax.extend import core
+
+from pallas_conv._src import jaxprs, primitive
 from pallas_conv._src.accelerate import operands
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.epilogue import tracing
@@ -16,6 +18,7 @@ from pallas_conv._src.epilogue.program import FLOATS
 _MOST_EQUATIONS = 96
 _PRODUCTS = (primitive.conv_p.name, "dot_general")  # XLA stores what these read and write
 _RELABELS = ("reshape", "squeeze", "transpose")
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class Recipe(NamedTuple):
@@ -67,7 +70,23 @@ class Recomputer:
                 if id(eqn) not in eqns:
                     eqns[id(eqn)] = eqn
                     waiting += variables(eqn.invars)
+        if any(self._may_miss_a_tie(eqn, eqns) for eqn in eqns.values()):
+            return None
         return Recipe(sorted(eqns.values(), key=self.flat.place), arrays)
+
+    def _may_miss_a_tie(self, eqn: Any, recomputed: Collection[int]) -> bool:
+        """A kernel rounds in its own way, so its `z` may never equal the `z.max()` that XLA has."""
+        names = {eqn.primitive.name, *jaxprs.primitive_names(*core.jaxprs_in_params(eqn.params))}
+        if names.isdisjoint(_COMPARISONS):
+            return False
+        sides = variables([self._source(atom) for atom in eqn.invars])
+        return len(sides) > 1 and any(id(self.flat.producer(var)) in recomputed for var in sides)
+
+    def _source(self, atom: Any) -> Any:
+        """What this value only repeats, widens or relabels."""
+        while eqn := operands.view(self.flat, atom) or self.flat.producer(atom, *_RELABELS):
+            [atom] = eqn.invars
+        return atom
 
     def _is_stored(self, var: Any, is_free: bool, skipped: set[Any]) -> bool:
         if not is_free:  # an argument, or a kernel's result
