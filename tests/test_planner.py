@@ -9,6 +9,7 @@ import pytest
 from hypothesis import strategies as st
 from problems import BF16, F16, F32, axes, layer, quick
 
+import pallas_conv
 from pallas_conv._src import device, planner, rival
 from pallas_conv._src.epilogue import Epilogue, Operand
 from pallas_conv._src.problem import Problem
@@ -121,6 +122,22 @@ def test_every_geometry_gets_a_config_from_each_kernel(spatial, sizes, groups, d
 def test_only_a_large_layer_pays_the_launches_that_merged_groups_need(batch, merges):
     reason = plan(layer((batch, 28, 28, 128), 128, groups=8), "implicit_gemm").reason
     assert ("groups are merged" in reason) == merges
+
+
+def test_auto_leaves_xla_a_bare_matrix_product_but_not_a_3x3_with_a_residual():
+    def algorithm(x_shape, taps, residual):
+        x = jax.ShapeDtypeStruct(x_shape, BF16)
+        w = jax.ShapeDtypeStruct((taps, taps, x_shape[-1], x_shape[-1]), BF16)
+        [chosen] = pallas_conv.explain(
+            lambda x, w: pallas_conv.conv(x, w, residual=x if residual else None),
+            x,
+            w,
+            device="H100",
+        )
+        return chosen.algorithm
+
+    assert algorithm((100, 14, 14, 1024), 1, residual=False) == "xla"
+    assert algorithm((4, 512, 512, 128), 3, residual=True) != "xla"
 
 
 def test_auto_never_leaves_bytes_to_xla():

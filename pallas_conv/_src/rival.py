@@ -54,14 +54,15 @@ def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
         multiply *= _waste(problem, cores) ** (Rate.matrix_waves if is_matrix else Rate.waves)
         multiply *= Rate.float32 if problem.dtype.itemsize == 4 else 1
     terms = 0 if is_dw else products / math.prod(problem.result_shape)
-    memory = tiling.memory_cycles(problem, Epilogue())
+    finish = _finish(problem, epilogue)
+    memory = tiling.memory_cycles(problem, Epilogue() if finish else epilogue)
     limit = tiling.soft_max(
         multiply * products / cores * (1 if is_matrix else _handicap(problem)),
         memory * (Rate.matrix_traffic if is_matrix else _traffic(problem)),
         Rate.deep_step * terms / 64,
     )
     start = Rate.matrix_start if is_matrix else Rate.dw_start if is_dw else Rate.start
-    return start + limit + _finish(problem, epilogue)
+    return start + limit + finish
 
 
 def _waste(problem: Problem, cores: int) -> float:
