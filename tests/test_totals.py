@@ -233,6 +233,19 @@ def test_a_mask_of_maxima_is_not_computed_again(compare):
     np.testing.assert_array_equal(kept, expected)
 
 
+def test_operands_that_follow_from_one_stored_array_are_not_stored():
+    @functools.partial(jax.grad, argnums=(1, 2))
+    def step(x, w, b):
+        y = conv(x, w)
+        return (conv(nn.hard_swish((y - y.mean((0, 1, 2))) * b), w) * x).sum()
+
+    calls = [eqn.params["call"] for eqn, _ in convolutions(accelerate(step), X, W, B)]
+    [dx] = [call.epilogue for call in calls if call.problem.computes == "dx"]
+    assert dx.steps
+    assert [operand.shape for operand in dx.operands].count(X.shape) == 1
+    assert_close(accelerate(step)(X, W, B), jax.jit(step)(X, W, B))
+
+
 def test_a_bias_gradient_comes_from_the_kernel_of_the_next_layers_dx():
     def gradients(x, w, b):
         def layers(b):

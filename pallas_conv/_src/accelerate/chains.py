@@ -150,9 +150,10 @@ def _layer(flat: Program, chain: _Chain, taken: set[int]) -> layers.Layer:
     masks, arrays = _whole_operands(flat, outside, result.aval)
 
     recomputer = Recomputer(flat, result.aval, chain.last, taken)
+    again, arrays = recomputer.with_fewer_arrays(eqns, masks, arrays)
     is_static = not any(map(jax.export.is_symbolic_dim, result.aval.shape))
-    sums = totals.find(recomputer, masks, arrays) if is_static and not call.out_sharding else []
-    wanted = [*masks, *(eqn.invars[0] for eqn in sums)]
+    sums = totals.find(recomputer, again, arrays) if is_static and not call.out_sharding else []
+    wanted = [*again, *(eqn.invars[0] for eqn in sums)]
     recipe = recomputer.recipe(wanted, {*arrays, *chain.last.outvars})
     eqns += recipe.eqns if recipe else []
     eqns = sorted({id(eqn): eqn for eqn in eqns}.values(), key=flat.place)

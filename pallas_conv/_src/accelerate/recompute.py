@@ -47,6 +47,20 @@ class Recomputer:
                 recipe, skipped = shorter, skipped | {array}
         return recipe
 
+    def with_fewer_arrays(
+        self, steps: Iterable[Any], masks: set[Any], arrays: set[Any]
+    ) -> tuple[set[Any], set[Any]]:
+        """What to compute again and what to read, for steps on these masks and arrays.
+
+        The gradient of hard swish reads `z` and `hard_sigmoid(z)`, and one array gives both.
+        """
+        usual, shared = self.recipe(masks, arrays), self.recipe(masks | arrays)
+        if usual and shared and len(shared.arrays) < len(arrays | usual.arrays):
+            recomputed = set(map(id, shared.eqns))
+            if not any(self._may_miss_a_tie(step, recomputed) for step in steps):
+                return masks | arrays, shared.arrays
+        return masks, arrays
+
     def _expand(
         self, wanted: list[Any], given: Collection[Any], skipped: set[Any]
     ) -> Recipe | None:

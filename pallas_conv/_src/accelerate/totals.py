@@ -17,13 +17,13 @@ _MOST_WHOLE_ARRAYS = 3  # with those of the epilogue
 _FURTHEST = 6  # operations between the result and its sum
 
 
-def find(recomputer: Recomputer, masks: Collection[Any], given: Collection[Any]) -> list[Any]:
-    """The reductions to take, for an epilogue that recomputes `masks` and reads `given` arrays."""
+def find(recomputer: Recomputer, again: Collection[Any], given: Collection[Any]) -> list[Any]:
+    """The reductions to take, for an epilogue that computes values `again` and reads `given`."""
     [result] = recomputer.last.outvars
     chosen: list[Any] = []
     for eqn in sorted(_reductions(recomputer, result), key=recomputer.flat.place):
         terms = [each.invars[0] for each in (*chosen, eqn)]
-        recipe = recomputer.recipe([*masks, *terms], {result, *given})
+        recipe = recomputer.recipe([*again, *terms], {result, *given})
         if recipe and len((recipe.arrays | set(given)) - {result}) <= _MOST_WHOLE_ARRAYS:
             chosen.append(eqn)
     return chosen[:_MOST_TOTALS]
