@@ -76,3 +76,14 @@ class _FailuresAtOnce:
             terminal.write(
                 f"{crash.message if crash else report.longrepr}"[:600] + "\n", flush=True
             )
+
+
+@pytest.fixture
+def never_xla(monkeypatch):
+    """The planner would leave a test's small layers to XLA."""
+    from pallas_conv._src import planner, rival
+
+    monkeypatch.setattr(rival, "is_faster", lambda *_: False)
+    planner.plan.cache_clear()
+    yield
+    planner.plan.cache_clear()

@@ -17,7 +17,7 @@ def on_gpu(*values):
 def lowered_for_cuda(fn, *args):
     """Lowering for CUDA finds layout errors and overflows that the interpreter does not."""
     traced = jax.jit(fn).trace(*args)
-    return traced.lower(lowering_platforms=None if device.current().hopper else ("cuda",))
+    return traced.lower(lowering_platforms=None if jax.default_backend() == "gpu" else ("cuda",))
 
 
 def assert_lowers_to_a_kernel(fn, *args):

@@ -18,7 +18,7 @@ from jax.sharding import AxisType
 from transformations import assert_close, normal, with_gradients
 
 import pallas_conv
-from pallas_conv._src import device, planner, reference, rival, xla
+from pallas_conv._src import device, planner, reference, xla
 from pallas_conv._src.call import Call
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
@@ -242,15 +242,6 @@ def test_gradients_of_each_example_need_no_communication(path, groups, launches)
 def plain_conv(x, w, **options):
     layout = ("NWC", "WIO", "NWC")
     return lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=layout, **options)
-
-
-@pytest.fixture
-def never_xla(launches, monkeypatch):
-    """`accelerate` would leave such small layers to XLA."""
-    monkeypatch.setattr(rival, "is_faster", lambda *_: False)
-    planner.plan.cache_clear()
-    yield
-    planner.plan.cache_clear()
 
 
 @pytest.mark.usefixtures("never_xla")

@@ -123,7 +123,7 @@ CHAINS = {
     "also_returned": (lambda y, x, b: (y, jax.nn.relu(y)), ""),
     "used_twice": (lambda y, x, b: (jnp.sin(z := y + b), z.sum()), "bias"),
     "batch_statistics": (
-        lambda y, x, b: batch_norm_in_training(y + b) * x,
+        lambda y, x, b: batch_norm_in_training(y + b) * (x + b),  # or `b` has no gradient
         "bias, 2 sums over the pixels",
     ),
     "softmax": (lambda y, x, b: jax.nn.softmax(y * b), "scale"),
@@ -412,6 +412,7 @@ def test_mistakes():
         accelerate(layer, interpret="yes")
 
 
+@pytest.mark.usefixtures("never_xla")
 def test_on_the_kernels():
     def gradients(x, w, b):
         return jax.vjp(lambda x, w: jax.nn.relu(conv(x, w, layout=NCHW) + b), x, w)[1](x)
