@@ -110,7 +110,7 @@ def test_nnx_state_is_updated_in_place(form):
 def test_nnx_sees_new_weights_and_modes_and_differentiates():
     model = NnxBlock()
     fast = accelerate(model)
-    assert [plan._fused for plan in plans_of(fast, X)] == ["bias", "bias"]
+    assert [plan._fused for plan in plans_of(fast, X)] == ["bias, 2 sums over the pixels", "bias"]
     model.eval()
     assert plans_of(fast, X)[0]._fused == "bias, batch norm, residual, relu, batch norm"
     fast(X)
