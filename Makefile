@@ -40,9 +40,8 @@ sweep: $(DEV)
 
 # XLA's own allocator would put all arrays in one allocation, whose inner edges no tool can see.
 memcheck: $(DEV)
-	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --padding 1024 \
-		--target-processes all --report-api-errors no --error-exitcode 1 \
-		$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m ragged -q $(ARGS)
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck \
+		--report-api-errors no --error-exitcode 1 $(BIN)/python -m pytest -m ragged -q $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

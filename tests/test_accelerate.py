@@ -151,6 +151,13 @@ def test_a_relu_layer_stores_only_its_result_in_training():
     assert (first, last) == ("bias, relu", "bias, relu, 1 sum over the pixels")  # the last bias's
 
 
+@pytest.mark.parametrize(("devices", "barriers"), [(1, 2), (4, 0)])
+def test_on_one_device_a_dx_waits_for_its_layers_dw(devices, barriers, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: devices)
+    step = accelerate(with_gradients(lambda x, w: conv(conv(x, w), w)))
+    assert count("optimization_barrier", step, X, W) == barriers
+
+
 def test_reads_a_gate_before_its_activation():
     def operations(fn):
         jaxpr = jax.make_jaxpr(accelerate(fn))(X, W)

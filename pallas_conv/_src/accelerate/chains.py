@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from pallas_conv._src import primitive
-from pallas_conv._src.accelerate import layers, operands, totals
+from pallas_conv._src.accelerate import layers, operands, program, totals
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.accelerate.recompute import Recomputer
 from pallas_conv._src.epilogue import tracing
@@ -48,7 +48,23 @@ def evaluate(jaxpr: Any) -> list[Any]:
             values.update(_layer(flat, chains[id(eqn)], taken).run(values))
         elif id(eqn) not in taken and not any(var in values for var in eqn.outvars):
             layers.step(eqn, values)
+            _hurry_weight_gradient(flat, eqn, values)
     return layers.read(flat.outputs, values)
+
+
+def _hurry_weight_gradient(flat: Program, eqn: Any, values: dict[Any, Any]) -> None:
+    """Makes a layer's `dx` wait for its `dw`. XLA may put that off, and keep `x` and `dy` for it.
+
+    With several devices `dw` can end in a sum over them, which is better left to overlap.
+    """
+    if eqn.primitive is not primitive.conv_p or eqn.params["call"].problem.computes != "dw":
+        return
+    for dy in variables(eqn.invars[1:]):
+        later = (e for e in flat.readers[dy] if e and flat.place(e) > flat.place(eqn))
+        if jax.device_count() == 1 and any(e.primitive is primitive.conv_p for e in later):
+            [dw] = eqn.outvars
+            with program.scope_of(eqn):
+                values[dy], values[dw] = lax.optimization_barrier((values[dy], values[dw]))
 
 
 def _takes_epilogue(eqn: Any) -> bool:
