@@ -100,8 +100,8 @@ def check_every_candidate(problem, algorithm, fused, cores=132):
     program = fused.program(problem.result_shape, arrays)
     plans = planner.candidates(problem, program, algorithm, cores, sys.maxsize)
     assert plans
-    kernel = planner._kernel(algorithm, problem, program)
-    prepared = planner._prepare(kernel, problem, program)
+    [setup] = planner._setups(problem, program, algorithm)
+    kernel, prepared = setup.kernel, setup.prepared
     epilogue = planner._lift(program, kernel.LONE_AXIS)
 
     def check_all(a, b, *operands):

@@ -115,7 +115,7 @@ def test_every_geometry_gets_a_config_from_each_kernel(spatial, sizes, groups, d
     problem = Problem(batch, tuple(spatial), *counts, dtype, dtype, computes=computes)
     for algorithm in KERNELS:
         if not planner.candidates(problem, PLAIN, algorithm, device.H100.cores):
-            assert "2³¹ elements" in planner._kernel(algorithm, problem, PLAIN).why_not(problem)
+            assert "2³¹ elements" in planner._kernel(algorithm, problem).why_not(problem)
 
 
 @pytest.mark.parametrize(("batch", "merges"), [(1, False), (128, True)])

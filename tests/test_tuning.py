@@ -19,10 +19,12 @@ from problems import BF16, F16, layer
 import pallas_conv
 from pallas_conv._src import autotune, device, planner, reference, timing, tuning
 from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.problem import Axis, Problem
 
 pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
 
 GPU = device.Device("NVIDIA H100 80GB HBM3", hopper=True, cores=132)
+STORED = pathlib.Path(__file__).with_name("tuning_v1.json")  # never to be written again
 PROBLEM, GEMM = layer((8, 28, 28, 64), 64), "implicit_gemm"
 
 
@@ -75,6 +77,22 @@ def test_the_file_of_version_1_stays_readable(cache):
     x, w, bias = jnp.ones((8, 100, 64), BF16), jnp.ones((3, 64, 32), BF16), jnp.ones(32)
     (plan,) = pallas_conv.explain(lambda: pallas_conv.conv(x, w, bias, stride=2), device="H100")
     assert plan.reason == "the tuning cache has it as the fastest"
+
+
+@pytest.mark.parametrize("path", [STORED, tuning.SHIPPED], ids=["version_1", "shipped"])
+def test_stored_entries_still_fit_the_kernels(path, cache):
+    """Those of the shipped table that have no epilogue, and a sample of what users have."""
+    cache.parent.mkdir()
+    cache.write_bytes(path.read_bytes())
+    entries = [e for e in json.loads(path.read_text())["entries"] if not e["epilogue"]["steps"]]
+    for entry in entries[:: 1 + len(entries) // 12]:
+        fields = entry["problem"]
+        dtypes = {name: jnp.dtype(fields[name]) for name in ("dtype", "out_dtype")}
+        problem = Problem(**fields | dtypes | {"axes": tuple(Axis(**a) for a in fields["axes"])})
+        for choice in (c for c in entry["choices"] if c["algorithm"] != "xla"):
+            assert (
+                vars(chosen(choice["algorithm"], device.H100, problem).config) == choice["config"]
+            )
 
 
 def test_an_entry_serves_auto_named_algorithms_and_only_its_own_device():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import heapq
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -79,11 +80,12 @@ def modelled(
             best = min(plans, key=lambda each: each.cycles * _handicap(each))
             if best.cycles > _MOST_CYCLES:
                 return _on_xla(algorithm, "a kernel would run for most of a minute")
-            may_yield = algorithm == "auto" and not interpret
+            in_place = isinstance(best.config, channels_first.Config)  # where XLA transposes
+            may_yield = algorithm == "auto" and not (interpret or in_place)
             if may_yield and rival.is_faster(problem, epilogue, best.cycles, cores):
                 return Plan("xla", "it is expected to be as fast as the kernels here")
             return dataclasses.replace(best, interpret=interpret)
-    obstacle = _kernel(rounds[0][0], problem, epilogue).why_not(problem)
+    obstacle = _kernel(rounds[0][0], problem).why_not(problem)
     no_room = "the epilogue's arrays leave no room for a tile in shared memory"
     return _on_xla(algorithm, obstacle or no_room)
 
@@ -109,8 +111,7 @@ def candidates(
 
 def estimate(plan: Plan) -> float:
     """A kernel's plan's cycles, by the rates as they are now."""
-    setup = _setup(plan.problem, plan.epilogue, plan.algorithm, plan.totals_apart)
-    return setup.cycles(plan.config, plan.cores)
+    return _setup_of(plan).cycles(plan.config, plan.cores)
 
 
 def run(
@@ -125,7 +126,7 @@ def run(
             )
 
         return tuple(plan.epilogue.with_totals_apart(run_rest, operands))
-    setup = _setup(plan.problem, plan.epilogue, plan.algorithm, False)
+    setup = _setup_of(plan)
     prepared, epilogue = setup.prepared, setup.lifted
     shaped = map(jnp.reshape, operands, (kind.shape for kind in epilogue.operands))
     results = setup.kernel.run(
@@ -146,30 +147,27 @@ def run(
     return run(dataclasses.replace(exact, interpret=plan.interpret), a, b, *operands, redo=redo)
 
 
-def _kernel(algorithm: str, problem: Problem, epilogue: Epilogue) -> Any:
-    plain = algorithm == "implicit_gemm" and epilogue == Epilogue()
-    if plain and not channels_first.why_not(problem):
-        return channels_first
+def _kernel(algorithm: str, problem: Problem) -> Any:
     return _KERNELS[algorithm][problem.computes == "dw"]
 
 
 class _Setup:
-    """A convolution as one algorithm's kernel is to be given it."""
+    """A convolution as one kernel is to be given it."""
 
     def __init__(
-        self, problem: Problem, epilogue: Epilogue, algorithm: str, totals_apart: bool
+        self, problem: Problem, epilogue: Epilogue, algorithm: str, in_place: bool, apart: bool
     ) -> None:
-        inside = epilogue.without_totals() if totals_apart else epilogue
-        self.kernel = kernel = _kernel(algorithm, problem, inside)
+        inside = epilogue.without_totals() if apart else epilogue
+        self.kernel = kernel = channels_first if in_place else _kernel(algorithm, problem)
         self.prepared = rewrite.three_axes(problem, kernel.LONE_AXIS).then(kernel.prepare, inside)
         self.lifted = _lift(inside, kernel.LONE_AXIS)
 
         notes = [_KERNELS[algorithm][2], *dict.fromkeys(c.note for c in self.prepared.copies)]
-        if problem.channels_first and kernel is not channels_first:
-            notes.append("the arrays are transposed around it")
-        notes += ["XLA sums over the pixels afterwards"] * totals_apart
-        self._plan = Plan(algorithm, "; ".join(notes), None, problem, epilogue)
-        self._totals_apart = totals_apart
+        notes += ["the arrays are transposed around it"] * (problem.channels_first and not in_place)
+        notes += ["XLA sums over the pixels afterwards"] * apart
+        self._plan = Plan(algorithm, "; ".join(notes), None, problem, epilogue, totals_apart=apart)
+        # Elsewhere XLA has the same transposes to make, so neither estimate counts them.
+        self._avoidably_transposes = not in_place and _reads_in_place(problem, epilogue)
 
     def configs(self, cores: int) -> Iterable[Any]:
         if self.lifted.totals and self.prepared.problem.spreads_nan:  # a redo makes no totals
@@ -180,26 +178,40 @@ class _Setup:
         """Of the kernel, and of every pass around it."""
         passes = [Shared.rewrite_traffic * copy.traffic for copy in self.prepared.copies]
         passes += [0, 0] * self.prepared.problem.spreads_nan
-        if self._totals_apart:
-            passes += tiling.passes_for_totals(self._plan.problem, self._plan.epilogue)
+        problem = self._plan.problem
+        if self._plan.totals_apart:
+            passes += tiling.passes_for_totals(problem, self._plan.epilogue)
+        if self._avoidably_transposes:
+            shapes = problem.x_shape, problem.y_shape
+            passes += [2 * math.prod(shape) * problem.dtype.itemsize for shape in shapes]
         own = self.kernel.cycles(self.prepared.problem, self.lifted, config, cores)
         return own + sum(map(tiling.pass_cycles, passes))
 
     def plan(self, config: Any, cores: int, cycles: float) -> Plan:
-        return dataclasses.replace(
-            self._plan, config=config, cores=cores, cycles=cycles, totals_apart=self._totals_apart
-        )
+        return dataclasses.replace(self._plan, config=config, cores=cores, cycles=cycles)
 
 
 _setup = functools.lru_cache(maxsize=4096)(_Setup)
 
 
 def _setups(problem: Problem, epilogue: Epilogue, algorithm: str) -> list[_Setup]:
-    """A kernel makes totals only on tiles that divide the output, which may all be poor."""
-    if _kernel(algorithm, problem, epilogue).why_not(problem):
+    """The ways in which an algorithm can take a convolution."""
+    if _kernel(algorithm, problem).why_not(problem):
         return []
-    ways = (False, True) if epilogue.totals else (False,)
-    return [_setup(problem, epilogue, algorithm, apart) for apart in ways]
+    ways = [(False, False)]
+    ways += [(True, False)] * (algorithm == "implicit_gemm" and _reads_in_place(problem, epilogue))
+    # A kernel makes totals only on tiles that divide the output, which may all be poor.
+    ways += [(False, True)] * bool(epilogue.totals)
+    return [_setup(problem, epilogue, algorithm, *way) for way in ways]
+
+
+def _setup_of(plan: Plan) -> _Setup:
+    in_place = isinstance(plan.config, channels_first.Config)
+    return _setup(plan.problem, plan.epilogue, plan.algorithm, in_place, plan.totals_apart)
+
+
+def _reads_in_place(problem: Problem, epilogue: Epilogue) -> bool:
+    return epilogue == Epilogue() and not channels_first.why_not(problem)
 
 
 def _contenders(problem: Problem) -> list[str]:

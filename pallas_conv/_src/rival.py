@@ -4,7 +4,7 @@ import math
 
 from pallas_conv._src.blocks.shared import round_up
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.kernels import channels_first, tiling
+from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rates import Xla as Rate
 from pallas_conv._src.problem import Axis, Problem
 
@@ -17,8 +17,6 @@ def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: in
     """Whether XLA wins, or comes so close that it may."""
     if problem.dtype.itemsize == 1:  # XLA has no fast path for most of these
         return False
-    if epilogue == Epilogue() and not channels_first.why_not(problem):
-        return False  # XLA transposes what the kernel reads in place
     if problem.computes == "dw" and _is_plainly_transposed(problem):
         return False  # XLA is never near on these, and can be fifty times slower
     return cycles(problem, epilogue, cores) < _margin(problem, epilogue) * our_cycles

@@ -16,10 +16,12 @@ from pallas_conv._src.blocks.window import (
     align_channels,
     channel_multiple,
 )
+from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rewrite import Copy, Rewrite, by_group, linear, unmirror
 from pallas_conv._src.problem import Axis, Problem, span
 
 _MOST_FOLDED_TAPS = 32
+_WIDEST_ROW = 128  # bytes
 
 
 def fold_thin_input(problem: Problem) -> Rewrite:
@@ -50,13 +52,15 @@ def _aligned_channels(problem: Problem, axis: Axis) -> int:
 
 
 def _may_overlap(problem: Problem, axis: Axis) -> bool:
-    """Whether that copies no more than gathering, and costs the tensor cores little."""
-    channels = _aligned_channels(problem, axis)
-    gathered = round_up(axis.taps * problem.channels, channel_multiple(problem.dtype))
-    depths = [round_up(n * problem.dtype.itemsize, 64) for n in (axis.taps * channels, gathered)]
-    is_reshape = axis.taps == axis.stride and axis.taps * problem.channels == gathered
-    is_cheap = axis.stride * channels <= gathered and depths[0] <= depths[1] and not is_reshape
-    return is_cheap and problem.computes != "dx" and axis.dilation == 1
+    """Whether that copies no more than gathering, and leaves the kernels the same tiles."""
+    channels, multiple = _aligned_channels(problem, axis), channel_multiple(problem.dtype)
+    widths = axis.taps * channels, round_up(axis.taps * problem.channels, multiple)
+    depths = {tiling.row_bytes(2 * width) for width in widths}
+    is_one_step = max(widths) * max(2, problem.dtype.itemsize) <= _WIDEST_ROW
+    same_tiles = widths[0] == widths[1] or (is_one_step and len(depths) == 1)
+    is_reshape = axis.taps == axis.stride and axis.taps * problem.channels == widths[1]
+    is_cheap = axis.stride * channels <= widths[1] and not is_reshape
+    return is_cheap and same_tiles and problem.computes != "dx" and axis.dilation == 1
 
 
 def _overlap(problem: Problem, index: int) -> Rewrite:
