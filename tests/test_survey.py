@@ -91,6 +91,14 @@ def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path, monkeyp
     assert (saved["Gemm"].start, saved["Xla"].start) == (rates.Gemm.start, rates.Xla.start)
 
 
+@pytest.mark.slow
+def test_the_model_stays_near_the_best_on_the_networks_kept_aside():
+    aside = list(timed.join(cases.load("aside"), records.H100))
+    ratios = [time / each.best for each in aside if (time := each.modelled(may_yield=True))]
+    assert len(ratios) > 100, "the model's choices have changed, so measure the survey again"
+    assert sum(ratios) / len(ratios) < 1.07
+
+
 def test_measuring_needs_a_hopper_gpu(monkeypatch):
     monkeypatch.setattr(device, "current", lambda platform=None: device.Device("CPU"))
     with pytest.raises(SystemExit, match="needs a Hopper GPU"):
