@@ -42,8 +42,8 @@ sweep: $(DEV)
 # With both padding and backtraces, the sanitizer itself can crash.
 memcheck: $(DEV)
 	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --padding 1024 \
-		--show-backtrace no \
-		--report-api-errors no --error-exitcode 1 $(BIN)/python -m pytest -m ragged -q $(ARGS)
+		--show-backtrace no --report-api-errors no --error-exitcode 1 \
+		$(BIN)/python -m pytest -m ragged -q $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
