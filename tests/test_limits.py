@@ -218,7 +218,7 @@ def test_partial_sums_of_more_than_2_31_elements():
 # The time to plan and to compile.
 
 HUGE = {
-    "filter": layer((1, 2 * 10**6, 8), 8, taps=10**6),
+    "filter": layer((1, 10**6 + 5000, 8), 8, taps=10**6, padding=(0, 0)),
     "cubic_filter": layer((1, 99, 99, 99, 3), 8, "dw", taps=99),
     "steps": layer((1, 10**7, 8), 8, "dx", taps=1001, stride=4096, dilation=4095),
     "groups": layer((1, 1, 8 * 10**6), 8 * 10**6, groups=10**6),

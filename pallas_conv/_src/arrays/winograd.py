@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_conv._src import device
+from pallas_conv._src.arrays.winograd_weights import transform_weights
 from pallas_conv._src.blocks import winograd
 from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.launch import launch
@@ -28,7 +29,6 @@ from pallas_conv._src.blocks.sums import Sum
 from pallas_conv._src.blocks.tilewise import SIDE, map_tiles
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.kernels.winograd.weights import transform_weights
 
 _HALVES = ("bfloat16", "float16")
 _FLOATS = (*_HALVES, "float32")

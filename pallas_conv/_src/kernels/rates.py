@@ -10,7 +10,7 @@ class Shared:
     cached_bytes = 9120000  # of a call's traffic, which the L2 cache spares
     pass_start = 2870  # of one more kernel, which XLA writes
     pass_traffic = 2.25  # its time over that of a copy
-    rewrite_traffic = 0.813  # a gather or a pad is slower still
+    rewrite_traffic = 0.813  # a rewrite's copy, over any other such kernel
     store = 0.57  # instructions for each output, like the next three
     step = 0.626
     slow_step = 4.41

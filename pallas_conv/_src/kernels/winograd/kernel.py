@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.arrays.winograd_weights import transform_weights
 from pallas_conv._src.blocks import winograd
 from pallas_conv._src.blocks.convert import convert
 from pallas_conv._src.blocks.gemm import (
@@ -36,7 +37,6 @@ from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels.rewrite import by_group
 from pallas_conv._src.kernels.winograd.tiles import FEATURES, Config
-from pallas_conv._src.kernels.winograd.weights import transform_weights
 from pallas_conv._src.problem import Problem
 
 _PASSES = ((1, 2), (0, 3))  # the products of each

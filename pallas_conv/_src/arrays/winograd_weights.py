@@ -1,4 +1,4 @@
-"""The weight transform: a small kernel of its own."""
+"""Winograd's weight transform: a small kernel of its own."""
 
 import jax
 import jax.numpy as jnp
