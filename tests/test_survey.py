@@ -44,6 +44,13 @@ def test_a_shortlist_begins_with_xla_and_the_usual_plan_and_is_varied():
     assert len({plan.config for plan in others} - {plan.config for plan in best}) >= 3
 
 
+def test_a_shortlist_takes_both_kernels_of_a_channels_first_1x1_layer():
+    problem = dataclasses.replace(layer((8, 56, 56, 64), 256, taps=1), channels_first=True)
+    _, usual, *others = shortlist(problem, 4)
+    assert "transposed" not in usual.reason
+    assert ["transposed" in plan.reason for plan in others] == [True] * 3
+
+
 @pytest.fixture
 def measured(tmp_path):
     """As if one case's third plan were the fastest, and another case's first."""

@@ -50,7 +50,7 @@ def shortlist(usual: Plan, algorithms: Sequence[str], count: int) -> list[Plan]:
 
 def _distance(a: Plan, b: Plan) -> float:
     """How many fields differ, where one counts in full from a factor of two on."""
-    if a.algorithm != b.algorithm:
+    if type(a.config) is not type(b.config):  # one algorithm may have two kernels
         return len(vars(a.config)) / 2 + 1
     pairs = zip(vars(a.config).values(), vars(b.config).values(), strict=True)
     return sum(min(1, abs(math.log2((x + 0.5) / (y + 0.5)))) for x, y in pairs)
