@@ -155,9 +155,7 @@ def _tangent(
 
     @_recomputed
     def activate(*moved: jax.Array) -> jax.Array:
-        *closed_over, z = (
-            dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
-        ).values()
+        *closed_over, z = jaxprs.replaced(primals, moving, moved)
         return core.jaxpr_as_fun(activation)(*closed_over, z.astype(jnp.float32))[0]
 
     directions = [jnp.astype(tangent, primals[i].dtype) for i, tangent in moving.items()]

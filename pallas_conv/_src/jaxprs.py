@@ -1,6 +1,6 @@
 """Reads and runs the equations of a jaxpr."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -18,3 +18,8 @@ def primitive_names(*jaxprs: Any) -> Iterator[str]:
         for eqn in jaxpr.eqns:
             yield eqn.primitive.name
             yield from primitive_names(*core.jaxprs_in_params(eqn.params))
+
+
+def replaced(args: Sequence[Any], indices: Iterable[int], new: Sequence[Any]) -> list[Any]:
+    """The arguments, with `new` ones at these indices."""
+    return list((dict(enumerate(args)) | dict(zip(indices, new, strict=True))).values())

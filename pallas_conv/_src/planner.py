@@ -166,8 +166,15 @@ class _Setup:
         notes += ["the arrays are transposed around it"] * (problem.channels_first and not in_place)
         notes += ["XLA sums over the pixels afterwards"] * apart
         self._plan = Plan(algorithm, "; ".join(notes), None, problem, epilogue, totals_apart=apart)
+
+        # The traffic of each other kernel in the call, but for the rewrites' copies.
+        self._passes: list[float] = [0, 0] * self.prepared.problem.spreads_nan
+        if apart:
+            self._passes += tiling.passes_for_totals(problem, epilogue)
         # Elsewhere XLA has the same transposes to make, so neither estimate counts them.
-        self._avoidably_transposes = not in_place and _reads_in_place(problem, epilogue)
+        if not in_place and _reads_in_place(problem, epilogue):
+            shapes = problem.x_shape, problem.y_shape
+            self._passes += [2 * math.prod(shape) * problem.dtype.itemsize for shape in shapes]
 
     def configs(self, cores: int) -> Iterable[Any]:
         if self.lifted.totals and self.prepared.problem.spreads_nan:  # a redo makes no totals
@@ -176,16 +183,9 @@ class _Setup:
 
     def cycles(self, config: Any, cores: int) -> float:
         """Of the kernel, and of every pass around it."""
-        passes = [Shared.rewrite_traffic * copy.traffic for copy in self.prepared.copies]
-        passes += [0, 0] * self.prepared.problem.spreads_nan
-        problem = self._plan.problem
-        if self._plan.totals_apart:
-            passes += tiling.passes_for_totals(problem, self._plan.epilogue)
-        if self._avoidably_transposes:
-            shapes = problem.x_shape, problem.y_shape
-            passes += [2 * math.prod(shape) * problem.dtype.itemsize for shape in shapes]
+        copies = [Shared.rewrite_traffic * copy.traffic for copy in self.prepared.copies]
         own = self.kernel.cycles(self.prepared.problem, self.lifted, config, cores)
-        return own + sum(map(tiling.pass_cycles, passes))
+        return own + sum(map(tiling.pass_cycles, copies + self._passes))
 
     def plan(self, config: Any, cores: int, cycles: float) -> Plan:
         return dataclasses.replace(self._plan, config=config, cores=cores, cycles=cycles)

@@ -10,7 +10,8 @@ from pallas_conv._src.problem import Axis, Problem
 
 _CORE_MULTIPLY_ADDS_PER_CYCLE = 128  # of one multiprocessor, without its tensor cores
 _TILE = 128
-_FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
+# The steps of bias, residual and ReLU, which XLA hands to cuDNN or cuBLAS with the convolution.
+FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
 
 
 def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: int) -> bool:
@@ -107,7 +108,7 @@ def _handicap(problem: Problem) -> float:
 def _finish(problem: Problem, epilogue: Epilogue) -> float:
     """Bias, residual and ReLU come free with a dense forward layer. The rest is more kernels."""
     operations = {step.operation for step in epilogue.steps} - {"convert_element_type"}
-    is_free = problem.groups == 1 and problem.computes == "y" and operations <= _FUSED_BY_LIBRARIES
+    is_free = problem.groups == 1 and problem.computes == "y" and operations <= FUSED_BY_LIBRARIES
     result = math.prod(problem.result_shape) * problem.out_dtype.itemsize
     passes = tiling.passes_for_totals(problem, epilogue)
     if operations and not is_free:

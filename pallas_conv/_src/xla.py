@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_conv._src import mesh_types
+from pallas_conv._src import mesh_types, rival
 from pallas_conv._src.call import Call
 from pallas_conv._src.problem import Problem, span
-
-_CUDNN_OPERATIONS = ("operand", "constant", "convert_element_type", "add", "max")
 
 
 def run(call: Call, platforms: Collection[str], *arrays: jax.Array) -> list[jax.Array]:
@@ -135,7 +133,7 @@ def _cudnn_fuses(call: Call) -> bool:
     return (
         call.problem.groups == 1
         and call.unfused is None
-        and all(s.operation in _CUDNN_OPERATIONS for s in steps)
+        and all(s.operation in rival.FUSED_BY_LIBRARIES for s in steps)
         and all(s.dtype in (dtype, jnp.float32) for s in steps)
         and all(s.detail == "0.0" for s in steps if s.operation == "constant")
         and sum(s.operation == "add" for s in steps) <= 2

@@ -53,8 +53,7 @@ class Layer:
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
         def plain(*moved: Any) -> list[Any]:
-            arrays = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
-            return self._without_totals(outside, *arrays.values())
+            return self._without_totals(outside, *jaxprs.replaced(primals, moving, moved))
 
         results, slopes = jax.jvp(plain, [primals[i] for i in moving], list(moving.values()))
         inputs = [*self.convolution.invars, *outside]

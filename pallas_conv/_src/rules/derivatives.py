@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from pallas_conv._src import mesh_types, primitive
+from pallas_conv._src import jaxprs, mesh_types, primitive
 from pallas_conv._src.call import Call
 
 
@@ -69,9 +69,7 @@ def _unfused(
     call: Call, args: Sequence[Any], indices: Sequence[int], *replacements: jax.Array
 ) -> list[jax.Array]:
     """The call as a convolution followed by plain JAX, with some of its arguments replaced."""
-    a, b, *operands = (
-        dict(enumerate(args)) | dict(zip(indices, replacements, strict=True))
-    ).values()
+    a, b, *operands = jaxprs.replaced(args, indices, replacements)
     if call.epilogue.totals:
         return call.with_totals_apart(primitive.bind, a, b, *operands)
     [sums] = primitive.bind(call.bilinear(call.derivative_dtype), a, b)
