@@ -156,6 +156,7 @@ def test_a_mutated_option_is_read_again(stride):
         ("interpret", False, [0, 0.0, None]),
         ("out_dtype", np.float32, [np.float32(1), bool, "float17"]),
         ("activation", "relu", [["relu"], "Relu", lambda y: None, lambda y: 1 / 0]),
+        ("activation", lambda y: X, [lambda y: X[:1], lambda y: [y], lambda y: 1.0]),
         ("bias", 1, [True, [1], (), "1", 2**70, 1j, np.array([None]), np.ones(7)]),
         ("algorithm", "xla", [["xla"], "fft"]),
     ],

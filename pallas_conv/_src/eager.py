@@ -15,9 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
+from jax.extend import core, linear_util
+from jax.interpreters import partial_eval
+from jax.typing import ArrayLike
 
-from pallas_conv._src import arguments, epilogue
+from pallas_conv._src import epilogue
+from pallas_conv._src.epilogue import tracing
 
 type Arguments = dict[str, Any]
 
@@ -25,6 +28,7 @@ _ARRAYS = (type(None), jax.Array, np.ndarray, np.generic, int, float, complex)
 _CONSTANTS = (type(None), str, int, np.generic, np.dtype, enum.Enum, jax.P, jax.NamedSharding)
 # JAX's own functions read no state but its configuration. Any other function may.
 _STATELESS = {id(f): f for lib in (jax.nn, jnp, lax) for f in vars(lib).values() if callable(f)}
+_DEBUG_INFO = core.DebugInfo("pallas_conv", "activation", ("sums",), ("result",))
 
 with jax.core.eval_context():  # this module may be imported while a function is traced
     _NOT_TRACING = core.get_opaque_trace_state()
@@ -103,21 +107,26 @@ def _snapshot(value: Any) -> tuple[Any, ...]:
 class _Traced:
     """What an activation computes at this moment. `jit` takes its program as part of the key."""
 
-    operands: tuple[jax.Array, ...]
+    arrays: tuple[ArrayLike, ...]  # reshaped inside `jit`, where that costs no dispatch
     program: epilogue.Epilogue = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, activation: Callable[[jax.Array], Any], sums: Any) -> "_Traced":
-        jaxpr = epilogue.to_jaxpr(arguments.activation(activation), sums)
-        program, operands = epilogue.from_jaxpr(jaxpr)
-        return cls(operands, program)
+        # `jax.make_jaxpr` builds a new `jit` each time, which costs as much as a short trace.
+        fn = linear_util.wrap_init(lambda y: [activation(y)], debug_info=_DEBUG_INFO)
+        body, _, closed_over = partial_eval.trace_to_jaxpr_dynamic(fn, [sums])
+        jaxpr = core.ClosedJaxpr(body, closed_over)
+        tracing.check(jaxpr)
+        program, arrays = tracing.to_program(jaxpr)
+        return cls(arrays, program)
 
     def __call__(self, sums: jax.Array) -> jax.Array:
         def compute(step: epilogue.Step, *inputs: jax.Array) -> jax.Array:
             # A bare constant would become a step for each use, and no tuned plan would match.
             return step(*inputs) if inputs else jnp.copy(step())
 
-        [result] = self.program.evaluate(compute, sums, self.operands)
+        operands = tracing.as_operands(self.program, self.arrays)
+        [result] = self.program.evaluate(compute, sums, operands)
         return jnp.broadcast_to(result, sums.shape)
 
 

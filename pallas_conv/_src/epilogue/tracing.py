@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_conv._src import jaxprs
 from pallas_conv._src.epilogue.program import DTYPES, OPERATIONS, Epilogue, Operand, Step
@@ -46,6 +46,13 @@ def to_jaxpr(fn: Callable[[jax.Array], Any], accumulator: jax.ShapeDtypeStruct) 
     jaxpr, returned = jax.make_jaxpr(fn, return_shape=True)(accumulator)
     if not isinstance(returned, jax.ShapeDtypeStruct):
         raise NotFusableError("it does not return one array")
+    check(jaxpr)
+    return jaxpr
+
+
+def check(jaxpr: Any) -> None:
+    """Refuses a jaxpr from one array to another that no program can stand for."""
+    [accumulator], [returned] = jaxpr.in_avals, jaxpr.out_avals
     if returned.shape != accumulator.shape:
         raise NotFusableError(f"it changes the shape from {accumulator.shape} to {returned.shape}")
     for held in (accumulator.dtype, returned.dtype):
@@ -53,11 +60,16 @@ def to_jaxpr(fn: Callable[[jax.Array], Any], accumulator: jax.ShapeDtypeStruct) 
             raise NotFusableError(f"it computes in {held}, which no kernel holds")
     if jaxpr.effects:
         raise NotFusableError("it has side effects")
-    return jaxpr
 
 
 def from_jaxpr(jaxpr: Any) -> tuple[Epilogue, tuple[jax.Array, ...]]:
     """As `trace`, for a jaxpr that returns the result, then any values that are to be saved."""
+    program, arrays = to_program(jaxpr)
+    return program, as_operands(program, arrays)
+
+
+def to_program(jaxpr: Any) -> tuple[Epilogue, tuple[ArrayLike, ...]]:
+    """As `from_jaxpr`, but the arrays have yet to go through `as_operands`."""
     [aval] = jaxpr.in_avals
     equations: list[_Equation] = []
     accumulator = _Value(aval.shape, aval.dtype, on_accumulator=True)
@@ -68,9 +80,14 @@ def from_jaxpr(jaxpr: Any) -> tuple[Epilogue, tuple[jax.Array, ...]]:
         builder.steps.append(Step("convert_element_type", (last,), result.dtype))
 
     _hoist(equations, [value for value, _ in builder.operands])
-    arrays = tuple(_as_operand(value.array, operand) for value, operand in builder.operands)
+    arrays = tuple(value.array for value, _ in builder.operands)
     operands = tuple(operand for _, operand in builder.operands)
     return Epilogue(operands, tuple(builder.steps), saved), arrays
+
+
+def as_operands(program: Epilogue, arrays: Sequence[ArrayLike]) -> tuple[jax.Array, ...]:
+    """The arrays, in the shapes and dtypes that the program reads."""
+    return tuple(map(_as_operand, arrays, program.operands))
 
 
 def with_totals(
