@@ -39,10 +39,10 @@ sweep: $(DEV)
 		-q --tb=short -o console_output_style=count $(ARGS)
 
 # XLA's own allocator would put all arrays in one allocation, whose inner edges no tool can see.
-# With both padding and backtraces, the sanitizer itself can crash.
+# With --padding, the sanitizer itself crashes in some processes.
 memcheck: $(DEV)
-	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --padding 1024 \
-		--show-backtrace no --report-api-errors no --error-exitcode 1 \
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck \
+		--report-api-errors no --error-exitcode 1 \
 		$(BIN)/python -m pytest -m ragged -q $(ARGS)
 
 lint: $(DEV)

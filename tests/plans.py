@@ -79,7 +79,7 @@ class Having:
         return [
             plan
             for plan in planner.candidates(problem, program, self.algorithm, cores, count=10**6)
-            if all(fits(getattr(plan.config, name), want) for name, want in self.fields.items())
+            if all(fits(getattr(plan.config, name, 0), want) for name, want in self.fields.items())
         ]
 
 
@@ -93,10 +93,11 @@ def plan_for(problem, how, fused, arrays, cores=device.H100.cores):
     if isinstance(how, str):
         return planner.candidates(problem, program, how, cores)[0]
     if isinstance(how, Having):
-        return how.plans(problem, program, cores=2)[0]
+        return (how.plans(problem, program, cores=2) or how.plans(problem, program, cores=6))[0]
     algorithm = DIRECT if isinstance(how, direct.Config) else GEMM
     # Two blocks on the GPU too, so that each takes several tiles and its rings wrap.
-    return planner.Plan(algorithm, "", how, problem, program, cores=2)
+    cores = max(2, how.team(problem) if getattr(how, "own_weights", False) else 0)
+    return planner.Plan(algorithm, "", how, problem, program, cores)
 
 
 def kernel(plan, fused=PLAIN):

@@ -30,7 +30,7 @@ class Launched(Exception):
     """Ends a kernel's `run` at its launch, before the costly tracing of its body."""
 
 
-def stop(redo, body, resources, blocks, warpgroups, name, interpret):
+def stop(body, resources, blocks, warpgroups, name, interpret, **options):
     raise Launched(resources, blocks, warpgroups)
 
 
@@ -67,7 +67,7 @@ def product(problem, config):
         sums = implicit_gemm.tiles.summation(problem)
         return config.product_shape(problem), sums.tiles, int(problem.dtype == F32)
     if isinstance(config, implicit_gemm_dw.Config):
-        shape = config.features, config.tap_columns * config.channels
+        shape = config.features, config.stacked * config.tap_columns * config.channels
         assert config.pixels % 16 == 0  # the depth of an instruction
         return shape, implicit_gemm_dw.tiles.summation(problem).tiles, int(problem.dtype == F32)
     if isinstance(config, winograd.Config):
@@ -100,7 +100,8 @@ def check_every_candidate(problem, algorithm, fused, cores=132):
     program = fused.program(problem.result_shape, arrays)
     plans = planner.candidates(problem, program, algorithm, cores, sys.maxsize)
     assert plans
-    [setup] = planner._setups(problem, program, algorithm)
+    setup = planner._setups(problem, program, algorithm)[-1]
+    plans = [plan for plan in plans if planner._setup_of(plan).kernel is setup.kernel]
     kernel, prepared = setup.kernel, setup.prepared
     epilogue = planner._lift(program, kernel.LONE_AXIS)
 
@@ -123,8 +124,9 @@ def check_every_candidate(problem, algorithm, fused, cores=132):
     inputs = [jax.ShapeDtypeStruct(s, problem.dtype) for s in prepared.problem.input_shapes]
     operands = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in epilogue.operands]
     with (
-        mock.patch.object(launch, "relaunch", stop),
-        mock.patch.object(direct_kernel, "relaunch", stop),
+        mock.patch.object(launch, "launch_with", stop),
+        mock.patch.object(implicit_gemm.kernel, "launch_with", stop),
+        mock.patch.object(direct_kernel, "launch_with", stop),
         mock.patch.object(winograd.kernel, "transform_weights", transformed),
     ):
         jax.eval_shape(check_all, *inputs, *operands)
@@ -140,6 +142,7 @@ LAYERS = {
     "gemm_int8": (layer((2, 40, 41, 144), 24, dtype=I8), GEMM, REQUANTISE),
     "gemm_float8": (layer((2, 40, 41, 144), 136, dtype=F8), GEMM, RESIDUAL),
     "gemm_dw": (layer((1, 30, 29, 264), 200, "dw", taps=[4, 5]), GEMM, PLAIN),
+    "gemm_dw_few_features": (layer((1, 9, 29, 72), 3, "dw", taps=5), GEMM, PLAIN),
     "gemm_dw_float32": (layer((2, 900, 72), 264, "dw", taps=7, dtype=F32), GEMM, PLAIN),
     "gemm_dw_exact": (layer((2, 30, 29, 72), 72, "dw", stride=2, **EXACT), GEMM, PLAIN),
     "winograd": (layer((2, 400, 136), 136), WINOGRAD, SAVING),

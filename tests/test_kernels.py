@@ -79,6 +79,19 @@ SMALL = {
         gemm(64, (1, 4, 8), 32, 2, weight_slots=0, stores=2),
         RESIDUAL,
     ),
+    "gemm_blocks_keep_their_own_weights": (
+        layer((1, 5, 8, 640), 144, taps=[2, 1], groups=2),
+        gemm(64, (1, 3, 8), 64, 1, weight_slots=0, own_weights=True),
+        RESIDUAL,
+    ),
+    "gemm_dw_stacked_rows": (
+        layer((2, 13, 7, 24), 24, "dw", taps=[5, 2], stride=2, dilation=[2, 1]),
+        dataclasses.replace(gemm_dw((64, 1), (2, 1), 32, (2, 4, 4), splits=2), stacked=2),
+    ),
+    "gemm_dw_few_features": (
+        layer((1, 6, 7, 40), 3, "dw", taps=[3, 2], padding=[(2, 0), (-1, 3)]),
+        Having(GEMM, adjoint=True),
+    ),
     "gemm_exact_float32": (layer((2, 19, 20), 9, dtype=F32, exact=True), GEMM),
     "gemm_thin_stem": (layer((2, 12, 11, 3), 16, taps=[5, 4], stride=2), GEMM, RESIDUAL),
     "gemm_dx_strided_merged_groups": (
@@ -185,6 +198,8 @@ LARGE |= {
         ("resnext", GEMM, (8, 28, 28, 128), 128, {"groups": 32}),
         ("swapped", Having(GEMM, features=32), (16, 32, 32, 32), 24, {}),
         ("resident", Having(GEMM, weight_slots=0), (8, 56, 56, 64), 64, {}),
+        ("own_weights", Having(GEMM, own_weights=True), (8, 28, 28, 192), 192, {"groups": 3}),
+        ("deep_resident", Having(GEMM, weight_slots=0), (4, 14, 15, 384), 320, {"taps": [2, 1]}),
         ("bands", Having(GEMM, stores=several), (4, 56, 56, 128), 256, {"taps": 1}),
         ("short_blocks", Having(DIRECT, turns=several), (4, 56, 56, 32), 32, {"groups": 32}),
     ]
@@ -193,6 +208,8 @@ LARGE |= {
 LARGE |= {
     "highest_dw": (layer((4, 20, 21, 72), 136, "dw", **HIGHEST), GEMM),
     "resnext_dw": (layer((8, 28, 28, 128), 128, "dw", groups=32), GEMM),
+    "stacked_dw": (layer((4, 99, 99, 3), 64, "dw", taps=7, stride=2), Having(GEMM, stacked=7)),
+    "to_rgb_dw": (layer((2, 64, 64, 128), 3, "dw"), Having(GEMM, adjoint=True)),
     "patches_y": (layer((4, 64, 64, 3), 192, taps=16, stride=16, padding=(0, 0)), GEMM, RESIDUAL),
     "winograd_strided_across": (layer((3, 30, 61, 64), 96, stride=[1, 2]), WINOGRAD, BROADCAST),
     "to_rgb": (layer((2, 64, 64, 128), 3), Having(GEMM, features=16), RESIDUAL),
@@ -274,6 +291,9 @@ VARIANTS = {
     "merged": (Having(GEMM), ("y", "dx", "dw"), with_groups([4, 6, 32], [1, 2, 4, 16], [2, 3, 8])),
     "swapped": (Having(GEMM, features=lambda n: n < 64), ("y", "dx"), unchanged),
     "resident": (Having(GEMM, weight_slots=0), ("y", "dx"), unchanged),
+    "own_weights": (Having(GEMM, own_weights=True), ("y", "dx"), unchanged),
+    "stacked": (Having(GEMM, stacked=several), ("dw",), unchanged),
+    "adjoint": (Having(GEMM, adjoint=True), ("dw",), unchanged),
     "bands": (Having(GEMM, stores=several), ("y", "dx"), unchanged),
     "short_blocks": (Having(DIRECT, turns=several), ("y", "dx"), with_groups([8, 50], [1], [1])),
     "stem": (Having(GEMM), ("y", "dx", "dw"), with_groups([1], [1, 2, 3], [16, 33, 64])),
@@ -395,7 +415,7 @@ def test_channels_first():
 
 
 RAGGED = ("highest_dw", "highest_dx", "winograd_planes_y", "winograd_columns_dx")
-RAGGED += ("int8_requantised", "float8_to_float8", "exact_float32_dw", "to_rgb")
+RAGGED += ("int8_requantised", "float8_to_float8", "exact_float32_dw", "to_rgb", "stacked_dw")
 
 
 @pytest.mark.gpu
@@ -442,6 +462,7 @@ REPEATED = [
     *("audio_float32_y", "audio_float32_dw", "highest_y", "highest_dw", "stem_dx", "upsample_y"),
     *("winograd_rows_y", "winograd_audio_float32_dx", "resnext_y", "resnext_dw", "swapped_y"),
     *("resident_y", "bands_y", "short_blocks_y", "exact_float32_y", "exact_float32_dw", "float8"),
+    *("own_weights_y", "stacked_dw", "to_rgb_dw"),
 ]
 
 

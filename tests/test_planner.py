@@ -143,3 +143,25 @@ def test_auto_leaves_xla_a_bare_matrix_product_but_not_a_3x3_with_a_residual():
 def test_auto_never_leaves_bytes_to_xla():
     problem = layer((8, 57, 57, 35), 33, taps=7, dtype=np.dtype(np.int8), out=np.dtype(np.int32))
     assert not rival.is_faster(problem, PLAIN, our_cycles=1e12, cores=device.H100.cores)
+
+
+@pytest.mark.parametrize("shape", [(32, 8, 8, 640), (16, 28, 28, 512), (1, 128, 128, 128)])
+def test_no_likely_weight_gradient_spills_its_sums(shape):
+    """Float32 leaves each of two consumers 216 registers, and 192 sums are too many for them."""
+    problem = layer(shape, shape[-1], "dw", dtype=F32)
+    plans = planner.candidates(problem, Epilogue(), "implicit_gemm", 132, 100)
+    configs = [plan.config for plan in plans]
+    assert max(c.features * c.width // 128 for c in configs if c.consumers == 2) < 192
+
+
+@pytest.mark.parametrize(
+    ("problem", "field"),
+    [
+        (layer((128, 56, 56, 128), 128, groups=32), "own_weights"),
+        (layer((128, 224, 224, 3), 64, "dw", taps=7, stride=2), "stacked"),
+        (layer((2, 512, 512, 128), 3, "dw"), "adjoint"),
+    ],
+)
+def test_the_cost_model_takes_the_form_that_was_made_for_a_layer(problem, field):
+    config = planner.modelled(problem, Epilogue(), "auto", 132, interpret=False).config
+    assert getattr(config, field) > (field == "stacked")

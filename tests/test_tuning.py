@@ -90,9 +90,9 @@ def test_stored_entries_still_fit_the_kernels(path, cache):
         dtypes = {name: jnp.dtype(fields[name]) for name in ("dtype", "out_dtype")}
         problem = Problem(**fields | dtypes | {"axes": tuple(Axis(**a) for a in fields["axes"])})
         for choice in (c for c in entry["choices"] if c["algorithm"] != "xla"):
-            assert (
-                vars(chosen(choice["algorithm"], device.H100, problem).config) == choice["config"]
-            )
+            config = chosen(choice["algorithm"], device.H100, problem).config
+            newer = {"own_weights": False, "stacked": 1}.items() & vars(config).items()
+            assert vars(config) == dict(newer) | choice["config"]
 
 
 def test_an_entry_serves_auto_named_algorithms_and_only_its_own_device():

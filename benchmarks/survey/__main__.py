@@ -56,7 +56,8 @@ def time_cases(chosen: Sequence[cases.Case], args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared
+    # XLA's usual allocator keeps its largest workspace, and a few of those fill a shared GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
     args, failures = parse(argv), 0
     if args.action == "measure" and not device.current().hopper:
         sys.exit("measure needs a Hopper GPU. The other actions work from the times in the file.")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import heapq
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -24,6 +25,7 @@ from pallas_conv._src.kernels import (
     tiling,
     winograd,
 )
+from pallas_conv._src.kernels.implicit_gemm_dw import adjoint
 from pallas_conv._src.kernels.rates import Shared
 from pallas_conv._src.problem import Problem
 
@@ -155,10 +157,10 @@ class _Setup:
     """A convolution as one kernel is to be given it."""
 
     def __init__(
-        self, problem: Problem, epilogue: Epilogue, algorithm: str, in_place: bool, apart: bool
+        self, problem: Problem, epilogue: Epilogue, algorithm: str, kernel: Any, apart: bool
     ) -> None:
         inside = epilogue.without_totals() if apart else epilogue
-        self.kernel = kernel = channels_first if in_place else _kernel(algorithm, problem)
+        self.kernel, in_place = kernel, kernel is channels_first
         self.prepared = rewrite.three_axes(problem, kernel.LONE_AXIS).then(kernel.prepare, inside)
         self.lifted = _lift(inside, kernel.LONE_AXIS)
 
@@ -169,6 +171,8 @@ class _Setup:
 
         # The traffic of each other kernel in the call, but for the rewrites' copies.
         self._passes: list[float] = [0, 0] * self.prepared.problem.spreads_nan
+        if problem.dtype == jnp.float32 and problem.computes != "dw" and algorithm != "direct":
+            self._passes += [0]  # which rounds the weights for the tensor cores
         if apart:
             self._passes += tiling.passes_for_totals(problem, epilogue)
         # Elsewhere XLA has the same transposes to make, so neither estimate counts them.
@@ -198,16 +202,19 @@ def _setups(problem: Problem, epilogue: Epilogue, algorithm: str) -> list[_Setup
     """The ways in which an algorithm can take a convolution."""
     if _kernel(algorithm, problem).why_not(problem):
         return []
-    ways = [(False, False)]
-    ways += [(True, False)] * (algorithm == "implicit_gemm" and _reads_in_place(problem, epilogue))
+    kernels = [_kernel(algorithm, problem)]
+    if algorithm == "implicit_gemm":
+        kernels += [channels_first] * _reads_in_place(problem, epilogue)
+        kernels += [adjoint] * (not adjoint.why_not(problem))
     # A kernel makes totals only on tiles that divide the output, which may all be poor.
-    ways += [(False, True)] * bool(epilogue.totals)
+    ways = itertools.product(kernels, [False, True] if epilogue.totals else [False])
     return [_setup(problem, epilogue, algorithm, *way) for way in ways]
 
 
 def _setup_of(plan: Plan) -> _Setup:
-    in_place = isinstance(plan.config, channels_first.Config)
-    return _setup(plan.problem, plan.epilogue, plan.algorithm, in_place, plan.totals_apart)
+    own = (kernel for kernel in (channels_first, adjoint) if isinstance(plan.config, kernel.Config))
+    kernel = next(own, _kernel(plan.algorithm, plan.problem))
+    return _setup(plan.problem, plan.epilogue, plan.algorithm, kernel, plan.totals_apart)
 
 
 def _reads_in_place(problem: Problem, epilogue: Epilogue) -> bool:

@@ -25,12 +25,14 @@ def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: in
 
 def _margin(problem: Problem, epilogue: Epilogue) -> float:
     """Both estimates are rough, so the benefit of the doubt goes to the side that usually wins."""
-    is_matrix = _is_matrix_product(problem)
-    if problem.computes == "dw" and not (is_matrix and problem.channels_first):
-        return 0.8
-    if is_matrix:
+    is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
+    if is_matrix and (problem.channels_first or not is_dw):
         return 1.05 if _finish(problem, epilogue) else 1.2  # on a bare one the kernels only tie
-    return 0.8 if _is_thin(problem) else 1.05
+    if _is_thin(problem):
+        return 0.8
+    if problem.dtype.itemsize == 4:
+        return 1.1
+    return 0.8 if is_dw else 1
 
 
 def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
@@ -51,7 +53,8 @@ def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
         if not is_matrix:  # cuDNN's tiles are 64 channels deep
             multiply *= (round_up(problem.channels, 64) / problem.channels) ** Rate.ragged
         multiply *= _waste(problem, cores) ** (Rate.matrix_waves if is_matrix else Rate.waves)
-        multiply *= Rate.float32 if problem.dtype.itemsize == 4 else 1
+        if problem.dtype.itemsize == 4:
+            multiply *= Rate.float32_dw if is_dw else Rate.float32
     terms = 0 if is_dw else products / math.prod(problem.result_shape)
     finish = _finish(problem, epilogue)
     memory = tiling.memory_cycles(problem, Epilogue() if finish else epilogue)
@@ -61,7 +64,21 @@ def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
         Rate.deep_step * terms / 64,
     )
     start = Rate.matrix_start if is_matrix else Rate.dw_start if is_dw else Rate.start
-    return start + limit + finish
+    return start + limit + finish + _copies(problem)
+
+
+def _copies(problem: Problem) -> float:
+    """The passes that bring arrays into the layout and the alignment that the libraries want."""
+
+    def copy(shape: tuple[int, ...]) -> float:
+        return tiling.pass_cycles(2 * math.prod(shape) * problem.dtype.itemsize)
+
+    arrays = problem.x_shape, problem.y_shape
+    alignment = 8 if _is_matrix_product(problem) else 16  # bytes
+    unaligned = [shape for shape in arrays if shape[-1] * problem.dtype.itemsize % alignment]
+    total = Rate.padding * sum(map(copy, unaligned)) * (not problem.is_depthwise)
+    total += Rate.volume_copy * sum(map(copy, arrays)) * (len(problem.axes) == 3)
+    return total + Rate.weight_copy * copy(problem.w_shape) * (not _is_matrix_product(problem))
 
 
 def _waste(problem: Problem, cores: int) -> float:
@@ -74,7 +91,8 @@ def _waste(problem: Problem, cores: int) -> float:
 
 def _is_matrix_product(problem: Problem) -> bool:
     """XLA gives such a layer to cuBLAS, or writes it in Triton."""
-    return problem.groups == 1 and all(axis == Axis(axis.size) for axis in problem.axes)
+    is_pointwise = all(axis == Axis(axis.size) for axis in problem.axes)
+    return is_pointwise and problem.groups == 1 and len(problem.axes) < 3
 
 
 def _is_plainly_transposed(problem: Problem) -> bool:
@@ -87,7 +105,9 @@ def _is_thin(problem: Problem) -> bool:
 
 
 def _traffic(problem: Problem) -> float:
-    return Rate.unusual_traffic if problem.groups > 1 or _is_thin(problem) else Rate.traffic
+    if problem.groups > 1:
+        return Rate.grouped_traffic
+    return Rate.thin_traffic if _is_thin(problem) else Rate.traffic
 
 
 def _handicap(problem: Problem) -> float:

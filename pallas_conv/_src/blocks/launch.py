@@ -74,19 +74,21 @@ def launch(
     input, a `jax.ShapeDtypeStruct` an output, and `plgpu.SMEM` or `plgpu.Barrier` scratch.
     The grid is persistent: `body` must be right for any number of blocks.
     """
-    return relaunch(None, body, resources, blocks, warpgroups, name, interpret)
+    return launch_with(body, resources, blocks, warpgroups, name, interpret)
 
 
-def relaunch(
-    redo: Redo | None,
+def launch_with(
     body: Callable[..., None],
     resources: Sequence[Any],
     blocks: int,
     warpgroups: int,
     name: str,
     interpret: bool,
+    *,
+    redo: Redo | None = None,
+    team: int = 1,
 ) -> tuple[jax.Array, ...]:
-    """`launch`, perhaps to `redo` outputs that are already there."""
+    """`launch`, to `redo` outputs that are there, or for a body whose blocks work in teams."""
     if blocks < 1 or not 1 <= warpgroups <= 8:
         raise ValueError(f"blocks must be positive, warpgroups 1 to 8; got {blocks}, {warpgroups}")
     with _tracing(interpret):
@@ -104,7 +106,7 @@ def relaunch(
     call = functools.partial(
         plgpu.kernel,
         scratch_types=[leaves[i] for i in scratch],
-        grid=(min(blocks, _INTERPRETED_BLOCKS) if interpret else blocks,),
+        grid=(min(blocks, max(team, _INTERPRETED_BLOCKS)) if interpret else blocks,),
         grid_names=(BLOCK_AXIS,),
         num_threads=warpgroups,
         thread_name=WARPGROUP_AXIS,

@@ -91,14 +91,17 @@ def unmirror(problem: Problem) -> Rewrite:
     return Rewrite(replace(problem, mirrored=False), lambda x, w: (x, _mirror(w, problem.groups)))
 
 
+def exchange_operands(problem: Problem) -> Rewrite:
+    """A weight gradient is that of the adjoint convolution, mirrored."""
+    return Rewrite(_adjoint(problem), lambda x, dy: (dy, x), lambda dw: _mirror(dw, problem.groups))
+
+
 def without_lhs_dilation(problem: Problem) -> Rewrite:
-    """For a weight gradient: that of the adjoint convolution, whose stride is this dilation."""
+    """For a weight gradient. The adjoint convolution has this dilation as its stride."""
     if all(axis.lhs_dilation == 1 for axis in problem.axes):
         return Rewrite(problem)
     if all(axis.stride == 1 for axis in problem.axes):
-        return Rewrite(
-            _adjoint(problem), lambda x, dy: (dy, x), lambda dw: _mirror(dw, problem.groups)
-        )
+        return exchange_operands(problem)
     gaps = [(0, 0, 0), *((0, 0, axis.lhs_dilation - 1) for axis in problem.axes), (0, 0, 0)]
     axes = [replace(a, size=span(a.size, a.lhs_dilation), lhs_dilation=1) for a in problem.axes]
     dilated = replace(problem, axes=tuple(axes))
@@ -136,19 +139,24 @@ def merge_groups(problem: Problem) -> Rewrite:
 
 def note_alignment(problem: Problem, groups: int, epilogue: Epilogue = _NONE) -> Rewrite:
     """Changes nothing, but tells of the copies that a kernel makes to align `groups` groups."""
+    x_size, y_size = math.prod(problem.x_shape), math.prod(problem.y_shape)
+    if problem.computes == "dw":
+        y_dtype, beside_y = problem.dtype, []
+    else:  # all that has the output's features is padded with it
+        y_dtype, beside_y = problem.out_dtype, [math.prod(problem.w_shape) * problem.dtype.itemsize]
+        beside_y += [math.prod(each.shape) * each.dtype.itemsize for each in epilogue.operands]
+    arrays = [(x_size, problem.channels, problem.dtype, list[int]())] * (not problem.pixel_pitch)
+    arrays += [(y_size, problem.features, y_dtype, beside_y)]
+
     copies, largest = [], math.prod(problem.w_shape)
-    output_dtype = problem.dtype if problem.computes == "dw" else problem.out_dtype
-    arrays = [(problem.x_shape, problem.dtype)] * (not problem.pixel_pitch)
-    for shape, dtype in (*arrays, output := (problem.y_shape, output_dtype)):
-        count = shape[-1] // groups
+    for size, channels, dtype, beside in arrays:
+        count = channels // groups
         if (padded := round_up(count, channel_multiple(dtype))) > count:
             note = f"{count} channels{' a group' * (groups > 1)} are padded to {padded}"
-            sizes = [math.prod(shape) * dtype.itemsize]
-            if shape is output[0] and problem.computes != "dw":  # all that has its features
-                sizes += [math.prod(problem.w_shape) * problem.dtype.itemsize]
-                sizes += [math.prod(o.shape) * o.dtype.itemsize for o in epilogue.operands]
-            copies += [Copy(note, size * (1 + padded / count)) for size in sizes]
-        largest = max(largest, math.prod(shape) // count * padded)
+            copies += [
+                Copy(note, n * (1 + padded / count)) for n in (size * dtype.itemsize, *beside)
+            ]
+        largest = max(largest, size // count * padded)
     return Rewrite(problem, copies=tuple(copies), largest=largest)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks.launch import Redo, relaunch
+from pallas_conv._src.blocks.launch import Redo, launch_with
 from pallas_conv._src.blocks.loops import Index, least, nested, unravel, where
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.pipeline import pipeline
@@ -54,8 +54,8 @@ def run(
     tiles, resources = math.prod(kernel.grid), (windows, output, ring, totals)
     # A redo is rarely needed, so it must be quick to skip.
     blocks = pl.cdiv(tiles, config.turns) if config.turns and not redo else min(cores, tiles)
-    results = relaunch(
-        redo, kernel.run, resources, blocks, config.consumers + 1, "direct", interpret
+    results = launch_with(
+        kernel.run, resources, blocks, config.consumers + 1, "direct", interpret, redo=redo
     )
     if totals:
         return *output.trim(results[:-1]), add_shares(results[-1], problem.features)

@@ -87,6 +87,14 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
                 # Blocks that stay drift apart, which slows memory. Small ones come and go in order.
                 for turns in (2, 3)[: fitted.slots - 1]:
                     yield dataclasses.replace(config, slots=turns, turns=turns)
+                if 3 < (turns := _sharing_lines(problem, config)) <= 16 and fitted.slots > 2:
+                    yield dataclasses.replace(config, slots=3, turns=turns)
+
+
+def _sharing_lines(problem: Problem, config: Config) -> int:
+    """The consecutive tiles whose outputs interleave in memory: all the phases of one row."""
+    phases = taps_of(problem.axes[-1]).phases
+    return phases * config.tiles(problem)[-1] if phases > 1 else 0
 
 
 def shapes(
@@ -142,6 +150,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     finish = Rate.finish + Rate.instruction * config.columns * tiling.epilogue_instructions(
         epilogue
     )
+    finish += Rate.total * epilogue.total_count
     tiles_read = tiling.tiles_read(epilogue)
     stored = box_cycles(Box(config.output_block, ORDER, problem.out_dtype, None))
     copy = steps * box_cycles(box) + (1 + len(epilogue.saved) + tiles_read) * stored
@@ -158,10 +167,22 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
 
     memory = tiling.memory_cycles(problem, epilogue)
     drift = Rate.turn_drift * config.turns or Rate.drift * min(1, memory / 75_000)
-    memory *= Rate.traffic + drift + Rate.narrow_traffic / config.columns
+    apart = (
+        _line_pieces(problem, config) - 1 if config.turns < _sharing_lines(problem, config) else 0
+    )
+    memory *= (
+        Rate.traffic + drift + Rate.narrow_traffic / config.columns + Rate.phase_traffic * apart
+    )
     regrouping = 3 * memory * (config.steps(problem)[-1] > 1)
     around = regrouping + tiling.totals_cycles(problem, epilogue, config.output_block)
     return tiling.soft_max(turns * tiling.soft_max(*waits), memory) + around + Rate.start
+
+
+def _line_pieces(problem: Problem, config: Config) -> int:
+    """Into how many pieces, at worst, the tiles cut a cache line of the output."""
+    return 128 // math.gcd(
+        128, math.gcd(problem.features, config.features) * problem.out_dtype.itemsize
+    )
 
 
 def _resident_blocks(problem: Problem, epilogue: Epilogue, config: Config) -> int:
@@ -170,7 +191,8 @@ def _resident_blocks(problem: Problem, epilogue: Epilogue, config: Config) -> in
         return 1
     size = config.input_box(problem).buffer_bytes(config.slots) + 4096
     size += _staging_bytes(problem, epilogue, config)
-    return max(1, min(BUFFER_BYTES // size, 256 // (2 * config.columns + 30)))
+    registers = 2 * (config.columns * (1 + bool(epilogue.totals)) + config.tap_columns) + 24
+    return max(1, min(BUFFER_BYTES // size, 256 // registers))
 
 
 def box_cycles(box: Box) -> float:

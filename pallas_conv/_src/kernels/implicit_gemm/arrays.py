@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks import tma
 from pallas_conv._src.blocks.gemm import Matrix
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.output import Output
@@ -16,7 +17,13 @@ from pallas_conv._src.blocks.sums import tf32_parts
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import fold, tiling
-from pallas_conv._src.kernels.implicit_gemm.tiles import CONSUMERS, ORDER, Config, summation
+from pallas_conv._src.kernels.implicit_gemm.tiles import (
+    CONSUMERS,
+    ORDER,
+    Config,
+    features_lead,
+    summation,
+)
 from pallas_conv._src.kernels.rewrite import by_group
 from pallas_conv._src.kernels.taps import Phase, taps_of
 from pallas_conv._src.problem import Problem
@@ -37,8 +44,7 @@ class Arrays:
     def __init__(self, problem: Problem, config: Config) -> None:
         self.problem, self.config = problem, config
         self.taps, self.halos = [taps_of(axis) for axis in problem.axes], config.halos(problem)
-        # wgmma transposes only 16-bit operands, and a gradient's weights lie transposed already.
-        self._features_lead = problem.mirrored or problem.dtype.itemsize != 2
+        self._features_lead = features_lead(problem)
 
     def pixels(self, x: jax.Array) -> Window:
         config = self.config
@@ -68,9 +74,12 @@ class Arrays:
         config = self.config
         w = by_group(w.reshape(-1, *w.shape[-2:]), self.problem.groups)
         w = w.swapaxes(1, 3) if self._features_lead and not self.problem.mirrored else w
-        parts = tf32_parts(w, summation(self.problem).parts) if w.dtype == jnp.float32 else [w]
         taps, *sizes = config.weight_block(self.problem)
-        index_map = self._weight_index if config.weight_slots else None
+        if sizes[0] > tma.MAX_EXTENT and not self._features_lead:
+            taps, sizes[0] = taps * sizes[0] // config.depth, config.depth
+            w = w.reshape(taps, config.depth, *w.shape[2:])
+        parts = tf32_parts(w, summation(self.problem).parts) if w.dtype == jnp.float32 else [w]
+        index_map = self._weight_index if config.weight_slots else self._resident_index
         spec = pl.BlockSpec((taps, *self._oriented(sizes)), index_map)
         width = self._oriented((config.depth, config.features))[-1]
         swizzle = tiling.row_bytes(width * w.dtype.itemsize)
@@ -79,13 +88,16 @@ class Arrays:
     def weight_matrix(
         self, tile: Tile, turn: Turn, box: Sequence[Index], tap: Sequence[Index]
     ) -> Matrix:
-        """One tap's `features × depth`, from a tile of just that or of all the weights."""
+        """One tap's `features × depth`, from a tile of just that or of the resident weights."""
         config = self.config
+        if config.own_weights:
+            turn = turn._replace(tile=(*turn.tile[:-1], 0))
         number, row, _, column = (
             (0,) * 4 if config.weight_slots else self._weight_index(turn, box, tap)
         )
         height, width = self._oriented((config.used_depth(self.problem), config.features))
-        matrix = Matrix.of(tile).rows(number * tile.shape[1] + row * height, height)
+        tap_rows = self._oriented(config.weight_block(self.problem)[1:])[0]
+        matrix = Matrix.of(tile).rows(number * tap_rows + row * height, height)
         matrix = matrix.columns(column * width, width)
         return matrix if self._features_lead else matrix.T
 
@@ -121,6 +133,10 @@ class Arrays:
             number = number * counts[i] + phase.first + in_phase * self.taps[i].spacing
         number = math.prod(counts) - 1 - number if self.problem.mirrored else number
         return [number, *self._oriented((box[0], *turn.tile[-2:]))]
+
+    def _resident_index(self, *tile: Index) -> list[Index]:
+        group, feature = tile[-2:] if self.config.own_weights else (0, 0)
+        return [0, *self._oriented((0, group, feature))]
 
     def _oriented[T](self, axes: Sequence[T]) -> Sequence[T]:
         return axes[::-1] if self._features_lead else axes

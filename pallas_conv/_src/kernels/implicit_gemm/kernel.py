@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.convert import convert
 from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.launch import launch_with
 from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, least, nested, unravel
 from pallas_conv._src.blocks.output import Output, Piece, transposed_pieces
 from pallas_conv._src.blocks.pipeline import Schedule, specialize
@@ -62,10 +62,11 @@ def run(
     totals = Totals.of(epilogue, (*phases, *grid), config.features, CONSUMERS)
     sums = (*grid, *phases, config.features)
     checksums = [jax.ShapeDtypeStruct(sums, jnp.float32)] * problem.spreads_nan
-    results = launch(
+    results = launch_with(
         lambda *resources: _Kernel(arrays, *resources).run(),
-        *(pixels, weights, output, pixel_ring, weight_ring, totals, checksums),
-        blocks=min(cores, math.prod(grid)),
+        (pixels, weights, output, pixel_ring, weight_ring, totals, checksums),
+        blocks=config.blocks(problem, cores),
+        team=config.team(problem),
         warpgroups=CONSUMERS + converters(problem) + 1,
         name="implicit_gemm",
         interpret=interpret,
@@ -95,13 +96,14 @@ class _Kernel:
 
     def __post_init__(self) -> None:
         self.problem, self.config = self.arrays.problem, self.arrays.config
+        self.schedule = Schedule(self.config.grid(self.problem))
         self.steps = pl.cdiv(self.problem.group_channels, self.config.depth)
         self.streams_weights = self.config.weight_slots > 0
 
     def run(self) -> None:
         def produce() -> None:
             if not self.streams_weights:
-                self.weight_ring.fill(0, self.weights, ())
+                self.weight_ring.fill(0, self.weights, self.schedule[0])
             end = self.walk(self.fetch)
             self.pixel_ring.drain(end.box)
             if self.streams_weights:
@@ -122,7 +124,7 @@ class _Kernel:
 
     def walk(self, visit: Callable[[Turn, _Place], None]) -> _Place:
         """Visits each of this block's turns, with its first place in the rings."""
-        schedule = Schedule(self.config.grid(self.problem))
+        schedule = self.schedule
         shape = [taps.phases for taps in self.arrays.taps]
 
         def step(number: Index, first: _Place) -> _Place:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -51,8 +52,11 @@ class Config:
     depth: int  # input channels in one step: 32, 64 or 128 bytes of them
     halo: int  # a box serves one tap (0), a column (1) or, if images × columns is 8, all (2)
     pixel_slots: int = 2
-    weight_slots: int = 2  # with none, all the weights stay in shared memory
+    weight_slots: int = 2  # with none, the weights stay in shared memory
     stores: int = 1  # a tile leaves in so many bands of rows, each a multiple of 8 pixels
+    own_weights: bool = (
+        False  # a block keeps to one group and tile of features, and holds just those
+    )
 
     @property
     def output_block(self) -> tuple[int, ...]:
@@ -83,6 +87,13 @@ class Config:
         sizes = (problem.batch, *spatial, problem.groups, problem.group_features)
         return tuple(map(pl.cdiv, sizes, self.output_block))
 
+    def team(self, problem: Problem) -> int:
+        """The blocks come in teams of so many, which between them hold all the weights."""
+        return math.prod(self.grid(problem)[-2:]) if self.own_weights else 1
+
+    def blocks(self, problem: Problem, cores: int) -> int:
+        return min(cores - cores % self.team(problem), math.prod(self.grid(problem)))
+
     def halos(self, problem: Problem) -> list[Halo]:
         return [Halo.of(taps_of(axis), 0 < i <= self.halo) for i, axis in enumerate(problem.axes)]
 
@@ -96,8 +107,8 @@ class Config:
         if self.weight_slots:
             return (1, self.depth, 1, self.features)
         *taps, channels, features = problem.w_shape
-        sizes = round_up(channels, self.depth), problem.groups, round_up(features, self.features)
-        return (math.prod(taps), *sizes)
+        features = self.features if self.own_weights else round_up(features, self.features)
+        return (math.prod(taps), round_up(channels, self.depth), 1, features)
 
     def stages(self, problem: Problem) -> tuple[int, int]:
         """The boxes and the taps of one tile, summed over its phases."""
@@ -119,6 +130,11 @@ def converters(problem: Problem) -> int:
     return int(problem.dtype == jnp.float32)
 
 
+def features_lead(problem: Problem) -> bool:
+    """wgmma transposes only 16-bit operands, and a gradient's weights lie transposed already."""
+    return problem.mirrored or problem.dtype.itemsize != 2
+
+
 def _pixel_multiple(problem: Problem) -> int:
     return 16 if problem.dtype.itemsize == 1 else 8
 
@@ -133,7 +149,7 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
             halos += [2] * (columns.most > 1 and images * width == SWIZZLE_ROWS)
             for halo in halos:
                 config = Config(features, images, height, width, depth, halo)
-                yield from _fitting(problem, epilogue, config)
+                yield from _fitting(problem, epilogue, config, cores)
 
 
 def _features(problem: Problem, epilogue: Epilogue) -> list[int]:
@@ -176,7 +192,7 @@ def _shapes(problem: Problem, features: int) -> Iterator[tuple[int, int, int]]:
             yield from ((images, rows, columns) for rows in tiling.even_sizes(height, limits, step))
 
 
-def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[Config]:
+def _fitting(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> Iterator[Config]:
     """The config with the rings that look furthest ahead, with weights streamed and resident."""
     block, parts = config.input_block(problem), summation(problem).parts
     if max(block) > tma.MAX_EXTENT:
@@ -185,9 +201,7 @@ def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[C
     box = Box(block, ORDER, problem.dtype, config.depth * itemsize)
     pixel_bytes = {slots: parts * box.buffer_bytes(slots) for slots in (8, 6, 4, 3, 2)}
     tap_bytes = parts * round_up(config.features * config.depth * itemsize, 1024)
-    resident = dataclasses.replace(config, weight_slots=0).weight_block(problem)
-    # With no barrier between taps, the compiler runs out of registers for the careful sums.
-    resides = problem.groups == 1 and max(resident) <= tma.MAX_EXTENT and summation(problem) is Sum
+    resident = dict(_resident(problem, config, cores))
     # A weight buffer's overrun, and the scratch that Pallas sets aside for any reduction.
     reserved = 1024 * parts + 2048 * problem.spreads_nan
 
@@ -201,12 +215,28 @@ def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[C
         streamed.sort(
             key=lambda ring: (-min(ring[1], 2), -_lookahead(ring[0], ring[1], boxes, taps), ring[0])
         )
-        rings = streamed[:1] if streamed[0][1] >= 2 else []
-        needed = parts * round_up(math.prod(resident) * itemsize, 1024)
-        rings += [(n, 0) for n, room in rooms.items() if resides and room >= needed][:1]
-        for pixel_slots, weight_slots in rings:
-            slots = {"pixel_slots": pixel_slots, "weight_slots": weight_slots}
-            yield dataclasses.replace(config, stores=stores, **slots)
+        slots, weight_slots = streamed[0]
+        if weight_slots >= 2:
+            yield replace(config, stores=stores, pixel_slots=slots, weight_slots=weight_slots)
+        for kept, needed in resident.items():
+            if fitting := [n for n, room in rooms.items() if room >= needed]:
+                yield replace(kept, stores=stores, pixel_slots=fitting[0])
+
+
+def _resident(problem: Problem, config: Config, cores: int) -> Iterator[tuple[Config, int]]:
+    """Each way to keep weights in shared memory, and its bytes."""
+    if summation(problem) is not Sum:  # with no barrier between taps, those run out of registers
+        return
+    whole = replace(config, weight_slots=0)
+    own = replace(whole, own_weights=True)
+    for kept in [whole] * (problem.groups == 1) + [own] * (1 < own.team(problem) <= cores):
+        taps, channels, _, features = block = kept.weight_block(problem)
+        if features_lead(problem):  # a box's last axis may be of any length
+            fits = features <= tma.MAX_EXTENT
+        else:  # whole steps of channels can count as taps
+            fits = channels <= tma.MAX_EXTENT or channels == problem.group_channels
+        if fits and taps <= tma.MAX_EXTENT:
+            yield kept, round_up(math.prod(block) * problem.dtype.itemsize, 1024)
 
 
 def _lookahead(pixel_slots: int, weight_slots: int, boxes: int, taps: int) -> float:
@@ -220,7 +250,7 @@ def _lookahead(pixel_slots: int, weight_slots: int, boxes: int, taps: int) -> fl
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
     boxes, taps = config.stages(problem)
     phases = math.prod(taps_of(axis).phases for axis in problem.axes)
-    waves = pl.cdiv(math.prod(config.grid(problem)), cores)
+    waves = pl.cdiv(math.prod(config.grid(problem)), config.blocks(problem, cores))
     memory = tiling.memory_cycles(problem, epilogue)
     tap = _tap_cycles(problem, config, copies=bool(config.weight_slots) + boxes / max(taps, 1))
 
@@ -246,15 +276,25 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     convert = Rate.converter_byte * boxes * box_bytes * converters(problem)
     tile = tiling.soft_max(multiply, copy, convert, (multiply + phases * finish) / CONSUMERS)
     narrow = Rate.narrow_traffic / config.columns  # wide tiles touch longer runs of addresses
-    memory *= Rate.traffic + narrow + Rate.operand_traffic * tiling.tiles_read(epilogue)
+    shared = Rate.split_sector_traffic * _splits_sectors(problem, config)
+    memory *= Rate.traffic + narrow + shared + Rate.operand_traffic * tiling.tiles_read(epilogue)
+    resident = 0 if config.weight_slots else math.prod(config.weight_block(problem))
     after = tiling.totals_cycles(problem, epilogue, config.output_block)
     return (
         tiling.soft_max(waves * tile, memory)
         + Rate.last_finish * finish
         + latency
+        + Rate.resident_byte * resident * problem.dtype.itemsize
         + after
         + Rate.start
     )
+
+
+def _splits_sectors(problem: Problem, config: Config) -> bool:
+    """Whether two tiles each write a part of the same 32 bytes, which L2 must then merge."""
+    pixel = round_up(problem.group_features * problem.out_dtype.itemsize, tma.ALIGNMENT)
+    sharing = math.prod(config.grid(problem)[-2:]) * taps_of(problem.axes[-1]).phases
+    return pixel % 32 > 0 and sharing > 1
 
 
 def _tap_cycles(problem: Problem, config: Config, copies: float) -> float:
@@ -268,12 +308,21 @@ def _tap_cycles(problem: Problem, config: Config, copies: float) -> float:
 
 
 def _load_cycles(problem: Problem, config: Config, boxes: int, taps: int) -> float:
-    """The copy engine's time goes by rows, and a row that it must fill with zeros costs more."""
-    row_bytes = config.depth * problem.dtype.itemsize
-    row = Rate.row + Rate.row_byte * row_bytes
     pixel_rows = boxes * math.prod(config.input_block(problem)[:-1])
-    weight_rows = taps * summation(problem).parts * config.features * bool(config.weight_slots)
-    ragged = pixel_rows * (problem.group_channels < config.depth)
-    ragged += weight_rows * (problem.group_features < config.features)
-    row *= Rate.straddling if problem.channels * problem.dtype.itemsize % row_bytes else 1
-    return (pixel_rows + weight_rows) * row + Rate.ragged_row * ragged
+    pixels = pixel_rows * _row_cycles(problem, config.depth, problem.channels)
+    if features_lead(problem):
+        tap = config.features * _row_cycles(problem, config.depth, problem.channels)
+    else:
+        tap = config.depth * _row_cycles(problem, config.features, problem.features)
+    outside = 1 - problem.group_features / round_up(problem.group_features, config.features)
+    tap += Rate.outside_row * outside * config.features
+    return pixels + taps * summation(problem).parts * tap * bool(config.weight_slots)
+
+
+def _row_cycles(problem: Problem, width: int, channels: int) -> float:
+    """The copy engine's time goes by rows, and a row that it must fill with zeros costs more."""
+    size = tiling.row_bytes(width * problem.dtype.itemsize)
+    count = width * problem.dtype.itemsize // size
+    row = Rate.row + Rate.row_byte * size
+    row *= Rate.straddling if channels * problem.dtype.itemsize % size else 1
+    return count * row + Rate.ragged_row * (channels // problem.groups < width)

@@ -1,8 +1,8 @@
 """The weight gradient on tensor cores: `dy.T @ x` for each tap, summed over pixels.
 
 One box of `x`, with a halo, serves several taps: each consumer takes its own row of them, and the
-taps of a row lie side by side in one instruction. The pixels are split over the GPU. Every split
-writes float32 partial sums, which are added afterwards in a fixed order.
+taps of a row, or else of a column, lie side by side in one instruction. The pixels are split over
+the GPU. Every split writes float32 partial sums, which are added afterwards in a fixed order.
 
 wgmma sums only 16-bit operands across rows, so float32 is split into bfloat16 parts on its way
 through shared memory. Three products of those keep more bits than TF32, and six all of float32's.

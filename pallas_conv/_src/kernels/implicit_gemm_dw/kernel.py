@@ -51,33 +51,32 @@ def run(
     )
     _, rows, columns = problem.axes
     box_width = config.images * windows[0].box.block[3]
-    pitch = box_width * (rows.stride if config.tap_rows > 1 else 1)
+    pitch = box_width * (rows.stride if config.taps[1] > 1 else 1)
     pitch = pitch if config.rows > 1 else SWIZZLE_ROWS
     width, parts = config.piece[4], sizes.parts(problem)
+    down, across = rows.dilation * box_width, columns.dilation * config.images  # to the next tap
 
     def multiplied(tiles: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
         block, tap_row = divide(consumer, config.tap_rows)
-        matrices, first = list(map(Matrix.of, tiles)), tap_row * rows.dilation * box_width
+        matrices, first = list(map(Matrix.of, tiles)), tap_row * config.stacked * down
         xs = [x.rows(first, config.pixels, pitch) for x in matrices[:parts]]
         return (
             [dy.columns(block * config.features, config.features).T for dy in matrices[parts:]],
-            [x.repeated(config.tap_columns, columns.dilation * config.images) for x in xs],
+            [x.repeated(config.tap_columns, across).repeated(config.stacked, down) for x in xs],
         )
 
     def kernel(windows: Sequence[Window], fetched: Ring | None, output: Output, ring: Ring) -> None:
         def finish(tile: tuple[Index, ...], consumer: Index, sums: jax.Array) -> None:
             block, tap_row = divide(consumer, config.tap_rows)
             pieces, blocks = config.channels // width, config.feature_blocks
-            counts = (1, 1, config.tap_rows, config.tap_columns, pieces, 1, blocks)
-            for i, (column, part) in enumerate(np.ndindex(counts[3:5])):
-                within = (0, 0, tap_row, column, part, 0, block)
+            counts = (1, *config.taps, pieces, 1, blocks)
+            for i, (row, column, part) in enumerate(np.ndindex(config.stacked, *counts[3:5])):
+                within = (0, 0, tap_row * config.stacked + row, column, part, 0, block)
                 index = [a * n + b for a, n, b in zip(tile, counts, within, strict=True)]
                 piece = sums[:, i * width : (i + 1) * width], lambda tile: Matrix.of(tile).T
                 output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=0)
 
-        sums = sizes.summation(problem)(
-            config.features, config.tap_columns * config.channels, problem.sum_dtype
-        )
+        sums = sizes.summation(problem)(config.features, config.width, problem.sum_dtype)
         gemm_pipeline(
             ring,
             windows,
@@ -130,9 +129,9 @@ def _windows(
 
     def x_index(*index: Index) -> tuple[Index, ...]:
         image, *block = pixels(index)
-        taps = (1, config.tap_rows, config.tap_columns)
         starts = (
-            block[i] * config.dy_block[1 + i] * axis.stride + index[1 + i] * taps[i] * axis.dilation
+            block[i] * config.dy_block[1 + i] * axis.stride
+            + index[1 + i] * config.taps[i] * axis.dilation
             for i, axis in enumerate(problem.axes)
         )
         return (image, *starts, index[5], index[4])
@@ -145,7 +144,7 @@ def _windows(
             problem,
             x,
             pl.BlockSpec((config.images, *spatial, None, config.channels), x_index),
-            step=(1, 1, rows.stride if config.tap_rows == 1 else 1, columns.stride, 1, 1),
+            step=(1, 1, rows.stride if config.taps[1] == 1 else 1, columns.stride, 1, 1),
             order=ORDER,
             swizzle=x_box.swizzle,
         ),

@@ -37,6 +37,16 @@ class Config:
     columns: int
     slots: int = 2
     splits: int = 1
+    stacked: int = 1  # rows of taps that a consumer sets side by side, if it takes one column
+
+    @property
+    def taps(self) -> tuple[int, int, int]:
+        return (1, self.tap_rows * self.stacked, self.tap_columns)
+
+    @property
+    def width(self) -> int:
+        """Of a consumer's product."""
+        return self.stacked * self.tap_columns * self.channels
 
     @property
     def consumers(self) -> int:
@@ -58,14 +68,14 @@ class Config:
     def x_block(self, problem: Problem) -> tuple[int, ...]:
         _, rows, columns = problem.axes
         height = self.rows
-        if self.tap_rows > 1:  # the box then holds every row, and a consumer skips some
-            height = span(self.rows, rows.stride) + span(self.tap_rows, rows.dilation) - 1
+        if self.taps[1] > 1:  # the box then holds every row, and a consumer skips some
+            height = span(self.rows, rows.stride) + span(self.taps[1], rows.dilation) - 1
         width = self.columns + span(self.tap_columns, columns.dilation) - 1
         return (self.images, 1, height, width, 1, self.channels)
 
     def tiles(self, problem: Problem) -> tuple[int, ...]:
         sizes = (*problem.w_shape[:-1], problem.groups, problem.group_features)
-        block = (1, self.tap_rows, self.tap_columns, self.channels, 1, self.dy_block[-1])
+        block = (*self.taps, self.channels, 1, self.dy_block[-1])
         return tuple(map(pl.cdiv, sizes, block))
 
     def steps(self, problem: Problem) -> tuple[int, ...]:
@@ -82,8 +92,8 @@ def parts(problem: Problem) -> int:
 
 
 def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
-    for tile, shape in itertools.product(_tiles(problem), _shapes(problem)):
-        config = Config(*tile, *shape)
+    for (tile, stacked), shape in itertools.product(_tiles(problem), _shapes(problem)):
+        config = Config(*tile, *shape, stacked=stacked)
         x, dy = fetched_boxes(problem, config)
         room = BUFFER_BYTES - Box(config.piece, (), _FLOAT32, 128).buffer_bytes(config.consumers)
         if parts(problem) > 1:
@@ -96,26 +106,33 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
             yield dataclasses.replace(config, slots=slots, splits=splits)
 
 
-def _tiles(problem: Problem) -> Iterator[tuple[int, int, int, int, int]]:
-    (_, rows, columns), converters = problem.axes, int(parts(problem) > 1)
-    narrow = tiling.row_bytes(problem.group_channels * 2) // 2
-    widths = [(1, narrow)]
-    if narrow == _WIDE:
-        widths += [
-            (1, n) for n in tiling.even_sizes(problem.group_channels, (128, 192, 256), _WIDE)
-        ]
-    if columns.stride == 1:
-        widths += [(n, narrow) for n in tiling.even_sizes(columns.taps, [256 // narrow, 3])]
-    for (tap_columns, channels), features, blocks, tap_rows in itertools.product(
-        dict.fromkeys(widths), (64, 128), (1, 2, 3), range(1, min(rows.taps, 4) + 1)
+def _tiles(problem: Problem) -> Iterator[tuple[tuple[int, int, int, int, int], int]]:
+    rows, converters = problem.axes[1], int(parts(problem) > 1)
+    for (stacked, tap_columns, channels), features, blocks, tap_rows in itertools.product(
+        dict.fromkeys(_widths(problem)), (64, 128), (1, 2, 3), (1, 2, 3, 4)
     ):
-        consumers, registers = blocks * tap_rows, tap_columns * channels // 2
+        consumers, registers = blocks * tap_rows, stacked * tap_columns * channels // 2
         held = registers * features // 64 * summation(problem).tiles
         fits = held + 24 <= consumer_registers(consumers, converters)
         fits &= registers + 28 <= launch_registers(consumers + converters + 1)
         wasted = features * blocks - problem.group_features >= 64
+        wasted |= stacked * (tap_rows - 1) >= rows.taps
         if consumers <= 4 and not wasted and fits:
-            yield features, blocks, tap_rows, tap_columns, channels
+            yield (features, blocks, tap_rows, tap_columns, channels), stacked
+
+
+def _widths(problem: Problem) -> Iterator[tuple[int, int, int]]:
+    """The rows of taps, columns of taps and channels that one instruction may take."""
+    _, rows, columns = problem.axes
+    narrow = tiling.row_bytes(problem.group_channels * 2) // 2
+    yield 1, 1, narrow
+    if narrow == _WIDE:
+        sizes = tiling.even_sizes(problem.group_channels, (128, 192, 256), _WIDE)
+        yield from ((1, 1, n) for n in sizes)
+    if columns.stride == 1:
+        yield from ((1, n, narrow) for n in tiling.even_sizes(columns.taps, [256 // narrow, 3]))
+    if narrow < _WIDE and (columns.stride > 1 or columns.taps == 1):
+        yield from ((n, 1, narrow) for n in tiling.even_sizes(rows.taps, [256 // narrow, 4]))
 
 
 def _shapes(problem: Problem) -> Iterator[tuple[int, int, int]]:
@@ -148,17 +165,27 @@ def _partial_bytes(problem: Problem) -> int:
     return math.prod(problem.w_shape) * _FLOAT32.itemsize
 
 
+def _is_serialised(problem: Problem, config: Config) -> bool:
+    """With under 32 registers to spare, ptxas spills the sums and runs one product at a time."""
+    registers = consumer_registers(config.consumers, int(parts(problem) > 1))
+    return summation(problem) is Sum and config.features * config.width // 128 + 32 > registers
+
+
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
-    width = config.tap_columns * config.channels
-    products = math.comb(parts(problem) + 1, 2)
+    width, products = config.width, math.comb(parts(problem) + 1, 2)
     instructions = products * config.consumers * config.features // 64 * config.pixels // 16
     reading = Rate.left_operand + Rate.right_column * width
     multiply = instructions * max(width / 2, reading) + Rate.step
+    multiply *= Rate.serialised if _is_serialised(problem, config) else 1
     multiply += Rate.promotion * problem.exact_float32 * width / config.consumers
-    ragged = Rate.ragged_row * (problem.group_channels < config.channels)
     x, dy = fetched_boxes(problem, config)
     elements = math.prod(x.block) + math.prod(dy.block)
-    copy = (elements * problem.dtype.itemsize + x.rows * ragged) * Rate.byte
+    awkward = Rate.ragged_row * x.rows * (problem.group_channels < config.channels)
+    awkward += Rate.ragged_dy_row * dy.rows * (problem.group_features < dy.block[-1])
+    for box, channels in ((x, problem.channels), (dy, problem.features)):
+        row = min(box.block[-1], _WIDE)
+        awkward += Rate.straddled_row * math.prod(box.block) / row * (0 < channels % row < channels)
+    copy = (elements * problem.dtype.itemsize + awkward) * Rate.byte
     split = Rate.split + Rate.split_element * elements * parts(problem) if parts(problem) > 1 else 0
     step = tiling.soft_max(multiply, copy, split, (Rate.latency + copy) / (config.slots - 1))
     step *= Rate.split_sharing if parts(problem) > 1 else 1
