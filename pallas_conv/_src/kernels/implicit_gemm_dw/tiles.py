@@ -171,6 +171,16 @@ def _is_serialised(problem: Problem, config: Config) -> bool:
     return summation(problem) is Sum and config.features * config.width // 128 + 32 > registers
 
 
+def _awkward_bytes(problem: Problem, x: Box, dy: Box) -> float:
+    """What rows cost beyond their size, if they end in zeros or lie across cache lines."""
+    total: float = Rate.ragged_row * x.rows * (problem.group_channels < x.block[-1])
+    total += Rate.ragged_dy_row * dy.rows * (problem.group_features < dy.block[-1])
+    for box, channels in ((x, problem.channels), (dy, problem.features)):
+        row = min(box.block[-1], _WIDE)
+        total += Rate.straddled_row * math.prod(box.block) / row * (0 < channels % row < channels)
+    return total
+
+
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
     width, products = config.width, math.comb(parts(problem) + 1, 2)
     instructions = products * config.consumers * config.features // 64 * config.pixels // 16
@@ -180,12 +190,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     multiply += Rate.promotion * problem.exact_float32 * width / config.consumers
     x, dy = fetched_boxes(problem, config)
     elements = math.prod(x.block) + math.prod(dy.block)
-    awkward = Rate.ragged_row * x.rows * (problem.group_channels < config.channels)
-    awkward += Rate.ragged_dy_row * dy.rows * (problem.group_features < dy.block[-1])
-    for box, channels in ((x, problem.channels), (dy, problem.features)):
-        row = min(box.block[-1], _WIDE)
-        awkward += Rate.straddled_row * math.prod(box.block) / row * (0 < channels % row < channels)
-    copy = (elements * problem.dtype.itemsize + awkward) * Rate.byte
+    copy = (elements * problem.dtype.itemsize + _awkward_bytes(problem, x, dy)) * Rate.byte
     split = Rate.split + Rate.split_element * elements * parts(problem) if parts(problem) > 1 else 0
     step = tiling.soft_max(multiply, copy, split, (Rate.latency + copy) / (config.slots - 1))
     step *= Rate.split_sharing if parts(problem) > 1 else 1
