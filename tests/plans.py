@@ -79,7 +79,9 @@ class Having:
         return [
             plan
             for plan in planner.candidates(problem, program, self.algorithm, cores, count=10**6)
-            if all(fits(getattr(plan.config, name, 0), want) for name, want in self.fields.items())
+            if all(
+                fits(getattr(plan.config, name, None), want) for name, want in self.fields.items()
+            )
         ]
 
 

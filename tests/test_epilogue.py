@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pallas_conv._src.epilogue import Epilogue, NotFusableError, Operand, trace
+from pallas_conv._src.epilogue import Epilogue, NotFusableError, Operand, Step, trace
 
 SHAPE = (2, 3, 4, 8)
 RNG = np.random.default_rng(0)
@@ -56,7 +56,8 @@ def test_program_computes_the_function_from_unexpanded_operands(name):
     epilogue, operands = trace(fn, SHAPE)
     assert epilogue.operands == tuple(Operand(s, jnp.dtype(d)) for s, d in described)
     assert epilogue.operands == tuple(Operand(a.shape, a.dtype) for a in operands)
-    result, expected = epilogue(Y, *operands), fn(Y)
+    [result], expected = epilogue.evaluate(Step.__call__, Y, operands), fn(Y)
+    result = jnp.broadcast_to(result, Y.shape)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-6)
 

@@ -4,7 +4,6 @@ The numbers are written out here, so that a wrong constant in the package cannot
 """
 
 import math
-import sys
 from unittest import mock
 
 import jax
@@ -98,15 +97,19 @@ def check_registers(problem, config, warpgroups):
 def check_every_candidate(problem, algorithm, fused, cores=132):
     arrays = fused.arrays(problem.result_shape, np.random.default_rng(0))
     program = fused.program(problem.result_shape, arrays)
-    plans = planner.candidates(problem, program, algorithm, cores, sys.maxsize)
-    assert plans
-    setup = planner._setups(problem, program, algorithm)[-1]
-    plans = [plan for plan in plans if planner._setup_of(plan).kernel is setup.kernel]
-    kernel, prepared = setup.kernel, setup.prepared
-    epilogue = planner._lift(program, kernel.LONE_AXIS)
+    setups = planner._setups(problem, program, algorithm)
+    assert setups
+    for setup in setups:
+        check_every_config(setup, cores)
+
+
+def check_every_config(setup, cores):
+    kernel, prepared, epilogue = setup.kernel, setup.prepared, setup.lifted
+    problem, configs = prepared.problem, list(setup.configs(cores))
+    assert configs
 
     def check_all(a, b, *operands):
-        for config in (plan.config for plan in plans):
+        for config in configs:
             with pytest.raises(Launched) as launched:
                 arguments = prepared.problem, epilogue, config, a, b, operands
                 kernel.run(*arguments, cores=cores, interpret=False)

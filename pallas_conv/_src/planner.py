@@ -38,6 +38,8 @@ _KERNELS: dict[str, tuple[Any, Any, str]] = {
     "direct": (direct, direct_dw, "it runs on a sliding window in registers"),
     "winograd": (winograd, winograd, "it runs on tensor cores, with two thirds of the products"),
 }
+# More kernels that count as "implicit_gemm". They take no epilogue, and have their own `Config`.
+_VARIANTS = (channels_first, adjoint)
 _MOST_CYCLES = 2**36  # kernels count their steps in int32, and a step takes over 32
 _WINOGRAD_MARGIN = 1.03  # it is less accurate, so it has to be clearly faster
 
@@ -171,12 +173,12 @@ class _Setup:
 
         # The traffic of each other kernel in the call, but for the rewrites' copies.
         self._passes: list[float] = [0, 0] * self.prepared.problem.spreads_nan
-        if problem.dtype == jnp.float32 and problem.computes != "dw" and algorithm != "direct":
+        if kernel is implicit_gemm and problem.dtype == jnp.float32:
             self._passes += [0]  # which rounds the weights for the tensor cores
         if apart:
             self._passes += tiling.passes_for_totals(problem, epilogue)
         # Elsewhere XLA has the same transposes to make, so neither estimate counts them.
-        if not in_place and _reads_in_place(problem, epilogue):
+        if not in_place and _takes(channels_first, problem, epilogue):
             shapes = problem.x_shape, problem.y_shape
             self._passes += [2 * math.prod(shape) * problem.dtype.itemsize for shape in shapes]
 
@@ -204,21 +206,20 @@ def _setups(problem: Problem, epilogue: Epilogue, algorithm: str) -> list[_Setup
         return []
     kernels = [_kernel(algorithm, problem)]
     if algorithm == "implicit_gemm":
-        kernels += [channels_first] * _reads_in_place(problem, epilogue)
-        kernels += [adjoint] * (not adjoint.why_not(problem))
+        kernels += [variant for variant in _VARIANTS if _takes(variant, problem, epilogue)]
     # A kernel makes totals only on tiles that divide the output, which may all be poor.
     ways = itertools.product(kernels, [False, True] if epilogue.totals else [False])
     return [_setup(problem, epilogue, algorithm, *way) for way in ways]
 
 
 def _setup_of(plan: Plan) -> _Setup:
-    own = (kernel for kernel in (channels_first, adjoint) if isinstance(plan.config, kernel.Config))
+    own = (variant for variant in _VARIANTS if isinstance(plan.config, variant.Config))
     kernel = next(own, _kernel(plan.algorithm, plan.problem))
     return _setup(plan.problem, plan.epilogue, plan.algorithm, kernel, plan.totals_apart)
 
 
-def _reads_in_place(problem: Problem, epilogue: Epilogue) -> bool:
-    return epilogue == Epilogue() and not channels_first.why_not(problem)
+def _takes(variant: Any, problem: Problem, epilogue: Epilogue) -> bool:
+    return epilogue == Epilogue() and not variant.why_not(problem)
 
 
 def _contenders(problem: Problem) -> list[str]:

@@ -112,10 +112,6 @@ class Epilogue:
     def saved_dtypes(self) -> tuple[np.dtype, ...]:
         return tuple(self.steps[i - 1].dtype if i else np.dtype(np.float32) for i in self.saved)
 
-    def __call__(self, accumulator: jax.Array, *operands: jax.Array) -> jax.Array:
-        result, *_ = self.evaluate(Step.__call__, accumulator, operands)
-        return jnp.broadcast_to(result, accumulator.shape)
-
     def evaluate(
         self,
         compute: Callable[..., jax.Array],

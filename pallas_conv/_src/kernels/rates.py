@@ -113,7 +113,7 @@ class Winograd:
     start = 6090
     product = 0.647
     shared = 0.809
-    float32 = 1
+    float32 = 1.06
     weight_latency = 958
     input_latency = 487
     input_row = 1.14

@@ -233,7 +233,7 @@ def _resident(problem: Problem, config: Config, cores: int) -> Iterator[tuple[Co
         taps, channels, _, features = block = kept.weight_block(problem)
         if features_lead(problem):  # a box's last axis may be of any length
             fits = features <= tma.MAX_EXTENT
-        else:  # whole steps of channels can count as taps
+        else:  # whole steps of channels can count as taps, and 256 of them would not fit anyway
             fits = channels <= tma.MAX_EXTENT or channels == problem.group_channels
         if fits and taps <= tma.MAX_EXTENT:
             yield kept, round_up(math.prod(block) * problem.dtype.itemsize, 1024)

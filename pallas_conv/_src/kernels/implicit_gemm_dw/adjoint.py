@@ -34,7 +34,7 @@ def why_not(problem: Problem) -> str | None:
 def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
     exchanged = rewrite.exchange_operands(problem)
     moved = 2 * math.prod(problem.w_shape) * problem.out_dtype.itemsize
-    copy = rewrite.Copy("it is computed transposed", moved)
+    copy = rewrite.Copy("x and dy change places", moved)
     return dataclasses.replace(exchanged, copies=(copy,)).then(usual.prepare, epilogue)
 
 
