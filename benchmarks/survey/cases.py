@@ -19,6 +19,7 @@ from pallas_conv._src.problem import span
 
 SETS = ("fitted", "aside", "benchmark", "models")
 _CASES_OF_A_LAYER = 2
+_IN_8_BITS = (("float8", "float8_e4m3fn", "forward"), ("int8", "int8", "fused"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +37,12 @@ class Case:
 def load(which: str) -> list[Case]:
     """One of `SETS`."""
     if which == "benchmark":
-        vae = layers.select(["vae_[0-9]*"])
-        float8 = [
-            dataclasses.replace(a, name=f"float8_{a.name}", dtype="float8_e4m3fn") for a in vae
-        ]
         usual = [_case(layer, name) for layer in layers.load() for name in passes.USUAL]
-        return usual + [_case(layer, "forward") for layer in float8]
+        return usual + [
+            _case(dataclasses.replace(layer, name=f"{prefix}_{layer.name}", dtype=dtype), name)
+            for prefix, dtype, name in _IN_8_BITS
+            for layer in layers.select(["vae_[0-9]*"])
+        ]
     if which == "models":
         return list(_of_models())
     networks = tomllib.loads(Path(__file__).with_name("networks.toml").read_text())
