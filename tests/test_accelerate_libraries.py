@@ -1,4 +1,4 @@
-"""Unmodified Flax linen, Flax NNX and Equinox models, and Flax's own hook."""
+"""Unmodified Flax linen and Equinox models, and Flax's own hook."""
 
 import functools
 
@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from test_accelerate import (
     X,
     assert_close,
@@ -80,51 +79,6 @@ def test_linen_without_a_batch_and_with_causal_padding():
     assert_close(accelerate(model.apply)(variables, x), jax.jit(model.apply)(variables, x))
 
 
-class NnxBlock(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        ours = {"rngs": rngs, "kernel_init": lambda _, shape, dtype: jnp.asarray(normal(*shape))}
-        self.conv = nnx.Conv(8, 8, (3, 3), **ours)
-        self.norm = nnx.BatchNorm(8, rngs=rngs)
-        self.same_norm = self.norm
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
-        self.up = nnx.ConvTranspose(8, 4, (2, 2), (2, 2), **ours)
-
-    def __call__(self, x):
-        return self.up(self.dropout(self.same_norm(nnx.relu(self.norm(self.conv(x)) + x))))
-
-
-@pytest.mark.parametrize("form", ["model", "method", "argument"])
-def test_nnx_state_is_updated_in_place(form):
-    model, twin = NnxBlock(), NnxBlock()
-    fast = {
-        "model": accelerate(model),
-        "method": accelerate(model.__call__),
-        "argument": functools.partial(accelerate(lambda model, x: model(x)), model),
-    }[form]
-    for _ in range(2):
-        assert_close(fast(X), twin(X))
-    assert_close(*(nnx.state(each, nnx.BatchStat) for each in (model, twin)))
-
-
-def test_nnx_sees_new_weights_and_modes_and_differentiates():
-    model = NnxBlock()
-    fast = accelerate(model)
-    assert [plan._fused for plan in plans_of(fast, X)] == ["bias, 2 sums over the pixels", "bias"]
-    model.eval()
-    assert plans_of(fast, X)[0]._fused == "bias, batch norm, residual, relu, batch norm"
-    fast(X)
-    model.up.bias[...] += 1
-    assert_close(fast(X), model(X))
-
-    def loss(model):
-        return jnp.square(model(X)).sum()
-
-    expected = nnx.jit(nnx.grad(loss))(model)
-    assert_close(nnx.jit(nnx.grad(accelerate(loss)))(model), expected)
-    assert_close(accelerate(nnx.grad(loss))(model), expected)
-
-
 @functools.cache
 def equinox_model():
     key, relu = jax.random.key(0), eqx.nn.Lambda(jax.nn.relu)
@@ -164,12 +118,6 @@ def test_flax_hook():
     ours = nn.Conv(8, (3, 3), conv_general_dilated=hook).apply
     assert passes(ours, variables, X) == ["y"]
     assert_close(ours(variables, X), nn.Conv(8, (3, 3)).apply(variables, X))
-
-    layer = NnxBlock().conv
-    expected = layer(X)
-    layer.conv_general_dilated = hook
-    assert passes(layer, X) == ["y"]
-    assert_close(layer(X), expected)
 
 
 def test_a_linen_layer_on_a_kernel():
