@@ -167,22 +167,19 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
 
     memory = tiling.memory_cycles(problem, epilogue)
     drift = Rate.turn_drift * config.turns or Rate.drift * min(1, memory / 75_000)
-    apart = (
-        _line_pieces(problem, config) - 1 if config.turns < _sharing_lines(problem, config) else 0
-    )
-    memory *= (
-        Rate.traffic + drift + Rate.narrow_traffic / config.columns + Rate.phase_traffic * apart
-    )
+    apart = Rate.phase_traffic * _line_cuts(problem, config)
+    memory *= Rate.traffic + drift + Rate.narrow_traffic / config.columns + apart
     regrouping = 3 * memory * (config.steps(problem)[-1] > 1)
     around = regrouping + tiling.totals_cycles(problem, epilogue, config.output_block)
     return tiling.soft_max(turns * tiling.soft_max(*waits), memory) + around + Rate.start
 
 
-def _line_pieces(problem: Problem, config: Config) -> int:
-    """Into how many pieces, at worst, the tiles cut a cache line of the output."""
-    return 128 // math.gcd(
-        128, math.gcd(problem.features, config.features) * problem.out_dtype.itemsize
-    )
+def _line_cuts(problem: Problem, config: Config) -> int:
+    """How often, at worst, a cache line of the output is cut between the phases' blocks."""
+    if config.turns >= _sharing_lines(problem, config):
+        return 0
+    piece = math.gcd(problem.features, config.features) * problem.out_dtype.itemsize
+    return 128 // math.gcd(128, piece) - 1
 
 
 def _resident_blocks(problem: Problem, epilogue: Epilogue, config: Config) -> int:

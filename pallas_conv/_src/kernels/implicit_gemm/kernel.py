@@ -124,20 +124,19 @@ class _Kernel:
 
     def walk(self, visit: Callable[[Turn, _Place], None]) -> _Place:
         """Visits each of this block's turns, with its first place in the rings."""
-        schedule = self.schedule
         shape = [taps.phases for taps in self.arrays.taps]
 
         def step(number: Index, first: _Place) -> _Place:
             tile, phase = divide(number, math.prod(shape))
             offsets = unravel(phase, shape)
             phases = list(map(Taps.phase, self.arrays.taps, offsets))
-            turn = Turn(schedule[tile], offsets, phases, divide(number, CONSUMERS)[1])
+            turn = Turn(self.schedule[tile], offsets, phases, divide(number, CONSUMERS)[1])
             visit(turn, first)
             taps = self.steps * math.prod(phase.taps for phase in phases)
             return _Place(first.box + math.prod(self.boxes(turn)), first.tap + taps)
 
         start = _Place(jnp.int32(0), jnp.int32(0))
-        return lax.fori_loop(0, schedule.count * math.prod(shape), step, start)
+        return lax.fori_loop(0, self.schedule.count * math.prod(shape), step, start)
 
     def boxes(self, turn: Turn) -> list[Index]:
         """The loop over a turn's boxes: steps of channels, then each spatial axis."""

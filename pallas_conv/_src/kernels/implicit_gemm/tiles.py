@@ -54,9 +54,7 @@ class Config:
     pixel_slots: int = 2
     weight_slots: int = 2  # with none, the weights stay in shared memory
     stores: int = 1  # a tile leaves in so many bands of rows, each a multiple of 8 pixels
-    own_weights: bool = (
-        False  # a block keeps to one group and tile of features, and holds just those
-    )
+    own_weights: bool = False  # a block keeps to one of the `weight_tiles`, and holds just that
 
     @property
     def output_block(self) -> tuple[int, ...]:
@@ -87,9 +85,13 @@ class Config:
         sizes = (problem.batch, *spatial, problem.groups, problem.group_features)
         return tuple(map(pl.cdiv, sizes, self.output_block))
 
+    def weight_tiles(self, problem: Problem) -> int:
+        """One for each group and each tile of its features."""
+        return problem.groups * pl.cdiv(problem.group_features, self.features)
+
     def team(self, problem: Problem) -> int:
         """The blocks come in teams of so many, which between them hold all the weights."""
-        return math.prod(self.grid(problem)[-2:]) if self.own_weights else 1
+        return self.weight_tiles(problem) if self.own_weights else 1
 
     def blocks(self, problem: Problem, cores: int) -> int:
         return min(cores - cores % self.team(problem), math.prod(self.grid(problem)))
@@ -293,7 +295,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
 def _splits_sectors(problem: Problem, config: Config) -> bool:
     """Whether two tiles each write a part of the same 32 bytes, which L2 must then merge."""
     pixel = round_up(problem.group_features * problem.out_dtype.itemsize, tma.ALIGNMENT)
-    sharing = math.prod(config.grid(problem)[-2:]) * taps_of(problem.axes[-1]).phases
+    sharing = config.weight_tiles(problem) * taps_of(problem.axes[-1]).phases
     return pixel % 32 > 0 and sharing > 1
 
 

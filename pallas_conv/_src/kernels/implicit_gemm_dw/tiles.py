@@ -91,6 +91,10 @@ def parts(problem: Problem) -> int:
     return 1 if problem.dtype.itemsize == 2 else 3 if problem.exact_float32 else 2
 
 
+def _converters(problem: Problem) -> int:
+    return int(parts(problem) > 1)
+
+
 def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
     for (tile, stacked), shape in itertools.product(_tiles(problem), _shapes(problem)):
         config = Config(*tile, *shape, stacked=stacked)
@@ -107,7 +111,7 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
 
 
 def _tiles(problem: Problem) -> Iterator[tuple[tuple[int, int, int, int, int], int]]:
-    rows, converters = problem.axes[1], int(parts(problem) > 1)
+    rows, converters = problem.axes[1], _converters(problem)
     for (stacked, tap_columns, channels), features, blocks, tap_rows in itertools.product(
         dict.fromkeys(_widths(problem)), (64, 128), (1, 2, 3), (1, 2, 3, 4)
     ):
@@ -167,7 +171,7 @@ def _partial_bytes(problem: Problem) -> int:
 
 def _is_serialised(problem: Problem, config: Config) -> bool:
     """With under 32 registers to spare, ptxas spills the sums and runs one product at a time."""
-    registers = consumer_registers(config.consumers, int(parts(problem) > 1))
+    registers = consumer_registers(config.consumers, _converters(problem))
     return summation(problem) is Sum and config.features * config.width // 128 + 32 > registers
 
 
