@@ -118,11 +118,27 @@ def launch_with(
     run = call(kernel, out_type=[leaves[i] for i in outputs])
     if interpret:
         run = functools.partial(interpreter.call, run)
-    if redo and interpret:
-        return tuple(lax.cond(redo.needed, run, lambda *_: list(redo.outputs), *arrays))
+        if redo:
+            return tuple(lax.cond(redo.needed, run, lambda *_: list(redo.outputs), *arrays))
+        return tuple(run(*arrays))
     if redo:
         return _in_place(call, kernel, arrays, redo)
-    return tuple(run(*arrays) if interpret else custom_batching.sequential_vmap(run)(*arrays))
+
+    @custom_batching.sequential_vmap  # which is a loop over slices too
+    def run_on_own_buffers(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return _own_buffers(run(*_own_buffers(arrays)))
+
+    return run_on_own_buffers(*arrays)
+
+
+def _own_buffers(arrays: Iterable[jax.Array]) -> tuple[jax.Array, ...]:
+    """Keeps XLA from giving a kernel a pointer into a larger array, in place of a slice of it.
+
+    That pointer may be misaligned, and a slice that is read and then updated would be both input
+    and output. An array that is no slice has its own buffer already, so for it this costs nothing.
+    """
+    # XLA can look through a barrier on a tuple, so each array has its own.
+    return tuple(lax.optimization_barrier(array) for array in arrays)
 
 
 @contextlib.contextmanager
@@ -142,6 +158,6 @@ def _in_place(
         pl.when(needed[0] != 0)(lambda: kernel(*refs))
 
     def overwrite(outputs: Sequence[Any]) -> None:
-        call(guarded)(jnp.int32(redo.needed)[None], *inputs, *outputs)
+        call(guarded)(*_own_buffers([jnp.int32(redo.needed)[None], *inputs]), *outputs)
 
-    return tuple(pl.run_state(overwrite)(list(redo.outputs)))
+    return _own_buffers(pl.run_state(overwrite)(list(_own_buffers(redo.outputs))))
