@@ -11,7 +11,8 @@ import numpy as np
 
 import pallas_conv
 from benchmarks import table
-from pallas_conv._src import device, reference
+from pallas_conv._src.spec import device
+from pallas_conv._src.tools import reference
 
 ALGORITHMS = ("xla", "implicit_gemm", "winograd")
 # The inputs' dtype, the precision, and the result's dtype.

@@ -14,8 +14,8 @@ from jax import lax
 
 from benchmarks import passes
 from benchmarks.layers import Layer
-from pallas_conv._src import accuracy
-from pallas_conv._src.problem import Problem, span
+from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.tools import accuracy
 
 # For programs that are not timed: they compile sooner, and without using the GPU.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}

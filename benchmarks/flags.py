@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import layers, passes
 from benchmarks.layers import Layer
 from benchmarks.passes import PASSES, USUAL
-from pallas_conv._src.problem import span
+from pallas_conv._src.spec.problem import span
 
 
 def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Layer]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
-from pallas_conv._src.problem import Axis, Problem
+from pallas_conv._src.spec.problem import Axis, Problem
 
 
 @dataclasses.dataclass(frozen=True)

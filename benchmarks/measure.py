@@ -22,7 +22,7 @@ from benchmarks import check, limit, passes, pytorch
 from benchmarks.layers import Layer
 from benchmarks.results import Row
 from benchmarks.turns import Turns
-from pallas_conv._src import timing
+from pallas_conv._src.tools import timing
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,8 @@ import skimage
 
 import pallas_conv
 from benchmarks import pretrained, table
-from pallas_conv._src import device, timing
+from pallas_conv._src.spec import device
+from pallas_conv._src.tools import timing
 
 DTYPE = jnp.bfloat16
 PHOTOGRAPHS = ("chelsea", "coffee", "rocket")  # these ship with scikit-image

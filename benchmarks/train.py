@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 import pallas_conv
 from benchmarks import autoencoder, table
-from pallas_conv._src import device
+from pallas_conv._src.spec import device
 
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")  # these come with scikit-image
 HEIGHT, WIDTH = 300, 448  # that all of them have

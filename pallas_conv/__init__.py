@@ -2,10 +2,10 @@
 
 from pallas_conv import blocks
 from pallas_conv._src.accelerate import accelerate
-from pallas_conv._src.api import conv, conv_general_dilated, conv_transpose
-from pallas_conv._src.autotune import autotune
-from pallas_conv._src.explain import explain
-from pallas_conv._src.quantized import quantized_conv
+from pallas_conv._src.api.conv import conv, conv_general_dilated, conv_transpose
+from pallas_conv._src.api.quantized import quantized_conv
+from pallas_conv._src.tools.autotune import autotune
+from pallas_conv._src.tools.explain import explain
 
 __all__ = [
     "accelerate",

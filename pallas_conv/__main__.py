@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_conv
-from pallas_conv._src import accuracy, device, reference, timing
+from pallas_conv._src.spec import device
+from pallas_conv._src.tools import accuracy, reference, timing
 
 DTYPE = jnp.bfloat16
 

@@ -4,29 +4,29 @@
 The rest, the `winograd_*_tiles` among them, work inside `launch`.
 """
 
-from pallas_conv._src.arrays.fill import fill_zero
-from pallas_conv._src.arrays.matmul import matmul
-from pallas_conv._src.arrays.relayout import relayout
-from pallas_conv._src.arrays.reorder import copy, reorder
-from pallas_conv._src.arrays.winograd import (
-    winograd_input,
-    winograd_matmul,
-    winograd_output,
-    winograd_weights,
-)
-from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix, accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.launch import launch
-from pallas_conv._src.blocks.pipeline import pipeline
 from pallas_conv._src.blocks.pointwise import pointwise
 from pallas_conv._src.blocks.registers import lane_layout, zeros
-from pallas_conv._src.blocks.ring import Ring
 from pallas_conv._src.blocks.shared import Buffer, Tile
 from pallas_conv._src.blocks.slide import slide
-from pallas_conv._src.blocks.window import Window
+from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix, accumulator, gemm, gemm_result
+from pallas_conv._src.blocks.sm90.pipeline import pipeline
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.window import Window
 from pallas_conv._src.blocks.winograd import (
     winograd_input_tiles,
     winograd_output_tiles,
     winograd_weight_tiles,
+)
+from pallas_conv._src.standalone.fill import fill_zero
+from pallas_conv._src.standalone.matmul import matmul
+from pallas_conv._src.standalone.relayout import relayout
+from pallas_conv._src.standalone.reorder import copy, reorder
+from pallas_conv._src.standalone.winograd import (
+    winograd_input,
+    winograd_matmul,
+    winograd_output,
+    winograd_weights,
 )
 
 __all__ = [

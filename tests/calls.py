@@ -12,8 +12,8 @@ from jax import lax
 from problems import BF16, F8, F16, F32, I8, I32, U8
 
 import pallas_conv
-from pallas_conv._src import device
-from pallas_conv._src.problem import Axis, Problem, span
+from pallas_conv._src.spec import device
+from pallas_conv._src.spec.problem import Axis, Problem, span
 
 RESULTS = {  # each dtype's `preferred_element_type`s
     BF16: (None, None, BF16, F32, F16),

@@ -47,7 +47,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
-    from pallas_conv._src import device
+    from pallas_conv._src.spec import device
 
     if item.get_closest_marker("gpu") and not device.current().hopper:
         pytest.skip("needs a Hopper GPU")
@@ -81,9 +81,9 @@ class _FailuresAtOnce:
 @pytest.fixture
 def never_xla(monkeypatch):
     """The planner would leave a test's small layers to XLA."""
-    from pallas_conv._src import planner, rival
+    from pallas_conv._src.planner import choose, xla_cost
 
-    monkeypatch.setattr(rival, "is_faster", lambda *_: False)
-    planner.plan.cache_clear()
+    monkeypatch.setattr(xla_cost, "is_faster", lambda *_: False)
+    choose.plan.cache_clear()
     yield
-    planner.plan.cache_clear()
+    choose.plan.cache_clear()

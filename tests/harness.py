@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_conv._src import device
+from pallas_conv._src.spec import device
 
 
 def on_gpu(*values):

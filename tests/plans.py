@@ -10,8 +10,9 @@ import problems
 from absl.testing import parameterized
 from problems import BF16, F16, F32, I32
 
-from pallas_conv._src import device, epilogue, planner
 from pallas_conv._src.kernels import direct
+from pallas_conv._src.planner import choose
+from pallas_conv._src.spec import device, epilogue
 
 GEMM, DIRECT, WINOGRAD = "implicit_gemm", "direct", "winograd"
 
@@ -78,7 +79,7 @@ class Having:
 
         return [
             plan
-            for plan in planner.candidates(problem, program, self.algorithm, cores, count=10**6)
+            for plan in choose.candidates(problem, program, self.algorithm, cores, count=10**6)
             if all(
                 fits(getattr(plan.config, name, None), want) for name, want in self.fields.items()
             )
@@ -93,19 +94,19 @@ def plan_for(problem, how, fused, arrays, cores=device.H100.cores):
     """`how` is a config, or an algorithm or a `Having` whose best config is taken."""
     program = fused.program(problem.result_shape, arrays)
     if isinstance(how, str):
-        return planner.candidates(problem, program, how, cores)[0]
+        return choose.candidates(problem, program, how, cores)[0]
     if isinstance(how, Having):
         return (how.plans(problem, program, cores=2) or how.plans(problem, program, cores=6))[0]
     algorithm = DIRECT if isinstance(how, direct.Config) else GEMM
     # Two blocks on the GPU too, so that each takes several tiles and its rings wrap.
     cores = max(2, how.team(problem) if getattr(how, "own_weights", False) else 0)
-    return planner.Plan(algorithm, "", how, problem, program, cores)
+    return choose.Plan(algorithm, "", how, problem, program, cores)
 
 
 def kernel(plan, fused=PLAIN):
     def call(a, b, *arrays, interpret):
         _, operands = fused.trace(plan.problem.result_shape, arrays)
-        return planner.run(dataclasses.replace(plan, interpret=interpret), a, b, *operands)
+        return choose.run(dataclasses.replace(plan, interpret=interpret), a, b, *operands)
 
     return call
 

@@ -8,8 +8,8 @@ import numpy as np
 from harness import integers
 from hypothesis import strategies as st
 
-from pallas_conv._src import reference
-from pallas_conv._src.problem import Axis, Problem
+from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.tools import reference
 
 BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
 F8, I8, U8, I32 = map(np.dtype, (jnp.float8_e4m3fn, np.int8, np.uint8, np.int32))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_conv
-from pallas_conv._src import device
+from pallas_conv._src.spec import device
 
 XLA = {"algorithm": "xla", "precision": "highest"}
 # A named algorithm never turns into XLA, so a test fails if XLA runs in a kernel's place.

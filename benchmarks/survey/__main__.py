@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import processes
 from benchmarks.survey import cases, fit, measure, records, report, shipped, timed
 from benchmarks.turns import Turns
-from pallas_conv._src import device
+from pallas_conv._src.spec import device
 
 _CASES_IN_A_PROCESS = 8
 

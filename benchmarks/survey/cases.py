@@ -13,9 +13,9 @@ import jax
 import pallas_conv
 from benchmarks import layers, passes
 from benchmarks.layers import Layer
-from pallas_conv._src.call import Call
-from pallas_conv._src.explain import convolutions
-from pallas_conv._src.problem import span
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec.problem import span
+from pallas_conv._src.tools.explain import convolutions
 
 SETS = ("fitted", "aside", "benchmark", "models")
 _CASES_OF_A_LAYER = 2

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import optimize  # type: ignore[import-untyped]
 
 from benchmarks.survey.timed import Timed
-from pallas_conv._src import planner, rival
-from pallas_conv._src.device import H100
 from pallas_conv._src.kernels import rates
+from pallas_conv._src.planner import choose, xla_cost
+from pallas_conv._src.spec.device import H100
 
 _KERNELS = (rates.Gemm, rates.GemmDw, rates.Direct, rates.DirectDw, rates.Winograd)
 _ORDER = 3  # ranking a layer's plans matters so much more than the size of their times
@@ -68,7 +68,7 @@ def _fit_group(group: type, timed: Sequence[Timed], errors: Callable[[Timed], np
 def _kernel_errors(timed: Timed) -> np.ndarray:
     """In logarithms: each plan's own error, and that common to all. Fast plans weigh most."""
     measured = np.array(list(timed.kernels.values()))
-    estimated = np.array(list(map(planner.estimate, timed.kernels)))
+    estimated = np.array(list(map(choose.estimate, timed.kernels)))
     errors = np.log(estimated / rates.CYCLES_PER_MICROSECOND / measured)
     weights = (measured.min() / measured) ** 2
     common = np.average(errors, weights=weights)
@@ -79,6 +79,8 @@ def _kernel_errors(timed: Timed) -> np.ndarray:
 def _xla_errors(timed: Timed) -> np.ndarray:
     """The estimate matters only where XLA comes near the kernels, or is estimated to."""
     call = timed.case.call
-    estimated = rival.cycles(call.problem, call.epilogue, H100.cores) / rates.CYCLES_PER_MICROSECOND
+    estimated = (
+        xla_cost.cycles(call.problem, call.epilogue, H100.cores) / rates.CYCLES_PER_MICROSECOND
+    )
     nearness = min(1, min(timed.kernels.values()) / min(estimated, timed.xla))
     return np.array([2 * nearness * np.log(estimated / timed.xla)])

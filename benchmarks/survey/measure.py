@@ -8,8 +8,10 @@ from benchmarks.measure import load_cudnn
 from benchmarks.survey.cases import Case
 from benchmarks.survey.records import Record, key
 from benchmarks.turns import Turns
-from pallas_conv._src import device, planner, trial
-from pallas_conv._src.planner import Plan
+from pallas_conv._src.planner import choose
+from pallas_conv._src.planner.choose import Plan
+from pallas_conv._src.spec import device
+from pallas_conv._src.tools import trial
 
 _HUNG_SECONDS = 20
 
@@ -26,8 +28,8 @@ def measure(cases: Sequence[Case], count: int, turns: Turns) -> list[Record]:
         started = [thread.submit(load_cudnn)]
         for case in cases:
             call, types = case.call, case.types
-            usual = planner.modelled(call.problem, call.epilogue, "auto", cores, interpret=True)
-            on_xla, *kernels = trial.shortlist(usual, planner.automatic(call.problem), count)
+            usual = choose.modelled(call.problem, call.epilogue, "auto", cores, interpret=True)
+            on_xla, *kernels = trial.shortlist(usual, choose.automatic(call.problem), count)
             races.append(race := trial.Trial(call, types))
             started.append(thread.submit(tune_xla, race, on_xla))
             for plan in kernels:

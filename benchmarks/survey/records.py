@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from pallas_conv._src.planner import Plan
+from pallas_conv._src.planner.choose import Plan
 
 H100 = Path(__file__).with_name("h100.json")
 

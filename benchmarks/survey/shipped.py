@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from benchmarks.survey.timed import Timed
-from pallas_conv._src import planner, tuning
-from pallas_conv._src.device import H100
-from pallas_conv._src.planner import Plan
+from pallas_conv._src.planner import choose, tuning
+from pallas_conv._src.planner.choose import Plan
+from pallas_conv._src.spec.device import H100
 
 _WORTH_AN_ENTRY = 1.03  # less is within the spread between runs
 
@@ -27,4 +27,4 @@ def _is_wrong(timed: Timed) -> bool:
 def _ranked(timed: Timed) -> list[Plan]:
     call = timed.case.call
     on_xla = Plan("xla", "", problem=call.problem, epilogue=call.epilogue)
-    return planner.fastest_of_each(timed.kernels | {on_xla: timed.xla})
+    return choose.fastest_of_each(timed.kernels | {on_xla: timed.xla})

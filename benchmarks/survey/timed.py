@@ -7,9 +7,9 @@ from pathlib import Path
 
 from benchmarks.survey import records
 from benchmarks.survey.cases import Case
-from pallas_conv._src import planner
-from pallas_conv._src.device import H100
-from pallas_conv._src.planner import Plan
+from pallas_conv._src.planner import choose
+from pallas_conv._src.planner.choose import Plan
+from pallas_conv._src.spec.device import H100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Timed:
     def modelled(self, may_yield: bool) -> float | None:
         """The time of the cost model's choice, if that was timed. It may yield to XLA."""
         call = self.case.call
-        plan = planner.modelled(call.problem, call.epilogue, "auto", H100.cores, not may_yield)
+        plan = choose.modelled(call.problem, call.epilogue, "auto", H100.cores, not may_yield)
         times = {records.key(each): time for each, time in self.kernels.items()}
         return self.xla if plan.algorithm == "xla" else times.get(records.key(plan))
 
@@ -38,7 +38,7 @@ def join(cases: Iterable[Case], path: Path) -> Iterator[Timed]:
         kernels = {
             plan: times[records.key(plan)]
             for name in dict.fromkeys(key.split()[0] for key in times if key != "xla")
-            for plan in planner.candidates(
+            for plan in choose.candidates(
                 call.problem, call.epilogue, name, H100.cores, sys.maxsize
             )
             if records.key(plan) in times

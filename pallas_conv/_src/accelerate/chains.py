@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jax import lax
 
-from pallas_conv._src import primitive
 from pallas_conv._src.accelerate import layers, operands, program, totals
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.accelerate.recompute import Recomputer
-from pallas_conv._src.epilogue import tracing
-from pallas_conv._src.epilogue.program import FLOATS
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec.epilogue.program import FLOATS
 
 _MOST_STEPS = 64  # a kernel unrolls each over its whole tile
 _MOST_WHOLE_ARRAYS = 2  # each takes a tile of shared memory

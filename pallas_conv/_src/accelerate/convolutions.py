@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_conv._src import api, mesh_types, primitive
 from pallas_conv._src.accelerate.view import View
-from pallas_conv._src.call import Call
-from pallas_conv._src.problem import Axis, span
+from pallas_conv._src.api import equations
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec.problem import Axis, span
+from pallas_conv._src.util import mesh_types
 
 
 def can_replace(eqn: Any) -> bool:
@@ -27,7 +29,7 @@ def replace(
     eqn: Any, lhs: View, rhs: View, unflipped: tuple[View, Sequence[int]] | None, interpret: bool
 ) -> View:
     """The equation's result. If `rhs` is a flip, `unflipped` has its input and its axes."""
-    call = api.describe(eqn, "auto", interpret)
+    call = equations.describe(eqn, "auto", interpret)
     lhs_spec, rhs_spec, out_spec = call.layout
     order = call.order("y")
     if _is_weight_gradient(eqn):

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import jax
 
-from pallas_conv._src import arguments
 from pallas_conv._src.accelerate import rewrite
-from pallas_conv._src.pytrees import Split
+from pallas_conv._src.api import arguments
+from pallas_conv._src.util.pytrees import Split
 
 
 def accelerate[**P, R](fn: Callable[P, R], *, interpret: bool = False) -> Callable[P, R]:

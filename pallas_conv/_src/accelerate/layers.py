@@ -11,11 +11,13 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
-from pallas_conv._src import fusion, jaxprs, primitive
 from pallas_conv._src.accelerate import program
 from pallas_conv._src.accelerate.program import variables
-from pallas_conv._src.call import Call
-from pallas_conv._src.epilogue import NotFusableError
+from pallas_conv._src.api import fusion
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec.epilogue import NotFusableError
+from pallas_conv._src.util import jaxprs
 
 type Values = dict[Any, Any]
 

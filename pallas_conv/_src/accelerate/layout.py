@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core, linear_util
 
-from pallas_conv._src import fusion, jaxprs
 from pallas_conv._src.accelerate import convolutions, program
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.view import Axes, View
-from pallas_conv._src.epilogue import tracing
+from pallas_conv._src.api import fusion
+from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.util import jaxprs
 
 type Bind = Callable[[Any, Sequence[Any]], Sequence[Any]]
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from pallas_conv._src.accelerate.program import Program, variables
-from pallas_conv._src.epilogue import tracing
-from pallas_conv._src.epilogue.program import FLOATS
+from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec.epilogue.program import FLOATS
 
 _LONGEST_GATE = 10  # equations, which is enough for GELU
 

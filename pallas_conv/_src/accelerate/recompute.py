@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from pallas_conv._src import jaxprs, primitive
 from pallas_conv._src.accelerate import operands
 from pallas_conv._src.accelerate.program import Program, variables
-from pallas_conv._src.epilogue import tracing
-from pallas_conv._src.epilogue.program import FLOATS
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.util import jaxprs
 
 _MOST_EQUATIONS = 96
 _PRODUCTS = (primitive.conv_p.name, "dot_general")  # XLA stores what these read and write

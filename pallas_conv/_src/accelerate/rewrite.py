@@ -8,9 +8,9 @@ import jax
 from jax import lax
 from jax.extend import core, linear_util
 
-from pallas_conv._src import jaxprs
 from pallas_conv._src.accelerate import chains, layout
-from pallas_conv._src.pytrees import Split
+from pallas_conv._src.util import jaxprs
+from pallas_conv._src.util.pytrees import Split
 
 # Primitives that stay valid when their jaxprs are replaced by others of the same types.
 _HOLDERS = {"jit", "scan", "while", "cond", "remat2", "closed_call", "eval_jaxpr"}

@@ -9,8 +9,8 @@ from typing import Any
 from jax import lax
 
 from pallas_conv._src.accelerate.recompute import Recomputer
-from pallas_conv._src.epilogue import tracing
-from pallas_conv._src.epilogue.program import FLOATS
+from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec.epilogue.program import FLOATS
 
 _MOST_TOTALS = 6  # each takes registers. The gradients of two batch norms have so many
 _MOST_WHOLE_ARRAYS = 3  # with those of the epilogue

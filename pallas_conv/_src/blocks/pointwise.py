@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import interpreting
-from pallas_conv._src.epilogue import Epilogue, NotFusableError, Step, trace
+from pallas_conv._src.spec.epilogue import Epilogue, NotFusableError, Step, trace
 
 
 def pointwise(op: Callable[..., jax.Array], *tiles: jax.Array, layout: Any) -> jax.Array:

@@ -12,12 +12,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, memref
 
-from pallas_conv._src.blocks import tma
 from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index
 
@@ -122,6 +122,18 @@ class Region:
     strides: tuple[int, ...]
 
 
+def restride(ref: ir.Value, offset: Any, shape: Sequence[int], strides: Sequence[int]) -> ir.Value:
+    """A view of the memory under `ref`, `offset` elements in. `offset` may be a kernel scalar."""
+    kind = ir.MemRefType(ref.type)
+    static, dynamic = offset, []
+    if not isinstance(offset, int):
+        static = ir.ShapedType.get_dynamic_stride_or_offset()
+        dynamic = [arith.addi(memref.extract_strided_metadata(ref)[1], lowering._as_index(offset))]
+    layout = ir.StridedLayoutAttr.get(static, list(strides))
+    view = ir.MemRefType.get(list(shape), kind.element_type, layout, kind.memory_space)
+    return memref.reinterpret_cast(view, ref, dynamic, [], [], [static], shape, strides)
+
+
 def inline(body: Callable[..., Any], *args: Any, result: Any = None) -> Any:
     """Calls Mosaic code with a memref for each `Region`, and registers for each (tile, layout)."""
     flat: list[Any] = []
@@ -138,7 +150,7 @@ def inline(body: Callable[..., Any], *args: Any, result: Any = None) -> Any:
     def call(_: Any, *lowered: Any) -> Any:
         return body(
             *(
-                tma.restride(value[0], value[1], arg.shape, arg.strides)
+                restride(value[0], value[1], arg.shape, arg.strides)
                 if isinstance(arg, Region)
                 else value
                 for arg, value in zip(args, lowered, strict=True)

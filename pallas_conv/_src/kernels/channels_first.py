@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.arrays.matmul import TILE, matmul
-from pallas_conv._src.blocks.window import channel_multiple
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90.window import channel_multiple
 from pallas_conv._src.kernels import rewrite, tiling
-from pallas_conv._src.problem import Axis, Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.standalone.matmul import TILE, matmul
 
 LONE_AXIS = 2
 _FEWEST_TILES = 48  # fewer multiprocessors are slower than transposing for all of them

@@ -14,21 +14,21 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import BUFFER_BYTES, launch
 from pallas_conv._src.blocks.loops import Index, unravel
-from pallas_conv._src.blocks.output import Output
-from pallas_conv._src.blocks.pipeline import consumer_registers, pipeline
 from pallas_conv._src.blocks.registers import zeros
-from pallas_conv._src.blocks.ring import Ring
 from pallas_conv._src.blocks.shared import Box, Tile, read_only
 from pallas_conv._src.blocks.slide import slide
-from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90.output import Output
+from pallas_conv._src.blocks.sm90.pipeline import consumer_registers, pipeline
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels import direct, rewrite, tiling
 from pallas_conv._src.kernels.direct import tiles as direct_tiles
 from pallas_conv._src.kernels.direct.inputs import Inputs, Place
 from pallas_conv._src.kernels.direct.tiles import COLUMN_AXIS, FEATURE_AXIS, ORDER
 from pallas_conv._src.kernels.rates import DirectDw as Rate
 from pallas_conv._src.kernels.taps import Phase
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 LONE_AXIS = direct.LONE_AXIS
 _FLOAT32 = np.dtype(np.float32)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.shared import round_up
-from pallas_conv._src.blocks.window import (
+from pallas_conv._src.blocks.sm90.window import (
     OverlappingWindow,
     Window,
     align_channels,
@@ -18,7 +18,7 @@ from pallas_conv._src.blocks.window import (
 )
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rewrite import Copy, Rewrite, by_group, linear, unmirror
-from pallas_conv._src.problem import Axis, Problem, span
+from pallas_conv._src.spec.problem import Axis, Problem, span
 
 _MOST_FOLDED_TAPS = 32
 _WIDEST_ROW = 128  # bytes

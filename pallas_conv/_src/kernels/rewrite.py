@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_conv._src.blocks.shared import round_up
-from pallas_conv._src.blocks.window import channel_multiple
-from pallas_conv._src.epilogue import Epilogue
-from pallas_conv._src.problem import MOST_ELEMENTS, Axis, Problem, span
+from pallas_conv._src.blocks.sm90.window import channel_multiple
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import MOST_ELEMENTS, Axis, Problem, span
 
 type Pair = tuple[jax.Array, jax.Array]
 type Map = Callable[[jax.Array], jax.Array]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, where
-from pallas_conv._src.problem import MOST_ELEMENTS, Axis
+from pallas_conv._src.spec.problem import MOST_ELEMENTS, Axis
 
 
 class Phase(NamedTuple):

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.shared import round_up
-from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels.rates import Shared as Rate
 from pallas_conv._src.kernels.taps import taps_of
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 MEMORY_BYTES_PER_CYCLE = 1750  # of the whole GPU
 MULTIPLY_ADDS_PER_CYCLE = 2048  # of one multiprocessor, in 16 bits

@@ -5,11 +5,11 @@ depthwise layer an output channel reads the input channel beside it. Any other g
 too, more slowly: each thread then gathers the channels of its own group, one after another.
 """
 
-from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import rewrite
 from pallas_conv._src.kernels.direct.kernel import run
 from pallas_conv._src.kernels.direct.tiles import Config, configs, cycles
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 __all__ = ["LONE_AXIS", "Config", "configs", "cycles", "prepare", "run", "why_not"]
 

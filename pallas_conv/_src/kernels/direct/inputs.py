@@ -13,10 +13,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.registers import lane_layout
 from pallas_conv._src.blocks.shared import Tile
-from pallas_conv._src.blocks.window import Window, align_channels, channel_multiple
+from pallas_conv._src.blocks.sm90.window import Window, align_channels, channel_multiple
 from pallas_conv._src.kernels.direct.tiles import COLUMN_AXIS, FEATURE_AXIS, ORDER, Config
 from pallas_conv._src.kernels.taps import Phase, taps_of
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,19 +9,19 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import Redo, launch_with
 from pallas_conv._src.blocks.loops import Index, least, nested, unravel, where
-from pallas_conv._src.blocks.output import Output
-from pallas_conv._src.blocks.pipeline import pipeline
 from pallas_conv._src.blocks.registers import zeros
-from pallas_conv._src.blocks.ring import Ring
 from pallas_conv._src.blocks.shared import Tile, read_only
 from pallas_conv._src.blocks.slide import slide
-from pallas_conv._src.blocks.totals import Totals, add_shares
-from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90.output import Output
+from pallas_conv._src.blocks.sm90.pipeline import pipeline
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.totals import Totals, add_shares
+from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels.direct.inputs import Inputs, Place
 from pallas_conv._src.kernels.direct.tiles import COLUMN_AXIS, FEATURE_AXIS, ORDER, Config
 from pallas_conv._src.kernels.taps import Taps
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 
 def run(

@@ -7,18 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import output as outputs
-from pallas_conv._src.blocks import tma
 from pallas_conv._src.blocks.launch import BUFFER_BYTES
 from pallas_conv._src.blocks.registers import LANES
-from pallas_conv._src.blocks.ring import MAX_BARRIERS
 from pallas_conv._src.blocks.shared import Box, round_up
-from pallas_conv._src.blocks.window import channel_multiple
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90 import output as outputs
+from pallas_conv._src.blocks.sm90 import tma
+from pallas_conv._src.blocks.sm90.ring import MAX_BARRIERS
+from pallas_conv._src.blocks.sm90.window import channel_multiple
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rates import Direct as Rate
 from pallas_conv._src.kernels.taps import taps_of
-from pallas_conv._src.problem import Problem, span
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem, span
 
 # Arrays are (image, plane, row, column, channel). Tiles are (plane, column, row, image, channel),
 # which puts what the threads of a warp read side by side, in different banks.

@@ -5,11 +5,11 @@ A tile is `features × pixels`: the weights are wgmma's left operand, whose heig
 a box of the unpadded input. With a halo, one box serves several taps, each at its own offset.
 """
 
-from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import fold, rewrite
 from pallas_conv._src.kernels.implicit_gemm.kernel import run
 from pallas_conv._src.kernels.implicit_gemm.tiles import Config, configs, cycles
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 __all__ = ["LONE_AXIS", "Config", "configs", "cycles", "prepare", "run", "why_not"]
 

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import tma
-from pallas_conv._src.blocks.gemm import Matrix
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Tile
-from pallas_conv._src.blocks.sums import tf32_parts
-from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90 import tma
+from pallas_conv._src.blocks.sm90.gemm import Matrix
+from pallas_conv._src.blocks.sm90.output import Output
+from pallas_conv._src.blocks.sm90.sums import tf32_parts
+from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels import fold, tiling
 from pallas_conv._src.kernels.implicit_gemm.tiles import (
     CONSUMERS,
@@ -26,7 +25,8 @@ from pallas_conv._src.kernels.implicit_gemm.tiles import (
 )
 from pallas_conv._src.kernels.rewrite import by_group
 from pallas_conv._src.kernels.taps import Phase, taps_of
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 
 class Turn(NamedTuple):

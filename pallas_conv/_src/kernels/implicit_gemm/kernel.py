@@ -16,22 +16,22 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks.convert import convert
-from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.launch import launch_with
 from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, least, nested, unravel
-from pallas_conv._src.blocks.output import Output, Piece, transposed_pieces
-from pallas_conv._src.blocks.pipeline import Schedule, specialize
-from pallas_conv._src.blocks.ring import RelayRing, Ring
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile, round_up
-from pallas_conv._src.blocks.sums import tf32_parts
-from pallas_conv._src.blocks.totals import Totals, add_shares
-from pallas_conv._src.blocks.window import Window
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90.convert import convert
+from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.sm90.output import Output, Piece, transposed_pieces
+from pallas_conv._src.blocks.sm90.pipeline import Schedule, specialize
+from pallas_conv._src.blocks.sm90.ring import RelayRing, Ring
+from pallas_conv._src.blocks.sm90.sums import tf32_parts
+from pallas_conv._src.blocks.sm90.totals import Totals, add_shares
+from pallas_conv._src.blocks.sm90.window import Window
 from pallas_conv._src.kernels.implicit_gemm.arrays import Arrays, Turn
 from pallas_conv._src.kernels.implicit_gemm.tiles import CONSUMERS, Config, converters, summation
 from pallas_conv._src.kernels.taps import Taps
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 _MOST_UNROLLED = 9  # taps
 

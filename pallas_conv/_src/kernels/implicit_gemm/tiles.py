@@ -10,16 +10,16 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import output, tma, wgmma
 from pallas_conv._src.blocks.launch import BUFFER_BYTES
-from pallas_conv._src.blocks.pipeline import consumer_registers, launch_registers
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, round_up
-from pallas_conv._src.blocks.sums import HalvedSum, SplitSum, Sum
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90 import output, tma, wgmma
+from pallas_conv._src.blocks.sm90.pipeline import consumer_registers, launch_registers
+from pallas_conv._src.blocks.sm90.sums import HalvedSum, SplitSum, Sum
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rates import Gemm as Rate
 from pallas_conv._src.kernels.taps import Taps, taps_of
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 CONSUMERS = 2
 # Arrays are (image, plane, row, column, group, channel). In shared memory rows go outermost and

@@ -8,11 +8,11 @@ wgmma sums only 16-bit operands across rows, so float32 is split into bfloat16 p
 through shared memory. Three products of those keep more bits than TF32, and six all of float32's.
 """
 
-from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import fold, rewrite
 from pallas_conv._src.kernels.implicit_gemm_dw.kernel import run
 from pallas_conv._src.kernels.implicit_gemm_dw.tiles import Config, configs, cycles
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 __all__ = ["LONE_AXIS", "Config", "configs", "cycles", "prepare", "run", "why_not"]
 

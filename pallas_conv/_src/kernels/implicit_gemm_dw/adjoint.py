@@ -7,13 +7,13 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from pallas_conv._src.blocks import wgmma
 from pallas_conv._src.blocks.shared import round_up
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.kernels import implicit_gemm_dw as usual
 from pallas_conv._src.kernels import rewrite
 from pallas_conv._src.kernels.implicit_gemm_dw import LONE_AXIS, cycles, run
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 __all__ = ["LONE_AXIS", "Config", "configs", "cycles", "prepare", "run", "why_not"]
 

@@ -7,23 +7,23 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks.convert import convert
-from pallas_conv._src.blocks.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index, divide, unravel
-from pallas_conv._src.blocks.output import Output
-from pallas_conv._src.blocks.pipeline import gemm_pipeline
-from pallas_conv._src.blocks.ring import Ring
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile, round_up
-from pallas_conv._src.blocks.sums import bfloat16_parts
-from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90.convert import convert
+from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.sm90.output import Output
+from pallas_conv._src.blocks.sm90.pipeline import gemm_pipeline
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.sums import bfloat16_parts
+from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels import fold
 from pallas_conv._src.kernels.implicit_gemm.tiles import ORDER
 from pallas_conv._src.kernels.implicit_gemm_dw import tiles as sizes
 from pallas_conv._src.kernels.implicit_gemm_dw.tiles import Config
 from pallas_conv._src.kernels.rewrite import by_group
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 
 def run(

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import tma
 from pallas_conv._src.blocks.launch import BUFFER_BYTES
-from pallas_conv._src.blocks.pipeline import consumer_registers, launch_registers
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box
-from pallas_conv._src.blocks.sums import PromotedSum, Sum
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90 import tma
+from pallas_conv._src.blocks.sm90.pipeline import consumer_registers, launch_registers
+from pallas_conv._src.blocks.sm90.sums import PromotedSum, Sum
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.implicit_gemm.tiles import ORDER
 from pallas_conv._src.kernels.rates import GemmDw as Rate
-from pallas_conv._src.problem import Problem, span
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem, span
 
 _FLOAT32 = np.dtype(np.float32)
 SPLIT_SLOTS = 2  # of the ring of parts

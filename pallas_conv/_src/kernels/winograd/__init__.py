@@ -4,11 +4,11 @@ The input transform, the four GEMMs and the output transform are one kernel, so 
 activations never leave the multiprocessor. The weights are transformed by a small kernel before it.
 """
 
-from pallas_conv._src.epilogue import Epilogue
 from pallas_conv._src.kernels import rewrite
 from pallas_conv._src.kernels.winograd.kernel import run
 from pallas_conv._src.kernels.winograd.tiles import Config, configs, cycles, roles
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
 
 __all__ = ["LONE_AXIS", "Config", "configs", "cycles", "prepare", "run", "why_not"]
 

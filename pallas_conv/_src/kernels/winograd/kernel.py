@@ -15,10 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.arrays.winograd_weights import transform_weights
 from pallas_conv._src.blocks import winograd
-from pallas_conv._src.blocks.convert import convert
-from pallas_conv._src.blocks.gemm import (
+from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel, where
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile, round_up
+from pallas_conv._src.blocks.sm90.convert import convert
+from pallas_conv._src.blocks.sm90.gemm import (
     MATRIX_LAYOUT,
     Matrix,
     accumulator,
@@ -26,18 +28,16 @@ from pallas_conv._src.blocks.gemm import (
     gemm,
     gemm_result,
 )
-from pallas_conv._src.blocks.launch import launch
-from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel, where
-from pallas_conv._src.blocks.output import Output, transposed_pieces
-from pallas_conv._src.blocks.pipeline import Schedule, specialize
-from pallas_conv._src.blocks.ring import Ring
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile, round_up
-from pallas_conv._src.blocks.sums import tf32_parts
-from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90.output import Output, transposed_pieces
+from pallas_conv._src.blocks.sm90.pipeline import Schedule, specialize
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.sums import tf32_parts
+from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels.rewrite import by_group
 from pallas_conv._src.kernels.winograd.tiles import FEATURES, Config
-from pallas_conv._src.problem import Problem
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.standalone.winograd_weights import transform_weights
 
 _PASSES = ((1, 2), (0, 3))  # the products of each
 

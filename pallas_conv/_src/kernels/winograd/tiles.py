@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import output, tma
 from pallas_conv._src.blocks.launch import BUFFER_BYTES
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, round_up
-from pallas_conv._src.epilogue import Epilogue
+from pallas_conv._src.blocks.sm90 import output, tma
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rates import Winograd as Rate
-from pallas_conv._src.problem import Problem, span
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem, span
 
 FEATURES = 64  # of one consumer
 _MOST_PAIRS = 184  # what a consumer's registers hold, with two outputs for each

@@ -1,0 +1,1 @@
+"""The public convolutions: their arguments, their fused epilogues and their eager calls."""

@@ -1,0 +1,224 @@
+"""The public convolutions. Each turns its caller's spelling into one `Call`."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_conv._src.api import arguments, eager, fusion
+from pallas_conv._src.api.equations import ask_lax, describe
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.util import mesh_types
+
+
+@eager.jit("x", "w", "bias", "residual")
+def conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int | Sequence[int]] = "SAME",
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    residual: ArrayLike | None = None,
+    activation: str | Callable[[jax.Array], jax.Array] | None = None,
+    precision: lax.PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
+    algorithm: str = "auto",
+    interpret: bool = False,
+) -> jax.Array:
+    """`activation(x ⋆ w + bias + residual)`, computed in float32 and rounded once.
+
+    Args:
+      x: `(N, *spatial, C)`, with one to three spatial axes.
+      w: `(*taps, C // groups, K)`, in the dtype of `x`.
+      bias: `(K,)`, or any shape that broadcasts to the output's.
+      stride: an int, or one for each spatial axis.
+      padding: "SAME", "SAME_LOWER", "VALID" or (with one axis) "CAUSAL"; an int; or, for each
+        axis, an int or a `(low, high)` pair. Negative padding crops.
+      dilation: the spacing of the taps: an int, or one for each spatial axis.
+      groups: how many independent groups the channels form. `groups=C` is depthwise.
+      residual: an array that broadcasts to the output's shape.
+      activation: the name of an elementwise function in `jax.nn`, or a JAX function, which may
+        close over arrays. One that cannot be fused runs after the kernel, and `explain` says so.
+      precision: as in `jax.lax`. On a GPU, float32 products are TF32 unless it is "highest".
+      out_dtype: the result's dtype; by default that of `x`.
+      out_sharding: as in `jax.lax.conv_general_dilated`.
+      algorithm: "auto" takes the fastest of the kernels and XLA. "implicit_gemm", "direct",
+        "winograd" and "xla" each run, or raise a `ValueError` that says why they cannot.
+      interpret: run the kernels in Pallas's interpreter, which is slow but needs no GPU.
+
+    Returns:
+      An array of shape `(N, *output_spatial, K)`.
+    """
+    arguments.check_algorithm(algorithm, interpret)
+    x, w = arguments.array("x", x), arguments.array("w", w)
+    geometry = stride, padding, dilation, groups
+    call = channels_last(x, w, *geometry, precision, out_sharding, algorithm, interpret)
+    activate = arguments.activation(activation)
+    final_dtype = arguments.out_dtype(out_dtype, x.dtype)
+    if bias is None and residual is None and activation is None and final_dtype == x.dtype:
+        return primitive.bind(call, x, w)[0]
+
+    sum_dtype = _sum_dtype(x.dtype, final_dtype)
+    call = dataclasses.replace(call, sum_dtype=sum_dtype, final_dtype=final_dtype)
+    terms = [
+        arguments.addend(name, term, call.problem.y_shape, sum_dtype)
+        for name, term in (("bias", bias), ("residual", residual))
+        if term is not None
+    ]
+    return fusion.run(call, x, w, terms, activate)
+
+
+@eager.jit("lhs", "rhs")
+def conv_general_dilated(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
+    *,
+    algorithm: str = "auto",
+    interpret: bool = False,
+) -> jax.Array:
+    """A drop-in for `jax.lax.conv_general_dilated`: the same arguments, results and errors.
+
+    `algorithm` and `interpret` are as in `conv`. The kernels are channels-last, so with any other
+    `dimension_numbers` the arrays are transposed around them.
+    """
+    arguments.check_algorithm(algorithm, interpret)
+    eqn = ask_lax(
+        lax.conv_general_dilated,
+        lhs,
+        rhs,
+        window_strides=window_strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=dimension_numbers,
+        feature_group_count=feature_group_count,
+        batch_group_count=batch_group_count,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    call = describe(eqn, algorithm, interpret)
+    if batch_group_count > 1:
+        lhs = _batch_groups_as_channels(call, lhs)
+    return primitive.bind(call, lhs, rhs)[0]
+
+
+@eager.jit("lhs", "rhs")
+def conv_transpose(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+    transpose_kernel: bool = False,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    use_consistent_padding: bool = False,
+    *,
+    algorithm: str = "auto",
+    interpret: bool = False,
+) -> jax.Array:
+    """A drop-in for `jax.lax.conv_transpose`: the same arguments, results and errors.
+
+    `algorithm` and `interpret` are as in `conv`. Unlike `conv_general_dilated`, and like lax's
+    function, it is channels-last by default.
+    """
+    arguments.check_algorithm(algorithm, interpret)
+    eqn = ask_lax(
+        lax.conv_transpose,
+        lhs,
+        rhs,
+        strides=strides,
+        padding=padding,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=dimension_numbers,
+        transpose_kernel=transpose_kernel,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        use_consistent_padding=use_consistent_padding,
+    )
+    call = describe(eqn, algorithm, interpret)
+    if transpose_kernel:
+        features, channels, *taps = call.layout.rhs_spec
+        rhs = jnp.flip(rhs, taps).swapaxes(features, channels)
+    return primitive.bind(call, lhs, rhs)[0]
+
+
+def channels_last(
+    x: jax.Array,
+    w: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    precision: Any,
+    out_sharding: Any,
+    algorithm: str,
+    interpret: bool,
+) -> Call:
+    """The bare convolution that these arguments of `conv` ask for. `w` may be only a type."""
+    arguments.check_inputs(x, w, groups)
+    arguments.check_precision(precision)
+    arguments.check_out_sharding(out_sharding)
+    rank = x.ndim - 2
+    dilation = arguments.steps("dilation", dilation, rank)
+    spatial = "DHW"[-rank:]
+
+    eqn = ask_lax(
+        lax.conv_general_dilated,
+        x,
+        w,
+        window_strides=arguments.steps("stride", stride, rank),
+        padding=arguments.padding(padding, w.shape[:-2], dilation),
+        rhs_dilation=dilation,
+        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+        feature_group_count=operator.index(groups),
+        precision=precision,
+        out_sharding=out_sharding,
+    )
+    return describe(eqn, algorithm, interpret)
+
+
+def _batch_groups_as_channels(call: Call, x: jax.Array) -> jax.Array:
+    """Moves the groups of a `batch_group_count` from the batch of `x` into its channels."""
+    batch, channels = call.layout.lhs_spec[:2]
+    problem = call.problem
+    if sharding := mesh_types.explicit_sharding(jax.typeof(x)):
+        x = jax.reshard(x, sharding.update(spec=jax.P()))
+    x = x.reshape(*x.shape[:batch], problem.groups, problem.batch, *x.shape[batch + 1 :])
+    return jnp.moveaxis(x, batch, channels).reshape(call.shape("x"))
+
+
+def _sum_dtype(dtype: np.dtype, out_dtype: np.dtype) -> np.dtype:
+    """32 bits of the input's kind, or 64 if the input or the output has them."""
+    for kind, narrow, wide in (
+        (jnp.floating, np.float32, np.float64),
+        (jnp.signedinteger, np.int32, np.int64),
+        (jnp.unsignedinteger, np.uint32, np.uint64),
+        (jnp.complexfloating, np.complex64, np.complex128),
+    ):
+        if jnp.issubdtype(dtype, kind):
+            return np.dtype(wide if wide in (dtype, out_dtype) else narrow)
+    raise AssertionError(dtype)

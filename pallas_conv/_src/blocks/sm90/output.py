@@ -1,0 +1,193 @@
+"""The end of every kernel: the epilogue on the sums, and the store."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_conv._src.blocks import pointwise
+from pallas_conv._src.blocks.launch import Resource
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile, round_up
+from pallas_conv._src.blocks.sm90 import totals
+from pallas_conv._src.blocks.sm90.gemm import Matrix
+from pallas_conv._src.blocks.sm90.window import Window, align_channels, channel_multiple
+from pallas_conv._src.spec.epilogue import Epilogue
+
+_FLOAT8_OVERFLOW = 464
+_PIECE_PIXELS = 32
+
+# Some sums, and the view of an output-shaped tile (a `Tile` or a `Matrix`) that they belong to.
+type Piece = tuple[jax.Array, Callable[[Tile], Any]]
+
+
+class Output(Resource):
+    """The output array, the epilogue's operands, and a tile of each for every consumer.
+
+    `y` is the output in the kernel's shape, and each operand has its rank and broadcasts to it.
+    """
+
+    parts = ("_results", "_staging", "_windows", "_buffers", "_arrived")
+
+    def __init__(
+        self,
+        y: jax.ShapeDtypeStruct,
+        spec: pl.BlockSpec,
+        epilogue: Epilogue,
+        operands: Sequence[jax.Array],
+        *,
+        consumers: int,
+        swizzled: bool = False,
+        **placement: Any,
+    ) -> None:
+        self._features = y.shape[-1]
+        self._epilogue = epilogue
+        width: Any = spec.block_shape and spec.block_shape[-1]
+
+        def aligned(dtype: np.dtype) -> tuple[int, ...]:
+            return (*y.shape[:-1], round_up(self._features, channel_multiple(dtype)))
+
+        def window(array: Any) -> Window:
+            swizzle = _swizzle(width, array.dtype) if swizzled else None
+            return Window(array, spec, swizzle=swizzle, shape=aligned(array.dtype), **placement)
+
+        self._results = [
+            window(jax.ShapeDtypeStruct(aligned(dtype), dtype))
+            for dtype in (y.dtype, *epilogue.saved_dtypes)
+        ]
+        self._staging = [Buffer(window.box, consumers) for window in self._results]
+        self._in_place = _in_place_operand(epilogue, y.dtype)
+
+        index_map: Any = spec.index_map
+        vector_spec = pl.BlockSpec((None, width), lambda *i: index_map(*i)[-2:])
+        self._windows = []
+        for operand, kind in zip(operands, epilogue.operands, strict=True):
+            array = align_channels(jnp.broadcast_to(operand, (*operand.shape[:-1], self._features)))
+            if _per_channel(kind):
+                shape = aligned(array.dtype)[-2:]
+                self._windows += [Window(array.reshape(array.shape[-2:]), vector_spec, shape=shape)]
+            else:
+                self._windows += [window(array)]
+        self._buffers = [
+            None if i == self._in_place else Buffer(window.box, consumers)
+            for i, window in enumerate(self._windows)
+        ]
+        self._arrived: Any = (
+            plgpu.Barrier(num_arrivals=len(operands), num_barriers=consumers) if operands else None
+        )
+
+    def prefetch(self, index: Sequence[Any], consumer: Index) -> None:
+        """Starts to load a tile's operands, which then arrive while its sums are made."""
+        if self._in_place is not None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for window, tile in zip(self._windows, self._tiles(consumer), strict=True):
+            window.load(index, tile, self._arrived, consumer)
+
+    def store(
+        self,
+        index: Sequence[Any],
+        consumer: Index,
+        pieces: Iterable[Piece],
+        layout: Layout,
+        feature_axis: int,
+        terms: Sequence[jax.Array] = (),
+    ) -> Sequence[jax.Array]:
+        """Applies the epilogue to a tile, a piece at a time to spare registers, and stores it.
+
+        It returns the `terms` for `Totals.store`, with this tile's added.
+        """
+        if self._in_place is None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        if self._windows:
+            plgpu.barrier_wait(self._arrived.at[consumer])
+        tiles, staging = self._tiles(consumer), [buffer[consumer] for buffer in self._staging]
+        pixels_left = self._results[0].box.rows
+        for sums, view in pieces:
+            operands = [
+                _spread(tile, sums.shape, layout, feature_axis)
+                if _per_channel(kind)
+                else view(tile).read(layout)
+                for tile, kind in zip(tiles, self._epilogue.operands, strict=True)
+            ]
+            values = pointwise.apply(self._epilogue, layout, sums, *operands)
+            for tile, value in zip(staging, values, strict=True):
+                view(tile).write(_fit(value, tile.dtype), layout)
+            if self._epilogue.totals:
+                stored = totals.rounded(values[0], staging[0].dtype, layout)
+                new = pointwise.terms(self._epilogue, layout, stored, *operands)
+                terms = totals.gather(terms, new, layout, feature_axis, pixels_left)
+                pixels_left -= sums.shape[1]
+        for window, tile in zip(self._results, staging, strict=True):
+            window.store(index, tile)
+        return terms
+
+    def trim(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        """What `launch` returned, without the channels that were added for TMA's sake."""
+        return tuple(array[..., : self._features] for array in arrays)
+
+    def _tiles(self, consumer: Index) -> list[Tile]:
+        return [(buffer or self._staging[0])[consumer] for buffer in self._buffers]
+
+
+def transposed_pieces(sums: jax.Array) -> Iterator[Piece]:
+    """The pieces of `features × pixels` sums in `MATRIX_LAYOUT`, for a swizzled `Output`."""
+
+    def piece(first: int) -> Piece:
+        part = sums[:, first : first + _PIECE_PIXELS]
+        return part, lambda tile: Matrix.of(tile).rows(first, part.shape[1]).T
+
+    return map(piece, range(0, sums.shape[1], _PIECE_PIXELS))
+
+
+def shared_bytes(
+    block: tuple[int, ...], dtype: np.dtype, epilogue: Epilogue, consumers: int, swizzled: bool
+) -> int:
+    """What an `Output` with such tiles takes, with its `Totals`."""
+    in_place = _in_place_operand(epilogue, dtype)
+    arrays = [(block, each) for each in (dtype, *epilogue.saved_dtypes)]
+    arrays += [
+        (block[-1:] if _per_channel(kind) else block, kind.dtype)
+        for i, kind in enumerate(epilogue.operands)
+        if i != in_place
+    ]
+    scratch = totals.SCRATCH.buffer_bytes(consumers) if epilogue.totals else 0
+    return scratch + sum(
+        Box(
+            shape, (), each, _swizzle(shape[-1], each) if swizzled and shape[1:] else None
+        ).buffer_bytes(consumers)
+        for shape, each in arrays
+    )
+
+
+def _swizzle(width: int, dtype: np.dtype) -> int:
+    return min(128, width * dtype.itemsize)
+
+
+def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Float8 has no infinity. The GPU would round to its largest number, where XLA gives NaN."""
+    if dtype != jnp.float8_e4m3fn:
+        return value
+    return lax.select(abs(value) > _FLOAT8_OVERFLOW, value * np.nan, value)
+
+
+def _per_channel(operand: Any) -> bool:
+    return math.prod(operand.shape[:-1]) == 1
+
+
+def _in_place_operand(epilogue: Epilogue, dtype: np.dtype) -> int | None:
+    """One operand, usually the residual, can arrive where the result will be written."""
+    fits = (not _per_channel(kind) and kind.dtype == dtype for kind in epilogue.operands)
+    return next((i for i, fit in enumerate(fits) if fit), None)
+
+
+def _spread(tile: Tile, shape: tuple[int, ...], layout: Layout, axis: int) -> jax.Array:
+    """Reads one value for each feature, and repeats it along every other axis."""
+    others = tuple(other for other in range(len(shape)) if other != axis)
+    vector = tile.read(layout.reduce(others)).reshape(shape[axis])
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)

@@ -1,0 +1,154 @@
+"""Long sums on the tensor cores, for inputs that need more care than `gemm` alone gives.
+
+Tensor cores truncate float32 inputs to TF32, truncate every addition, and keep only about 14 bits
+when they add float8 products.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_conv._src.blocks.pointwise import instruction
+from pallas_conv._src.blocks.registers import zeros
+from pallas_conv._src.blocks.shared import Layout
+from pallas_conv._src.blocks.sm90.gemm import (
+    MATRIX_LAYOUT,
+    Matrix,
+    accumulator,
+    as_accumulator,
+    finished,
+    gemm,
+    gemm_result,
+)
+
+_NEARLY_INFINITE = 3.4e38
+
+
+def tf32_parts(x: jax.Array, count: int, layout: Layout = None) -> list[jax.Array]:
+    """The nearest TF32 number and, if `count` is 2, the rest.
+
+    `x` is an array, or a register tile with its `layout`.
+    """
+    if count == 2:
+        below_overflow = lax.select(abs(x) < _NEARLY_INFINITE, x, x * (1 - 2**-10))
+        (nearest,) = tf32_parts(below_overflow, 1, layout)
+        return [nearest, x - nearest]  # rounded up, the rest could make the sum overflow
+    rounded = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=10)
+    return [rounded(x) if layout is None else instruction("cvt.rn.tf32.f32", rounded, layout, x)]
+
+
+def bfloat16_parts(x: jax.Array, count: int) -> list[jax.Array]:
+    """Float32 numbers of one sign that add up to `x`. All but the last are exact in bfloat16.
+
+    An infinity goes to the last, which is multiplied only by first parts, and so by no new zero.
+    """
+    if count == 1:
+        return [x]
+    finite = jnp.minimum(jnp.maximum(x, -_NEARLY_INFINITE), _NEARLY_INFINITE)
+    bits = lax.bitcast_convert_type(finite, jnp.int32) & -(2**16)
+    first = lax.bitcast_convert_type(bits, jnp.float32)
+    return [first, *bfloat16_parts(x - first, count - 1)]
+
+
+class Sum:
+    """A sum of matrix products, kept by the tensor cores. Its state is carried through loops."""
+
+    parts = 1  # of each operand
+    tiles = 1  # of registers
+    pauses = False  # whether `pause` stalls the tensor cores, so that loops are better unrolled
+
+    def __init__(self, rows: int, columns: int, dtype: np.dtype) -> None:
+        self.shape, self.dtype = (rows, columns), dtype
+
+    def start(self) -> Any:
+        return accumulator(*self.shape, self.dtype)
+
+    def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
+        """Starts a product, and returns when the one before has read its operands."""
+        # Of operands in parts, only the products that matter, and the smallest first.
+        for order in reversed(range(len(a))):
+            for i in range(order + 1):
+                state = gemm(state, a[i], b[order - i])
+        return state
+
+    def pause(self, state: Any) -> Any:
+        """Makes a state that a loop can carry."""
+        return state
+
+    def result(self, state: Any) -> jax.Array:
+        return gemm_result(state)
+
+
+class PromotedSum(Sum):
+    """Adds each product to a true float32 total, while other warpgroups use the tensor cores."""
+
+    tiles = 2
+
+    def start(self) -> Any:
+        return zeros(self.shape, MATRIX_LAYOUT)
+
+    def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
+        return state + gemm_result(super().add(None, a, b))
+
+    def result(self, state: Any) -> jax.Array:
+        return state
+
+
+class HalvedSum(Sum):
+    """Like `PromotedSum`, but adds one half of the columns while the other is multiplied."""
+
+    tiles = 2
+    pauses = True  # the compiler gives up on overlap if a loop carries a half that is to be read
+
+    def start(self) -> Any:
+        half = zeros((self.shape[0], self.shape[1] // 2), MATRIX_LAYOUT)
+        return half, half, None
+
+    def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
+        (left_total, right_total, right), halves = state, b[0].halves()
+        left = gemm(None, a[0], halves[0])
+        right_total = right_total if right is None else _add_now(right_total, right)
+        right = gemm(None, a[0], halves[1])
+        return _add_now(left_total, left), right_total, right
+
+    def pause(self, state: Any) -> Any:
+        left_total, right_total, right = state
+        return left_total, right_total + gemm_result(right), None
+
+    def result(self, state: Any) -> jax.Array:
+        return lax.concatenate(state[:2], 1)
+
+
+class SplitSum(Sum):
+    """Float32 accuracy from three products of `tf32_parts`.
+
+    The large product joins a true float32 total, while the tensor cores work on the two small ones.
+    """
+
+    parts = 2
+    tiles = 3
+
+    def start(self) -> Any:
+        return super().start(), zeros(self.shape, MATRIX_LAYOUT)
+
+    def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
+        small, total = state
+        large = gemm(None, a[0], b[0])
+        small = gemm(small, a[0], b[1])
+        total = _add_now(total, large)
+        return gemm(small, a[1], b[0]), total
+
+    def result(self, state: Any) -> jax.Array:
+        small, total = state
+        # An infinite input makes the small products NaN, but the large one is then the answer.
+        return lax.select(abs(total) < np.inf, total + gemm_result(small), total)
+
+
+def _add_now(total: jax.Array, product: jax.Array) -> jax.Array:
+    """Left alone, the compiler would put off the addition, and keep every product until then."""
+    return finished(as_accumulator(total + finished(product)))

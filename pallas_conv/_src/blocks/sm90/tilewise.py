@@ -1,0 +1,65 @@
+"""A whole kernel for elementwise work from several tiles to several tiles."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.sm90.output import Output
+from pallas_conv._src.blocks.sm90.pipeline import pipeline
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.spec.epilogue import Epilogue
+
+SIDE = 64  # of a square tile
+_CONSUMERS, _MOST_SLOTS, _RING_BYTES = 2, 3, 176 * 1024
+
+
+def map_tiles(
+    op: Callable[[list[jax.Array]], Sequence[jax.Array]],
+    sources: Sequence[Window],
+    result: jax.ShapeDtypeStruct,
+    spec: pl.BlockSpec,
+    *,
+    grid: Sequence[int],
+    transpose: bool = False,
+    cores: int,
+    name: str,
+    interpret: bool,
+    **placement: Any,
+) -> jax.Array:
+    """At each index of `grid`, stores tile `i` of `op(tiles)` to block `(i, *index)` of `spec`.
+
+    The last axis of what it returns is aligned for TMA.
+    """
+    output = Output(result, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True, **placement)
+
+    def read(index: tuple[Index, ...], tiles: list[Tile], _: None) -> list[jax.Array]:
+        return [(Matrix.of(tile).T if transpose else Matrix.of(tile)).read() for tile in tiles]
+
+    def kernel(sources: list[Window], ring: Ring, output: Output) -> None:
+        def finish(index: tuple[Index, ...], consumer: Index, tiles: list[jax.Array]) -> None:
+            for i, tile in enumerate(op(tiles)):
+                output.store((i, *index), consumer, [(tile, Matrix.of)], MATRIX_LAYOUT, 1)
+
+        pipeline(ring, sources, grid=grid, step=read, finish=finish)
+
+    boxes = [source.box for source in sources]
+    slots = min(_MOST_SLOTS, _RING_BYTES // sum(box.buffer_bytes(1) for box in boxes))
+    (mapped,) = launch(
+        kernel,
+        sources,
+        Ring(*boxes, slots=slots, readers=_CONSUMERS),
+        output,
+        blocks=min(cores, math.prod(grid)),
+        warpgroups=_CONSUMERS + 1,
+        name=name,
+        interpret=interpret,
+    )
+    return mapped

@@ -1,0 +1,123 @@
+"""The copy engine (TMA) on any strided view of an array.
+
+Pallas's own copies take plain slices only. The hardware takes any strides, which is what lets a
+strided convolution and a broadcast operand be read in place. This is the one module that reaches
+into Pallas's private lowering, because `inline_mgpu` cannot be handed a barrier.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src import state
+from jax._src.pallas.mosaic_gpu import lowering
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_conv._src.blocks.shared import restride
+
+MAX_EXTENT = 256  # of a box, along any axis
+MAX_RANK = 5
+ALIGNMENT = 16  # bytes, of every stride but the last
+
+
+def _index(scalar: Any) -> ir.Value:
+    return lowering._as_index(scalar)
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorMap(mgpu.MemRefTransform):
+    """A strided view of an array and the box that one copy moves: a TMA descriptor's contents."""
+
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int | None
+
+    def apply(self, ref: ir.Value) -> ir.Value:
+        return restride(ref, 0, self.extents, self.strides)
+
+    def transform_gmem_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return self.extents
+
+    def transform_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return self.box
+
+    def transform_strides(self, strides: Sequence[int]) -> tuple[int, ...]:
+        return self.strides
+
+    def transform_index(self, idx: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
+        return tuple(idx[-len(self.box) :])
+
+
+def copy(
+    array: Any,
+    view: TensorMap,
+    start: Sequence[Any],
+    shared: Any,
+    offset: Any,
+    parts: tuple[int, int],
+    barrier: tuple[Any, Any] | None,
+) -> None:
+    """Starts to load the box at `start` into `shared` at `offset`; with no barrier, to store it.
+
+    `parts` is a count and a spacing in `shared`: so many boxes side by side along the last axis.
+    `barrier` is an array of barriers and an index. It gets one arrival, complete with the data.
+    """
+    scalars = [jax.numpy.int32(value) for value in (offset, *start)]
+    signal = (barrier[0], jax.numpy.int32(barrier[1])) if barrier else ()
+    _copy_p.bind(array, shared, *scalars, *signal, view=view, parts=parts)
+
+
+_copy_p = Primitive("tma_copy")
+_copy_p.multiple_results = True
+
+
+@_copy_p.def_effectful_abstract_eval
+def _copy_effects(*avals: Any, view: TensorMap, parts: Any) -> tuple[tuple[()], set[Any]]:
+    loads = isinstance(avals[-2], state.AbstractRef)
+    return (), {state.ReadEffect(0 if loads else 1), state.WriteEffect(1 if loads else 0)}
+
+
+@lowering.register_lowering_rule(_copy_p, plgpu.LoweringSemantics.Lane)
+def _lower_copy(
+    ctx: Any,
+    array: ir.Value,
+    shared: ir.Value,
+    offset: Any,
+    *rest: Any,
+    view: TensorMap,
+    parts: Any,
+) -> tuple[()]:
+    start, signal = [*map(_index, rest[: len(view.box)])], rest[len(view.box) :]
+    count, spacing = parts
+    leader = ctx.module_ctx.single_lane_predicate
+    barrier = signal[0][_index(signal[1])] if signal else None
+    if barrier is not None:
+        # Pallas's barriers count every thread of the warpgroup.
+        size = count * math.prod(view.box) * ctx.avals_in[0].dtype.itemsize
+        i32 = ir.IntegerType.get_signless(32)
+        barrier.arrive_expect_tx(arith.select(leader, mgpu.c(size, i32), mgpu.c(0, i32)))
+    unused = [start[0]] * (ctx.avals_in[0].ndim - len(start))
+    contiguous = [math.prod(view.box[axis + 1 :]) for axis in range(len(view.box))]
+    for part in range(count):
+        last = arith.addi(start[-1], _index(part * view.box[-1]))
+        tile = restride(
+            shared, arith.addi(_index(offset), _index(part * spacing)), view.box, contiguous
+        )
+        ctx.launch_ctx.async_copy(
+            src_ref=array if signal else tile,
+            dst_ref=tile if signal else array,
+            gmem_slice=tuple(mgpu.ds(index, 1) for index in (*unused, *start[:-1], last)),
+            gmem_transform=view,
+            swizzle=view.swizzle,
+            barrier=barrier,
+            arrive=not signal and part == count - 1,
+            predicate=leader,
+        )
+    return ()

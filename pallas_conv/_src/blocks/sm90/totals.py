@@ -1,0 +1,109 @@
+"""An epilogue's totals: sums over every pixel, for each feature, such as a batch norm needs."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_conv._src.blocks.launch import Resource, interpreting
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.registers import LANES, zeros
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Region, inline
+from pallas_conv._src.spec.epilogue import Epilogue
+
+_FLOAT32 = np.dtype(np.float32)
+SCRATCH = Box((LANES,), (0,), _FLOAT32, None)  # where a consumer's warps meet
+
+
+class Totals(Resource):
+    """Each tile stores its share, and the shares are added afterwards in a fixed order.
+
+    `tiles` is a grid of (*pixels, group, feature). No tile may reach past the last pixel.
+    """
+
+    parts = ("_shares", "_scratch")
+
+    def __init__(self, count: int, tiles: Sequence[int], width: int, consumers: int) -> None:
+        shape = (count, *tiles[:-1], tiles[-1] * width)
+        self._shares: Any = jax.ShapeDtypeStruct(shape, _FLOAT32)
+        self._scratch = Buffer(SCRATCH, consumers)
+
+    @classmethod
+    def of(
+        cls, epilogue: Epilogue, tiles: Sequence[int], width: int, consumers: int
+    ) -> Self | None:
+        return cls(epilogue.total_count, tiles, width, consumers) if epilogue.totals else None
+
+    def store(
+        self,
+        tile: Sequence[Index],
+        consumer: Index,
+        terms: Sequence[jax.Array],
+        layout: Layout,
+        feature_axis: int,
+    ) -> None:
+        """Sums each of `terms`, a register tile, along all axes but one."""
+        for number, term in enumerate(terms):
+            width = term.shape[feature_axis]
+            share = self._reduce(term, consumer, layout, feature_axis)
+            self._shares[number, *tile[:-1], pl.ds(tile[-1] * width, width)] = share
+
+    def _reduce(self, term: jax.Array, consumer: Index, layout: Layout, axis: int) -> jax.Array:
+        others = tuple(other for other in range(term.ndim) if other != axis)
+        if interpreting():
+            return term.sum(others)
+        # Pallas's own reduction has one scratch for all warpgroups, which would race.
+        slot = self._scratch[consumer].slot
+        return inline(
+            lambda registers, scratch: registers.reduce("add", others, scratch),
+            (term, layout),
+            Region(slot.ref, slot.offset, SCRATCH.block, (1,)),
+            result=plgpu.ShapeDtypeStruct((term.shape[axis],), _FLOAT32, layout.reduce(others)),
+        )
+
+
+def rounded(result: jax.Array, dtype: np.dtype, layout: Layout) -> jax.Array:
+    """The result as it is stored. Left to fuse this with the widening, LLVM takes a slow unit."""
+    result = result.astype(dtype)
+    if interpreting() or dtype == _FLOAT32:
+        return result
+    kind = plgpu.ShapeDtypeStruct(result.shape, dtype, layout)
+    return inline(mgpu.optimization_barrier, (result, layout), result=kind)
+
+
+def gather(
+    totals: Sequence[jax.Array],
+    terms: Sequence[jax.Array],
+    layout: Layout,
+    feature_axis: int,
+    pixels: int,
+) -> list[jax.Array]:
+    """Adds one piece's terms to those so far, if any, within each thread.
+
+    A `features × pixels` piece is folded to 8 columns. Those past `pixels` hold anything.
+    """
+
+    def parts(term: jax.Array) -> Iterator[jax.Array]:
+        for first in range(0, term.shape[1], SWIZZLE_ROWS):
+            part = term[:, first : first + SWIZZLE_ROWS]
+            if first + SWIZZLE_ROWS > pixels:
+                column = plgpu.broadcasted_iota(jnp.int32, part.shape, 1, layout=layout)
+                part = lax.select(column < pixels - first, part, zeros(part.shape, layout))
+            yield part
+
+    addends = [[term] if feature_axis else list(parts(term)) for term in terms]
+    return [functools.reduce(operator.add, [*totals[i : i + 1], *a]) for i, a in enumerate(addends)]
+
+
+def add_shares(shares: jax.Array, group_features: int) -> jax.Array:
+    """From what `launch` returned for a `Totals`, to `(count, features)`."""
+    count, *_, groups, width = shares.shape
+    return shares.reshape(count, -1, groups, width).sum(1)[..., :group_features].reshape(count, -1)

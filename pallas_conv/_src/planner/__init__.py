@@ -1,0 +1,1 @@
+"""Chooses what runs a convolution, and runs it."""

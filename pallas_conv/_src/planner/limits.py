@@ -1,0 +1,51 @@
+"""What no kernel takes, whichever algorithm is asked for."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_conv._src.spec.device import Device
+from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.problem import MOST_ELEMENTS, Axis, Problem
+
+_FLOAT8, _INT32 = np.dtype(jnp.float8_e4m3fn), np.dtype(np.int32)
+_BYTES = frozenset(map(np.dtype, (np.int8, np.uint8)))
+_MOST_PHASES = 4096  # along an axis. Planning looks at each one.
+
+
+def why_no_kernel(problem: Problem, device: Device) -> str | None:
+    sizes = [problem.batch, problem.channels, problem.features, problem.groups]
+    sizes += [size for axis in problem.axes for size in vars(axis).values()]
+    if not device.hopper:
+        return f"the kernels need a Hopper GPU, and the target is {device.name}"
+    if problem.dtype not in FLOATS | _BYTES | {_FLOAT8}:
+        kinds = "bfloat16, float16, float32, float8_e4m3fn, int8 and uint8"
+        return f"the kernels take {kinds}, not {problem.dtype}"
+    results = FLOATS | ({_INT32} | _BYTES if problem.dtype in _BYTES else {problem.dtype})
+    if problem.out_dtype not in results:
+        return f"the kernels do not turn {problem.dtype} into {problem.out_dtype}"
+    if problem.dtype in _BYTES and problem.computes == "dw":
+        return "the kernels have no weight gradient in integers"
+    if not 1 <= len(problem.axes) <= 3:
+        return f"the kernels take one to three spatial axes, not {len(problem.axes)}"
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        return "the kernels need static shapes, and these are symbolic"
+    elements = list(map(math.prod, (problem.x_shape, problem.w_shape, problem.y_shape)))
+    if 0 in elements:
+        return "an array is empty"
+    if max(elements) > MOST_ELEMENTS:
+        return "an array has 2³¹ elements or more"
+    if max(map(_reach, problem.axes)) > MOST_ELEMENTS:
+        return "an axis with its padding, its window and its stride is 2³¹ long or more"
+    spacing = {"y": "lhs_dilation", "dx": "stride"}.get(problem.computes)
+    if spacing and max(getattr(axis, spacing) for axis in problem.axes) > _MOST_PHASES:
+        return f"the {spacing} is over {_MOST_PHASES}"
+    return None
+
+
+def _reach(axis: Axis) -> int:
+    """A bound on every coordinate along an axis, in the convolution and in its adjoint."""
+    padded = axis.size * axis.lhs_dilation + abs(axis.low) + abs(axis.high)
+    return padded + axis.taps * axis.dilation + axis.stride

@@ -1,0 +1,146 @@
+"""Everything that a caller asked for, as the one parameter of the primitive."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_conv._src.spec.epilogue import Epilogue, Operand, Step
+from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.util import mesh_types
+
+# The three arrays of a convolution. A gradient has the role of the array whose shape it has.
+type Role = Literal["x", "w", "y"]
+_ROLES: dict[str, tuple[Role, Role, Role]] = {
+    "y": ("x", "w", "y"),
+    "dx": ("y", "w", "x"),
+    "dw": ("x", "y", "w"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A problem and its epilogue, with what only the planner's caller and XLA need to know."""
+
+    problem: Problem
+    layout: lax.ConvDimensionNumbers  # the arrays keep it, so that XLA sees no extra transpose
+    precision: Any  # in lax's canonical form
+    sum_dtype: np.dtype  # of the convolution before its epilogue
+    final_dtype: np.dtype  # `problem.out_dtype`, unless an activation follows the primitive
+    out_sharding: Any  # the result's, if the mesh has explicit axes
+    algorithm: str
+    interpret: bool
+    epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
+    unfused: str | None = None  # why the activation is not in the epilogue, if it is not
+    own_derivative: bool = False  # the activation's derivative is not that of its arithmetic
+    excess_precision: bool = False  # the epilogue may skip its roundings to `final_dtype`
+    # Why `accelerate` fused no more. Layers that differ only in this share their kernel.
+    stopped_by: str | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def roles(self) -> tuple[Role, Role, Role]:
+        """Those of the two inputs, and of the result."""
+        return _ROLES[self.problem.computes]
+
+    @property
+    def result_dtypes(self) -> tuple[np.dtype, ...]:
+        """Those of the result, and of the saved values."""
+        return (self.problem.out_dtype, *self.epilogue.saved_dtypes)
+
+    @property
+    def result_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
+        """The shape and dtype of the result, of each saved value, and of any totals."""
+        shape, count = self.shape(self.roles[-1]), self.epilogue.total_count
+        totals = [((count, shape[-1]), np.dtype(np.float32))] * bool(count)
+        return [(shape, dtype) for dtype in self.result_dtypes] + totals
+
+    @property
+    def is_bilinear(self) -> bool:
+        """Whether nothing follows the convolution, not even a rounding of its sums."""
+        return self.epilogue == Epilogue() and self.sum_dtype == self.problem.out_dtype
+
+    @property
+    def derivative_dtype(self) -> np.dtype:
+        """Of the convolution's derivative: a 16-bit layer has 16-bit gradients, as with lax."""
+        return self.problem.dtype if self.final_dtype == self.problem.dtype else self.sum_dtype
+
+    def order(self, role: Role) -> tuple[int, ...]:
+        """The transpose that takes an array from the caller's layout to the problem's."""
+        outer, inner, *spatial = self.layout["xwy".index(role)]
+        return (*spatial, inner, outer) if role == "w" else (outer, *spatial, inner)
+
+    def shape(self, role: Role) -> tuple[int, ...]:
+        """In the caller's layout."""
+        shape = getattr(self.problem, f"{role}_shape")
+        return tuple(shape[i] for i in np.argsort(self.order(role)))
+
+    def finish(self, sums: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        """The result and the saved values, from the convolution's sums, in plain JAX."""
+        sharding = mesh_types.explicit_sharding(jax.typeof(sums))
+        operands = tuple(mesh_types.sharded_like(sharding, operand) for operand in operands)
+        values = self.epilogue.evaluate(Step.__call__, sums, operands)
+        return [
+            jnp.broadcast_to(value, sums.shape, out_sharding=sharding).astype(dtype)
+            for value, dtype in zip(values, self.result_dtypes, strict=True)
+        ]
+
+    def with_totals_apart(self, run: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
+        """The results by `run(call, *arrays)`, for one that can make no totals."""
+
+        def run_rest(rest: Epilogue, *operands: jax.Array) -> Any:
+            return run(dataclasses.replace(self, epilogue=rest), *arrays[:2], *operands)
+
+        return self.epilogue.with_totals_apart(run_rest, arrays[2:])
+
+    def with_problem(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
+
+    def on_mesh_of(self, arrays: Iterable[jax.Array]) -> Self:
+        """A result with no sharding of its own is replicated on these arrays' explicit mesh."""
+        for array in arrays if self.out_sharding is None else ():
+            if sharding := mesh_types.explicit_sharding(jax.typeof(array)):
+                return dataclasses.replace(self, out_sharding=sharding.update(spec=jax.P()))
+        return self
+
+    def with_operands(self, operands: Iterable[jax.Array]) -> Self:
+        """The same epilogue, on operands of other shapes."""
+        described = tuple(Operand(array.shape, array.dtype) for array in operands)
+        epilogue = dataclasses.replace(self.epilogue, operands=described)
+        return dataclasses.replace(self, epilogue=epilogue)
+
+    def bilinear(self, dtype: np.dtype) -> Self:
+        """The convolution alone, with a result of this dtype."""
+        return dataclasses.replace(
+            self.with_problem(out_dtype=dtype),
+            sum_dtype=dtype,
+            final_dtype=dtype,
+            epilogue=Epilogue(),
+            unfused=None,
+            own_derivative=False,
+            excess_precision=False,
+            stopped_by=None,
+        )
+
+    def computing(self, role: Role, dtype: np.dtype, out_sharding: Any) -> Self:
+        """The convolution that gives this array from the other two, all three in `dtype`."""
+        call = self.bilinear(dtype).with_problem(
+            computes=next(name for name, roles in _ROLES.items() if roles[-1] == role),
+            dtype=dtype,
+            exact_float32=needs_exact_float32(dtype, self.precision),
+        )
+        return dataclasses.replace(call, out_sharding=out_sharding)
+
+
+def needs_exact_float32(dtype: np.dtype, precision: Any) -> bool:
+    """Whether lax's canonical `precision` rules out TF32 for inputs of this dtype."""
+    if dtype != jnp.float32:
+        return False
+    if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
+        return lax.Precision.HIGHEST in precision
+    # Full float32 is at least as accurate as any other dot algorithm for float32 inputs.
+    presets = lax.DotAlgorithmPreset
+    return precision not in (None, presets.DEFAULT, presets.TF32_TF32_F32)

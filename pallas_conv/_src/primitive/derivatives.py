@@ -1,0 +1,81 @@
+"""The primitive's derivatives. It is bilinear, so they are the same primitive again."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.util import jaxprs, mesh_types
+
+
+def tangent(
+    call: Call, inputs: Sequence[jax.Array], tangents: Sequence[jax.Array | None]
+) -> jax.Array | None:
+    """The tangent of a bilinear call. `None` stands for zero, and costs no convolution."""
+    (a, b), (da, db) = inputs, tangents
+    pairs = [(p, q) for p, q in ((da, b), (a, db)) if p is not None and q is not None]
+    terms = [primitive.bind(call, *pair)[0] for pair in pairs]
+    return functools.reduce(operator.add, terms) if terms else None
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> Any:
+    if call.is_bilinear:
+        nonzero = [None if isinstance(t, ad.Zero) else t for t in tangents]
+        return primitive.bind(call, *primals), [tangent(call, primals, nonzero)]
+
+    # `fusion` differentiates an epilogue. This is reached only where JAX has dropped that rule.
+    if call.own_derivative:
+        raise NotImplementedError(
+            "jax 0.11 forgets custom derivatives when a loop is differentiated twice, and this "
+            "fused activation has a stop_gradient or a custom_vjp. Apply it to the result of conv "
+            "instead, or use jax 0.12"
+        )
+    moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
+    return jax.jvp(
+        functools.partial(_unfused, call, primals, moving),
+        [primals[i] for i in moving],
+        [tangents[i] for i in moving],
+    )
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[jax.Array | None]:
+    linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(args)
+    cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+    if call.is_bilinear:
+        results = [_gradient(call, cotangents[0], args, *linear)]
+    else:  # `jax.linear_transpose` of a convolution with a linear epilogue
+        unfused = functools.partial(_unfused, call, args, linear)
+        results = jax.linear_transpose(unfused, *(args[i].aval for i in linear))(cotangents)
+    return [dict(zip(linear, results, strict=True)).get(i) for i in range(len(args))]
+
+
+def _gradient(call: Call, cotangent: jax.Array, args: Sequence[Any], index: int) -> jax.Array:
+    """The cotangent of one input. As in lax, it is computed in the dtype of the result."""
+    aval = args[index].aval
+    known = {call.roles[-1]: cotangent, call.roles[1 - index]: args[1 - index]}
+    call = call.computing(call.roles[index], cotangent.dtype, mesh_types.explicit_sharding(aval))
+    inputs = (jnp.asarray(known[role]).astype(cotangent.dtype) for role in call.roles[:2])
+    return primitive.bind(call, *inputs)[0].astype(aval.dtype)
+
+
+def _unfused(
+    call: Call, args: Sequence[Any], indices: Sequence[int], *replacements: jax.Array
+) -> list[jax.Array]:
+    """The call as a convolution followed by plain JAX, with some of its arguments replaced."""
+    a, b, *operands = jaxprs.replaced(args, indices, replacements)
+    if call.epilogue.totals:
+        return call.with_totals_apart(primitive.bind, a, b, *operands)
+    [sums] = primitive.bind(call.bilinear(call.derivative_dtype), a, b)
+    return call.finish(sums.astype(call.sum_dtype), *operands)
+
+
+ad.primitive_jvps[primitive.conv_p] = _jvp
+ad.primitive_transposes[primitive.conv_p] = _transpose

@@ -1,0 +1,82 @@
+"""The JAX primitive: `(result, *saved)` and any totals, from two inputs and some operands.
+
+Its other rules are in `rules`.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+from jax.interpreters.xla import apply_primitive
+
+from pallas_conv._src.planner import choose
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec import device
+from pallas_conv._src.util import mesh_types
+
+conv_p = core.Primitive("pallas_conv")
+conv_p.multiple_results = True
+conv_p.def_impl(functools.partial(apply_primitive, conv_p))  # compiles once for each `Call`
+
+
+def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+    """Applies the primitive, once it is known that the algorithm asked for can run the call."""
+    if call.algorithm != "auto":  # which always can, and planning takes time
+        plan_for(call, device.H100)
+    arrays = mesh_types.varying_alike(a, b, *operands)
+    return conv_p.bind(*arrays, call=call.on_mesh_of(arrays))
+
+
+def plan_for(call: Call, target: device.Device) -> choose.Plan:
+    """The plan for a call on `target`."""
+    names_kernel = call.algorithm not in ("auto", "xla")
+    if call.interpret or (names_kernel and target == device.UNKNOWN_GPU):
+        target = device.H100
+    if names_kernel and not target.hopper:
+        raise ValueError(
+            f"algorithm={call.algorithm!r} cannot run this convolution: the kernels need a Hopper "
+            f"GPU, and this is lowered for {target.name}. "
+            "Pass interpret=True to run them anywhere, or algorithm='auto'"
+        )
+    first = (0, *range(2, len(call.problem.axes) + 2), 1)
+    problem = dataclasses.replace(
+        call.problem, channels_first=call.order("x") == call.order("y") == first
+    )
+    return choose.plan(problem, call.epilogue, call.algorithm, target, call.interpret)
+
+
+@conv_p.def_abstract_eval
+def _result_types(a: Any, b: Any, *operands: Any, call: Call) -> list[Any]:
+    sharding = call.out_sharding
+    if sharding is None:
+        sharding = (b if a.sharding.mesh.empty else a).sharding.update(spec=jax.P())
+    weak = a.weak_type and b.weak_type and call.is_bilinear and call.sum_dtype == a.dtype
+    return [
+        a.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=weak)
+        for shape, dtype in call.result_types
+    ]
+
+
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """A kernel stores only the saved values and the totals that something reads."""
+    eqn = rest[-1]  # jax 0.12 passes the live references before it
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    call = eqn.params["call"]
+    if call.epilogue.totals and used[-1]:  # such a call saves nothing
+        return [True] * len(eqn.invars), eqn
+    kept = [i for i, is_used in enumerate(used[1:]) if is_used]
+    epilogue = call.epilogue.without_totals() if call.epilogue.totals else call.epilogue
+    epilogue = dataclasses.replace(epilogue, saved=tuple(epilogue.saved[i] for i in kept))
+    read = 2 + len(epilogue.operands)
+    return [i < read for i in range(len(eqn.invars))], eqn.replace(
+        params={"call": dataclasses.replace(call, epilogue=epilogue)},
+        invars=eqn.invars[:read],
+        outvars=[eqn.outvars[0], *(eqn.outvars[1 + i] for i in kept)],
+    )
+
+
+partial_eval.dce_rules[conv_p] = _drop_unused

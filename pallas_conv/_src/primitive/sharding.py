@@ -1,0 +1,251 @@
+"""Runs a kernel on several devices: each has a part of the batch, of the features, or of both.
+
+With explicit mesh axes the arrays' types say which part. With automatic ones XLA says so while it
+compiles, or, where it cannot be asked, the shardings of the program's own arguments hint at it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
+
+from pallas_conv._src.primitive import primitive, program_shardings
+from pallas_conv._src.primitive.call import Call, Role
+from pallas_conv._src.util import mesh_types
+from pallas_conv._src.util.mesh_types import MeshAxes
+
+
+def is_one_shard(ctx: Any) -> bool:
+    """Whether the arrays being lowered are those that one device holds."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return context.manual_axes == set(context.mesh.axis_names)
+    return context.num_devices == 1
+
+
+@contextlib.contextmanager
+def without_mesh(ctx: Any) -> Iterator[Any]:
+    """Lowers one shard's work as if there were no other device."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        yield ctx.replace(avals_in=[jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
+
+
+def xla_miscounts(ctx: Any, call: Call) -> bool:
+    """Whether XLA could sum a grouped dw once too often for each replica, as jax 0.11's does."""
+    if jax.__version_info__ >= (0, 12) or call.problem.computes != "dw" or is_one_shard(ctx):
+        return False
+    return call.problem.groups > 1 and len(_mesh(ctx).axis_names) > 1
+
+
+def lower(ctx: Any, call: Call, *arrays: Any) -> Any:
+    """Lowers a call to the same primitive on each shard."""
+    mesh = _mesh(ctx)
+    if mesh.are_all_axes_auto and (devices := _devices_for_asking_xla(ctx, call, mesh)):
+        # JAX supplies the devices only to primitives that give up exporting with an AbstractMesh.
+        context = mlir.ShardingContext(mesh.size, devices, mesh)
+        ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+        return mlir.lower_fun(_partitioned_by_xla(call))(ctx, *arrays)
+
+    typed = (*ctx.avals_in[:2], ctx.avals_out[0])
+    split = _Split.following(call, mesh, [mesh_types.mesh_axes(a.sharding, a.ndim) for a in typed])
+    split = split.guessing(program_shardings.examples(ctx.module_context))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return mlir.lower_fun(split.on_all_shards)(ctx, *arrays)
+
+
+def _mesh(ctx: Any) -> Any:
+    meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in ctx.avals_in))
+    known = [mesh for mesh in meshes if not mesh.empty]
+    return known[0] if known else program_shardings.mesh(ctx.module_context)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """The mesh axes that split a call's batch, and its features. Its groups go with the latter."""
+
+    call: Call
+    mesh: Any
+    batch: MeshAxes = ()
+    features: MeshAxes = ()
+
+    @classmethod
+    def following(cls, call: Call, mesh: Any, shardings: Sequence[Sequence[MeshAxes]]) -> Self:
+        """The split that leaves the two inputs and the result where they are, as far as it can."""
+        split = cls(call, mesh)
+        for part in ("batch", "features"):
+            for role, axes in zip(call.roles, shardings, strict=True):
+                dimension = _dimensions(call, role).get(part)
+                if dimension is not None and not getattr(split, part):
+                    split = split._with(part, axes[dimension])
+        return split
+
+    def guessing(self, examples: Sequence[program_shardings.Example]) -> Self:
+        """Adds automatic axes, as arrays of the program that look like `x` and `w` use them."""
+        split, x_shape, layout = self, self.call.shape("x"), self.call.layout
+        batch, features = layout.lhs_spec[0], layout.rhs_spec[0]
+        automatic = self.mesh.auto_axes
+        for shape, axes in examples:
+            if len(shape) == len(x_shape) and shape[batch] == x_shape[batch]:
+                split = split._with("batch", (a for a in axes[batch] if a in automatic))
+        for shape, axes in examples:
+            if shape == self.call.shape("w"):
+                split = split._with("features", (a for a in axes[features] if a in automatic))
+        if split.batch or split.features:
+            return split
+        leading = [name for _, axes in examples if axes for name in axes[0]]
+        return split._with("batch", (a for a in leading or automatic if a in automatic))
+
+    def _with(self, part: str, names: Iterable[Any]) -> Self:
+        """Splits a part further, over those of these axes that are free and divide it."""
+        problem, axes = self.call.problem, getattr(self, part)
+        size = (
+            problem.groups if part == "features" and problem.groups > 1 else getattr(problem, part)
+        )
+        for name in names:
+            if name not in self.batch + self.features and size % self._count((*axes, name)) == 0:
+                axes += (name,)
+        return dataclasses.replace(self, **{part: axes})
+
+    def _count(self, axes: MeshAxes) -> int:
+        return math.prod(self.mesh.shape[name] for name in axes)
+
+    def specs(self) -> tuple[tuple[jax.P, ...], list[jax.P]]:
+        """Those of the primitive's arguments, and of its results."""
+
+        def spec(role: Role, shape: Sequence[int]) -> jax.P:
+            parts = {i: part for part, i in _dimensions(self.call, role).items() if shape[i] != 1}
+            return mesh_types.spec(
+                [getattr(self, parts[i]) if i in parts else () for i in range(len(shape))]
+            )
+
+        *arguments, result = (spec(*array) for array in _arrays(self.call))
+        return tuple(arguments), [result] * len(self.call.result_dtypes)
+
+    def on_shard(self, *arrays: jax.Array) -> list[jax.Array]:
+        problem, parts = self.call.problem, self._count(self.features)
+        grouped = ("groups", "channels") if problem.groups > 1 else ()
+        call = self.call.with_operands(arrays[2:]).with_problem(
+            batch=problem.batch // self._count(self.batch),
+            **{name: getattr(problem, name) // parts for name in ("features", *grouped)},
+        )
+        call = dataclasses.replace(call, out_sharding=None)
+        summed = tuple(name for part in _summed_parts(self.call) for name in getattr(self, part))
+        if self._count(summed) == 1:
+            return primitive.bind(call, *arrays)
+        wide = jnp.dtype(jnp.float32) if problem.dtype.itemsize < 4 else problem.dtype
+        [partial] = primitive.bind(call.bilinear(wide), *arrays[:2])
+        return call.finish(lax.psum(partial, summed), *arrays[2:])
+
+    def on_all_shards(self, *arrays: jax.Array) -> list[jax.Array]:
+        in_specs, out_specs = self.specs()
+        explicit = self.mesh.explicit_axes
+        if explicit:  # `shard_map` moves nothing along these
+            arrays = jax.reshard(arrays, tuple(_restricted(spec, explicit) for spec in in_specs))
+        results = jax.shard_map(
+            self.on_shard,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names={*explicit, *self.mesh.auto_axes},
+            check_vma=False,
+        )(*arrays)
+        return jax.reshard(results, self.call.out_sharding or jax.P()) if explicit else results
+
+
+def _dimensions(call: Call, role: Role) -> dict[str, int]:
+    """Where an array has the parts that can be split."""
+    outer, inner = call.layout["xwy".index(role)][:2]
+    if role == "w":
+        return {"features": outer}
+    if role == "x" and call.problem.groups == 1:
+        return {"batch": outer}
+    return {"batch": outer, "features": inner}
+
+
+def _summed_parts(call: Call) -> tuple[str, ...]:
+    """Those that the result lacks, so that each shard has only a partial sum."""
+    kept = _dimensions(call, call.roles[-1])
+    return tuple(part for part in ("batch", "features") if part not in kept)
+
+
+def _arrays(call: Call) -> list[tuple[Role, tuple[int, ...]]]:
+    """The role and shape of each argument of the primitive, then of its result."""
+    a, b, result = ((role, call.shape(role)) for role in call.roles)
+    return [a, b, *((result[0], operand.shape) for operand in call.epilogue.operands), result]
+
+
+def _restricted(spec: jax.P, kept: MeshAxes) -> jax.P:
+    entries = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
+    return mesh_types.spec([tuple(name for name in entry if name in kept) for entry in entries])
+
+
+def _devices_for_asking_xla(ctx: Any, call: Call, mesh: Any) -> tuple[Any, ...] | None:
+    """XLA asks Python how to partition, so it must compile here, and with no callback inside."""
+    module = ctx.module_context
+    if call.interpret or module.lowering_parameters.for_export or module.backend is None:
+        return None
+    attached = "cuda" if module.backend.platform == "gpu" else module.backend.platform
+    devices = tuple(module.backend.devices()[: mesh.size])  # only their number matters
+    compiles_here = tuple(module.platforms) == (attached,) and len(devices) == mesh.size
+    return devices if compiles_here and jax.config.jax_use_shardy_partitioner else None
+
+
+def _partitioned_by_xla(call: Call) -> Any:
+    def partition(mesh: Any, arguments: Sequence[Any], results: Sequence[Any]) -> Any:
+        arrays = (*arguments[:2], results[0])
+        split = _Split.following(call, mesh, [_decode(mesh, array) for array in arrays])
+        in_shardings, out_shardings = jax.tree.map(
+            functools.partial(jax.NamedSharding, mesh), split.specs()
+        )
+        return mesh, split.on_shard, out_shardings, in_shardings
+
+    whole = custom_partitioning(lambda *arrays: primitive.conv_p.bind(*arrays, call=call))
+    whole.def_partition(partition, decode_shardings=False, **_sharding_rule(call))
+    return whole
+
+
+def _sharding_rule(call: Call) -> dict[str, Any]:
+    """Tells XLA which dimensions go together, so that shardings flow through the call."""
+    problem, sizes = call.problem, {}
+
+    def factors(index: int, role: Role, shape: Sequence[int]) -> str:
+        names = [f"own{index}_{i}" for i in range(len(shape))]
+        for part, i in _dimensions(call, role).items():
+            names[i] = part if shape[i] != 1 else names[i]
+            if part == "features" and 1 < problem.groups < shape[i]:  # whole groups only
+                inner = "group_channels" if role == "x" else "group_features"
+                names[i], sizes[inner] = f"(features {inner})", getattr(problem, inner)
+        return " ".join(names)
+
+    *arguments, result = (factors(i, *array) for i, array in enumerate(_arrays(call)))
+    if len(sizes) == 2:  # then no dimension shows the number of groups
+        sizes["features"] = problem.groups
+    rule = f"{', '.join(arguments)} -> {', '.join([result] * len(call.result_dtypes))}"
+    summed = tuple(part for part in _summed_parts(call) if part in rule.replace(",", " ").split())
+    return {"sharding_rule": rule, "reduction_factors": summed, **sizes}
+
+
+def _decode(mesh: Any, array: Any) -> list[MeshAxes]:
+    """The mesh axes along which an array's shards differ, for each dimension, outermost first.
+
+    Unlike JAX's own decoding, this cannot fail on a sharding that the mesh has no spec for.
+    """
+    indices = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
+    steps = {}  # along each mesh axis, where the shard of the second device starts
+    for name, size in mesh.shape.items():
+        if size > 1:
+            second = mesh.devices[tuple(int(other == name) for other in mesh.axis_names)]
+            steps[name] = [index.start or 0 for index in indices[second]]
+    return [
+        tuple(sorted((n for n in steps if steps[n][i]), key=lambda n: -steps[n][i]))
+        for i in range(array.ndim)
+    ]

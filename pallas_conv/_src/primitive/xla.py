@@ -1,0 +1,170 @@
+"""Runs a call on XLA's own convolution."""
+
+import dataclasses
+import functools
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_conv._src.planner import xla_cost
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.util import mesh_types
+
+
+def run(call: Call, platforms: Collection[str], *arrays: jax.Array) -> list[jax.Array]:
+    """The call's results, computed in the way that suits the platforms that it is lowered for."""
+    if call.epilogue.totals:
+        return call.with_totals_apart(lambda rest, *arrays: run(rest, platforms, *arrays), *arrays)
+    compute = functools.partial(_compute, call, platforms)
+    if sharding := call.out_sharding:  # the result's is settled, so XLA may choose all the others
+        compute = jax.sharding.auto_axes(
+            compute, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+        )
+    return compute(*arrays)
+
+
+def _compute(
+    call: Call, platforms: Collection[str], a: jax.Array, b: jax.Array, *operands: jax.Array
+) -> list[jax.Array]:
+    dtypes, epilogue_dtype = call.result_dtypes, call.sum_dtype
+    if "cuda" in platforms and _is_16_bit_layer(call):
+        # Asked for float32 sums, XLA widens the inputs and halves the tensor cores' speed.
+        call = dataclasses.replace(call, sum_dtype=call.problem.dtype)
+        if _cudnn_fuses(call):
+            call, epilogue_dtype = _with_narrow_epilogue(call), call.problem.dtype
+
+    if "cuda" in platforms and _sums_bytes(call):
+        sums = _tap_by_tap(call, a, b)
+    elif "cuda" in platforms and call.problem.dtype == jnp.float8_e4m3fn:
+        sums = _from_float8(call, "cpu" in platforms, a, b)
+    else:
+        sums = _convolve(call, "cpu" in platforms, a, b)
+    if call.is_bilinear:
+        return [sums]
+    if "cpu" in platforms:  # XLA can give NaNs if it fuses a run of layers into a reduction
+        sums = lax.optimization_barrier(sums)
+    results = call.finish(sums.astype(epilogue_dtype), *operands)
+    return [result.astype(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+
+
+def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A gradient is lax's own transpose of the forward convolution."""
+    if call.problem.computes == "y":
+        return _forward(call, on_cpu, a, b)
+    forward = functools.partial(_forward, call, on_cpu)
+    a, b = a.astype(call.sum_dtype), b.astype(call.sum_dtype)
+    result = mesh_types.stand_in(a, call.shape(call.roles[-1]), a.dtype)
+    if 0 in call.problem.y_shape:  # for which lax's rules build a malformed convolution
+        return jnp.zeros_like(a, shape=result.shape)
+    if call.problem.computes == "dx":
+        return jax.linear_transpose(lambda x: forward(x, b), result)(a)[0]
+    return jax.linear_transpose(lambda w: forward(a, w), result)(b)[0]
+
+
+def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
+    problem = call.problem
+    if x.dtype != w.dtype:  # int8 with uint8
+        x, w = x.astype(call.sum_dtype), w.astype(call.sum_dtype)
+    if on_cpu:
+        problem, x = _without_negative_padding(call, x)
+    return lax.conv_general_dilated_p.bind(
+        x,
+        w,
+        window_strides=tuple(axis.stride for axis in problem.axes),
+        padding=tuple((axis.low, axis.high) for axis in problem.axes),
+        lhs_dilation=tuple(axis.lhs_dilation for axis in problem.axes),
+        rhs_dilation=tuple(axis.dilation for axis in problem.axes),
+        dimension_numbers=call.layout,
+        feature_group_count=problem.groups,
+        batch_group_count=1,
+        precision=call.precision,
+        preferred_element_type=None if call.sum_dtype == x.dtype else call.sum_dtype,
+        out_sharding=None,
+    )
+
+
+def _from_float8(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+    """cuDNN refuses many float8 layers. Without a barrier XLA would undo the widening."""
+    a, b = lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)))
+    wide = dataclasses.replace(call, sum_dtype=np.dtype(np.float32))
+    return _convolve(wide, on_cpu, a, b).astype(call.sum_dtype)
+
+
+def _sums_bytes(call: Call) -> bool:
+    problem = call.problem
+    is_empty = 0 in (*problem.x_shape, *problem.w_shape, *problem.y_shape)
+    is_integer = call.sum_dtype.kind in "iu" and problem.dtype in (jnp.int8, jnp.uint8)
+    return is_integer and problem.computes == "y" and not is_empty
+
+
+def _tap_by_tap(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
+    """XLA has no GPU convolution with integer sums, and its int8 matrix product can abort."""
+    problem, axes = call.problem, call.problem.axes
+    x, w = x.transpose(call.order("x")), w.transpose(call.order("w"))
+    edges = [(axis.low, axis.high, axis.lhs_dilation - 1) for axis in axes]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    w = w.reshape(-1, problem.group_channels, problem.groups, problem.group_features)
+    w = w.swapaxes(1, 2).astype(call.sum_dtype)
+    extent = (problem.batch, *(span(axis.outputs, axis.stride) for axis in axes), problem.channels)
+
+    def product(number: jax.Array) -> jax.Array:
+        tap = jnp.unravel_index(number, problem.w_shape[:-2])
+        origin = [0, *(i * axis.dilation for i, axis in zip(tap, axes, strict=True)), 0]
+        window = lax.dynamic_slice(x, [jnp.int32(start) for start in origin], extent)
+        window = lax.slice(window, (0,) * x.ndim, extent, (1, *(a.stride for a in axes), 1))
+        rows = window.reshape(-1, problem.groups, problem.group_channels, 1)
+        return (rows.astype(call.sum_dtype) * w[number]).sum(2, dtype=call.sum_dtype)
+
+    sums = lax.fori_loop(1, len(w), lambda i, total: total + product(i), product(jnp.int32(0)))
+    return sums.reshape(problem.y_shape).transpose(np.argsort(call.order("y")).tolist())
+
+
+def _is_16_bit_layer(call: Call) -> bool:
+    dtype = call.problem.dtype
+    return dtype == call.final_dtype and dtype in (jnp.bfloat16, jnp.float16)
+
+
+def _cudnn_fuses(call: Call) -> bool:
+    """Whether the epilogue is no more than 16-bit bias, residual and ReLU, on a dense layer."""
+    steps, dtype = call.epilogue.steps, call.problem.dtype
+    return (
+        call.problem.groups == 1
+        and call.unfused is None
+        and all(s.operation in xla_cost.FUSED_BY_LIBRARIES for s in steps)
+        and all(s.dtype in (dtype, jnp.float32) for s in steps)
+        and all(s.detail == "0.0" for s in steps if s.operation == "constant")
+        and sum(s.operation == "add" for s in steps) <= 2
+        and all(operand.dtype == dtype for operand in call.epilogue.operands)
+    )
+
+
+def _with_narrow_epilogue(call: Call) -> Call:
+    """XLA hands cuDNN only an epilogue written in the input's dtype. cuDNN runs it in float32."""
+    steps = tuple(dataclasses.replace(s, dtype=call.problem.dtype) for s in call.epilogue.steps)
+    return dataclasses.replace(call, epilogue=dataclasses.replace(call.epilogue, steps=steps))
+
+
+def _without_negative_padding(call: Call, x: jax.Array) -> tuple[Problem, jax.Array]:
+    """Pads `x` itself where XLA's CPU convolution could read outside it (openxla/xla#48713)."""
+    axes, edges = list(call.problem.axes), [(0, 0, 0)] * x.ndim
+    for i, (axis, dimension) in enumerate(zip(axes, call.layout.lhs_spec[2:], strict=True)):
+        if not all(isinstance(n, int) for n in dataclasses.astuple(axis)) or not axis.outputs:
+            continue
+        reach = span(axis.taps, axis.dilation) - 1
+        read = span(axis.outputs, axis.stride) + reach
+        high = read - axis.low - span(axis.size, axis.lhs_dilation)  # as far as any output reads
+        paddings = {
+            "y": (axis.low, axis.high),
+            "dx": (reach - axis.low, reach - high),
+            "dw": (axis.low, high),
+        }
+        if min(paddings[call.problem.computes]) < 0:
+            edges[dimension] = (axis.low, high, axis.lhs_dilation - 1)
+            axes[i] = dataclasses.replace(axis, size=read, low=0, high=0, lhs_dilation=1)
+    if any(map(any, edges)):
+        x = lax.pad(x, jnp.zeros((), x.dtype), edges)
+    return dataclasses.replace(call.problem, axes=tuple(axes)), x

@@ -1,0 +1,43 @@
+"""Says in a few words what an epilogue does."""
+
+import re
+
+from pallas_conv._src.spec.epilogue.program import Epilogue, Step
+
+# Runs of operations that have a name of their own, the longest first.
+_IDIOMS = {
+    r"integer_pow, mul, add, mul, tanh, add, mul, mul": "gelu",
+    r"mul, neg, mul, erfc, mul": "gelu",
+    r"shift, scale, bias": "batch norm",
+    r"logistic, mul": "silu",
+    r"relu, min": "clipped relu",
+}
+
+
+def summary(epilogue: Epilogue) -> str:
+    """Such as "batch norm, residual, relu". Conversions and work on the operands go unsaid."""
+    sources: list[Step | None] = [None]  # each value's operand or constant, if not from the sums
+    words = []
+    for step in epilogue.steps:
+        others = [source for i in step.inputs if (source := sources[i])]
+        if len(others) == len(step.inputs):
+            sources.append(others[0] if others else step)
+            continue
+        sources.append(None)
+        if step.operation != "convert_element_type":
+            words.append(_word(epilogue, step.operation, others[0] if others else None))
+    count = epilogue.total_count
+    text = ", ".join(words + [f"{count} sum{'s' * (count > 1)} over the pixels"] * bool(count))
+    for run, name in _IDIOMS.items():
+        text = re.sub(rf"\b{run}\b", name, text)
+    return text
+
+
+def _word(epilogue: Epilogue, operation: str, other: Step | None) -> str:
+    if other is None:
+        return operation
+    if other.operation == "constant":
+        return "relu" if (operation, other.detail) == ("max", "0.0") else operation
+    if operation == "add" and set(epilogue.operands[int(other.detail)].shape[1:-1]) - {1}:
+        return "residual"
+    return {"add": "bias", "sub": "shift", "mul": "scale"}.get(operation, operation)

@@ -1,0 +1,339 @@
+"""Turns a Python function of the accumulator into an `Epilogue` and the arrays that it reads."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_conv._src.spec.epilogue.program import DTYPES, OPERATIONS, Epilogue, Operand, Step
+from pallas_conv._src.util import jaxprs
+
+# Primitives that only wrap a function, and those that only relabel an array's elements.
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
+_VIEWS = {"reshape", "squeeze", "copy", "name", "stop_gradient", "pvary"}
+
+# A kernel unrolls the program over its whole tile, so a longer chain would compile for minutes.
+_MAX_DEPTH = 200
+
+_BOOL, _INT32, _FLOAT32 = map(np.dtype, (np.bool_, np.int32, np.float32))
+
+# For each axis of a value, the output axis that it runs along, or None if its size is 1.
+type _Axes = tuple[int | None, ...]
+
+
+class NotFusableError(ValueError):
+    """The function cannot run inside a kernel. The message says why, as a clause: "it ..."."""
+
+
+def trace(
+    fn: Callable[[jax.Array], Any], shape: Sequence[int], dtype: DTypeLike = jnp.float32
+) -> tuple[Epilogue, tuple[jax.Array, ...]]:
+    """Describes `fn`, a function of one array of this shape and dtype, as a program.
+
+    The arrays that `fn` closes over become the operands. Work on them that a program cannot hold
+    (a slice, a matrix product) is done here, in the caller's trace.
+    """
+    return from_jaxpr(to_jaxpr(fn, jax.ShapeDtypeStruct(shape, dtype)))
+
+
+def to_jaxpr(fn: Callable[[jax.Array], Any], accumulator: jax.ShapeDtypeStruct) -> Any:
+    """The jaxpr of `fn`, if it is a pure function that keeps the accumulator's shape."""
+    jaxpr, returned = jax.make_jaxpr(fn, return_shape=True)(accumulator)
+    if not isinstance(returned, jax.ShapeDtypeStruct):
+        raise NotFusableError("it does not return one array")
+    check(jaxpr)
+    return jaxpr
+
+
+def check(jaxpr: Any) -> None:
+    """Refuses a jaxpr from one array to another that no program can stand for."""
+    [accumulator], [returned] = jaxpr.in_avals, jaxpr.out_avals
+    if returned.shape != accumulator.shape:
+        raise NotFusableError(f"it changes the shape from {accumulator.shape} to {returned.shape}")
+    for held in (accumulator.dtype, returned.dtype):
+        if held not in DTYPES:
+            raise NotFusableError(f"it computes in {held}, which no kernel holds")
+    if jaxpr.effects:
+        raise NotFusableError("it has side effects")
+
+
+def from_jaxpr(jaxpr: Any) -> tuple[Epilogue, tuple[jax.Array, ...]]:
+    """As `trace`, for a jaxpr that returns the result, then any values that are to be saved."""
+    program, arrays = to_program(jaxpr)
+    return program, as_operands(program, arrays)
+
+
+def to_program(jaxpr: Any) -> tuple[Epilogue, tuple[ArrayLike, ...]]:
+    """As `from_jaxpr`, but the arrays have yet to go through `as_operands`."""
+    [aval] = jaxpr.in_avals
+    equations: list[_Equation] = []
+    accumulator = _Value(aval.shape, aval.dtype, on_accumulator=True)
+    result, *others = _inline(jaxpr, [accumulator], equations)
+    builder = _Builder(aval.shape)
+    saved = tuple(builder.place(value, builder.whole) for value in others)
+    if (last := builder.place(result, builder.whole)) != len(builder.steps):
+        builder.steps.append(Step("convert_element_type", (last,), result.dtype))
+
+    _hoist(equations, [value for value, _ in builder.operands])
+    arrays = tuple(value.array for value, _ in builder.operands)
+    operands = tuple(operand for _, operand in builder.operands)
+    return Epilogue(operands, tuple(builder.steps), saved), arrays
+
+
+def as_operands(program: Epilogue, arrays: Sequence[ArrayLike]) -> tuple[jax.Array, ...]:
+    """The arrays, in the shapes and dtypes that the program reads."""
+    return tuple(map(_as_operand, arrays, program.operands))
+
+
+def with_totals(
+    program: Epilogue, arrays: Sequence[jax.Array], totals: Epilogue, others: Sequence[jax.Array]
+) -> tuple[Epilogue, list[jax.Array]]:
+    """Joins two programs and their operands' arrays. One that both read is loaded once."""
+    operands, arrays, numbers = list(program.operands), list(arrays), []
+    for operand, array in zip(totals.operands, others, strict=True):
+        numbers.append(next((i for i, known in enumerate(arrays) if known is array), len(arrays)))
+        if numbers[-1] == len(arrays):
+            operands.append(operand)
+            arrays.append(array)
+    steps = tuple(
+        dataclasses.replace(s, detail=numbers[int(s.detail)]) if s.operation == "operand" else s
+        for s in totals.steps
+    )
+    joined = Epilogue(
+        tuple(operands), program.steps, program.saved, Epilogue((), steps, totals.saved)
+    )
+    return joined, arrays
+
+
+def without_roundings(program: Epilogue, dtype: np.dtype) -> Epilogue:
+    """The program with float32 in place of `dtype`, but for what it loads and stores."""
+    steps: list[Step] = []
+    places = [0]
+
+    def converted(place: int, to: np.dtype, last: bool = False) -> int:
+        if (steps[place - 1].dtype if place else _FLOAT32) == to and not (last and steps[place:]):
+            return place
+        steps.append(Step("convert_element_type", (place,), to))
+        return len(steps)
+
+    for step in program.steps:
+        inputs = tuple(places[i] for i in step.inputs)
+        wide = _FLOAT32 if step.dtype == dtype else step.dtype
+        if step.operation != "convert_element_type":
+            held = step.dtype if step.operation == "operand" else wide
+            steps.append(dataclasses.replace(step, inputs=inputs, dtype=held))
+            inputs = (len(steps),)
+        places.append(converted(inputs[0], wide))
+    saved = tuple(map(converted, (places[i] for i in program.saved), program.saved_dtypes))
+    converted(places[-1], program.steps[-1].dtype if program.steps else _FLOAT32, last=True)
+    return Epilogue(program.operands, tuple(steps), saved)
+
+
+def is_elementwise(eqn: Any) -> bool:
+    """Whether this is one of a program's operations, or calls a function made only of them."""
+    if eqn.effects or len(eqn.outvars) != 1:
+        return False
+    if eqn.primitive.name not in _CALLS:
+        return _name(eqn) in OPERATIONS or eqn.primitive.name == "stop_gradient"
+    shape = eqn.outvars[0].aval.shape
+    [callee] = core.jaxprs_in_params(eqn.params)
+    return all(atom.aval.shape in ((), shape) for atom in eqn.invars) and all(
+        is_elementwise(inner) or inner.primitive.name == "pvary" or _spreads_a_number(inner)
+        for inner in callee.eqns
+    )
+
+
+def obstacle(eqn: Any) -> str | None:
+    """Why an equation that `is_elementwise` cannot be part of a program, if it cannot."""
+    if _name(eqn) in OPERATIONS:
+        return _obstacle(eqn)
+    inner = [eqn for callee in core.jaxprs_in_params(eqn.params) for eqn in callee.eqns]
+    return next(filter(None, map(obstacle, inner)), None)
+
+
+def _spreads_a_number(eqn: Any) -> bool:
+    return eqn.primitive.name == "broadcast_in_dim" and not eqn.invars[0].aval.shape
+
+
+def _name(eqn: Any) -> str:
+    name = eqn.primitive.name
+    return "add" if name == "add_any" else name  # the sum that derivatives use
+
+
+@dataclasses.dataclass(eq=False)
+class _Value:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    on_accumulator: bool = False  # whether it depends on the accumulator
+    source: "_Equation | None" = None
+    array: Any = None  # known from the start if closed over, else once hoisted
+    literal: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class _Equation:
+    original: core.JaxprEqn
+    inputs: list[_Value]
+    outputs: list[_Value]
+
+    @property
+    def name(self) -> str:
+        return _name(self.original)
+
+
+def _inline(jaxpr: Any, arguments: list[_Value], equations: list[_Equation]) -> list[_Value]:
+    """Appends the equations of `jaxpr` and of everything it calls, and returns its results."""
+    closed_over = [
+        _Value(var.aval.shape, var.aval.dtype, array=array)
+        for var, array in zip(jaxpr.constvars, jaxpr.consts, strict=True)
+    ]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], closed_over + arguments, strict=True))
+
+    def read(atom: Any) -> _Value:
+        if isinstance(atom, core.Literal):
+            aval: Any = atom.aval
+            return _Value(aval.shape, aval.dtype, array=atom.val, literal=not aval.shape)
+        return values[atom]
+
+    for eqn in jaxpr.eqns:
+        inputs = [read(atom) for atom in eqn.invars]
+        if eqn.primitive.name in _CALLS:
+            [callee] = core.jaxprs_in_params(eqn.params)
+            outputs = _inline(callee, inputs, equations)
+        elif eqn.primitive.name == "convert_element_type" and inputs[0].literal:
+            scalar = np.asarray(inputs[0].array).astype(eqn.params["new_dtype"])
+            outputs = [_Value((), scalar.dtype, array=scalar, literal=True)]
+        else:
+            equation = _Equation(eqn, inputs, [])
+            dependent = any(value.on_accumulator for value in inputs)
+            outputs = [_Value(v.aval.shape, v.aval.dtype, dependent, equation) for v in eqn.outvars]
+            equation.outputs = outputs
+            equations.append(equation)
+        values.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+class _Builder:
+    """Writes the steps that a value needs, working back from it to the accumulator and operands."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        self.whole = _without_units(shape, tuple(range(len(shape))))
+        self.steps: list[Step] = []
+        self.operands: list[tuple[_Value, Operand]] = []
+        self._placed: dict[tuple[_Value, _Axes], int] = {}
+
+    def place(self, value: _Value, axes: _Axes, depth: int = 0) -> int:
+        """The number in the program of `value`, when it lies along these axes of the output."""
+        if depth > _MAX_DEPTH:
+            raise NotFusableError(f"it chains more than {_MAX_DEPTH} operations")
+        key = value, _without_units(value.shape, axes)
+        if key not in self._placed:
+            self._placed[key] = self._define(*key, depth + 1)
+        return self._placed[key]
+
+    def _define(self, value: _Value, axes: _Axes, depth: int) -> int:
+        if value.literal:
+            return self._add(Step("constant", (), _held_as(value.dtype), repr(float(value.array))))
+        if (source := value.source) is None:
+            if not value.on_accumulator:
+                return self._load(value, axes)
+            if axes != self.whole:
+                raise NotFusableError("it moves elements, so it is not elementwise")
+            return 0
+        if (viewed := _viewed_axes(source, axes)) is not None:
+            return self.place(source.inputs[0], viewed, depth)
+        if reason := _obstacle(source.original):
+            if value.on_accumulator:
+                raise NotFusableError(reason)
+            return self._load(value, axes)
+
+        inputs = tuple([self.place(v, axes if v.shape else (), depth) for v in source.inputs])
+        if source.name == "convert_element_type" and source.inputs[0].dtype == value.dtype:
+            return inputs[0]
+        params = source.original.params
+        detail = int(params.get("y", params.get("rounding_method", 0)))
+        return self._add(Step(source.name, inputs, value.dtype, detail))
+
+    def _load(self, value: _Value, axes: _Axes) -> int:
+        shape = tuple(size if axis in axes else 1 for axis, size in enumerate(self.shape))
+        dtype = _INT32 if value.dtype == _BOOL else _held_as(value.dtype)
+        self.operands.append((value, Operand(shape, dtype)))
+        loaded = self._add(Step("operand", (), dtype, len(self.operands) - 1))
+        if value.dtype == _BOOL:
+            return self._add(Step("convert_element_type", (loaded,), _BOOL))
+        return loaded
+
+    def _add(self, step: Step) -> int:
+        self.steps.append(step)
+        return len(self.steps)
+
+
+def _as_operand(array: Any, operand: Operand) -> jax.Array:
+    """The very array if it fits, by which `with_totals` knows it."""
+    if isinstance(array, jax.Array) and Operand(array.shape, array.dtype) == operand:
+        return array
+    return jnp.asarray(array).reshape(operand.shape).astype(operand.dtype)
+
+
+def _without_units(shape: tuple[int, ...], axes: _Axes) -> _Axes:
+    return tuple(None if size == 1 else axis for size, axis in zip(shape, axes, strict=True))
+
+
+def _viewed_axes(equation: _Equation, axes: _Axes) -> _Axes | None:
+    """Where the input lies, if the equation only broadcasts it or adds and drops unit axes."""
+    params = equation.original.params
+    if equation.name == "broadcast_in_dim":
+        kept = list(params["broadcast_dimensions"])
+        return tuple(axes[i] for i in kept) if kept == sorted(kept) else None
+    if equation.name not in _VIEWS or (equation.name == "reshape" and params["dimensions"]):
+        return None
+    before, after = equation.inputs[0].shape, equation.outputs[0].shape
+    if [size for size in before if size != 1] != [size for size in after if size != 1]:
+        return None
+    long_axes = (axis for axis in axes if axis is not None)
+    return tuple(None if size == 1 else next(long_axes) for size in before)
+
+
+def _held_as(dtype: np.dtype) -> np.dtype:
+    """Kernels hold no small integers, but int32 has all their values."""
+    return _INT32 if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4 else dtype
+
+
+def _obstacle(eqn: Any) -> str | None:
+    """Why this equation cannot be a step, if it cannot."""
+    name, params, inputs = _name(eqn), eqn.params, [atom.aval for atom in eqn.invars]
+    if name not in OPERATIONS:
+        return f"it uses {name}, which is not among the elementwise operations of the kernels"
+    if params.get("accuracy") is not None or params.get("out_dtype") is not None:
+        return f"it asks {name} for an accuracy or dtype of its own"
+    if name == "select_n" and (inputs[0].dtype != _BOOL or len(inputs) != 3):
+        return "it selects by an integer"
+    for value in inputs:
+        # These give the same answer for a small integer as for its widened value.
+        widens = name in ("convert_element_type", "eq", "ne", "lt", "le", "gt", "ge")
+        dtype = _held_as(value.dtype) if widens else value.dtype
+        if dtype not in OPERATIONS[name]:
+            return f"it applies {name} to {value.dtype}, which no kernel does"
+    if (dtype := eqn.outvars[0].aval.dtype) not in DTYPES:
+        return f"it computes in {dtype}, which no kernel holds"
+    return None
+
+
+def _hoist(equations: list[_Equation], wanted: list[_Value]) -> None:
+    """Computes the arrays of the wanted values, none of which depends on the accumulator."""
+    needed = {value.source for value in wanted}
+    for equation in reversed(equations):
+        if equation in needed:
+            needed.update(value.source for value in equation.inputs)
+    for equation in equations:
+        if equation in needed:
+            with equation.original.ctx.manager:
+                arrays = jaxprs.bind(equation.original, [value.array for value in equation.inputs])
+            for value, array in zip(equation.outputs, arrays, strict=True):
+                value.array = array

@@ -1,0 +1,138 @@
+"""The register-tile GEMM on whole arrays."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.sm90.output import Output
+from pallas_conv._src.blocks.sm90.pipeline import gemm_pipeline
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.sums import Sum
+from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.spec import device, epilogue
+from pallas_conv._src.spec.epilogue.program import FLOATS
+
+# Two consumers share each stage, and each keeps 64 rows of the tile.
+_CONSUMERS, _ROWS, _COLUMNS, _DEPTH, _SLOTS = 2, 64, 256, 64, 4
+TILE = (_CONSUMERS * _ROWS, _COLUMNS)
+_PIECE = 64  # columns stored at a time: a whole tile would take the room of a stage
+
+
+@functools.partial(
+    jax.jit, static_argnames=("transpose_a", "transpose_b", "out_dtype", "interpret")
+)
+def matmul(
+    a: jax.Array,
+    b: jax.Array,
+    c: jax.Array | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    out_dtype: DTypeLike | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """`c + a @ b` for bfloat16 or float16 matrices, summed in float32 and rounded once.
+
+    With `transpose_a` it is `a.T @ b`, and likewise `transpose_b`; neither moves any data.
+    A `b` with a leading axis is a stack of matrices, and so are `c`, the result and perhaps `a`.
+    The result has `out_dtype`, or else the dtype of `c`, or else of `a`.
+    """
+    dtype = jnp.dtype(out_dtype or (a if c is None else c).dtype)
+    m, k, n = _sizes(a, b, c, transpose_a, transpose_b, dtype)
+    shape = (*b.shape[:-2], m, n)
+    if 0 in (*shape, k):
+        return jnp.zeros(shape, dtype) if c is None else c.astype(dtype)
+    stack = (None,) * (b.ndim - 2)
+
+    def window(array: jax.Array, block: Sequence[int], axes: Sequence[int], flip: bool) -> Window:
+        order = slice(None, None, -1 if flip else 1)
+        lead = stack[: array.ndim - 2]
+        spec = pl.BlockSpec(
+            (*lead, *block[order]),
+            lambda *index: (*index[: len(lead)], *(index[i] for i in axes[order])),
+        )
+        return Window(align_channels(array), spec, swizzle=128)
+
+    windows = (
+        window(a, (_CONSUMERS * _ROWS, _DEPTH), (-3, -1), transpose_a),
+        window(b, (_DEPTH, _COLUMNS), (-1, -2), transpose_b),
+    )
+    output = Output(
+        jax.ShapeDtypeStruct(shape, dtype),
+        pl.BlockSpec((*stack, _ROWS, _PIECE), lambda *index: index),
+        *epilogue.trace(lambda sums: sums if c is None else sums + c, shape),
+        consumers=_CONSUMERS,
+        swizzled=True,
+    )
+    grid = (*shape[:-2], pl.cdiv(m, _CONSUMERS * _ROWS), pl.cdiv(n, _COLUMNS))
+
+    def operands(tiles: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
+        left, right = map(Matrix.of, tiles)
+        share = consumer * _ROWS, _ROWS
+        return (
+            [left.columns(*share).T if transpose_a else left.rows(*share)],
+            [right.T if transpose_b else right],
+        )
+
+    def kernel(windows: Sequence[Window], ring: Ring, output: Output) -> None:
+        def finish(tile: tuple[Index, ...], consumer: Index, sums: jax.Array) -> None:
+            *matrix, row, column = tile
+            for i, first in enumerate(range(0, _COLUMNS, _PIECE)):
+                index = (*matrix, row * _CONSUMERS + consumer, column * (_COLUMNS // _PIECE) + i)
+                piece = sums[:, first : first + _PIECE], Matrix.of
+                output.prefetch(index, consumer)
+                output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=1)
+
+        steps, sums = pl.cdiv(k, _DEPTH), Sum(_ROWS, _COLUMNS, jnp.dtype(jnp.float32))
+        gemm_pipeline(
+            ring, windows, grid=grid, steps=steps, sums=sums, operands=operands, finish=finish
+        )
+
+    slots = _SLOTS if c is None and dtype.itemsize == 2 else _SLOTS - 1  # more to stage
+    results = launch(
+        kernel,
+        windows,
+        Ring(*(each.box for each in windows), slots=slots, readers=_CONSUMERS, together=True),
+        output,
+        blocks=min(device.kernel_cores(interpret), math.prod(grid)),
+        warpgroups=_CONSUMERS + 1,
+        name="matmul",
+        interpret=interpret,
+    )
+    return output.trim(results)[0]
+
+
+def _sizes(
+    a: jax.Array,
+    b: jax.Array,
+    c: jax.Array | None,
+    transpose_a: bool,
+    transpose_b: bool,
+    dtype: jnp.dtype,
+) -> tuple[int, int, int]:
+    if a.ndim < 2 or b.ndim not in (2, 3) or a.shape[:-2] not in ((), b.shape[:-2]):
+        raise ValueError(
+            "a and b must be matrices, or b a stack of them, or both stacks of one length;"
+            f" got shapes {a.shape} and {b.shape}"
+        )
+    if a.dtype != b.dtype or a.dtype not in (jnp.bfloat16, jnp.float16):
+        raise TypeError(f"a and b must both be bfloat16 or float16; got {a.dtype} and {b.dtype}")
+    m, k = a.shape[-2:][:: -1 if transpose_a else 1]
+    rows, n = b.shape[-2:][:: -1 if transpose_b else 1]
+    if k != rows:
+        raise ValueError(f"b must have a row for each of a's {k} columns; got {rows}")
+    if c is not None and c.shape != (shape := (*b.shape[:-2], m, n)):
+        raise ValueError(f"c must have the product's shape, {shape}; got {c.shape}")
+    for name, kind in (("c", dtype if c is None else c.dtype), ("out_dtype", dtype))[c is None :]:
+        if kind not in FLOATS:
+            raise TypeError(f"{name} must be bfloat16, float16 or float32; got {kind}")
+    return m, k, n

@@ -1,0 +1,175 @@
+"""The block copy on whole arrays: plain, with the axes reordered, or with a pointwise operation."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.launch import BUFFER_BYTES, launch
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.shared import Tile, round_up
+from pallas_conv._src.blocks.sm90 import output as outputs
+from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.sm90.output import Output
+from pallas_conv._src.blocks.sm90.pipeline import pipeline
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.spec import device, epilogue
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.standalone.checks import check_dtype
+
+type Operation = Callable[..., jax.Array]
+
+_SIDE = 64  # a tile is a square of the result
+_CONSUMERS, _MOST_SLOTS = 4, 8
+_BYTES = frozenset(map(np.dtype, ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")))
+
+
+def copy(
+    x: jax.Array, *others: jax.Array, op: Operation | None = None, interpret: bool = False
+) -> jax.Array:
+    """A copy of `x`, or with an elementwise function, `op(x, *others)`. See `reorder`."""
+    return reorder(x, range(jnp.ndim(x)), *others, op=op, interpret=interpret)
+
+
+def reorder(
+    x: jax.Array,
+    axes: Sequence[int],
+    *others: jax.Array,
+    op: Operation | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """`x.transpose(axes)`, or `op(x.transpose(axes), *others)`, in one kernel.
+
+    `op` is an elementwise JAX function such as `jnp.add`, and `others` broadcast to the result.
+    Arrays are bfloat16, float16, float32 or int32. Without `op`, `x` may have an 8-bit type too.
+    """
+    only_moves_bytes = op is None and x.dtype in _BYTES
+    if not only_moves_bytes:
+        check_dtype("x", x.dtype)
+    order = tuple(axis + x.ndim * (axis < 0) for axis in axes)
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(f"axes must be a permutation of the {x.ndim} axes of x; got {axes}")
+    if others and op is None:
+        raise ValueError(f"op must say how to combine x with the other arrays; got {op}")
+    shape = tuple(x.shape[axis] for axis in order)
+    if only_moves_bytes and x.size:
+        bits = jnp.asarray(x).view(np.uint8)
+        return _reorder(bits, (), order, Epilogue(), bits.dtype, interpret).view(x.dtype)
+    if only_moves_bytes:
+        return jnp.zeros(shape, x.dtype)
+    try:
+        program, operands = epilogue.trace(lambda t: op(t, *others) if op else t, shape, x.dtype)
+    except epilogue.NotFusableError as error:
+        raise ValueError(f"op must be an elementwise function, but {error}") from None
+    dtype = program.steps[-1].dtype if program.steps else x.dtype
+    check_dtype("op's result", dtype)
+    if x.size == 0:
+        return jnp.zeros(shape, dtype)
+    return _reorder(x, operands, order, program, dtype, interpret)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _reorder(
+    x: jax.Array,
+    operands: Sequence[jax.Array],
+    order: tuple[int, ...],
+    program: Epilogue,
+    dtype: np.dtype,
+    interpret: bool,
+) -> jax.Array:
+    """Merges the axes that stay together, so that tiles are full however short those are."""
+    shape = tuple(x.shape[axis] for axis in order)
+    runs = _runs(shape, order, operands)
+    operands = [
+        each.reshape([math.prod(each.shape[i] for i in run) for run in runs]) for each in operands
+    ]
+    sources = sorted(runs, key=lambda run: order[run[0]])
+    x = x.reshape([math.prod(shape[i] for i in run) for run in sources])
+    order = tuple(map(sources.index, runs))
+    if len(runs) < 2:  # one long row, which any rows of a tile's width cover as well
+        x, *operands = map(_as_rows, (x, *operands))
+        order = (0, 1)
+    kinds = tuple(epilogue.Operand(each.shape, each.dtype) for each in operands)
+    program = dataclasses.replace(program, operands=kinds)
+    result = _launch(x, operands, order, program, dtype, interpret)
+    return result.ravel()[: math.prod(shape)].reshape(shape)
+
+
+def _runs(
+    shape: Sequence[int], order: Sequence[int], operands: Sequence[jax.Array]
+) -> list[list[int]]:
+    """The result's axes, in runs that are one axis in memory for every array."""
+    long = [axis for axis, size in enumerate(shape) if size > 1]
+    rank = sorted(order[axis] for axis in long).index
+    runs = [[axis] for axis in long[:1]]
+    for before, axis in itertools.pairwise(long):
+        joins = rank(order[axis]) == rank(order[before]) + 1
+        if joins and all((each.shape[axis] > 1) == (each.shape[before] > 1) for each in operands):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
+
+
+def _as_rows(array: jax.Array) -> jax.Array:
+    if array.size == 1:
+        return array.reshape(1, 1)
+    return jnp.pad(array, (0, round_up(array.size, _SIDE) - array.size)).reshape(-1, _SIDE)
+
+
+def _launch(
+    x: jax.Array,
+    operands: Sequence[jax.Array],
+    order: tuple[int, ...],
+    program: Epilogue,
+    dtype: np.dtype,
+    interpret: bool,
+) -> jax.Array:
+    # A tile spans the result's last axis and the input's. If they are one, it spans the last two.
+    shape, last = tuple(x.shape[axis] for axis in order), x.ndim - 1
+    transposes = order[last] != last
+    rows = order.index(last) if transposes else last - 1
+    block = [_SIDE if axis in (rows, last) else 1 for axis in range(x.ndim)]
+    grid, inverse = tuple(map(pl.cdiv, shape, block)), np.argsort(order)
+    spec = pl.BlockSpec([block[i] for i in inverse], lambda *index: [index[i] for i in inverse])
+    source = Window(align_channels(x), spec, swizzle=min(128, _SIDE * x.dtype.itemsize))
+
+    room = BUFFER_BYTES - outputs.shared_bytes(tuple(block), dtype, program, _CONSUMERS, True)
+    if (slots := min(_MOST_SLOTS, room // source.box.buffer_bytes(1))) < 1:
+        raise ValueError(f"op reads {len(operands)} arrays, too many to fit in shared memory")
+    output = Output(
+        jax.ShapeDtypeStruct(shape, dtype),
+        pl.BlockSpec(block, lambda *index: index),
+        program,
+        operands,
+        consumers=_CONSUMERS,
+        swizzled=True,
+    )
+
+    def kernel(source: Window, ring: Ring, output: Output) -> None:
+        def read(index: tuple[Index, ...], tiles: list[Tile], _: None) -> jax.Array:
+            return (Matrix.of(*tiles).T if transposes else Matrix.of(*tiles)).read()
+
+        def finish(index: tuple[Index, ...], consumer: Index, values: jax.Array) -> None:
+            output.store(index, consumer, [(values, Matrix.of)], MATRIX_LAYOUT, feature_axis=1)
+
+        pipeline(ring, [source], grid=grid, begin=output.prefetch, step=read, finish=finish)
+
+    results = launch(
+        kernel,
+        source,
+        Ring(source.box, slots=slots, readers=_CONSUMERS),
+        output,
+        blocks=min(device.kernel_cores(interpret), math.prod(grid)),
+        warpgroups=_CONSUMERS + 1,
+        name="reorder",
+        interpret=interpret,
+    )
+    return output.trim(results)[0]

@@ -1,0 +1,106 @@
+"""Times the ways to run each convolution of a function, and remembers the fastest."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from pallas_conv._src.planner import choose, tuning
+from pallas_conv._src.planner.choose import Plan
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec import device
+from pallas_conv._src.tools import trial
+from pallas_conv._src.tools.explain import Explanation, convolutions, explain
+
+_CANDIDATES = 10  # beside XLA
+_BAR = 24  # characters
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    call: Call
+    types: Sequence[Any]  # of its arrays
+    plans: Sequence[Plan]
+
+
+def autotune(fn: Callable[..., Any], *args: Any) -> Explanation:
+    """Times the candidates for each convolution in `fn(*args)`, XLA among them, on this GPU.
+
+    The winners go to a file in the user's cache folder, or in `$PALLAS_CONV_CACHE_DIR`. Later calls
+    use them, in this process and in others. A convolution that is in the file is not timed again.
+
+    Args:
+      fn: a JAX function. It is only traced: its convolutions run alone, on random data.
+      *args: its arguments, as for `explain`.
+
+    Returns:
+      `explain(fn, *args)`, after tuning.
+    """
+    target, found = device.current(), convolutions(fn, *args)
+    if not target.hopper:
+        tuning.warn(f"there is nothing to tune: on {target.name}, every convolution runs on XLA")
+        return explain(fn, *args)
+
+    layers = {}
+    for eqn, _ in found:
+        if eqn.primitive is primitive.conv_p and (layer := _layer(eqn, target)):
+            layers[tuple(layer.plans)] = layer
+    progress = _Progress(sum(len(layer.plans) for layer in layers.values()))
+    try:
+        with jax.set_mesh(None):
+            for layer in layers.values():
+                if ranked := _rank(layer, progress):
+                    tuning.remember(target, ranked)
+    finally:
+        if layers:  # JAX would go on with the programs that it has compiled
+            choose.plan.cache_clear()
+            jax.clear_caches()
+    return explain(fn, *args)
+
+
+def _layer(eqn: Any, target: device.Device) -> _Layer | None:
+    """A convolution with its candidates, if there is a choice to make."""
+    call = dataclasses.replace(eqn.params["call"], out_sharding=None)
+    if call.algorithm == "xla" or call.interpret:
+        return None
+    usual = primitive.plan_for(dataclasses.replace(call, interpret=True), target)
+    problem, epilogue = usual.problem, usual.epilogue
+    if usual.algorithm == "xla":
+        return None
+    named = usual.algorithm if call.algorithm == usual.algorithm else "auto"
+    if choose.remembered(problem, epilogue, named, target, shipped=False):
+        return None
+
+    # The entry will serve "auto" too, so its candidates run beside those of a named algorithm.
+    best = choose.plan(problem, epilogue, "auto", target, interpret=True)
+    plans = trial.shortlist(best, choose.automatic(problem), _CANDIDATES)
+    if named not in ("auto", best.algorithm):
+        plans += trial.shortlist(usual, [named], _CANDIDATES)
+    return _Layer(call, [var.aval for var in eqn.invars], list(dict.fromkeys(plans)))
+
+
+def _rank(layer: _Layer, progress: "_Progress") -> list[Plan]:
+    """Each algorithm's fastest plan among those that give XLA's values, the fastest first."""
+    race = trial.Trial(layer.call, layer.types)
+    for plan in layer.plans:
+        race.enter(plan)
+        progress.advance()
+    times = race.run()
+    return choose.fastest_of_each(times) if len(times) > 1 else []
+
+
+@dataclasses.dataclass
+class _Progress:
+    """A bar on standard error."""
+
+    total: int
+    done: int = 0
+
+    def advance(self) -> None:
+        self.done += 1
+        bar = "#" * (_BAR * self.done // self.total)
+        line = f"\rautotune [{bar:.<{_BAR}}] {self.done}/{self.total} candidates"
+        print(line, end="\n" * (self.done == self.total), file=sys.stderr, flush=True)

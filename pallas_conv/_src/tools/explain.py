@@ -1,0 +1,125 @@
+"""Tells what would run each convolution of a function, and why."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from pallas_conv._src.api import equations
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec import device as devices
+from pallas_conv._src.spec.epilogue.summary import summary
+from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.util.pytrees import Split
+
+_COLUMNS = ("#", "layer", "pass", "x", "w", "options", "algorithm", "fused", "reason")
+_SCOPES = 2  # the innermost, such as Flax's names for a block and its layer
+
+
+@dataclasses.dataclass(frozen=True)
+class ExplainedPlan:
+    algorithm: str
+    reason: str
+    _problem: Problem = dataclasses.field(repr=False)
+    _layer: str = dataclasses.field(repr=False)
+    _fused: str = dataclasses.field(default="", repr=False)
+
+
+class Explanation(tuple[ExplainedPlan, ...]):
+    """One plan for each convolution, in the order of the program. It prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "no convolutions"
+        rows = [
+            (str(i), p._layer, *_cells(p._problem), p.algorithm, p._fused, p.reason)
+            for i, p in enumerate(self)
+        ]
+        columns = [
+            [cell.ljust(max(map(len, column))) for cell in column]
+            for column in zip(_COLUMNS, *rows, strict=True)
+            if any(column[1:])
+        ]
+        return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Explanation:
+    """The plan for each convolution in `fn(*args)`, found by tracing it: nothing runs.
+
+    Args:
+      fn: a JAX function. Convolutions inside `jit`, `scan`, `cond` and the like are found too.
+      *args: its arguments. A `jax.ShapeDtypeStruct` can stand for an array. Anything that is
+        not an array reaches `fn` as it is.
+      device: a device to plan for, such as "H100", instead of the one attached.
+
+    Returns:
+      A printable sequence of plans, each with an `algorithm` and a `reason`.
+    """
+    target = None if device is None else devices.named(device)
+    return Explanation(_explain(eqn, layer, target) for eqn, layer in convolutions(fn, *args))
+
+
+def convolutions(fn: Callable[..., Any], *args: Any) -> list[tuple[Any, str]]:
+    """The equation of each convolution in `fn(*args)`, ours or lax's, and its layer's name."""
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, as in explain(f, x, w); got {type(fn).__name__}")
+    jaxpr = jax.make_jaxpr(_call)(Split.of((fn, args)))
+    # A gradient leaves convolutions behind whose results nothing reads, and `jit` drops them.
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return list(_walk(live, ()))
+
+
+def _call(inputs: Split) -> Split:
+    fn, args = inputs.join()
+    return Split.of(fn(*args))
+
+
+def _walk(jaxpr: Any, outer: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
+    for eqn in jaxpr.eqns:
+        stack = eqn.source_info.name_stack.stack
+        scopes = (*outer, *(entry.name for entry in stack if type(entry).__name__ == "Scope"))
+        if eqn.primitive in (primitive.conv_p, lax.conv_general_dilated_p):
+            yield eqn, "/".join(scopes[-_SCOPES:])
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _walk(inner, scopes)
+
+
+def _explain(eqn: Any, layer: str, target: devices.Device | None) -> ExplainedPlan:
+    if eqn.primitive is lax.conv_general_dilated_p:
+        problem = equations.describe(eqn, "xla", interpret=False).problem
+        return ExplainedPlan("xla", "it calls jax.lax, not pallas_conv", problem, layer)
+    with eqn.ctx.manager:  # for any abstract device that it was traced under
+        return _plan(eqn.params["call"], target or devices.current(), layer)
+
+
+def _plan(call: Call, target: devices.Device, layer: str) -> ExplainedPlan:
+    plan = primitive.plan_for(call, target)
+    reason = plan.reason
+    if call.unfused:
+        reason += f"; the activation is not fused, and runs after the kernel: {call.unfused}"
+    if call.stopped_by:
+        reason += f"; fusion stops where {call.stopped_by}"
+    return ExplainedPlan(plan.algorithm, reason, call.problem, layer, summary(call.epilogue))
+
+
+def _cells(problem: Problem) -> tuple[str, ...]:
+    """The pass, then its forward convolution's input, weights and unusual options."""
+    options = [
+        f"{name} {_by(values)}"
+        for name in ("stride", "dilation", "lhs_dilation")
+        if set(values := [getattr(axis, name) for axis in problem.axes]) - {1}
+    ]
+    if problem.groups != 1:
+        options.append(f"groups {problem.groups}")
+    name = "forward" if problem.computes == "y" else problem.computes
+    x = f"{problem.dtype} {_by(problem.x_shape)}"
+    return name, x, _by(problem.w_shape), ", ".join(options)
+
+
+def _by(sizes: Any) -> str:
+    return "×".join(map(str, sizes))

@@ -1,0 +1,156 @@
+"""A race among the ways to run one convolution: which to enter, and their values and times."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_conv._src.planner import choose, tuning
+from pallas_conv._src.planner.choose import Plan
+from pallas_conv._src.primitive import xla
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.primitive.lowering import run_kernel
+from pallas_conv._src.tools import accuracy, timing
+
+_POOL = 400  # of each algorithm's configs, the best by estimate
+_SLOWER = 0.15  # a plan whose estimate is worse by so much must differ in one more field
+_TERMS = 64  # in a sum of the check's data, so few that even bfloat16 holds it exactly
+_PERIOD = 262_139  # random values repeat after so many: a prime, so that no two tiles are alike
+
+
+def shortlist(usual: Plan, algorithms: Sequence[str], count: int) -> list[Plan]:
+    """XLA, and then up to `count` plans of these algorithms, from the `usual` one on.
+
+    The best estimates tend to be near copies, which are wrong together. So each next plan is one
+    that is both promising and unlike those before it.
+    """
+    problem, epilogue = usual.problem, usual.epilogue
+    pool = [
+        plan
+        for name in algorithms
+        for plan in choose.candidates(problem, epilogue, name, usual.cores, _POOL)
+    ]
+    chosen = [dataclasses.replace(usual, interpret=False)]
+    novelty = [math.inf] * len(pool)
+    while len(chosen) < count:
+        novelty = [min(n, _distance(p, chosen[-1])) for n, p in zip(novelty, pool, strict=True)]
+        scores = {
+            i: novelty[i] - math.log(plan.cycles) / _SLOWER
+            for i, plan in enumerate(pool)
+            if novelty[i]
+        }
+        if not scores:
+            break
+        chosen.append(pool[max(scores, key=scores.__getitem__)])
+    return [Plan("xla", "", problem=problem, epilogue=epilogue), *chosen]
+
+
+def _distance(a: Plan, b: Plan) -> float:
+    """How many fields differ, where one counts in full from a factor of two on."""
+    if type(a.config) is not type(b.config):  # one algorithm may have two kernels
+        return len(vars(a.config)) / 2 + 1
+    pairs = zip(vars(a.config).values(), vars(b.config).values(), strict=True)
+    return sum(min(1, abs(math.log2((x + 0.5) / (y + 0.5)))) for x, y in pairs)
+
+
+class Trial:
+    """Only `enter` for XLA, which autotunes, and `run` need the GPU to themselves."""
+
+    def __init__(self, call: Call, types: Sequence[Any]) -> None:
+        self._call, self._programs = call, dict[Plan, Any]()
+        self._types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
+        results = [jax.ShapeDtypeStruct(*each) for each in call.result_types]
+        self._agree = jax.jit(functools.partial(_agree, call)).lower(results, results).compile()
+        periods = list(_random_periods(call, types, exact=False))
+        self._repeat = jax.jit(functools.partial(_repeat, self._types)).lower(periods).compile()
+
+    def enter(self, plan: Plan) -> None:
+        """Compiles a plan. One that fails is left out, with a warning."""
+        platform = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
+        try:
+            if plan.algorithm == "xla":
+                function = functools.partial(xla.run, self._call, [platform])
+            else:
+                function = functools.partial(run_kernel, self._call, plan)
+            with jax.enable_x64(plan.algorithm == "xla" and jax.config.jax_enable_x64):
+                self._programs[plan] = jax.jit(function).lower(*self._types).compile()
+        except Exception as error:
+            self._leave_out(plan, error)
+
+    def run(self, **timing_options: int) -> dict[Plan, float]:
+        """The microseconds of XLA, and of each plan that gives XLA's values."""
+        if not (right := self._checked()):
+            return {}
+        programs, arrays = [self._programs[plan] for plan in right], self._arrays(exact=False)
+        times = timing.kernel_microseconds(programs, *arrays, **timing_options)
+        return dict(zip(right, times, strict=True))
+
+    def _checked(self) -> list[Plan]:
+        arrays, expected, right = self._arrays(exact=True), None, list[Plan]()
+        for plan in sorted(self._programs, key=lambda plan: plan.algorithm != "xla"):
+            try:
+                results = jax.block_until_ready(list(self._programs[plan](*arrays)))
+                if plan.algorithm == "xla":
+                    expected = results
+                elif expected is None:  # with nothing to check against, nothing can be trusted
+                    break
+                elif not self._agree(results, expected):
+                    raise ValueError("its values are not XLA's")
+                right.append(plan)
+            except Exception as error:
+                self._leave_out(plan, error)
+        return right
+
+    def _leave_out(self, plan: Plan, error: Exception) -> None:
+        shapes = " and ".join(map(str, self._call.problem.input_shapes))
+        tuning.warn(f"leaving out {plan.algorithm} {plan.config or ''} on {shapes}: {error}")
+
+    def _arrays(self, exact: bool) -> list[jax.Array]:
+        return self._repeat(list(_random_periods(self._call, self._types, exact)))
+
+
+def _random_periods(call: Call, types: Sequence[Any], exact: bool) -> Iterator[np.ndarray]:
+    """For timing, dense values, as zeros draw less power. For checking, sums that are `exact`.
+
+    Then an activation with a step in it sees the same sums in every candidate.
+    """
+    rng = np.random.default_rng(0)
+    density = _TERMS * math.prod(call.problem.result_shape) / call.problem.multiply_adds
+    for number, kind in enumerate(types):
+        size = min(kind.size, _PERIOD)
+        values: np.ndarray
+        if not jnp.issubdtype(kind.dtype, jnp.floating):
+            values = rng.integers(0, 256 if number < 2 else 2, size, np.uint8)
+        elif number >= 2:  # the epilogue may divide by it, or take its root
+            values = rng.integers(4, 12, size, np.uint8) / np.float32(8)
+        else:
+            values = 2 * rng.random(size, np.float32) - 1
+            if exact:
+                values = np.sign(values) * (1 / 8 if number else abs(values) < density)
+        yield values.astype(kind.dtype)
+
+
+def _repeat(types: Sequence[Any], periods: Sequence[jax.Array]) -> list[jax.Array]:
+    return [jnp.resize(period, kind.shape) for kind, period in zip(types, periods, strict=True)]
+
+
+def _agree(call: Call, results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
+    return jnp.stack(list(map(functools.partial(_close, call), results, expected))).all()
+
+
+def _close(call: Call, result: jax.Array, expected: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        # A value that is nearly a tie may be requantised either way.
+        gap = jnp.maximum(result, expected) - jnp.minimum(result, expected)
+        return ((gap >= 0) & (gap <= bool(call.epilogue.steps))).all()
+    halves = [call.problem.dtype] * (call.problem.dtype.itemsize == 2)  # XLA's epilogue may round
+    tolerance = max(map(accuracy.tolerance, [result.dtype, *halves]))
+    result, expected = (each.astype(jnp.float32) for each in (result, expected))
+    special = ~jnp.isfinite(result) & ~jnp.isfinite(expected)
+    result, expected = jnp.where(special, 0, result), jnp.where(special, 0, expected)
+    return (result == expected).all() | (accuracy.worst_error(result, expected) <= tolerance)

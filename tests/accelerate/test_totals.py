@@ -1,0 +1,263 @@
+"""Sums over the pixels: inside each kernel, and as `accelerate` finds them in a training step."""
+
+import dataclasses
+import functools
+
+import flax.linen as nn
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import problems
+import pytest
+from harness import on_gpu
+from plans import DIRECT, GEMM, several
+from problems import BF16, F32, layer
+from test_accelerate import B, W, X, assert_close, assert_same, conv, exact_float32, fused, normal
+
+from pallas_conv import accelerate, explain
+from pallas_conv._src.planner import choose
+from pallas_conv._src.spec import device, epilogue
+from pallas_conv._src.tools.explain import convolutions
+
+__all__ = ["exact_float32"]
+
+
+def result_of(xp, y, skip, scale):
+    return xp.where(skip > 0, 37 * y, 0)  # more bits than bfloat16 holds
+
+
+def terms_of(xp, stored, skip, scale):
+    return [stored, stored * (skip - scale), 1 + 0 * stored]  # the last counts the pixels
+
+
+def program(problem, arrays):
+    def traced(function):
+        sums = jax.ShapeDtypeStruct(problem.result_shape, F32)
+        return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: function(jnp, y, *arrays))(sums))
+
+    return epilogue.tracing.with_totals(*traced(result_of), *traced(terms_of))
+
+
+def arrays_for(problem):
+    rng, shape = np.random.default_rng(0), problem.result_shape
+    shapes = (*problem.input_shapes, shape, shape[-1:])
+    dtypes = [problem.dtype] * 3 + [F32]
+    return [
+        jnp.asarray(harness.integers(rng, *pair, 2)) for pair in zip(shapes, dtypes, strict=True)
+    ]
+
+
+def check(plan):
+    def call(a, b, *arrays, interpret):
+        _, operands = program(plan.problem, arrays)
+        return choose.run(dataclasses.replace(plan, interpret=interpret), a, b, *operands)
+
+    print(plan.problem, plan.config)  # pytest shows it if the test fails
+    a, b, *arrays = arrays_for(plan.problem)
+    result, totals = harness.run(call, a, b, *arrays)
+    arrays = list(map(np.float64, arrays))
+    expected = result_of(np, problems.expected(plan.problem, *map(np.asarray, (a, b))), *arrays)
+    harness.assert_exact(result, expected, plan.problem.out_dtype)
+    terms = terms_of(np, np.float64(result), *arrays)
+    harness.assert_exact(totals, [t.reshape(-1, t.shape[-1]).sum(0) for t in terms], F32)
+
+
+def plans(problem, algorithm, cores):
+    joined, _ = program(problem, arrays_for(problem)[2:])
+    return choose.candidates(problem, joined, algorithm, cores, 10**6)
+
+
+CASES = {
+    "pixels_that_fill_an_instruction": (layer((2, 5, 7, 16), 72), GEMM, lambda c: c.columns == 7),
+    "bands": (layer((2, 8, 8, 16), 64, taps=1), GEMM, lambda c: several(c.stores) and c.rows == 8),
+    "few_features": (layer((2, 8, 8, 16), 24, taps=1), GEMM, lambda c: c.swapped),
+    "phases": (layer((1, 8, 8, 40), 16, "dx", stride=2, groups=2), GEMM, lambda c: c.rows == 4),
+    "across_warps": (layer((2, 4, 6, 40), 40, "dx", groups=40), DIRECT, lambda c: c.features == 32),
+    "within_threads": (layer((2, 9, 264), 264, groups=264), DIRECT, lambda c: c.features == 256),
+}
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_sums_what_it_stores(name):
+    problem, algorithm, wanted = CASES[name]
+    inside = [plan for plan in plans(problem, algorithm, cores=2) if not plan.totals_apart]
+    check(next(plan for plan in inside if wanted(plan.config)))
+
+
+LARGE = [
+    (layer((8, 14, 14, 64), 136), GEMM),
+    (layer((4, 28, 28, 24), 144, "dx", taps=1), GEMM),
+    (layer((4, 28, 28, 72), 64, "dx", stride=2), GEMM),
+    (layer((8, 14, 14, 32), 80, dtype=F32), GEMM),
+    (layer((16, 14, 14, 264), 264, groups=264), DIRECT),
+    (layer((16, 12, 12, 96), 96, "dx", stride=2, groups=96), DIRECT),
+]
+
+
+@pytest.mark.parametrize("seed", [on_gpu(seed) for seed in range(24)])
+def test_a_random_tile_sums_what_it_stores(seed):
+    inside = [plan for plan in plans(*LARGE[seed % len(LARGE)], cores=5) if not plan.totals_apart]
+    check(inside[np.random.default_rng(seed).integers(len(inside))])
+
+
+def test_xla_sums_where_no_good_tile_divides_the_output():
+    assert not plans(layer((64, 28, 28, 64), 256, taps=1), GEMM, 132)[0].totals_apart
+    assert plans(layer((1, 307, 311, 64), 64), GEMM, 132)[0].totals_apart
+    merged = plans(layer((128, 28, 28, 128), 128, groups=8), GEMM, 132)
+    assert all(plan.totals_apart for plan in merged)
+    check(next(plan for plan in plans(layer((1, 3, 5, 16), 16), GEMM, 2) if plan.totals_apart))
+
+
+class Residual(nn.Module):
+    activation: object = nn.relu
+
+    @nn.compact
+    def __call__(self, x):
+        def normed(x):
+            return nn.BatchNorm(False)(nn.Conv(8, (3, 3), use_bias=False)(x))
+
+        x = nn.relu(normed(x))
+        for _ in range(2):
+            x = nn.relu(x + normed(self.activation(normed(x))))
+        return x
+
+
+def training_step(model):
+    def loss(params, x):
+        y, statistics = model.apply({"params": params}, x, mutable="batch_stats")
+        return jnp.sin(y).sum(), statistics
+
+    shapes = jax.eval_shape(model.init, jax.random.key(0), X)["params"]
+    return jax.grad(loss, has_aux=True), jax.tree.map(lambda s: normal(*s.shape), shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", [nn.relu, nn.relu6])
+def test_a_batch_norm_trains_from_its_layers_kernels(activation):
+    step, params = training_step(Residual(activation))
+    calls = [eqn.params["call"] for eqn, _ in convolutions(accelerate(step), params, X)]
+
+    def kinds(computes):
+        """The arrays of the result's size that each kernel reads, and its totals."""
+        programs = [call.epilogue for call in calls if call.problem.computes == computes]
+        return [([o.shape for o in p.operands].count(X.shape), p.total_count) for p in programs]
+
+    assert kinds("y") == [(0, 2)] * 5
+    # A mask follows from the batch norm's input, unless a residual was added to that.
+    assert kinds("dx") == [(1, 3), (3, 3), (1, 3), (2, 3)]
+    results, expected = accelerate(step)(params, X), jax.jit(step)(params, X)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, 0, 1e-4 * abs(b).max()), results, expected
+    )
+
+
+def statistics(x, w, b):
+    y = jax.nn.relu(conv(x, w) + b)
+    return y, y.mean((0, 1, 2)), (y * x).mean((0, 1, 2), keepdims=True), y.mean((1, 2))
+
+
+def test_totals_keep_their_derivatives_and_their_examples_apart():
+    assert fused(statistics, X, W, B) == ["bias, relu, 2 sums over the pixels"]
+    assert_same(statistics, X, W, B)
+    for axes, args in {
+        (0, None, None): (np.stack([X, -X]), W, B),
+        (None, None, 0): (X, W, W[0, 0]),
+    }.items():
+        assert_close(
+            jax.vmap(accelerate(statistics), axes)(*args), jax.vmap(statistics, axes)(*args)
+        )
+
+
+def test_a_sum_that_needs_a_total_or_an_unstored_array_stays_on_xla():
+    def fn(x, w, b):
+        y = conv(x, w)
+        centred = y - y.mean((0, 1, 2))
+        return (centred * centred).sum((0, 1, 2)), (y * jnp.cumsum(x, 1)).sum((0, 1, 2))
+
+    assert fused(fn, X, W, B) == ["1 sum over the pixels"]
+    assert_same(fn, X, W, B)
+
+
+def test_a_total_that_nothing_reads_is_not_made():
+    fast = accelerate(statistics)
+    [(eqn, _)] = convolutions(lambda *args: fast(*args)[0], X, W, B)
+    assert not eqn.params["call"].epilogue.totals
+    assert len(eqn.invars) == 3  # without the array that only a total reads
+    assert_close(jax.jit(lambda *args: fast(*args)[0])(X, W, B), statistics(X, W, B)[0])
+
+
+@pytest.mark.parametrize("moving", [1, 2])
+def test_what_is_not_differentiated_has_no_tangent(moving):
+    def sums(x, w, gain, floor):
+        y = jax.nn.relu(conv(x, w))
+        return y, (y * gain * jnp.sqrt(floor)).sum((0, 1, 2))
+
+    def tangent(fn, *args):
+        def of(moved):
+            y, total = fn(*args[:moving], moved, *args[moving + 1 :])
+            return total, jnp.sqrt(y) if moving == 2 else y
+
+        return jax.jvp(of, [args[moving]], [args[moving]])
+
+    args = X, W, B, np.maximum(X, 0)  # at zero a root's slope is infinite
+    ours, plain = (jax.jit(functools.partial(tangent, fn)) for fn in (accelerate(sums), sums))
+    assert fused(sums, *args) == ["relu, 1 sum over the pixels"]
+    assert len(convolutions(ours, *args)) == len(convolutions(plain, *args))
+    assert np.isfinite(ours(*args)[1][0]).all()
+    assert_close(ours(*args), plain(*args))
+
+
+def test_a_stop_gradient_in_a_sum_holds_when_a_loop_is_differentiated_twice():
+    def energy(x, w):
+        y = conv(x, w)
+        return (y * jax.lax.stop_gradient(y)).sum((0, 1, 2)) + y.max((0, 1, 2))
+
+    def twice(fn):
+        def loop(b, w):
+            return jax.lax.scan(lambda b, x: (b * fn(x, w), None), b, X[:, None])[0].sum()
+
+        return jax.jit(jax.grad(lambda w: jax.grad(loop)(B, w).sum()))(W)
+
+    assert_close(twice(accelerate(energy)), twice(energy))
+
+
+@pytest.mark.parametrize("compare", [jnp.equal, jnp.greater_equal])
+def test_a_mask_of_maxima_is_not_computed_again(compare):
+    def at_peaks(x, w, b):
+        z = x * b + b  # which a kernel would not round
+        return jnp.where(compare(z, z.max(1, keepdims=True)), conv(x, w), 0)
+
+    args = [array.astype(BF16) for array in (X, W, B)]
+    kept, expected = (fn(at_peaks)(*args) != 0 for fn in (accelerate, jax.jit))
+    np.testing.assert_array_equal(kept, expected)
+
+
+def test_operands_that_follow_from_one_stored_array_are_not_stored():
+    @functools.partial(jax.grad, argnums=(1, 2))
+    def step(x, w, b):
+        y = conv(x, w)
+        return (conv(nn.hard_swish((y - y.mean((0, 1, 2))) * b), w) * x).sum()
+
+    calls = [eqn.params["call"] for eqn, _ in convolutions(accelerate(step), X, W, B)]
+    [dx] = [call.epilogue for call in calls if call.problem.computes == "dx"]
+    assert dx.steps
+    assert [operand.shape for operand in dx.operands].count(X.shape) == 1
+    assert_close(accelerate(step)(X, W, B), jax.jit(step)(X, W, B))
+
+
+def test_a_bias_gradient_comes_from_the_kernel_of_the_next_layers_dx():
+    def gradients(x, w, b):
+        def layers(b):
+            return conv(jax.nn.relu(conv(x, w) + b), w)
+
+        return jax.vjp(layers, b)[1](x)
+
+    rng = np.random.default_rng(0)
+    args = [harness.integers(rng, s, BF16, 1) for s in ((1, 4, 4, 8), (1, 2, 8, 8), (8,))]
+    ours = accelerate(gradients, interpret=not device.current().hopper)
+    _, dx = explain(ours, *args)
+    assert (dx.algorithm != "xla", dx._fused) == (True, "select_n, 1 sum over the pixels")
+    assert "afterwards" not in dx.reason
+    harness.assert_exact(ours(*args)[0], jax.jit(gradients)(*map(np.float32, args))[0], BF16)

@@ -1,0 +1,114 @@
+"""The survey: its cases, its stored times, and the fit. Nothing is timed here."""
+
+import dataclasses
+import json
+
+import pytest
+from problems import layer
+
+from benchmarks.survey import __main__ as command
+from benchmarks.survey import cases, fit, records, report, shipped, timed
+from pallas_conv._src.kernels import rates
+from pallas_conv._src.planner import choose, tuning
+from pallas_conv._src.spec import device
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.tools import trial
+
+
+def case(text, name="forward", batch=8):
+    return cases._case(cases._layer("net", {}, text, batch), name)
+
+
+def shortlist(problem, count):
+    usual = choose.modelled(problem, Epilogue(), "auto", device.H100.cores, interpret=True)
+    return trial.shortlist(usual, choose.automatic(problem), count)
+
+
+@pytest.mark.parametrize(
+    ("text", "w_shape", "y_shape"),
+    [
+        ("224x224 3>64 k7 s2", (7, 7, 3, 64), (8, 112, 112, 64)),
+        ("56x56 32>64 k2 s2", (2, 2, 32, 64), (8, 28, 28, 64)),
+        ("4x9x9 8>8 k1x3x3 d2 depthwise", (1, 3, 3, 1, 8), (8, 4, 9, 9, 8)),
+        ("100 32>16 k16 u8 g2", (16, 16, 16), (8, 800, 16)),
+    ],
+)
+def test_a_layers_notation(text, w_shape, y_shape):
+    problem = case(text).call.problem
+    assert (problem.w_shape, problem.y_shape) == (w_shape, y_shape)
+
+
+def test_a_shortlist_begins_with_xla_and_the_usual_plan_and_is_varied():
+    problem = layer((32, 28, 28, 128), 128)
+    on_xla, usual, *others = shortlist(problem, 6)
+    best = choose.candidates(problem, Epilogue(), usual.algorithm, device.H100.cores, 6)
+    assert (on_xla.algorithm, usual) == ("xla", best[0])
+    assert len({plan.config for plan in others} - {plan.config for plan in best}) >= 3
+
+
+def test_a_shortlist_takes_both_kernels_of_a_channels_first_1x1_layer():
+    problem = dataclasses.replace(layer((8, 56, 56, 64), 256, taps=1), channels_first=True)
+    _, usual, *others = shortlist(problem, 4)
+    assert "transposed" not in usual.reason
+    assert ["transposed" in plan.reason for plan in others] == [True] * 3
+
+
+@pytest.fixture
+def measured(tmp_path):
+    """As if one case's third plan were the fastest, and another case's first."""
+    found, path = [case("28x28 64>64 k3"), case("28x28 64>64 k3", batch=16)], tmp_path / "times"
+    for each, times in zip(found, [(20.0, 10.0, 12.0, 8.0), (20.0, 10.0, 12.0, 11.0)], strict=True):
+        keys = map(records.key, shortlist(each.call.problem, 3))
+        records.add(path, [records.Record(each.name, dict(zip(keys, times, strict=True)))])
+    return list(timed.join(found, path))
+
+
+def test_the_report_compares_the_models_choice_with_the_best(measured):
+    row = report.report({"some": measured}).splitlines()[2].replace(" ", "")
+    assert row == "|some|2|0|0|12.5%|2.00×|2.00×|"
+
+
+def test_the_table_holds_only_what_the_model_gets_wrong(measured, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "SHIPPED", tmp_path / "tuned.json")
+    tuning.SHIPPED.touch()
+    assert shipped.write(measured) == 1
+    [entry] = json.loads(tuning.SHIPPED.read_text())["entries"]
+    fastest = min(measured[0].kernels, key=measured[0].kernels.get)
+    assert (entry["problem"]["batch"], entry["choices"][0]["config"]) == (8, vars(fastest.config))
+
+
+def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path, monkeypatch):
+    true = rates.Gemm.start
+    exact = [
+        dataclasses.replace(each, kernels={p: p.cycles / 1700 for p in each.kernels})
+        for each in measured
+    ]
+    for name, value in list(vars(rates.Gemm).items()):
+        if not name.startswith("_"):
+            monkeypatch.setattr(rates.Gemm, name, value)  # to be put back afterwards
+    rates.Gemm.start = 2 * true
+    before = max(abs(fit._kernel_errors(each)).max() for each in exact)
+    fit._fit_group(rates.Gemm, exact * 10, fit._kernel_errors)
+    assert max(abs(fit._kernel_errors(each)).max() for each in exact) < before / 4
+    assert rates.Gemm.start < 1.5 * true
+
+    copy = tmp_path / "rates.py"
+    copy.write_text(fit.Path(rates.__file__).read_text())
+    monkeypatch.setattr(rates, "__file__", str(copy))
+    fit.save()
+    exec(copy.read_text(), saved := {})
+    assert (saved["Gemm"].start, saved["Xla"].start) == (rates.Gemm.start, rates.Xla.start)
+
+
+@pytest.mark.slow
+def test_the_model_stays_near_the_best_on_the_networks_kept_aside():
+    aside = list(timed.join(cases.load("aside"), records.H100))
+    ratios = [time / each.best for each in aside if (time := each.modelled(may_yield=True))]
+    assert len(ratios) > 100, "the model's choices have changed, so measure the survey again"
+    assert sum(ratios) / len(ratios) < 1.07
+
+
+def test_measuring_needs_a_hopper_gpu(monkeypatch):
+    monkeypatch.setattr(device, "current", lambda platform=None: device.Device("CPU"))
+    with pytest.raises(SystemExit, match="needs a Hopper GPU"):
+        command.main(["measure"])

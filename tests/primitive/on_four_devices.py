@@ -1,0 +1,320 @@
+"""Sharded convolutions. `test_sharding.py` runs this file on four CPU devices.
+
+Most tests put plain JAX in the place of the kernels, which is quick, and is the only way to reach
+the path that real GPUs take with automatic axes: XLA cannot partition around the interpreter.
+"""
+
+import collections
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+from transformations import assert_close, normal, with_gradients
+
+import pallas_conv
+from pallas_conv._src.planner import choose
+from pallas_conv._src.primitive import xla
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec import device
+from pallas_conv._src.tools import reference
+
+AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
+MIXED = (AxisType.Explicit, AxisType.Auto)
+X, DY, BIAS = normal(4, 6, 16), normal(4, 6, 32), normal(32)
+KERNEL = {"algorithm": "direct", "interpret": True}
+PATHS = {  # the mesh's axis types, and the options
+    "explicit": (EXPLICIT, KERNEL),
+    "mixed": (MIXED, KERNEL),
+    "automatic": (AUTO, {"algorithm": "direct"}),
+    "automatic_interpreted": (AUTO, KERNEL),
+}
+
+
+def mesh_of(axis_types):
+    return jax.make_mesh((2, 2), ("data", "model"), axis_types)
+
+
+def weights(groups):
+    return normal(3, 16 // groups, 32) / 4
+
+
+def layer(x, w, bias, **options):
+    groups = x.shape[-1] // w.shape[-2]
+    return pallas_conv.conv(x, w, bias, groups=groups, activation="tanh", **options)
+
+
+def expected(w):
+    options = {"padding": [(1, 1)], "groups": 16 // w.shape[-2]}
+    y = np.tanh(reference.conv(X, w, **options) + BIAS)
+    dz = DY * (1 - y * y)
+    return y, *reference.gradients(X, w, dz, **options), dz.sum((0, 1))
+
+
+def compiled_and_checked(fn, w, specs):
+    """Checks the result and the gradients, and returns the compiled program."""
+    args = jax.device_put((DY, X, w, BIAS), specs)
+    compiled = with_gradients(fn).lower(*args).compile()
+    assert_close(compiled(*args), expected(w))
+    return compiled
+
+
+def collectives(compiled):
+    """How many arrays of each size each kind of collective moves."""
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    return collections.Counter(
+        (kind, math.prod(map(int, re.findall(r"\d+", shape))))
+        for results, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+        for shape in re.findall(r"\[([\d,]*)\]", results)
+    )
+
+
+def sums_of(*shapes):
+    return collections.Counter(("all-reduce", math.prod(shape)) for shape in shapes)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Puts plain JAX in the place of the kernels, and lists the problems that they get."""
+
+    def run(plan, *arrays):
+        problem, float32 = plan.problem, np.dtype(np.float32)
+        problems.append(problem)
+        layout = lax.ConvDimensionNumbers((0, 2, 1), (2, 1, 0), (0, 2, 1))
+        call = Call(problem, layout, None, float32, float32, None, "xla", False, plan.epilogue)
+        return xla.run(call, ["cpu"], *arrays)
+
+    problems = []
+    monkeypatch.setattr(choose, "run", run)
+    monkeypatch.setattr(device, "current", lambda platform=None: device.H100)
+    return problems
+
+
+def sizes(launches):
+    assert sorted(problem.computes for problem in launches) == ["dw", "dx", "y"]
+    [size] = {(problem.batch, problem.features) for problem in launches}
+    return size
+
+
+def placed(axis_types, spec):
+    """An `out_sharding`, which names explicit axes only."""
+    explicit = mesh_of(axis_types).explicit_axes
+    return P(*(name if name in explicit else None for name in spec)) if explicit else None
+
+
+@pytest.mark.parametrize("axes", ["data", ("data", "model")], ids=["one_axis", "two_axes"])
+@pytest.mark.parametrize("path", PATHS)
+def test_sharded_batch(path, axes, launches):
+    axis_types, options = PATHS[path]
+    w = weights(1)
+    with jax.set_mesh(mesh_of(axis_types)):
+        specs = P(axes), P(axes), P(), P()
+        compiled = compiled_and_checked(functools.partial(layer, **options), w, specs)
+    assert sizes(launches) == (2 if axes == "data" else 1, 32)
+    assert collectives(compiled) == sums_of(w.shape, BIAS.shape)
+
+
+@pytest.mark.parametrize("groups", [1, 4, 16])
+@pytest.mark.parametrize("path", PATHS)
+def test_sharded_batch_and_features(path, groups, launches):
+    axis_types, options = PATHS[path]
+    w, y_spec = weights(groups), P("data", None, "model")
+    fn = functools.partial(layer, out_sharding=placed(axis_types, y_spec), **options)
+    with jax.set_mesh(mesh_of(axis_types)):
+        specs = y_spec, P("data") if groups == 1 else y_spec, P(None, None, "model"), P("model")
+        compiled = compiled_and_checked(fn, w, specs)
+    assert sizes(launches) == (2, 16)
+    partial_dx = [(2, 6, 16)] * (groups == 1)
+    assert collectives(compiled) == sums_of((*w.shape[:-1], 16), (16,), *partial_dx)
+
+
+@pytest.mark.parametrize(
+    ("x_spec", "w_spec", "y_spec"),
+    [
+        (P(None, "data", "model"), P(None, "model"), P(None, "data")),
+        (P("data"), P(None, None, "data"), P("model", None, "data")),
+    ],
+    ids=["pixels_and_channels", "one_axis_for_everything"],
+)
+@pytest.mark.parametrize("path", [*PATHS, "xla"])
+def test_any_other_sharding(path, x_spec, w_spec, y_spec, launches):
+    axis_types, options = PATHS.get(path, (EXPLICIT, {"algorithm": "xla"}))
+    fn = functools.partial(layer, out_sharding=placed(axis_types, y_spec), **options)
+    with jax.set_mesh(mesh_of(axis_types)):
+        compiled_and_checked(fn, weights(2), (y_spec, x_spec, w_spec, P("model")))
+
+
+@pytest.mark.parametrize("path", ["explicit", "automatic", "automatic_interpreted"])
+def test_without_a_mesh_context(path, launches):
+    axis_types, options = PATHS[path]
+    split, whole = (jax.NamedSharding(mesh_of(axis_types), spec) for spec in (P("data"), P()))
+    w, fn = weights(1), functools.partial(layer, **options)
+    assert_close(fn(jax.device_put(X, split), w, BIAS), expected(w)[0])
+    if axis_types == AUTO:  # then no array's type has a mesh
+        compiled = jax.jit(fn, in_shardings=(split, whole, whole)).lower(X, w, BIAS).compile()
+        assert_close(compiled(X, w, BIAS), expected(w)[0])
+        assert not collectives(compiled)
+    assert {problem.batch for problem in launches} == {2}
+
+
+@pytest.mark.parametrize("manual", [{"data"}, {"data", "model"}], ids=["partly", "wholly"])
+@pytest.mark.parametrize("axis_types", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
+def test_shard_map(axis_types, manual, launches):
+    specs, w = (P("data"), P("data"), P(), P()), weights(1)
+    fn = functools.partial(layer, **KERNEL)
+    fn = jax.shard_map(fn, in_specs=specs[1:], out_specs=specs[0], axis_names=manual)
+    with jax.set_mesh(mesh_of(axis_types)):
+        compiled = compiled_and_checked(fn, w, specs)
+    assert sizes(launches) == (2, 32)
+    assert collectives(compiled) == sums_of(w.shape, BIAS.shape)
+
+
+def test_only_the_activation_varies_inside_shard_map(launches):
+    def scaled(w, gains):
+        return pallas_conv.conv(X, w, activation=lambda y: jnp.sin(y * gains[0]), **KERNEL)[None]
+
+    w, gains, dy = weights(1), normal(2), normal(2, 4, 6, 32)
+    fn = jax.shard_map(scaled, in_specs=(P(), P("data")), out_specs=P("data"))
+    with jax.set_mesh(mesh_of(AUTO)):
+        actual = with_gradients(fn)(dy, w, gains)
+    unsharded = jax.vmap(lambda w, gain: scaled(w, gain[None])[0], (None, 0))
+    assert_close(actual, with_gradients(unsharded)(dy, w, gains))
+
+
+@pytest.mark.parametrize("activation", ["relu", lambda y: y * BIAS + DY], ids=["named", "closure"])
+@pytest.mark.parametrize("axis_types", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
+def test_an_eager_call_follows_its_arrays(axis_types, activation):
+    def check(x):
+        cached, plain = (
+            fn(x, weights(1), BIAS, activation=activation)
+            for fn in (pallas_conv.conv, pallas_conv.conv.__wrapped__)
+        )
+        assert_close(cached, plain)
+        assert jax.typeof(cached) == jax.typeof(plain)
+        assert cached.sharding.is_equivalent_to(plain.sharding, plain.ndim)
+
+    for each in jax.devices()[:2]:
+        check(jax.device_put(X, each))
+        with jax.default_device(each):
+            check(X)
+    with jax.set_mesh(mesh_of(axis_types)):
+        check(X)
+        for spec in (P("data"), P("model"), P()):
+            check(jax.device_put(X, spec))
+
+
+def test_only_an_operand_has_an_explicit_sharding():
+    def loss(x, skip):
+        return jnp.vdot(DY, pallas_conv.conv(x, w, residual=skip, activation=lambda y: y * skip))
+
+    w, gradients = weights(1), jax.jit(jax.grad(loss, (0, 1)))
+    unsharded = gradients(X, DY)
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        assert_close(gradients(X, jax.device_put(DY, P("data"))), unsharded)
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("axis_types", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
+def test_xla_path(axis_types, groups):
+    w = weights(groups)
+    with jax.set_mesh(mesh_of(axis_types)):
+        compiled = compiled_and_checked(layer, w, (P("data"), P("data"), P(), P()))
+    if groups == 1:  # XLA gathers for a grouped dx, with lax too
+        assert collectives(compiled) == sums_of(w.shape, BIAS.shape)
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("path", ["explicit", "automatic"])
+def test_gradients_of_each_example_need_no_communication(path, groups, launches):
+    axis_types, options = PATHS[path]
+    run = jax.jit(jax.vmap(with_gradients(functools.partial(layer, **options)), (0, 0, None, None)))
+    w = weights(groups)
+    with jax.set_mesh(mesh_of(axis_types)):
+        args = *jax.device_put((DY[:, None], X[:, None]), P("data")), w, BIAS
+        compiled = run.lower(*args).compile()
+        y, dx, dw, d_bias = map(np.asarray, compiled(*args))
+    assert_close((y[:, 0], dx[:, 0], dw.sum(0), d_bias.sum(0)), expected(w))
+    assert not collectives(compiled)
+
+
+def plain_conv(x, w, **options):
+    layout = ("NWC", "WIO", "NWC")
+    return lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=layout, **options)
+
+
+@pytest.mark.usefixtures("never_xla")
+@pytest.mark.parametrize("manual", [False, True], ids=["automatic", "shard_map"])
+def test_totals_cover_every_shard(manual, launches):
+    def statistics(x, w, bias, across=()):
+        y = plain_conv(x, w)
+        return y, lax.psum((y.sum((0, 1)), (y * (y - bias)).sum((0, 1))), across)
+
+    args, specs = (X, weights(1), BIAS), (P("data"), P(None, None, "model"), P("model"))
+    fn, expected = statistics, jax.jit(statistics)(*args)
+    if manual:
+        out_specs = P("data", None, "model"), P("model")
+        fn = jax.shard_map(
+            functools.partial(fn, across="data"), in_specs=specs, out_specs=out_specs
+        )
+    with jax.set_mesh(mesh_of(AUTO)):
+        fast, args = pallas_conv.accelerate(fn), jax.device_put(args, specs)
+        assert [p._fused for p in pallas_conv.explain(fast, *args)] == ["2 sums over the pixels"]
+        assert_close(jax.tree.leaves(fast(*args)), jax.tree.leaves(expected))
+    assert {(problem.batch, problem.features) for problem in launches} == {(2, 16)}
+
+
+@pytest.mark.usefixtures("never_xla")
+@pytest.mark.parametrize("axis_types", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
+def test_the_epilogue_of_a_dx_follows_the_sum_over_split_features(axis_types, launches):
+    def gradient(dy, x, w, out_sharding=None):
+        _, vjp = jax.vjp(lambda x: plain_conv(x, w, out_sharding=out_sharding), x)
+        dx = jnp.tanh(vjp(dy)[0] + x)
+        return dx, dx.sum((0, 1))
+
+    args, y_spec = (DY, X, weights(1)), P("data", None, "model")
+    expected = jax.jit(gradient)(*args)
+    fn = functools.partial(gradient, out_sharding=placed(axis_types, y_spec))
+    with jax.set_mesh(mesh_of(axis_types)):
+        fast = pallas_conv.accelerate(fn)
+        args = jax.device_put(args, (y_spec, P("data"), P(None, None, "model")))
+        [plan] = pallas_conv.explain(fast, *args)
+        assert "tanh" in plan._fused
+        assert_close(fast(*args), expected)
+    assert {(p.computes, p.batch, p.features) for p in launches} == {("dx", 2, 16)}
+
+
+def test_interpreted_kernels():
+    def loss(w, x):
+        return jnp.sum(pallas_conv.conv(x, w, groups=8, **KERNEL) ** 2) / 2
+
+    x, w, options = normal(2, 4, 8), normal(2, 1, 8), {"padding": [(0, 1)], "groups": 8}
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Auto,))):
+        args = w, jax.device_put(x, P("data"))
+        compiled = jax.jit(jax.grad(loss)).lower(*args).compile()
+        dw = compiled(*args)
+    assert_close(dw, reference.gradients(x, w, reference.conv(x, w, **options), **options)[1])
+    assert collectives(compiled) == sums_of(w.shape)
+    assert " convolution(" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("how", ["explicit", "automatic", "shard_map"])
+def test_export_for_several_gpus(how):
+    axis_types = EXPLICIT if how == "explicit" else AUTO
+    mesh = jax.sharding.AbstractMesh((4, 2), ("data", "model"), axis_types)
+    specs = P("data"), P("data"), P(), P()
+    args = [
+        jax.ShapeDtypeStruct(array.shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, spec))
+        for array, spec in zip((DY, X, weights(1), BIAS), specs, strict=True)
+    ]
+    fn = functools.partial(layer, algorithm="implicit_gemm")
+    if how == "shard_map":
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=specs[1:], out_specs=specs[0])
+    text = jax.export.export(with_gradients(fn), platforms=["cuda"])(*args).mlir_module()
+    assert text.count("custom_call @mosaic_gpu") >= 3
+    assert re.search(r"custom_call @mosaic_gpu.*tensor<1x", text)
+    assert "stablehlo.convolution" not in text
