@@ -35,8 +35,8 @@ def described(monkeypatch):
 @pytest.fixture
 def lowered(monkeypatch):
     """Grows each time that a convolution is lowered."""
-    calls, choose = [], primitive.choose
-    monkeypatch.setattr(primitive, "choose", lambda c, d: calls.append(c) or choose(c, d))
+    calls, plan_for = [], primitive.plan_for
+    monkeypatch.setattr(primitive, "plan_for", lambda c, d: calls.append(c) or plan_for(c, d))
     return calls
 
 

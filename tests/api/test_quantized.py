@@ -218,3 +218,44 @@ def test_channel_parameters_need_no_rank_promotion():
     options = {"x_scale": 1, "w_scale": np.ones(2), "x_zero_point": 3, "w_zero_point": np.arange(2)}
     with jax.numpy_rank_promotion("raise"):
         jax.eval_shape(lambda: pallas_conv.quantized_conv(x, w, **options))
+
+
+LONG_SUMS = {  # the shapes of x and w, whose sums of 255 × 255 pass 2³²
+    "channels": ((1, 5, 2 * 14_000), (5, 14_000, 4)),
+    "taps": ((1, 70_002, 1), (70_000, 1, 4)),
+}
+
+
+def long_sum(call, x, w, **options):
+    groups = x.shape[-1] // w.shape[-2]
+    if call == "drop-in":
+        layout = {"dimension_numbers": ("NWC", "WIO", "NWC"), "feature_group_count": groups}
+        return pallas_conv.conv_general_dilated(
+            x, w, (1,), "VALID", preferred_element_type=np.float32, **layout, **options
+        )
+    options |= {"padding": "VALID", "groups": groups}
+    if call == "conv":
+        return pallas_conv.conv(x, w, out_dtype=np.float32, **options)
+    # With this zero point the sums are as large, but negative.
+    return -pallas_conv.quantized_conv(
+        255 - x, w, x_scale=1, w_scale=1, x_zero_point=255, **options
+    )
+
+
+@pytest.mark.parametrize("call", ["drop-in", "conv", "quantized_conv"])
+@pytest.mark.parametrize("name", LONG_SUMS)
+def test_a_float_result_does_not_wrap(name, call):
+    x, w = (any_bytes(shape, np.uint8) | 252 for shape in LONG_SUMS[name])
+    expected = reference.conv(x, w, groups=x.shape[-1] // w.shape[-2])
+    assert expected.min() > 2**32
+    np.testing.assert_allclose(long_sum(call, x, w, algorithm="xla"), expected, rtol=1e-3)
+    plans = pallas_conv.explain(functools.partial(long_sum, call), x, w, device="H100")
+    assert len(plans) == 4
+    assert all(np.prod(plan._problem.w_shape[:-1]) * 255 * 255 < 2**31 for plan in plans)
+
+
+@pytest.mark.slow
+def test_a_float_result_does_not_wrap_on_a_kernel():
+    x, w = np.full((1, 1, 33_280), 255, np.uint8), np.full((1, 33_280, 16), 255, np.uint8)
+    y = harness.run(functools.partial(long_sum, "drop-in", algorithm="implicit_gemm"), x, w)
+    harness.assert_exact(y, np.full((1, 1, 16), 33_280 * 255 * 255), np.float32)

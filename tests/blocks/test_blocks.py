@@ -253,3 +253,35 @@ def softmax(tile):
 def test_mistakes(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def shifted_rows(x, *, rows, low, interpret):
+    """Stores each block of `rows` rows `low` rows further up."""
+    source = Window(x, pl.BlockSpec((rows, 32), lambda i: (i, 0)))
+    spec = pl.BlockSpec((pl.Element(rows, (low, 0)), 32), lambda i: (i * rows, 0))
+    out = Window(jax.ShapeDtypeStruct((len(x) - low, 32), x.dtype), spec)
+
+    def kernel(source, ring, out):
+        @pl.loop(0, len(x) // rows)
+        def _(i):
+            ring.fill(i, [source], (i,))
+            out.store((i,), *ring.wait(i))
+            plgpu.wait_smem_to_gmem(0)
+            ring.release(i)
+
+        ring.drain(len(x) // rows)
+
+    resources = source, Ring(source.box, slots=1), out
+    return blocks.launch(kernel, *resources, blocks=1, warpgroups=1, interpret=interpret)[0]
+
+
+@pytest.mark.parametrize("interpret", [False, True])
+def test_a_store_refuses_a_block_that_starts_in_front_of_the_array(interpret):
+    call = functools.partial(shifted_rows, rows=4, low=2, interpret=interpret)
+    with pytest.raises(ValueError, match=r"no low padding.*\(2, 0\)"):
+        jax.eval_shape(call, *integers(F32, (8, 32)))
+
+
+def test_a_store_leaves_out_whole_blocks_in_front_of_the_array():
+    [x] = integers(F32, (4, 32))
+    harness.assert_exact(harness.run(functools.partial(shifted_rows, rows=1, low=2), x), x[2:], F32)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_conv._src.api import arguments, eager, fusion
 from pallas_conv._src.api.equations import ask_lax, describe
-from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive import long_sums, primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.util import mesh_types
 
@@ -70,6 +70,8 @@ def conv(
         return primitive.bind(call, x, w)[0]
 
     sum_dtype = _sum_dtype(x.dtype, final_dtype)
+    if jnp.issubdtype(final_dtype, jnp.floating) and long_sums.may_overflow(call):
+        sum_dtype = _sum_dtype(final_dtype, final_dtype)
     call = dataclasses.replace(call, sum_dtype=sum_dtype, final_dtype=final_dtype)
     terms = [
         arguments.addend(name, term, call.problem.y_shape, sum_dtype)

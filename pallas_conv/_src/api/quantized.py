@@ -20,7 +20,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_conv._src.api import arguments, conv, eager
-from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive import long_sums, primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import epilogue
 from pallas_conv._src.spec.problem import Axis, Problem
@@ -123,16 +123,7 @@ def _convolve(
     activate = arguments.activation(activation)
     offset, real_terms = _terms(bias, residual, call.problem.y_shape)
 
-    if x_zero is not None:
-        if _padding_is_cheaper(call.problem):
-            call, x = _padded(call, x, x_zero)
-        shift = -x_zero * _weight_sums(call.problem, w, w_zero)
-        offset = shift if offset is None else offset + shift
-    window_sums = None if w_zero is None else _window_sums(call.problem, x)
-
-    def dequantise(sums: jax.Array) -> jax.Array:
-        sums = sums if offset is None else sums + offset
-        sums = sums if window_sums is None else sums - window_sums * w_zero
+    def real_values(sums: jax.Array) -> jax.Array:
         terms = (term.astype(_FLOAT32) for term in real_terms)
         return functools.reduce(jnp.add, terms, sums.astype(_FLOAT32) * scale)
 
@@ -144,11 +135,49 @@ def _convolve(
         steps = steps if out_zero is None else steps + out_zero.astype(_FLOAT32)
         return jnp.clip(steps, float(limits.min), float(limits.max)).astype(_INT32)
 
+    is_signed = x.dtype == w.dtype == np.int8 and x_zero is None and w_zero is None
+    largest_product = None if is_signed else long_sums.UNSIGNED_PRODUCT
+    if long_sums.may_overflow(call, largest_product):
+
+        def piece(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
+            call, x, correct = _without_zero_points(call, x, w, x_zero, w_zero, None)
+            return _run(call, x, w, lambda sums: correct(sums).astype(_FLOAT32))
+
+        call = dataclasses.replace(call, unfused="the sums are too long for int32")
+        sums = long_sums.in_pieces(
+            piece, call.with_problem(out_dtype=_FLOAT32), x, w, largest_product
+        )
+        sums = sums if offset is None else sums + offset.astype(_FLOAT32)
+        return finish(real_values(sums)).astype(final_dtype)
+
+    call, x, correct = _without_zero_points(call, x, w, x_zero, w_zero, offset)
+
+    def dequantise(sums: jax.Array) -> jax.Array:
+        return real_values(correct(sums))
+
     try:
         return _run(call.with_problem(out_dtype=final_dtype), x, w, lambda s: finish(dequantise(s)))
     except epilogue.NotFusableError as error:
         call = dataclasses.replace(call.with_problem(out_dtype=_FLOAT32), unfused=str(error))
     return finish(_run(call, x, w, dequantise)).astype(final_dtype)
+
+
+def _without_zero_points(
+    call: Call, x: jax.Array, w: jax.Array, x_zero: Parameter, w_zero: Parameter, offset: Parameter
+) -> tuple[Call, jax.Array, Callable[[jax.Array], jax.Array]]:
+    """A call, its `x`, and what turns its sums into `Σ (x − a)(w − b) + offset`."""
+    if x_zero is not None:
+        if _padding_is_cheaper(call.problem):
+            call, x = _padded(call, x, x_zero)
+        shift = -x_zero * _weight_sums(call.problem, w, w_zero)
+        offset = shift if offset is None else offset + shift
+    window_sums = None if w_zero is None else _window_sums(call.problem, x)
+
+    def correct(sums: jax.Array) -> jax.Array:
+        sums = sums if offset is None else sums + offset
+        return sums if window_sums is None else sums - window_sums * w_zero
+
+    return call, x, correct
 
 
 def _run(call: Call, x: jax.Array, w: jax.Array, fn: Callable[..., jax.Array]) -> jax.Array:

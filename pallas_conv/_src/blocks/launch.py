@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import interpreter
+from pallas_conv._src.blocks.portable import portable
 
 BLOCK_AXIS = "block"
 WARPGROUP_AXIS = "warpgroup"
@@ -126,9 +127,13 @@ def launch_with(
 
     @custom_batching.sequential_vmap  # which is a loop over slices too
     def run_on_own_buffers(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        return _own_buffers(run(*_own_buffers(arrays)))
+        return _results(run(*_own_buffers(arrays)))
 
     return run_on_own_buffers(*arrays)
+
+
+def _results(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    return _own_buffers([*map(portable, arrays[:1]), *arrays[1:]])
 
 
 def _own_buffers(arrays: Iterable[jax.Array]) -> tuple[jax.Array, ...]:
@@ -160,4 +165,4 @@ def _in_place(
     def overwrite(outputs: Sequence[Any]) -> None:
         call(guarded)(*_own_buffers([jnp.int32(redo.needed)[None], *inputs]), *outputs)
 
-    return _own_buffers(pl.run_state(overwrite)(list(_own_buffers(redo.outputs))))
+    return _results(pl.run_state(overwrite)(list(_own_buffers(redo.outputs))))

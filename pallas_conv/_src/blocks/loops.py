@@ -9,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pallas_conv._src.blocks.launch import interpreting
+from pallas_conv._src.blocks.portable import LOOP_ANNOTATION
 
 type Index = int | jax.Array
 
@@ -79,4 +80,4 @@ def repeat(count: Index, body: Callable[[Index], object]) -> None:
 def _keep_rolled(_: object) -> None:
     loop = ir.InsertionPoint.current.block.owner
     never = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
-    loop.attributes["loop_annotation"] = never
+    loop.attributes[LOOP_ANNOTATION] = never

@@ -39,7 +39,8 @@ def pixel_window(problem: Problem, x: jax.Array, spec: pl.BlockSpec, **placement
     """The window on `x`, as (image, plane, row, column, group, channel)."""
     if not problem.pixel_pitch:
         return Window(align_channels(by_group(x, problem.groups)), spec, **placement)
-    strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+    # An axis of length 1 is never stepped along, but TMA would want its stride aligned too.
+    strides = [math.prod(x.shape[axis + 1 :]) if n > 1 else 0 for axis, n in enumerate(x.shape)]
     strides[max(axis for axis in range(x.ndim - 1) if x.shape[axis] > 1)] = problem.pixel_pitch
     shape = (*problem.x_shape[:-1], 1, problem.channels)
     return OverlappingWindow(x, shape, (*strides[:-1], 0, 1), spec, **placement)

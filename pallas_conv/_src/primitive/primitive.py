@@ -8,11 +8,14 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.interpreters.xla import apply_primitive
 
 from pallas_conv._src.planner import choose
+from pallas_conv._src.primitive import long_sums
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
 from pallas_conv._src.util import mesh_types
@@ -24,6 +27,10 @@ conv_p.def_impl(functools.partial(apply_primitive, conv_p))  # compiles once for
 
 def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     """Applies the primitive, once it is known that the algorithm asked for can run the call."""
+    if jnp.issubdtype(call.sum_dtype, jnp.floating) and long_sums.may_overflow(call):
+        wide = call.bilinear(np.promote_types(call.sum_dtype, np.float32))
+        sums = long_sums.in_pieces(lambda *piece: bind(*piece)[0], wide, a, b)
+        return call.finish(sums, *operands)
     if call.algorithm != "auto":  # which always can, and planning takes time
         plan_for(call, device.H100)
     arrays = mesh_types.varying_alike(a, b, *operands)

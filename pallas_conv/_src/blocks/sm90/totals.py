@@ -54,10 +54,11 @@ class Totals(Resource):
         for number, term in enumerate(terms):
             width = term.shape[feature_axis]
             share = self._reduce(term, consumer, layout, feature_axis)
-            self._shares[number, *tile[:-1], pl.ds(tile[-1] * width, width)] = share
+            place = self._shares.at[number, *tile[:-1], pl.ds(tile[-1] * width, width)]
+            _write(place, share, layout.reduce(_other_axes(term, feature_axis)))
 
     def _reduce(self, term: jax.Array, consumer: Index, layout: Layout, axis: int) -> jax.Array:
-        others = tuple(other for other in range(term.ndim) if other != axis)
+        others = _other_axes(term, axis)
         if interpreting():
             return term.sum(others)
         # Pallas's own reduction has one scratch for all warpgroups, which would race.
@@ -68,6 +69,23 @@ class Totals(Resource):
             Region(slot.ref, slot.offset, SCRATCH.block, (1,)),
             result=plgpu.ShapeDtypeStruct((term.shape[axis],), _FLOAT32, layout.reduce(others)),
         )
+
+
+def _other_axes(term: jax.Array, axis: int) -> tuple[int, ...]:
+    return tuple(other for other in range(term.ndim) if other != axis)
+
+
+def _write(gmem: Any, vector: jax.Array, layout: Layout) -> None:
+    """Pallas's own store refuses a vector that does not fill whole cache lines."""
+    if interpreting():
+        gmem[...] = vector
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def store(_: Any, ref: Any, registers: mgpu.FragmentedArray) -> None:
+        registers.store_untiled(ref, optimized=False)
+
+    store(gmem, vector)
 
 
 def rounded(result: jax.Array, dtype: np.dtype, layout: Layout) -> jax.Array:

@@ -35,6 +35,7 @@ class Window(Resource):
     """An array in global memory, cut into blocks by a `BlockSpec`.
 
     A load gives zeros wherever its block lies outside the array, and a store leaves that part out.
+    But a stored block may not start in front of the array, along an axis where it is longer than 1.
 
     Args:
       array: an input, or the `jax.ShapeDtypeStruct` of an output. Its rows must be a multiple of
@@ -86,17 +87,29 @@ class Window(Resource):
         """Starts to copy block `index` into `tile`, and then arrives at `barriers[barrier]`."""
         if interpreting():
             shared = tile.slot.ref.at[tile.slot.index]
-            plgpu.copy_gmem_to_smem(self._slice(index), shared, barriers.at[barrier])
+            axes = zip(self._start(index), self._low, strict=True)
+            starts = [start - min(low, 0) for start, low in axes]  # in the padded copy
+            plgpu.copy_gmem_to_smem(self._slice(starts), shared, barriers.at[barrier])
         else:
             self._copy(index, tile, (barriers, barrier))
 
     def store(self, index: Sequence[Any], tile: Tile) -> None:
         """Starts to copy `tile` to block `index`. `plgpu.wait_smem_to_gmem` waits for it."""
+        starts = [start - low for start, low in zip(self._start(index), self._low, strict=True)]
+        for start, low, size in zip(starts, self._low, self.box.block, strict=True):
+            if size > 1 and (start < 0 if isinstance(start, int) else low > 0):
+                raise ValueError(
+                    "TMA cannot store a block that starts in front of the array, so spec may have"
+                    f" no low padding and no negative index; got the padding {self._low}"
+                )
         plgpu.commit_smem()
-        if interpreting():
-            plgpu.copy_smem_to_gmem(tile.slot.ref.at[tile.slot.index], self._slice(index))
-        else:
+        if not interpreting():
             self._copy(index, tile, None)
+            return
+
+        @pl.when(functools.reduce(operator.and_, (start >= 0 for start in starts)))
+        def _() -> None:
+            plgpu.copy_smem_to_gmem(tile.slot.ref.at[tile.slot.index], self._slice(starts))
 
     def _start(self, index: Sequence[Any]) -> list[Index]:
         blocks = self._index_map(*index)
@@ -110,13 +123,9 @@ class Window(Resource):
         padding = [(max(low, 0), 0) for low in self._low]
         return jnp.pad(jnp.broadcast_to(array, self.shape), padding)
 
-    def _slice(self, index: Sequence[Any]) -> Any:
-        axes = zip(self._start(index), self.box.block, self._step, self._low, strict=True)
-        return self.ref.at[
-            tuple(
-                pl.ds(jnp.int32(start - min(low, 0)), size, step) for start, size, step, low in axes
-            )
-        ]
+    def _slice(self, starts: Sequence[Index]) -> Any:
+        axes = zip(starts, self.box.block, self._step, strict=True)
+        return self.ref.at[tuple(pl.ds(jnp.int32(start), size, step) for start, size, step in axes)]
 
     def _copy(self, index: Sequence[Any], tile: Tile, barrier: tuple[Any, Index] | None) -> None:
         # TMA has five axes. Those along which the box is one element deep share one of them, and
