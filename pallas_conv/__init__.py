@@ -7,6 +7,8 @@ from pallas_conv._src.api.quantized import quantized_conv
 from pallas_conv._src.tools.autotune import autotune
 from pallas_conv._src.tools.explain import explain
 
+__version__ = "0.1.0"
+
 __all__ = [
     "accelerate",
     "autotune",

@@ -8,6 +8,7 @@ import shutil
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("PALLAS_CONV_DETECT_RACES", "1")
+os.environ["KERAS_BACKEND"] = "jax"
 # The arrays are tiny, so on a CPU the time goes into compiling. A GPU keeps the usual compiler.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

@@ -176,23 +176,37 @@ def test_a_sum_of_two_convolutions_goes_to_one():
     assert_same(fn, X, W, B)
 
 
-def test_a_16_bit_layer_is_one_kernel_that_reads_vectors_and_rounds_once():
-    def fn(x, w, b):
-        y = (conv(x, w).astype(jnp.float32) - b) * (lax.rsqrt(b * b + 1) * b) + b
+@pytest.mark.parametrize("widens", [False, True])
+def test_a_16_bit_layer_is_one_kernel_that_reads_vectors_and_rounds_only_where_it_shows(widens):
+    def normalised(y, x, b):
+        y = y.astype(jnp.float32) if widens else y
+        y = (y - b) * (lax.rsqrt(b * b + 1) * b) + b
         return jax.nn.relu(y.astype(x.dtype) + x)
 
-    args = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16), B
+    def fn(x, w, b):
+        return normalised(conv(x, w), x, b)
+
+    args = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16), B if widens else B.astype(jnp.bfloat16)
     jaxpr = jax.make_jaxpr(accelerate(fn))(*args)
     [call] = [eqn.params["call"] for eqn in equations(jaxpr) if "call" in eqn.params]
     assert call.problem.out_dtype == jnp.bfloat16
     assert [operand.shape for operand in call.epilogue.operands].count(X.shape) == 1
     computed = [step for step in call.epilogue.steps if step.operation != "operand"]
     assert "rsqrt" not in [step.operation for step in computed]
-    assert [step.dtype for step in computed].count(jnp.bfloat16) == 1
-    exact = fn(*(np.float32(arg) for arg in args))
+    assert [step.dtype for step in computed].count(jnp.bfloat16) == 1 + widens
+    if widens:  # the conversion sees the sums as they would have been stored
+        x, w, b = (np.float32(arg) for arg in args)
+        exact = normalised(conv(x, w).astype(jnp.bfloat16), x, b)
+        with jax.default_device(jax.devices("cpu")[0]):  # on a GPU, XLA may round more often
+            result = np.float32(accelerate(fn)(*args))
+        np.testing.assert_allclose(result, exact, rtol=2**-8, atol=1e-5)
+
+
+def test_a_16_bit_layer_that_observes_nothing_rounds_once():
+    args = [array.astype(jnp.bfloat16) for array in (X, W, B)]
     with jax.default_device(jax.devices("cpu")[0]):  # a GPU may get XLA, which rounds twice there
-        result = np.float32(accelerate(fn)(*args))
-    np.testing.assert_allclose(result, exact, rtol=2**-8, atol=1e-5)
+        result = np.float32(accelerate(layer)(*args))
+    np.testing.assert_allclose(result, layer(*map(np.float32, args)), rtol=2**-8, atol=1e-5)
 
 
 def test_a_widened_result_is_left_to_its_reader():

@@ -74,7 +74,7 @@ CASES = {
     "few_features": (layer((2, 8, 8, 16), 24, taps=1), GEMM, lambda c: c.swapped),
     "phases": (layer((1, 8, 8, 40), 16, "dx", stride=2, groups=2), GEMM, lambda c: c.rows == 4),
     "across_warps": (layer((2, 4, 6, 40), 40, "dx", groups=40), DIRECT, lambda c: c.features == 32),
-    "under_a_cache_line": (layer((2, 4, 8, 16), 16, groups=16), DIRECT, lambda c: c.features == 16),
+    "under_a_cache_line": (layer((2, 8, 8, 16), 16, groups=16), DIRECT, lambda c: c.features == 16),
     "within_threads": (layer((2, 9, 264), 264, groups=264), DIRECT, lambda c: c.features == 256),
 }
 

@@ -86,7 +86,7 @@ def test_accuracy(results, name):
 
 BINARY = ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor")
 BINARY += ("add", "sub", "mul", "div", "pow", "max", "min", "atan2")
-ARITY = {"select_n": 3, "clamp": 3} | dict.fromkeys(BINARY, 2)
+ARITY = {"select_n": 3, "clamp": 3, "polynomial": 3} | dict.fromkeys(BINARY, 2)
 
 
 def one_operation(name, dtype, detail=0, result=None):
@@ -120,6 +120,10 @@ def test_whatever_a_program_can_hold_matches_float64(dtype):
         for name, dtypes in program.OPERATIONS.items()
         if dtype in dtypes and (name, dtype) != ("pow", jnp.int32)  # only the exponent can be
     }
+    if cases.pop("bitcast_convert_type", None):  # float64 has other bits
+        other = np.dtype(np.int32 if dtype == jnp.float32 else np.float32)
+        [bits] = run([traced(lambda y: lax.bitcast_convert_type(y, other), np.ones(SIZE, dtype))])
+        np.testing.assert_array_equal(bits, np.float32(np.ones(SIZE, dtype).view(other)))
     for result in program.DTYPES:
         cases[f"to {result}"] = one_operation("convert_element_type", dtype, result=result)
     if dtype in program.NUMBERS:

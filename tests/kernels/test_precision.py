@@ -1,6 +1,7 @@
 """The kernels' errors on real numbers, and float32's extreme values."""
 
 import dataclasses
+import functools
 
 import harness
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import problems
 import pytest
 from harness import on_gpu
+from jax import lax
 from plans import GEMM, PLAIN, WINOGRAD, kernel, plan_for
 from problems import BF16, F8, F16, F32, layer
 
@@ -114,3 +116,29 @@ def test_auto_takes_winograd_but_never_in_float16():
 
     assert WINOGRAD in algorithms(BF16)
     assert WINOGRAD not in algorithms(F16)
+
+
+PRESETS = lax.DotAlgorithmPreset
+
+
+@pytest.mark.parametrize(
+    ("precision", "exact"),
+    [
+        *((p, True) for p in ("F32_F32_F32", PRESETS.TF32_TF32_F32_X3, PRESETS.BF16_BF16_F32_X6)),
+        *((p, False) for p in ("BF16_BF16_F32", PRESETS.TF32_TF32_F32, PRESETS.DEFAULT)),
+        (lax.DotAlgorithm(np.float32, np.float32, np.float32), True),
+        (lax.DotAlgorithm(np.float16, np.float16, np.float32), False),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_a_dot_algorithm_means_the_same_to_a_kernel_and_to_xla(precision, exact):
+    def gradients(x, w, **options):
+        layer = functools.partial(pallas_conv.conv, precision=precision, **options)
+        y, pull_back = jax.vjp(layer, x, w)
+        return y, pull_back(y)
+
+    x, w = np.ones((1, 8, 16), F32), np.ones((3, 16, 16), F32)
+    plans = pallas_conv.explain(gradients, x, w, algorithm="implicit_gemm", device="H100")
+    assert [plan._problem.exact_float32 for plan in plans] == [exact] * 3
+    on_xla = harness.lowered_for_cuda(functools.partial(gradients, algorithm="xla"), x, w).as_text()
+    assert on_xla.count("precision HIGHEST") == (6 if exact else 0)

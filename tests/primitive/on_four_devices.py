@@ -218,14 +218,24 @@ def test_only_an_operand_has_an_explicit_sharding():
         assert_close(gradients(X, jax.device_put(DY, P("data"))), unsharded)
 
 
-@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("groups", [1, 4, 16])
 @pytest.mark.parametrize("axis_types", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
 def test_xla_path(axis_types, groups):
     w = weights(groups)
     with jax.set_mesh(mesh_of(axis_types)):
         compiled = compiled_and_checked(layer, w, (P("data"), P("data"), P(), P()))
-    if groups == 1:  # XLA gathers for a grouped dx, with lax too
-        assert collectives(compiled) == sums_of(w.shape, BIAS.shape)
+    assert collectives(compiled) == sums_of(w.shape, BIAS.shape)
+
+
+def test_xla_still_gets_a_grouped_layer_whose_pixels_are_split():
+    def lax_layer(x, w):
+        return plain_conv(x, w, feature_group_count=4)
+
+    with jax.set_mesh(mesh_of(AUTO)):
+        args = jax.device_put((X, weights(4)), (P(None, "data"), P()))
+        ours = jax.jit(functools.partial(pallas_conv.conv, groups=4)).lower(*args).compile()
+        assert collectives(ours) == collectives(jax.jit(lax_layer).lower(*args).compile())
+        assert_close(ours(*args), lax_layer(*args))
 
 
 @pytest.mark.parametrize("groups", [1, 16])

@@ -1,6 +1,7 @@
 """`explain` finds every convolution, and says what would run it."""
 
 import functools
+import importlib.metadata
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import pytest
 from jax import lax
 
 import pallas_conv
+from pallas_conv._src.spec import device
 
 X = jax.ShapeDtypeStruct((8, 32, 32, 64), jnp.bfloat16)
 W = jax.ShapeDtypeStruct((3, 3, 1, 64), jnp.bfloat16)
@@ -67,3 +69,37 @@ def test_mistakes():
         pallas_conv.explain(depthwise, X, W, device="H1000")
     with pytest.raises(TypeError, match="fn must be a function"):
         pallas_conv.explain(X, W)
+
+
+def test_keyword_arguments_reach_the_function():
+    [plan] = pallas_conv.explain(depthwise, X, w=W, stride=2, device="H100")
+    assert [axis.stride for axis in plan._problem.axes] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "hopper", "cores"),
+    [
+        ("h100", True, 132),
+        ("NVIDIA H100 80GB HBM3", True, 132),
+        ("NVIDIA H100 PCIe", True, 114),
+        ("NVIDIA H20", True, 78),
+        ("NVIDIA GH200 480GB", True, 132),
+        ("NVIDIA A100-SXM4-40GB", False, 108),
+        ("Tesla T4", False, 40),
+        ("L4", False, 58),
+        ("RTX4090", False, 128),
+        ("NVIDIA GeForce RTX 4070 Ti", False, 60),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", False, 188),
+        ("TPU v5 lite", False, 0),
+        (jax.devices("cpu")[0], False, 0),
+    ],
+    ids=str,
+)
+def test_a_device_by_any_of_its_names(name, hopper, cores):
+    [plan] = pallas_conv.explain(depthwise, X, W, device=name)
+    assert plan.algorithm == ("direct" if hopper else "xla")
+    assert device.named(name).cores == cores
+
+
+def test_the_version_is_the_distributions():
+    assert pallas_conv.__version__ == importlib.metadata.version("pallas-conv")

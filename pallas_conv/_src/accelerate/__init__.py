@@ -1,7 +1,7 @@
 """Moves a traced function's convolutions, and the elementwise work after them, onto the primitive.
 
-`function` handles the caller's arguments and `rewrite` the nested jaxprs. Each jaxpr then takes two
-passes: `layout` makes its convolutions channels-last, and `chains` fuses what follows them.
+`specialisation` handles the caller's arguments and `rewrite` the nested jaxprs. Each jaxpr takes
+two passes: `layout` makes its convolutions channels-last, and `chains` fuses what follows them.
 """
 
 from pallas_conv._src.accelerate.function import accelerate

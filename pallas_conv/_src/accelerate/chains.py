@@ -13,6 +13,7 @@ from pallas_conv._src.accelerate.recompute import Recomputer
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.util import jaxprs
 
 _MOST_STEPS = 64  # a kernel unrolls each over its whole tile
 _MOST_WHOLE_ARRAYS = 2  # each takes a tile of shared memory
@@ -132,7 +133,7 @@ def _interruption(flat: Program, eqn: Any, result: Any) -> str | None:
     [var] = eqn.outvars
     resumes = any(map(tracing.is_elementwise, filter(None, flat.readers[var])))
     if var.aval.shape == result.shape or (var.aval.size == result.size and resumes):
-        return f"it meets {eqn.params.get('name', eqn.primitive.name)}, which no kernel does"
+        return f"it meets {eqn.params.get('name', jaxprs.name(eqn))}, which no kernel does"
     return None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core, linear_util
+from jax.extend import core
 
 from pallas_conv._src.accelerate import convolutions, program
 from pallas_conv._src.accelerate.program import Program
@@ -86,31 +86,41 @@ class _Pass:
             return None
 
         arrays = [view.arranged(leader.axes) if view.shape else view.value() for view in inputs]
-        if leader.is_plain or not any(core.jaxprs_in_params(eqn.params)):
+        if leader.is_plain or not jaxprs.callees(eqn):
             [result] = jaxprs.bind(eqn, arrays)
+        elif fusion.is_relu(eqn):  # which the next pass must still know
+            result = jax.nn.relu(*arrays)
         elif _has_plain_jvp(eqn):
-            params = eqn.primitive.get_bind_params(eqn.params)
-            rules = tuple(self._rule(rule, eqn, leader.axes) for rule in params["subfuns"])
-            [result] = eqn.primitive.bind(*arrays, **params | {"subfuns": rules})
+            result = self._custom_jvp(eqn, leader.axes)(*arrays)
         else:
             return None
         return [View(result, leader.axes, shape, leads=True, context=eqn.ctx)]
 
-    def _rule(self, rule: Any, eqn: Any, axes: Axes) -> Any:
-        """A `custom_jvp` function or its rule, which was traced for one layout, in another."""
+    def _custom_jvp(self, eqn: Any, axes: Axes) -> Callable[..., Any]:
+        """An elementwise `custom_jvp` function, which was traced for one layout, in another."""
         interpret, bind = self._interpret, self._bind  # it outlives this pass and its tracers
+        types = [atom.aval for atom in eqn.invars]
 
-        def in_layout(*arrays: Any) -> list[Any]:
-            types = ([atom.aval for atom in eqn.invars] * 2)[: len(arrays)]  # and their tangents
+        def in_layout(jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
             views = [
                 View.of(array, axes, shape=aval.shape, leads=True) if aval.shape else View.of(array)
-                for array, aval in zip(arrays, types, strict=True)
+                for array, aval in zip(arrays, jaxpr.in_avals, strict=True)
             ]
-            jaxpr = jax.make_jaxpr(rule.call_wrapped)(*types)
-            results = _Pass(jaxpr, interpret, bind).run(views)
-            return [view.arranged(axes) for view in results]
+            return [view.arranged(axes) for view in _Pass(jaxpr, interpret, bind).run(views)]
 
-        return linear_util.wrap_init(in_layout, debug_info=rule.debug_info)
+        def original_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            return jax.jvp(lambda *args: jaxprs.bind(eqn, args)[0], primals, tangents)
+
+        @jax.custom_jvp
+        def function(*arrays: Any) -> Any:
+            return in_layout(jaxprs.callees(eqn)[0], arrays)[0]
+
+        @function.defjvp
+        def _(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            jaxpr = jax.make_jaxpr(original_jvp)(types, types)
+            return tuple(in_layout(jaxpr, [*primals, *tangents]))
+
+        return function
 
     def _noting_zeros(self, eqn: Any, inputs: list[View], results: list[View]) -> list[View]:
         """Remembers what a zero pad was applied to, so that a convolution can read that instead."""
@@ -164,9 +174,10 @@ def _permuted(eqn: Any, inputs: list[View], order: tuple[int, ...]) -> list[View
 
 def _has_plain_jvp(eqn: Any) -> bool:
     """Whether this is a `custom_jvp` whose rule takes and gives nothing but arrays."""
+    params = jaxprs.parameters(eqn)
     return (
-        eqn.primitive.name == "custom_jvp_call"
-        and not (eqn.params["symbolic_zeros"] or eqn.params["num_consts"])
+        jaxprs.name(eqn) == "custom_jvp_call"
+        and not (params["symbolic_zeros"] or params.get("num_consts"))
         and all(
             jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in (*eqn.invars, *eqn.outvars)
         )

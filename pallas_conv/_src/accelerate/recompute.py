@@ -7,8 +7,6 @@ import dataclasses
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from jax.extend import core
-
 from pallas_conv._src.accelerate import operands
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.primitive import primitive
@@ -91,7 +89,7 @@ class Recomputer:
 
     def _may_miss_a_tie(self, eqn: Any, recomputed: Collection[int]) -> bool:
         """A kernel rounds in its own way, so its `z` may never equal the `z.max()` that XLA has."""
-        names = {eqn.primitive.name, *jaxprs.primitive_names(*core.jaxprs_in_params(eqn.params))}
+        names = {eqn.primitive.name, *jaxprs.primitive_names(*jaxprs.callees(eqn))}
         if names.isdisjoint(_COMPARISONS):
             return False
         sides = variables([self._source(atom) for atom in eqn.invars])

@@ -20,12 +20,10 @@ from pallas_conv._src.primitive import derivatives, primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import epilogue
 from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.epilogue.roundings import without_roundings
 from pallas_conv._src.util import jaxprs, mesh_types
 
 type Arrays = Sequence[jax.Array]
-
-# The backward pass repeats such a function, so that it keeps none of its float32 values.
-_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
 def run(
@@ -84,8 +82,10 @@ def fuse_with_totals(
     traced = [jax.make_jaxpr(fn)(_sums(call, x)) for fn in (activate, terms)]
     if any(map(_has_own_derivative, traced)):
         raise epilogue.NotFusableError("it has a stop_gradient or a custom_vjp")
-    programs = (_program(call, jaxpr) for jaxpr in traced)
-    program, operands = epilogue.tracing.with_totals(*next(programs), *next(programs))
+    result_is_narrow = call.problem.out_dtype == call.final_dtype
+    program, operands = epilogue.tracing.with_totals(
+        *_program(call, traced[0]), *_program(call, traced[1], input_is_rounded=result_is_narrow)
+    )
     return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
 
 
@@ -93,10 +93,12 @@ def _has_own_derivative(jaxpr: Any) -> bool:
     return not {"stop_gradient", "custom_vjp_call"}.isdisjoint(jaxprs.primitive_names(jaxpr))
 
 
-def _program(call: Call, jaxpr: Any) -> tuple[epilogue.Epilogue, Arrays]:
+def _program(
+    call: Call, jaxpr: Any, input_is_rounded: bool = False
+) -> tuple[epilogue.Epilogue, Arrays]:
     program, operands = epilogue.from_jaxpr(jaxpr)
     if call.excess_precision:
-        program = epilogue.tracing.without_roundings(program, call.final_dtype)
+        program = without_roundings(program, call.final_dtype, input_is_rounded)
     return program, operands
 
 
@@ -123,15 +125,29 @@ def _layer(
 
 @functools.partial(_layer.defjvp, symbolic_zeros=True)
 def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents: Any) -> Any:
-    x, w, _, closed_over = primals
+    x, w, terms, closed_over = primals
     dx, dw, d_terms, d_closed_over = jax.tree.map(
         lambda t: None if isinstance(t, SymbolicZero) else t, tangents
     )
+    if _has_forward_rule(activation):
+        moving = [tangent is not None for tangent in d_closed_over]
+        moving.append(any(tangent is not None for tangent in (dx, dw, *d_terms)))
+        as_differentiated = _value_under_derivative(activation, moving)
+    else:
+        as_differentiated = activation
     # The sign of a ReLU's result tells its slope, so what leads up to it may need nothing saved.
     ends_in_relu = _ends_in_relu(activation) and call.problem.out_dtype in FLOATS
     rest = _without_last(activation) if ends_in_relu else activation
     is_identity = rest.outvars == rest.invars[-1:]
-    y, *saved = _layer(call, activation, saves or not is_identity, *primals)
+    try:
+        y, *saved = _layer(call, as_differentiated, saves or not is_identity, *primals)
+    except epilogue.NotFusableError as error:  # a rule does what its function does not
+        unfused = dataclasses.replace(
+            call.with_problem(out_dtype=call.sum_dtype), unfused=str(error)
+        )
+        z = fuse(unfused, x, w, terms, lambda z: z)
+        [y] = core.jaxpr_as_fun(as_differentiated)(*closed_over, z)
+        y, saved = y.astype(call.problem.out_dtype), [z.astype(call.derivative_dtype)]
 
     d_sums = derivatives.tangent(call.bilinear(call.derivative_dtype), (x, w), (dx, dw))
     dz = None
@@ -142,7 +158,8 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
 
     dy = dz if is_identity else _tangent(rest, [*closed_over, *saved], [*d_closed_over, dz])
     if ends_in_relu and dy is not None:
-        dy = _recomputed(lambda on, dy: jnp.where(on, dy, 0))(y > 0, dy)
+        on = y > 0
+        dy = _recomputed_jvp(lambda dy: jnp.where(on, dy, 0), [jnp.zeros_like(dy)], [dy])
     results = [y, *saved] if saves else [y]
     return results, [_as_tangent(call, *pair) for pair in zip(results, (dy, dz), strict=False)]
 
@@ -155,13 +172,38 @@ def _tangent(
     if not moving or not jnp.issubdtype(activation.out_avals[0].dtype, jnp.floating):
         return None
 
-    @_recomputed
     def activate(*moved: jax.Array) -> jax.Array:
         *closed_over, z = jaxprs.replaced(primals, moving, moved)
         return core.jaxpr_as_fun(activation)(*closed_over, z.astype(jnp.float32))[0]
 
     directions = [jnp.astype(tangent, primals[i].dtype) for i, tangent in moving.items()]
-    return jax.jvp(activate, [primals[i] for i in moving], directions)[1]
+    return _recomputed_jvp(activate, [primals[i] for i in moving], directions)
+
+
+def _recomputed_jvp(fn: Callable[..., jax.Array], primals: Arrays, tangents: Arrays) -> jax.Array:
+    """The backward pass repeats `fn`, so that it keeps none of its float32 values."""
+    # Under `jax_remat3`, a checkpoint's `jvp` cannot be transposed, but its linearisation can.
+    _, linear = jax.linearize(jax.checkpoint(fn, prevent_cse=False), *primals)
+    return linear(*tangents)
+
+
+def _has_forward_rule(activation: Any) -> bool:
+    """A custom derivative's rule also gives the value, which need not be its function's."""
+    calls = (eqn for eqn in jaxprs.equations(activation) if jaxprs.name(eqn) in jaxprs.CUSTOM_CALLS)
+    return not all(map(is_relu, calls))
+
+
+def _value_under_derivative(activation: Any, moving: Sequence[bool]) -> Any:
+    """The jaxpr of what the activation returns when its `moving` arguments are differentiated."""
+    indices = [i for i, moves in enumerate(moving) if moves]
+
+    def value(*args: jax.Array) -> jax.Array:
+        def activate(*moved: jax.Array) -> jax.Array:
+            return core.jaxpr_as_fun(activation)(*jaxprs.replaced(args, indices, moved))[0]
+
+        return jax.vjp(activate, *(args[i] for i in indices))[0]
+
+    return jax.make_jaxpr(value)(*activation.in_avals)
 
 
 def _as_tangent(call: Call, primal: jax.Array, tangent: jax.Array | None) -> Any:
@@ -187,7 +229,7 @@ def _ends_in_relu(jaxpr: Any) -> bool:
 
 def is_relu(eqn: Any) -> bool:
     """Whether this calls `jax.nn.relu`, whose slope at zero `jnp.maximum` lacks."""
-    return eqn.primitive.name == "custom_jvp_call" and _source(eqn) == _relu_source()
+    return jaxprs.name(eqn) == "custom_jvp_call" and _source(eqn) == _relu_source()
 
 
 @functools.cache
@@ -197,7 +239,7 @@ def _relu_source() -> str:
 
 def _source(custom_jvp_call: Any) -> str:
     """The name, file and line of the function."""
-    return custom_jvp_call.params["call_jaxpr"].debug_info.func_src_info
+    return jaxprs.callees(custom_jvp_call)[0].debug_info.func_src_info
 
 
 def _without_last(jaxpr: Any) -> Any:

@@ -28,7 +28,7 @@ class Call:
 
     problem: Problem
     layout: lax.ConvDimensionNumbers  # the arrays keep it, so that XLA sees no extra transpose
-    precision: Any  # in lax's canonical form
+    precision: tuple[lax.Precision, lax.Precision] | None
     sum_dtype: np.dtype  # of the convolution before its epilogue
     final_dtype: np.dtype  # `problem.out_dtype`, unless an activation follows the primitive
     out_sharding: Any  # the result's, if the mesh has explicit axes
@@ -136,11 +136,5 @@ class Call:
 
 
 def needs_exact_float32(dtype: np.dtype, precision: Any) -> bool:
-    """Whether lax's canonical `precision` rules out TF32 for inputs of this dtype."""
-    if dtype != jnp.float32:
-        return False
-    if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
-        return lax.Precision.HIGHEST in precision
-    # Full float32 is at least as accurate as any other dot algorithm for float32 inputs.
-    presets = lax.DotAlgorithmPreset
-    return precision not in (None, presets.DEFAULT, presets.TF32_TF32_F32)
+    """Whether a call's `precision` rules out TF32 for inputs of this dtype."""
+    return dtype == jnp.float32 and lax.Precision.HIGHEST in (precision or ())

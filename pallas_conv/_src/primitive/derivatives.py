@@ -38,7 +38,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -
         )
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
     return jax.jvp(
-        functools.partial(_unfused, call, primals, moving),
+        functools.partial(unfused, call, primals, moving),
         [primals[i] for i in moving],
         [tangents[i] for i in moving],
     )
@@ -52,8 +52,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[jax.Ar
     if call.is_bilinear:
         results = [_gradient(call, cotangents[0], args, *linear)]
     else:  # `jax.linear_transpose` of a convolution with a linear epilogue
-        unfused = functools.partial(_unfused, call, args, linear)
-        results = jax.linear_transpose(unfused, *(args[i].aval for i in linear))(cotangents)
+        plain = functools.partial(unfused, call, args, linear)
+        results = jax.linear_transpose(plain, *(args[i].aval for i in linear))(cotangents)
     return [dict(zip(linear, results, strict=True)).get(i) for i in range(len(args))]
 
 
@@ -66,7 +66,7 @@ def _gradient(call: Call, cotangent: jax.Array, args: Sequence[Any], index: int)
     return primitive.bind(call, *inputs)[0].astype(aval.dtype)
 
 
-def _unfused(
+def unfused(
     call: Call, args: Sequence[Any], indices: Sequence[int], *replacements: jax.Array
 ) -> list[jax.Array]:
     """The call as a convolution followed by plain JAX, with some of its arguments replaced."""

@@ -16,7 +16,7 @@ from pallas_conv._src.spec import device
 def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
     plan = primitive.plan_for(call, device.current(platforms[0]))
-    if plan.algorithm == "xla" and not sharding.xla_miscounts(ctx, call):  # XLA splits its own
+    if plan.algorithm == "xla" and sharding.xla_splits_well(ctx, call):
         return mlir.lower_fun(functools.partial(xla.run, call, platforms))(ctx, *arrays)
     if not sharding.is_one_shard(ctx):
         if call.epilogue.totals:  # XLA knows how to sum over the shards

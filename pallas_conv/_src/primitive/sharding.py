@@ -40,11 +40,30 @@ def without_mesh(ctx: Any) -> Iterator[Any]:
         yield ctx.replace(avals_in=[jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
 
 
-def xla_miscounts(ctx: Any, call: Call) -> bool:
-    """Whether XLA could sum a grouped dw once too often for each replica, as jax 0.11's does."""
-    if jax.__version_info__ >= (0, 12) or call.problem.computes != "dw" or is_one_shard(ctx):
-        return False
-    return call.problem.groups > 1 and len(_mesh(ctx).axis_names) > 1
+def xla_splits_well(ctx: Any, call: Call) -> bool:
+    """Whether XLA's own convolution can be left to XLA's partitioner. Most grouped ones cannot."""
+    problem = call.problem
+    if (
+        problem.groups == 1
+        or is_one_shard(ctx)
+        or any(map(jax.export.is_symbolic_dim, problem.x_shape))
+    ):
+        return True
+    if problem.computes == "dw":  # jax 0.11 can sum it once too often for each replica
+        return jax.__version_info__ >= (0, 12) or len(_mesh(ctx).axis_names) == 1
+    # It gathers the batch unless a group has one input. But only it can exchange borders.
+    group_inputs = problem.group_channels if problem.computes == "y" else problem.group_features
+    return group_inputs == 1 or _splits_pixels(ctx, call)
+
+
+def _splits_pixels(ctx: Any, call: Call) -> bool:
+    """Whether the input's type says so, or that of an image among the program's arguments."""
+    aval, (batch, _, *pixels) = ctx.avals_in[0], call.layout["xwy".index(call.roles[0])]
+    images = [mesh_types.mesh_axes(aval.sharding, aval.ndim)]
+    for shape, axes in program_shardings.examples(ctx.module_context):
+        if len(shape) == aval.ndim and shape[batch] == aval.shape[batch]:
+            images.append(axes)
+    return any(axes[dimension] for axes in images for dimension in pixels)
 
 
 def lower(ctx: Any, call: Call, *arrays: Any) -> Any:

@@ -36,6 +36,8 @@ def _compute(
         call = dataclasses.replace(call, sum_dtype=call.problem.dtype)
         if _cudnn_fuses(call):
             call, epilogue_dtype = _with_narrow_epilogue(call), call.problem.dtype
+    elif call.excess_precision and _rounds_its_sums_first(call):  # XLA may skip a conversion
+        call = dataclasses.replace(call, sum_dtype=call.problem.dtype)
 
     if "cuda" in platforms and _sums_bytes(call):
         sums = _tap_by_tap(call, a, b)
@@ -126,6 +128,11 @@ def _tap_by_tap(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
 def _is_16_bit_layer(call: Call) -> bool:
     dtype = call.problem.dtype
     return dtype == call.final_dtype and dtype in (jnp.bfloat16, jnp.float16)
+
+
+def _rounds_its_sums_first(call: Call) -> bool:
+    readers = [step for step in call.epilogue.steps if 0 in step.inputs]
+    return _is_16_bit_layer(call) and {step.dtype for step in readers} == {call.problem.dtype}
 
 
 def _cudnn_fuses(call: Call) -> bool:

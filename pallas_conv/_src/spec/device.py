@@ -1,8 +1,15 @@
 """What the planner needs to know about the device that a program is lowered for."""
 
 import dataclasses
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
 
 import jax
+
+_CARDS = tomllib.loads(Path(__file__).with_name("cards.toml").read_text("utf-8"))
+_HOPPER = "9.0"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,21 +21,21 @@ class Device:
 
 H100 = Device("NVIDIA H100", hopper=True, cores=132)
 UNKNOWN_GPU = Device("an unknown GPU")  # lowering for CUDA on a machine that has none
-# They differ in their multiprocessors' number and speed, but not in what one of those holds.
-_HOPPER_CORES = {"H100": 132, "H100 PCIE": 114, "H100 NVL": 132, "H200": 132, "GH200": 132}
-_HOPPER_CORES |= {"H800": 132, "H20": 78}
-_OTHERS = ("CPU", "TPU", "T4", "L4", "V100", "A100", "B200")
 
 
-def named(name: str) -> Device:
-    """The device that a user asks about without having it."""
-    model = name.upper().removeprefix("NVIDIA ") if isinstance(name, str) else None
-    if model in _HOPPER_CORES:
-        return Device(f"NVIDIA {model}", hopper=True, cores=_HOPPER_CORES[model])
-    if model in _OTHERS:
-        return Device(model)
-    known = ", ".join(map(repr, (*_HOPPER_CORES, *_OTHERS)))
-    raise ValueError(f"device must be None or one of {known}; got {name!r}")
+def named(device: Any) -> Device:
+    """The device that a user asks about: a card's short name, its `device_kind`, or JAX's own."""
+    if isinstance(device, jax.Device):
+        return _attached(device)
+    if isinstance(device, str):
+        if _words(device)[:1] in (["CPU"], ["TPU"]):
+            return Device(_words(device)[0])
+        if card := _card(device):
+            return card
+    raise ValueError(
+        "device must be None, a jax.Device, 'CPU', 'TPU', or an NVIDIA card's name or device_kind, "
+        f"such as 'H100', 'L4', 'RTX 4090' or 'NVIDIA A100-SXM4-40GB'; got {device!r}"
+    )
 
 
 def kernel_cores(interpret: bool) -> int:
@@ -48,9 +55,38 @@ def current(platform: str | None = None) -> Device:
         attached = jax.local_devices(backend=attached)[0]
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     if abstract is not None and abstract.device_kind not in (attached.device_kind, "cpu"):
-        hopper = any(model in abstract.device_kind for model in _HOPPER_CORES)
-        return Device(abstract.device_kind, hopper, abstract.num_cores or H100.cores)
-    if attached.platform != "gpu":
-        return Device(attached.platform.upper()) if platform is None else UNKNOWN_GPU
-    hopper = getattr(attached, "compute_capability", None) == "9.0"
-    return Device(attached.device_kind, hopper, attached.core_count)
+        card = _card(abstract.device_kind) or Device(abstract.device_kind)
+        return Device(abstract.device_kind, card.hopper, abstract.num_cores or card.cores)
+    if attached.platform != "gpu" and platform is not None:
+        return UNKNOWN_GPU
+    return _attached(attached)
+
+
+def _attached(device: Any) -> Device:
+    if device.platform != "gpu":
+        return Device(device.platform.upper())
+    hopper = getattr(device, "compute_capability", None) == _HOPPER
+    return Device(device.device_kind, hopper, device.core_count)
+
+
+def _card(name: str) -> Device | None:
+    """The card with the longest name that this one begins with."""
+    words = _words(name)
+    matches = [
+        (len(_words(model)), model, capability, cores)
+        for capability, cards in _CARDS.items()
+        for model, cores in cards.items()
+        if words[: len(_words(model))] == _words(model)
+    ]
+    if not matches:
+        return None
+    length, model, capability, cores = max(matches)
+    # The tuning cache knows a GPU by its whole `device_kind`.
+    return Device(f"NVIDIA {model}" if length == len(words) else name, capability == _HOPPER, cores)
+
+
+def _words(name: str) -> list[str]:
+    words = re.findall(r"RTX|GTX|[A-Z0-9]+", name.upper())
+    return [
+        word for word in words if word not in ("NVIDIA", "GEFORCE", "TESLA", "QUADRO", "JETSON")
+    ]

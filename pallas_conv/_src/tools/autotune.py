@@ -13,7 +13,7 @@ from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import trial
-from pallas_conv._src.tools.explain import Explanation, convolutions, explain
+from pallas_conv._src.tools.explain import Explanation, convolutions, explanation
 
 _CANDIDATES = 10  # beside XLA
 _BAR = 24  # characters
@@ -26,7 +26,7 @@ class _Layer:
     plans: Sequence[Plan]
 
 
-def autotune(fn: Callable[..., Any], *args: Any) -> Explanation:
+def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Times the candidates for each convolution in `fn(*args)`, XLA among them, on this GPU.
 
     The winners go to a file in the user's cache folder, or in `$PALLAS_CONV_CACHE_DIR`. Later calls
@@ -35,14 +35,15 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Explanation:
     Args:
       fn: a JAX function. It is only traced: its convolutions run alone, on random data.
       *args: its arguments, as for `explain`.
+      **kwargs: its keyword arguments.
 
     Returns:
-      `explain(fn, *args)`, after tuning.
+      `explain(fn, *args, **kwargs)`, after tuning.
     """
-    target, found = device.current(), convolutions(fn, *args)
+    target, found = device.current(), convolutions(fn, *args, **kwargs)
     if not target.hopper:
         tuning.warn(f"there is nothing to tune: on {target.name}, every convolution runs on XLA")
-        return explain(fn, *args)
+        return explanation(found)
 
     layers = {}
     for eqn, _ in found:
@@ -58,7 +59,7 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Explanation:
         if layers:  # JAX would go on with the programs that it has compiled
             choose.plan.cache_clear()
             jax.clear_caches()
-    return explain(fn, *args)
+    return explanation(found)
 
 
 def _layer(eqn: Any, target: device.Device) -> _Layer | None:

@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend import core
 from jax.interpreters import partial_eval
 
+from pallas_conv._src.accelerate import state
 from pallas_conv._src.api import equations
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device as devices
 from pallas_conv._src.spec.epilogue.summary import summary
 from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
 _COLUMNS = ("#", "layer", "pass", "x", "w", "options", "algorithm", "fused", "reason")
@@ -48,35 +49,42 @@ class Explanation(tuple[ExplainedPlan, ...]):
         return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
-def explain(fn: Callable[..., Any], *args: Any, device: str | None = None) -> Explanation:
-    """The plan for each convolution in `fn(*args)`, found by tracing it: nothing runs.
+def explain(fn: Callable[..., Any], *args: Any, device: Any = None, **kwargs: Any) -> Explanation:
+    """The plan for each convolution in `fn(*args, **kwargs)`, found by tracing it: nothing runs.
 
     Args:
       fn: a JAX function. Convolutions inside `jit`, `scan`, `cond` and the like are found too.
       *args: its arguments. A `jax.ShapeDtypeStruct` can stand for an array. Anything that is
         not an array reaches `fn` as it is.
-      device: a device to plan for, such as "H100", instead of the one attached.
+      device: a device to plan for, instead of the one attached: a card's name such as "H100",
+        JAX's `device_kind` for it, or a `jax.Device`.
+      **kwargs: the keyword arguments of `fn`.
 
     Returns:
       A printable sequence of plans, each with an `algorithm` and a `reason`.
     """
     target = None if device is None else devices.named(device)
-    return Explanation(_explain(eqn, layer, target) for eqn, layer in convolutions(fn, *args))
+    return explanation(convolutions(fn, *args, **kwargs), target)
 
 
-def convolutions(fn: Callable[..., Any], *args: Any) -> list[tuple[Any, str]]:
+def explanation(found: list[tuple[Any, str]], target: devices.Device | None = None) -> Explanation:
+    return Explanation(_explain(eqn, layer, target) for eqn, layer in found)
+
+
+def convolutions(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[tuple[Any, str]]:
     """The equation of each convolution in `fn(*args)`, ours or lax's, and its layer's name."""
     if not callable(fn):
         raise TypeError(f"fn must be a function, as in explain(f, x, w); got {type(fn).__name__}")
-    jaxpr = jax.make_jaxpr(_call)(Split.of((fn, args)))
+    jaxpr = jax.make_jaxpr(_call)(Split.of((fn, args, kwargs)))
     # A gradient leaves convolutions behind whose results nothing reads, and `jit` drops them.
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return list(_walk(live, ()))
 
 
 def _call(inputs: Split) -> Split:
-    fn, args = inputs.join()
-    return Split.of(fn(*args))
+    fn, args, kwargs = inputs.join()
+    with state.keras_values():  # or a Keras model would be left holding tracers
+        return Split.of(fn(*args, **kwargs))
 
 
 def _walk(jaxpr: Any, outer: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
@@ -85,7 +93,7 @@ def _walk(jaxpr: Any, outer: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
         scopes = (*outer, *(entry.name for entry in stack if type(entry).__name__ == "Scope"))
         if eqn.primitive in (primitive.conv_p, lax.conv_general_dilated_p):
             yield eqn, "/".join(scopes[-_SCOPES:])
-        for inner in core.jaxprs_in_params(eqn.params):
+        for inner in jaxprs.callees(eqn):
             yield from _walk(inner, scopes)
 
 

@@ -1,6 +1,7 @@
 """An elementwise program as plain data, so that equal programs share one compiled kernel."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -23,6 +24,8 @@ OPERATIONS: dict[str, frozenset[np.dtype]] = {
     **dict.fromkeys(("abs", "sign", "max", "min", "clamp"), NUMBERS),
     **dict.fromkeys(("div", "sqrt", "rsqrt", "round", "floor", "ceil", "is_finite"), FLOATS),
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "tanh"), FLOATS),
+    **dict.fromkeys(("one_minus_square", "polynomial"), FLOATS),  # in derivatives, like the next
+    "bitcast_convert_type": frozenset(map(np.dtype, (np.float32, np.int32))),
     **dict.fromkeys(("erf", "erfc", "sin", "cos", "tan", "atan", "atan2"), FLOATS),
 }
 
@@ -53,6 +56,13 @@ class Step:
                 return jnp.asarray(np.array(float(self.detail)).astype(self.dtype))
             case "convert_element_type":
                 return lax.convert_element_type(inputs[0], self.dtype)
+            case "bitcast_convert_type":
+                return lax.bitcast_convert_type(inputs[0], self.dtype)
+            case "one_minus_square":
+                return (1 + inputs[0]) * (1 - inputs[0])
+            case "polynomial":  # by Horner's rule. The constant term comes first
+                x, *coefficients = inputs
+                return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
             case "select_n":  # lax's select and clamp do not broadcast
                 return jnp.where(inputs[0], inputs[2], inputs[1])
             case "clamp":

@@ -110,38 +110,13 @@ def with_totals(
     return joined, arrays
 
 
-def without_roundings(program: Epilogue, dtype: np.dtype) -> Epilogue:
-    """The program with float32 in place of `dtype`, but for what it loads and stores."""
-    steps: list[Step] = []
-    places = [0]
-
-    def converted(place: int, to: np.dtype, last: bool = False) -> int:
-        if (steps[place - 1].dtype if place else _FLOAT32) == to and not (last and steps[place:]):
-            return place
-        steps.append(Step("convert_element_type", (place,), to))
-        return len(steps)
-
-    for step in program.steps:
-        inputs = tuple(places[i] for i in step.inputs)
-        wide = _FLOAT32 if step.dtype == dtype else step.dtype
-        if step.operation != "convert_element_type":
-            held = step.dtype if step.operation == "operand" else wide
-            steps.append(dataclasses.replace(step, inputs=inputs, dtype=held))
-            inputs = (len(steps),)
-        places.append(converted(inputs[0], wide))
-    saved = tuple(map(converted, (places[i] for i in program.saved), program.saved_dtypes))
-    converted(places[-1], program.steps[-1].dtype if program.steps else _FLOAT32, last=True)
-    return Epilogue(program.operands, tuple(steps), saved)
-
-
 def is_elementwise(eqn: Any) -> bool:
     """Whether this is one of a program's operations, or calls a function made only of them."""
     if eqn.effects or len(eqn.outvars) != 1:
         return False
-    if eqn.primitive.name not in _CALLS:
-        return _name(eqn) in OPERATIONS or eqn.primitive.name == "stop_gradient"
+    if not (callee := _callee(eqn)):
+        return _name(eqn) in OPERATIONS or _name(eqn) in ("stop_gradient", "copy")
     shape = eqn.outvars[0].aval.shape
-    [callee] = core.jaxprs_in_params(eqn.params)
     return all(atom.aval.shape in ((), shape) for atom in eqn.invars) and all(
         is_elementwise(inner) or inner.primitive.name == "pvary" or _spreads_a_number(inner)
         for inner in callee.eqns
@@ -152,8 +127,16 @@ def obstacle(eqn: Any) -> str | None:
     """Why an equation that `is_elementwise` cannot be part of a program, if it cannot."""
     if _name(eqn) in OPERATIONS:
         return _obstacle(eqn)
-    inner = [eqn for callee in core.jaxprs_in_params(eqn.params) for eqn in callee.eqns]
+    inner = [eqn for callee in jaxprs.callees(eqn) for eqn in callee.eqns]
     return next(filter(None, map(obstacle, inner)), None)
+
+
+def _callee(eqn: Any) -> Any:
+    """The jaxpr of an equation that only calls a function on its inputs."""
+    if _name(eqn) not in _CALLS:
+        return None
+    [callee] = jaxprs.callees(eqn)
+    return callee if len(callee.invars) == len(eqn.invars) else None
 
 
 def _spreads_a_number(eqn: Any) -> bool:
@@ -161,7 +144,7 @@ def _spreads_a_number(eqn: Any) -> bool:
 
 
 def _name(eqn: Any) -> str:
-    name = eqn.primitive.name
+    name = jaxprs.name(eqn)
     return "add" if name == "add_any" else name  # the sum that derivatives use
 
 
@@ -202,8 +185,7 @@ def _inline(jaxpr: Any, arguments: list[_Value], equations: list[_Equation]) -> 
 
     for eqn in jaxpr.eqns:
         inputs = [read(atom) for atom in eqn.invars]
-        if eqn.primitive.name in _CALLS:
-            [callee] = core.jaxprs_in_params(eqn.params)
+        if callee := _callee(eqn):
             outputs = _inline(callee, inputs, equations)
         elif eqn.primitive.name == "convert_element_type" and inputs[0].literal:
             scalar = np.asarray(inputs[0].array).astype(eqn.params["new_dtype"])
@@ -320,7 +302,8 @@ def _obstacle(eqn: Any) -> str | None:
         dtype = _held_as(value.dtype) if widens else value.dtype
         if dtype not in OPERATIONS[name]:
             return f"it applies {name} to {value.dtype}, which no kernel does"
-    if (dtype := eqn.outvars[0].aval.dtype) not in DTYPES:
+    results = OPERATIONS[name] if name == "bitcast_convert_type" else DTYPES
+    if (dtype := eqn.outvars[0].aval.dtype) not in results:
         return f"it computes in {dtype}, which no kernel holds"
     return None
 

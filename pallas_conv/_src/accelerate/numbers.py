@@ -1,0 +1,58 @@
+"""Decides whether a function can take a Python number as a traced value.
+
+One that needs a constant usually says so with an exception. But it may also test the number's
+type, or put it in a string, or turn a loop of fixed length into one that has no gradient. So the
+two traces must have the same outline.
+"""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from pallas_conv._src.util import jaxprs
+from pallas_conv._src.util.pytrees import Split
+from pallas_conv._src.util.snapshots import snapshot
+
+# JAX moves elements in other ways for a traced index, and converts and spreads a traced number.
+_NOT_ARITHMETIC = {"slice", "dynamic_slice", "gather", "dynamic_update_slice", "scatter", "squeeze"}
+_NOT_ARITHMETIC |= {"reshape", "concatenate", "broadcast_in_dim", "convert_element_type", "jit"}
+
+
+def is_number(leaf: Any) -> bool:
+    """A bool has only two values, so it stays a constant."""
+    return type(leaf) in (int, float, complex)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    arithmetic: tuple[str, ...]  # the operations on floating arrays, and the loops, sorted
+    tree: Any  # of the results
+    results: tuple[Any, ...]  # each one's shape and dtype, or its snapshot
+
+    @classmethod
+    def of(cls, jaxpr: Any, results: Split) -> Self:
+        names = (jaxprs.name(eqn) for eqn in jaxprs.equations(jaxpr) if _counts(eqn))
+        arithmetic = tuple(sorted(name.removeprefix("integer_") for name in names))
+        arrays, others = iter(results.arrays), results.rest.others
+        leaves = (
+            _describe_constant(others[i]) if i in others else _describe_array(next(arrays))
+            for i in range(results.rest.tree.num_leaves)
+        )
+        return cls(arithmetic, results.rest.tree, tuple(leaves))
+
+
+def _counts(eqn: Any) -> bool:
+    if eqn.primitive.name in ("scan", "while"):
+        return True
+    avals = [var.aval for var in eqn.outvars if getattr(var.aval, "shape", ())]
+    is_floating = any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in avals)
+    return is_floating and eqn.primitive.name not in _NOT_ARITHMETIC
+
+
+def _describe_constant(leaf: Any) -> Any:
+    return "scalar" if is_number(leaf) or isinstance(leaf, bool) else snapshot(leaf)
+
+
+def _describe_array(array: Any) -> Any:
+    return (array.shape, array.dtype) if array.shape else "scalar"

@@ -1,0 +1,71 @@
+"""Leaves out those of a 16-bit model's roundings that only cost time and accuracy.
+
+Arithmetic may as well have the exact value. But to a comparison, `isfinite`, a conversion or a
+rounding to integers, the last bit or an overflow makes all the difference. Whatever one of those
+reads is computed as the model wrote it.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from pallas_conv._src.spec.epilogue.program import Epilogue, Step
+
+_FLOAT32 = np.dtype(np.float32)
+_CONVERT = "convert_element_type"
+_DISCONTINUOUS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "sign", "round", "floor", "ceil"}
+
+
+def without_roundings(program: Epilogue, dtype: np.dtype, input_is_rounded: bool) -> Epilogue:
+    """The program with float32 in place of `dtype`, but for what it loads, stores and observes.
+
+    If the program's float32 `input_is_rounded` to `dtype` already, it need not be rounded again.
+    """
+    observed = _observed(program)
+    steps: list[Step] = []
+    places = [0]  # of each of the program's values
+
+    def dtype_at(place: int) -> np.dtype:
+        return steps[place - 1].dtype if place else _FLOAT32
+
+    def converted(place: int, to: np.dtype) -> int:
+        if dtype_at(place) == to:
+            return place
+        steps.append(Step(_CONVERT, (place,), to))
+        return len(steps)
+
+    for number, step in enumerate(program.steps, start=1):
+        wanted = _FLOAT32 if step.dtype == dtype and number not in observed else step.dtype
+        inputs = [places[i] for i in step.inputs]
+        if step.operation == _CONVERT:
+            is_exact = input_is_rounded and inputs == [0] and step.dtype == dtype
+            places.append(0 if is_exact else converted(inputs[0], wanted))
+            continue
+        # An operation's inputs have one precision: the model's if it observes them, else float32.
+        as_written = number in observed or step.operation in _DISCONTINUOUS
+        for i, source in enumerate(step.inputs):
+            if _dtype_of(program, source) == dtype:
+                inputs[i] = converted(inputs[i], dtype if as_written else _FLOAT32)
+        held = step.dtype if as_written or step.operation == "operand" else wanted
+        steps.append(dataclasses.replace(step, inputs=tuple(inputs), dtype=held))
+        places.append(converted(len(steps), wanted))
+
+    saved = tuple(map(converted, (places[i] for i in program.saved), program.saved_dtypes))
+    result_dtype = _dtype_of(program, len(program.steps))
+    if converted(places[-1], result_dtype) != len(steps):  # the result must be the last value
+        steps.append(Step(_CONVERT, (places[-1],), result_dtype))
+    return Epilogue(program.operands, tuple(steps), saved)
+
+
+def _observed(program: Epilogue) -> set[int]:
+    """The values whose roundings the program can see, and all that they are computed from."""
+    observed: set[int] = set()
+    for number, step in reversed(list(enumerate(program.steps, start=1))):
+        converts = step.operation == _CONVERT and _dtype_of(program, *step.inputs) != step.dtype
+        if number in observed or converts or step.operation in _DISCONTINUOUS:
+            observed.update(step.inputs)
+    return observed
+
+
+def _dtype_of(program: Epilogue, value: int) -> np.dtype:
+    return program.steps[value - 1].dtype if value else _FLOAT32

@@ -1,0 +1,124 @@
+"""A Flax `TrainState` with optax, Keras and Haiku, used as their own guides use them."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training.train_state import TrainState
+from test_accelerate import X, assert_close, exact_float32, passes, plans_of
+
+from pallas_conv import accelerate
+
+# Neither is on every GPU machine.
+hk, keras = map(pytest.importorskip, ("haiku", "keras"))
+
+__all__ = ["exact_float32"]
+pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
+
+
+def test_a_train_state_traces_twice_and_learns_as_under_jit():
+    model, traces = nn.Conv(8, (3, 3)), []
+
+    def train_step(state, x):
+        traces.append(None)
+        noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), state.step), x.shape)
+        grads = jax.grad(lambda p: jnp.square(state.apply_fn(p, x + noise) - x).mean())(
+            state.params
+        )
+        return state.apply_gradients(grads=grads)
+
+    def trained(step):
+        tx = optax.sgd(optax.cosine_decay_schedule(0.1, 10), momentum=0.9)
+        state = TrainState.create(
+            apply_fn=model.apply, params=model.init(jax.random.key(0), X), tx=tx
+        )
+        for _ in range(8):
+            state = step(state, X)
+        return state.step, state.params
+
+    result = trained(accelerate(train_step))
+    assert len(traces) == 2
+    assert_close(result, trained(jax.jit(train_step)))
+
+
+def keras_model(built=True):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Conv2D(8, 3), keras.layers.BatchNormalization(), keras.layers.ReLU()]
+    layers.append(keras.layers.Dropout(0.5, seed=1))
+    return keras.Sequential([keras.Input(X.shape[1:]), *layers] if built else layers)
+
+
+KERAS_FORMS = {
+    "model": accelerate,
+    "closure": lambda model: accelerate(lambda x, **options: model(x, **options)),
+    "argument": lambda model: jax.tree_util.Partial(accelerate(type(model).__call__), model),
+}
+
+
+@pytest.mark.parametrize("form", KERAS_FORMS)
+def test_keras_variables_are_read_and_updated_at_each_call(form):
+    model, twin = keras_model(), keras_model()
+    fast = KERAS_FORMS[form](model)
+    assert plans_of(fast, X)[0]._fused.endswith("relu")
+    plans_of(lambda x: fast(x, training=True), X)  # which must leave the variables alone
+    for _ in range(2):
+        assert_close(fast(X, training=True), twin(X, training=True))
+        assert_close(fast(X), twin(X))
+        for each in (model, twin):
+            each.set_weights([2 * weight for weight in each.get_weights()])
+    assert_close(model.get_weights(), twin.get_weights())
+
+
+def test_keras_traces_no_more_for_new_weights_but_sees_new_settings():
+    model, traces = keras_model(), []
+    fast = accelerate(lambda model, x: traces.append(None) or model(x))
+    fast(model, X), traces.clear()
+    model.set_weights([-weight for weight in model.get_weights()[:-1]] + [np.ones(8)])
+    assert_close(fast(model, X), model(X))
+    assert not traces
+    model.layers[2].max_value = 0.1
+    assert_close(fast(model, X), model(X))
+
+
+def test_a_keras_model_is_built_by_its_first_call():
+    model = keras_model(built=False)
+    assert_close(accelerate(model)(X), model(X))
+
+
+def test_a_compiled_keras_model_reads_its_variables():
+    model = keras_model()
+    compiled = accelerate(model).lower(X).compile()
+    model.set_weights([2 * weight for weight in model.get_weights()])
+    assert_close(compiled(X), model(X))
+
+
+def test_a_stateless_keras_training_step():
+    model = keras_model()
+
+    def loss(trainable, others, x):
+        y, others = model.stateless_call(trainable, others, x, training=True)
+        return jnp.sin(y).sum(), others
+
+    groups = model.trainable_variables, model.non_trainable_variables
+    args = *([variable.value for variable in group] for group in groups), X
+    step = jax.value_and_grad(loss, has_aux=True)
+    assert passes(accelerate(step), *args) == ["dw", "y"]
+    (ours, (kernel, _, *norm)), (theirs, expected) = accelerate(step)(*args), jax.jit(step)(*args)
+    assert_close((ours, kernel, norm), (theirs, expected[0], expected[2:]))  # the bias has none
+
+
+def test_haiku():
+    @hk.transform_with_state
+    def network(x, is_training):
+        y = hk.Conv2D(8, 3, with_bias=False)(x)
+        return jax.nn.relu(hk.BatchNorm(True, True, 0.9)(y, is_training))
+
+    params, state = network.init(jax.random.key(0), X, True)
+    fast = accelerate(network.apply)
+    assert plans_of(fast, params, state, None, X, False)[0]._fused.endswith("relu")
+    for is_training in (True, False):
+        y, new = fast(params, state, None, X, is_training=is_training)
+        assert_close((y, new), network.apply(params, state, None, X, is_training))
+        state = new
