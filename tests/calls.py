@@ -70,7 +70,7 @@ class Call:
     def expected(self, a, b):
         """As in lax, a gradient is rounded to the dtype of `y`, and then to its own."""
         exact = problems.expected(self.problem, a, b)
-        if self.problem.sum_dtype == I32:  # which wraps around in a narrower type
+        if self.problem.acc_dtype == I32:  # which wraps around in a narrower type
             exact = exact.astype(np.int64)
         return self.spelled(self.roles[-1], exact.astype(self.problem.out_dtype))
 
@@ -101,7 +101,7 @@ def inputs(call, rng, on_xla):
         limits = [1, 1]
     for shape, role, most in zip(problem.input_shapes, call.roles, limits, strict=False):
         dtype = call.type(role).dtype
-        if problem.sum_dtype == I32 and problem.out_dtype != F32:
+        if problem.acc_dtype == I32 and problem.out_dtype != F32:
             yield rng.integers(0, 256, shape).astype(dtype)
         else:
             yield harness.integers(rng, shape, dtype, most)
@@ -126,7 +126,7 @@ def check(algorithm, call, rng):
 
     arrays = list(inputs(call, rng, on_xla))
     result = np.asarray(run(*map(call.spelled, call.roles, arrays)))
-    if on_xla and on_gpu and call.problem.sum_dtype != I32:  # cuDNN's transforms are not exact
+    if on_xla and on_gpu and call.problem.acc_dtype != I32:  # cuDNN's transforms are not exact
         result = np.rint(np.float64(result)).astype(result.dtype)
     expected = call.expected(*arrays)
     if on_gpu and call.problem.computes != "y" and result.dtype != call.problem.out_dtype:

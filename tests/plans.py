@@ -26,7 +26,7 @@ class Fused:
 
     fn: object = lambda xp, y: [y]
     kinds: tuple = ()
-    sum_dtype: np.dtype = F32
+    acc_dtype: np.dtype = F32
 
     def arrays(self, shape, rng):
         def sizes(batch, spatial, channels):
@@ -36,7 +36,7 @@ class Fused:
         return [harness.integers(rng, sizes(*whole), dtype) for dtype, whole in self.kinds]
 
     def trace(self, shape, arrays):
-        sums = jax.ShapeDtypeStruct(shape, self.sum_dtype)
+        sums = jax.ShapeDtypeStruct(shape, self.acc_dtype)
         return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: self.fn(jnp, y, *arrays))(sums))
 
     def program(self, shape, arrays):
@@ -59,7 +59,7 @@ SAVING = Fused(
     lambda xp, y, scale, skip: [abs(y * scale) + skip, y, (y * scale).astype(BF16)],
     ((F32, CHANNEL), (F16, FULL)),
 )
-INTEGER = Fused(sum_dtype=I32)
+INTEGER = Fused(acc_dtype=I32)
 REQUANTISE = Fused(
     lambda xp, y, shift, scale: [xp.clip(xp.round((y + shift) * scale / 4096), 0, 127).astype(I32)],
     ((I32, PIXEL), (F32, CHANNEL)),

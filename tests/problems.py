@@ -82,7 +82,7 @@ def axes(*, size, taps, step, padding):
 def inputs(problem, rng):
     """Integers. In float32 the first has more bits than bfloat16, and if exact than TF32."""
     first, second = problem.input_shapes
-    if problem.sum_dtype == I32:  # any bytes, and signed weights whatever the input
+    if problem.acc_dtype == I32:  # any bytes, and signed weights whatever the input
         return rng.integers(0, 256, first).astype(problem.dtype), integers(rng, second, I8, 127)
     most = 3 if problem.dtype != F32 else 5000 if problem.exact_float32 else 600
     return integers(rng, first, problem.dtype, most), integers(rng, second, problem.dtype)

@@ -93,7 +93,7 @@ def _layer(name: str, network: dict[str, Any], text: str, batch: int) -> Layer:
         if (values := options.get(key, [1]))
     )
     # The output has about the input's size, times the upsampling and over the stride.
-    totals = [
+    stats = [
         0 if k == s else span(k, d) + u - 2
         for k, s, d, u in zip(taps, stride, dilation, up, strict=True)
     ]
@@ -109,7 +109,7 @@ def _layer(name: str, network: dict[str, Any], text: str, batch: int) -> Layer:
         stride=stride,
         dilation=dilation,
         lhs_dilation=up,
-        padding=[(total // 2, total - total // 2) for total in totals],
+        padding=[(total // 2, total - total // 2) for total in stats],
         dtype=network.get("dtype", "bfloat16"),
         precision=network.get("precision", "default"),
     )

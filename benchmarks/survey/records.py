@@ -19,7 +19,7 @@ def key(plan: Plan) -> str:
     """The algorithm, and then the fields of its config."""
     fields = vars(plan.config).values() if plan.config else ()
     return " ".join(
-        [plan.algorithm, *(str(int(f)) for f in fields), *["apart"] * plan.totals_apart]
+        [plan.algorithm, *(str(int(f)) for f in fields), *["apart"] * plan.separate_stats]
     )
 
 

@@ -46,7 +46,7 @@ def test_values_and_input_gradient(sizes):
     "sizes", [(2, 12, 8, 17, 10), pytest.param((50, 72, 28, 28, 264), marks=pytest.mark.gpu)]
 )
 def test_weight_gradient(sizes, monkeypatch):
-    monkeypatch.setattr(channels_first, "_FEWEST_TILES", 2)
+    monkeypatch.setattr(channels_first, "_MIN_TILES", 2)
     batch, channels, height, width, features = sizes
     integers = functools.partial(harness.integers, np.random.default_rng(0), dtype=jnp.bfloat16)
     x, dy = (integers((batch, count, height, width)) for count in (channels, features))

@@ -64,12 +64,16 @@ def check_shared_memory(resources, reserved):
 def product(problem, config):
     """A consumer's product, the number of such tiles that it holds, and the converters."""
     if isinstance(config, implicit_gemm.Config):
-        sums = implicit_gemm.tiles.summation(problem)
+        sums = implicit_gemm.tiles.accumulator_type(problem)
         return config.product_shape(problem), sums.tiles, int(problem.dtype == F32)
     if isinstance(config, implicit_gemm_dw.Config):
         shape = config.features, config.stacked * config.tap_columns * config.channels
         assert config.pixels % 16 == 0  # the depth of an instruction
-        return shape, implicit_gemm_dw.tiles.summation(problem).tiles, int(problem.dtype == F32)
+        return (
+            shape,
+            implicit_gemm_dw.tiles.accumulator_type(problem).tiles,
+            int(problem.dtype == F32),
+        )
     if isinstance(config, winograd.Config):
         return (64, config.pixels), 2, 1
     return None, 0, 0
@@ -84,7 +88,7 @@ def check_registers(problem, config, warpgroups):
         later = pipeline.consumer_registers(consumers, converters)
         assert later % 8 == 0
         assert first <= later <= 256
-        helpers = pipeline._PRODUCER_REGISTERS + converters * pipeline._CONVERTER_REGISTERS
+        helpers = pipeline._PRODUCER_REGISTERS + converters * pipeline._TRANSFORM_REGISTERS
         assert consumers * later + helpers <= first * warpgroups
     if shape:
         rows, columns = shape

@@ -308,7 +308,7 @@ def variant_case(name, seed, pixels):
     while True:
         problem = problems.random_problem(rng, passes[seed % len(passes)], pixels=pixels)
         problem = dataclasses.replace(problem, **changes(problem, rng))
-        if problem.sum_dtype == I32:
+        if problem.acc_dtype == I32:
             fused = INTEGER if problem.out_dtype == I32 else REQUANTISE
         else:
             fused = rng.choice([PLAIN, RESIDUAL, BROADCAST, SAVING])

@@ -259,7 +259,7 @@ def plain_conv(x, w, **options):
 
 @pytest.mark.usefixtures("never_xla")
 @pytest.mark.parametrize("manual", [False, True], ids=["automatic", "shard_map"])
-def test_totals_cover_every_shard(manual, launches):
+def test_stats_cover_every_shard(manual, launches):
     def statistics(x, w, bias, across=()):
         y = plain_conv(x, w)
         return y, lax.psum((y.sum((0, 1)), (y * (y - bias)).sum((0, 1))), across)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.accelerate import layers, operands, program, totals
+from pallas_conv._src.accelerate import layers, operands, program, stats
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.accelerate.recompute import Recomputer
 from pallas_conv._src.primitive import primitive
@@ -15,8 +15,8 @@ from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.util import jaxprs
 
-_MOST_STEPS = 64  # a kernel unrolls each over its whole tile
-_MOST_WHOLE_ARRAYS = 2  # each takes a tile of shared memory
+_MAX_STEPS = 64  # a kernel unrolls each over its whole tile
+_MAX_WHOLE_ARRAYS = 2  # each takes a tile of shared memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,8 +96,8 @@ def _follow(flat: Program, convolution: Any, taken: set[int]) -> _Chain:
         outside |= set(variables(eqn.invars)) - inside
         if id(eqn) in taken:
             obstacle = "another convolution's kernel joins the two"
-        elif len(steps) == _MOST_STEPS:
-            obstacle = f"it has {_MOST_STEPS} steps"
+        elif len(steps) == _MAX_STEPS:
+            obstacle = f"it has {_MAX_STEPS} steps"
         else:
             masks, arrays = _whole_operands(flat, outside, result.aval)
             recipe = Recomputer(flat, result.aval, eqn, taken).recipe(masks, arrays)
@@ -142,8 +142,8 @@ def _obstacle(eqn: Any, result: Any, whole_arrays: set[Any]) -> str | None:
         return "the result is broadcast"
     if any(array.aval.dtype not in FLOATS for array in whole_arrays):
         return "it reads a mask, which XLA need not store"
-    if len(whole_arrays) > _MOST_WHOLE_ARRAYS:
-        return f"it reads more than {_MOST_WHOLE_ARRAYS} arrays of the result's size"
+    if len(whole_arrays) > _MAX_WHOLE_ARRAYS:
+        return f"it reads more than {_MAX_WHOLE_ARRAYS} arrays of the result's size"
     return tracing.obstacle(eqn)
 
 
@@ -159,7 +159,7 @@ def _is_worth_storing(flat: Program, step: Any, dtype: np.dtype) -> bool:
 
 
 def _layer(flat: Program, chain: _Chain, taken: set[int]) -> layers.Layer:
-    """The chain, with the work on its operands that moves inside, and the totals that it makes."""
+    """The chain, with the work on its operands that moves inside, and the stats that it makes."""
     [result], call = chain.convolution.outvars, chain.convolution.params["call"]
     eqns = [*operands.moved_inside(flat, chain.steps, taken), *chain.steps]
     inside = {result, *(eqn.outvars[0] for eqn in eqns)}
@@ -169,7 +169,7 @@ def _layer(flat: Program, chain: _Chain, taken: set[int]) -> layers.Layer:
     recomputer = Recomputer(flat, result.aval, chain.last, taken)
     again, arrays = recomputer.with_fewer_arrays(eqns, masks, arrays)
     is_static = not any(map(jax.export.is_symbolic_dim, result.aval.shape))
-    sums = totals.find(recomputer, again, arrays) if is_static and not call.out_sharding else []
+    sums = stats.find(recomputer, again, arrays) if is_static and not call.out_sharding else []
     wanted = [*again, *(eqn.invars[0] for eqn in sums)]
     recipe = recomputer.recipe(wanted, {*arrays, *chain.last.outvars})
     eqns += recipe.eqns if recipe else []

@@ -25,9 +25,9 @@ type Values = dict[Any, Any]
 @dataclasses.dataclass(frozen=True)
 class Layer:
     convolution: Any
-    eqns: Sequence[Any]  # all that the epilogue and the totals need, in the program's order
+    eqns: Sequence[Any]  # all that the epilogue and the stats need, in the program's order
     result: Any  # the variable that the kernel stores
-    reductions: Sequence[Any]  # the equations that become totals
+    reductions: Sequence[Any]  # the equations that become stats
     stopped_by: str | None
 
     def run(self, values: Values) -> Values:
@@ -38,8 +38,8 @@ class Layer:
         arrays = read([*self.convolution.invars, *outside], values)
         with program.scope_of(self.convolution):
             if not self.reductions:
-                return {self.result: self._without_totals(outside, *arrays)[0]}
-            fused = jax.custom_jvp(functools.partial(self._with_totals, outside))
+                return {self.result: self._without_stats(outside, *arrays)[0]}
+            fused = jax.custom_jvp(functools.partial(self._with_stats, outside))
             fused.defjvp(functools.partial(self._jvp, outside), symbolic_zeros=True)
             return dict(zip(self._outputs, fused(*arrays), strict=True))
 
@@ -55,7 +55,7 @@ class Layer:
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
         def plain(*moved: Any) -> list[Any]:
-            return self._without_totals(outside, *jaxprs.replaced(primals, moving, moved))
+            return self._without_stats(outside, *jaxprs.replaced(primals, moving, moved))
 
         results, slopes = jax.jvp(plain, [primals[i] for i in moving], list(moving.values()))
         inputs = [*self.convolution.invars, *outside]
@@ -68,7 +68,7 @@ class Layer:
             for var, slope in zip(self._outputs, slopes, strict=True)
         ]
 
-    def _with_totals(self, outside: Sequence[Any], x: Any, w: Any, *arrays: Any) -> list[Any]:
+    def _with_stats(self, outside: Sequence[Any], x: Any, w: Any, *arrays: Any) -> list[Any]:
         known = dict(zip(outside, arrays, strict=True))
 
         def terms(result: Any) -> list[Any]:
@@ -78,13 +78,13 @@ class Layer:
 
         try:
             activate = functools.partial(self._activate, known)
-            result, totals = fusion.fuse_with_totals(self._fused_call, x, w, activate, terms)
+            result, stats = fusion.fuse_with_stats(self._fused_call, x, w, activate, terms)
         except NotFusableError:
-            return self._without_totals(outside, x, w, *arrays)
+            return self._without_stats(outside, x, w, *arrays)
         types = [eqn.outvars[0].aval for eqn in self.reductions]
-        return [result, *(totals[i].reshape(t.shape).astype(t.dtype) for i, t in enumerate(types))]
+        return [result, *(stats[i].reshape(t.shape).astype(t.dtype) for i, t in enumerate(types))]
 
-    def _without_totals(self, outside: Sequence[Any], x: Any, w: Any, *arrays: Any) -> list[Any]:
+    def _without_stats(self, outside: Sequence[Any], x: Any, w: Any, *arrays: Any) -> list[Any]:
         known = dict(zip(outside, arrays, strict=True))
         result = self._convolve(x, w, functools.partial(self._activate, known))
         wanted = [eqn.outvars[0] for eqn in self.reductions]
@@ -105,7 +105,7 @@ class Layer:
         call = self.convolution.params["call"].with_problem(out_dtype=self.result.aval.dtype)
         wide = np.dtype(np.float32)
         return dataclasses.replace(
-            call, sum_dtype=wide, excess_precision=True, stopped_by=self.stopped_by
+            call, acc_dtype=wide, excess_precision=True, stopped_by=self.stopped_by
         )
 
     def _activate(self, known: Values, sums: Any) -> Any:

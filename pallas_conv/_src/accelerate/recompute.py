@@ -14,7 +14,7 @@ from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.util import jaxprs
 
-_MOST_EQUATIONS = 96
+_MAX_EQUATIONS = 96
 _PRODUCTS = (primitive.conv_p.name, "dot_general")  # XLA stores what these read and write
 _RELABELS = ("reshape", "squeeze", "transpose")
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -75,7 +75,7 @@ class Recomputer:
                     return None
                 arrays.add(var)
             elif is_whole or not is_ready or (is_view and is_free):
-                if not is_free or len(eqns) == _MOST_EQUATIONS:
+                if not is_free or len(eqns) == _MAX_EQUATIONS:
                     return None
                 is_step = tracing.is_elementwise(eqn) and not tracing.obstacle(eqn)
                 if not (is_step or is_view or (eqn.primitive.name in _RELABELS and not is_whole)):

@@ -69,12 +69,12 @@ def conv(
     if bias is None and residual is None and activation is None and final_dtype == x.dtype:
         return primitive.bind(call, x, w)[0]
 
-    sum_dtype = _sum_dtype(x.dtype, final_dtype)
+    acc_dtype = _acc_dtype(x.dtype, final_dtype)
     if jnp.issubdtype(final_dtype, jnp.floating) and long_sums.may_overflow(call):
-        sum_dtype = _sum_dtype(final_dtype, final_dtype)
-    call = dataclasses.replace(call, sum_dtype=sum_dtype, final_dtype=final_dtype)
+        acc_dtype = _acc_dtype(final_dtype, final_dtype)
+    call = dataclasses.replace(call, acc_dtype=acc_dtype, final_dtype=final_dtype)
     terms = [
-        arguments.addend(name, term, call.problem.y_shape, sum_dtype)
+        arguments.addend(name, term, call.problem.y_shape, acc_dtype)
         for name, term in (("bias", bias), ("residual", residual))
         if term is not None
     ]
@@ -213,7 +213,7 @@ def _batch_groups_as_channels(call: Call, x: jax.Array) -> jax.Array:
     return jnp.moveaxis(x, batch, channels).reshape(call.shape("x"))
 
 
-def _sum_dtype(dtype: np.dtype, out_dtype: np.dtype) -> np.dtype:
+def _acc_dtype(dtype: np.dtype, out_dtype: np.dtype) -> np.dtype:
     """32 bits of the input's kind, or 64 if the input or the output has them."""
     for kind, narrow, wide in (
         (jnp.floating, np.float32, np.float64),

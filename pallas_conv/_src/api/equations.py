@@ -69,7 +69,7 @@ def describe(eqn: Any, algorithm: str, interpret: bool) -> Call:
         problem=problem,
         layout=layout,
         precision=precision,
-        sum_dtype=y.dtype,
+        acc_dtype=y.dtype,
         final_dtype=y.dtype,
         out_sharding=mesh_types.explicit_sharding(y),
         algorithm=algorithm,

@@ -39,15 +39,15 @@ def run(
         mesh_types.sharded_like(call.out_sharding, lax.broadcast_to_rank(term, rank))
         for term in terms
     ]
-    if call.sum_dtype != jnp.float32:  # only XLA can run it, and XLA does its own fusing
-        bilinear = call.with_problem(out_dtype=call.sum_dtype)
+    if call.acc_dtype != jnp.float32:  # only XLA can run it, and XLA does its own fusing
+        bilinear = call.with_problem(out_dtype=call.acc_dtype)
         total = _add(primitive.bind(bilinear, x, w)[0], terms)
     else:
         try:
             return fuse(call.with_problem(out_dtype=call.final_dtype), x, w, terms, activate)
         except epilogue.NotFusableError as error:
             call = dataclasses.replace(call, unfused=str(error))
-        total = fuse(call.with_problem(out_dtype=call.sum_dtype), x, w, terms, lambda z: z)
+        total = fuse(call.with_problem(out_dtype=call.acc_dtype), x, w, terms, lambda z: z)
     return arguments.activation_result(activate(total)).astype(call.final_dtype)
 
 
@@ -67,7 +67,7 @@ def fuse(
     return _layer(call, activation, False, x, w, terms, list(traced.consts))[0]
 
 
-def fuse_with_totals(
+def fuse_with_stats(
     call: Call,
     x: jax.Array,
     w: jax.Array,
@@ -83,7 +83,7 @@ def fuse_with_totals(
     if any(map(_has_own_derivative, traced)):
         raise epilogue.NotFusableError("it has a stop_gradient or a custom_vjp")
     result_is_narrow = call.problem.out_dtype == call.final_dtype
-    program, operands = epilogue.tracing.with_totals(
+    program, operands = epilogue.tracing.with_stats(
         *_program(call, traced[0]), *_program(call, traced[1], input_is_rounded=result_is_narrow)
     )
     return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
@@ -143,7 +143,7 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
         y, *saved = _layer(call, as_differentiated, saves or not is_identity, *primals)
     except epilogue.NotFusableError as error:  # a rule does what its function does not
         unfused = dataclasses.replace(
-            call.with_problem(out_dtype=call.sum_dtype), unfused=str(error)
+            call.with_problem(out_dtype=call.acc_dtype), unfused=str(error)
         )
         z = fuse(unfused, x, w, terms, lambda z: z)
         [y] = core.jaxpr_as_fun(as_differentiated)(*closed_over, z)
@@ -152,7 +152,7 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
     d_sums = derivatives.tangent(call.bilinear(call.derivative_dtype), (x, w), (dx, dw))
     dz = None
     if parts := [part for part in (d_sums, *d_terms) if part is not None]:
-        dz = _add(parts[0].astype(call.sum_dtype), parts[1:])
+        dz = _add(parts[0].astype(call.acc_dtype), parts[1:])
         dz = jnp.broadcast_to(dz, y.shape, out_sharding=call.out_sharding)
         _, dz = mesh_types.varying_alike(y, dz)
 
@@ -220,7 +220,7 @@ def _add(sums: jax.Array, terms: Arrays) -> jax.Array:
 
 
 def _sums(call: Call, x: jax.Array) -> jax.ShapeDtypeStruct:
-    return mesh_types.stand_in(x, call.problem.result_shape, call.sum_dtype, call.out_sharding)
+    return mesh_types.stand_in(x, call.problem.result_shape, call.acc_dtype, call.out_sharding)
 
 
 def _ends_in_relu(jaxpr: Any) -> bool:

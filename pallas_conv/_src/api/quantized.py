@@ -119,7 +119,7 @@ def _convolve(
     """`quantized_conv` with checked scales and zero points. `options` are `channels_last`'s."""
     like_x = mesh_types.stand_in(w, w.shape, x.dtype, mesh_types.explicit_sharding(jax.typeof(w)))
     call = conv.channels_last(x, like_x, *options)
-    call = dataclasses.replace(call, sum_dtype=_INT32, final_dtype=final_dtype)
+    call = dataclasses.replace(call, acc_dtype=_INT32, final_dtype=final_dtype)
     activate = arguments.activation(activation)
     offset, real_terms = _terms(bias, residual, call.problem.y_shape)
 

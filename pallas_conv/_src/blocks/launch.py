@@ -17,10 +17,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.blocks import interpreter
 from pallas_conv._src.blocks.portable import portable
 
-BLOCK_AXIS = "block"
+CTA_AXIS = "block"
 WARPGROUP_AXIS = "warpgroup"
 BUFFER_BYTES = 226 * 1024  # of a block's shared memory on Hopper, less 1 KiB for barriers
-_INTERPRETED_BLOCKS = 2  # blocks run one after another there, so more would only cost time
+_INTERPRETED_CTAS = 2  # blocks run one after another there, so more would only cost time
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)
 
@@ -107,8 +107,8 @@ def launch_with(
     call = functools.partial(
         plgpu.kernel,
         scratch_types=[leaves[i] for i in scratch],
-        grid=(min(blocks, max(team, _INTERPRETED_BLOCKS)) if interpret else blocks,),
-        grid_names=(BLOCK_AXIS,),
+        grid=(min(blocks, max(team, _INTERPRETED_CTAS)) if interpret else blocks,),
+        grid_names=(CTA_AXIS,),
         num_threads=warpgroups,
         thread_name=WARPGROUP_AXIS,
         kernel_name=name,

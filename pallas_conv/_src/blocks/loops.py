@@ -28,7 +28,7 @@ def ceil_divide(value: Index, divisor: int) -> Index:
     return divide(value + (divisor - 1), divisor)[0]
 
 
-def least(a: Index, b: Index) -> Index:
+def minimum(a: Index, b: Index) -> Index:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else jnp.minimum(a, b)
 
 

@@ -41,7 +41,7 @@ def apply(
 def terms(
     epilogue: Epilogue, layout: Any, result: jax.Array, *operand_tiles: jax.Array
 ) -> list[jax.Array]:
-    """Like `apply`, for what the epilogue's totals sum."""
+    """Like `apply`, for what the epilogue's stats sum."""
     return epilogue.terms(_TileMath(result.shape, layout).compute, result, operand_tiles)
 
 

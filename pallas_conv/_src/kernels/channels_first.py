@@ -18,7 +18,7 @@ from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.standalone.matmul import TILE, matmul
 
 LONE_AXIS = 2
-_FEWEST_TILES = 48  # fewer multiprocessors are slower than transposing for all of them
+_MIN_TILES = 48  # fewer multiprocessors are slower than transposing for all of them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ def why_not(problem: Problem) -> str | None:
         narrow, wide = sorted((problem.channels, problem.features))
         tiles = problem.batch * math.prod(map(pl.cdiv, (narrow, wide), TILE))
         if (
-            tiles < _FEWEST_TILES
+            tiles < _MIN_TILES
             or _partial_bytes(problem) > tiling.SCRATCH_BYTES
             or pixels < 8 * narrow
         ):
@@ -57,7 +57,9 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
 def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
     multiply = 1.3 * problem.multiply_adds / (tiling.MULTIPLY_ADDS_PER_CYCLE * cores)
     adding = tiling.pass_cycles(_partial_bytes(problem)) if problem.computes == "dw" else 0
-    return tiling.soft_max(multiply, 1.2 * tiling.memory_cycles(problem, epilogue)) + adding + 5000
+    return (
+        tiling.smooth_max(multiply, 1.2 * tiling.memory_cycles(problem, epilogue)) + adding + 5000
+    )
 
 
 def _partial_bytes(problem: Problem) -> int:

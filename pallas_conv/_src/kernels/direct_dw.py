@@ -32,7 +32,7 @@ from pallas_conv._src.spec.problem import Problem
 
 LONE_AXIS = direct.LONE_AXIS
 _FLOAT32 = np.dtype(np.float32)
-_MOST_PRODUCTS = 800  # unrolled in one step, to bound the code and the time to compile it
+_MAX_PRODUCTS = 800  # unrolled in one step, to bound the code and the time to compile it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
     for shape in direct_tiles.shapes(problem, group_channels=[1], consumers=(2, 3)):
         taps = shape.tap_rows * shape.tap_columns
         registers = 2 * (taps + shape.columns) + 48
-        if registers > consumer_registers(shape.consumers) or taps * shape.columns > _MOST_PRODUCTS:
+        if registers > consumer_registers(shape.consumers) or taps * shape.columns > _MAX_PRODUCTS:
             continue
         config = Config(**vars(shape))
         stage = [config.input_box(problem), Box(config.output_block, ORDER, problem.dtype, None)]
@@ -82,7 +82,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     work = config.tap_rows * (2 * products + Rate.read * min(x.block[3], products))
     work += Rate.column * config.columns + Rate.step
     step = direct_tiles.step_cycles(config.consumers, config.slots, work)
-    step = tiling.soft_max(step, Rate.copy * sum(map(direct_tiles.box_cycles, (x, dy))))
+    step = tiling.smooth_max(step, Rate.copy * sum(map(direct_tiles.box_cycles, (x, dy))))
     steps = pl.cdiv(math.prod(config.tiles(problem)[:-1]), config.splits)
     tiles = max(pl.cdiv(math.prod(config.grid(problem)), cores), config.consumers)
 
@@ -92,7 +92,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
         wasted = Rate.straddled_line if straddles else Rate.shared_line
         memory *= 1 + wasted / (config.features * problem.dtype.itemsize)
     partials = Rate.partial_traffic * config.splits * _partial_bytes(problem, config)
-    total = tiling.soft_max(tiles * (steps * step + Rate.tap_row * config.tap_rows), memory)
+    total = tiling.smooth_max(tiles * (steps * step + Rate.tap_row * config.tap_rows), memory)
     return total + partials / tiling.MEMORY_BYTES_PER_CYCLE + Rate.start
 
 

@@ -20,7 +20,7 @@ from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rewrite import Copy, Rewrite, by_group, linear, unmirror
 from pallas_conv._src.spec.problem import Axis, Problem, span
 
-_MOST_FOLDED_TAPS = 32
+_MAX_FOLDED_TAPS = 32
 _WIDEST_ROW = 128  # bytes
 
 
@@ -30,7 +30,7 @@ def fold_thin_input(problem: Problem) -> Rewrite:
     axis, thin = problem.axes[index], problem.channels < channel_multiple(problem.dtype)
     thin &= not problem.pixel_pitch  # it is folded already
     last = all(later == Axis() for later in problem.axes[index + 1 :])
-    if thin and last and problem.groups == axis.lhs_dilation == 1 < axis.taps <= _MOST_FOLDED_TAPS:
+    if thin and last and problem.groups == axis.lhs_dilation == 1 < axis.taps <= _MAX_FOLDED_TAPS:
         return unmirror(problem).then(_overlap if _may_overlap(problem, axis) else _gather, index)
     return Rewrite(problem)
 
@@ -137,7 +137,7 @@ def _gather(problem: Problem, index: int) -> Rewrite:
     rewrite = linear(problem, folded, fold, fold_weights)
     if problem.computes == "dx":
         rewrite = replace(
-            rewrite, problem=replace(folded, out_dtype=problem.sum_dtype), result=unfold
+            rewrite, problem=replace(folded, out_dtype=problem.acc_dtype), result=unfold
         )
     moved = math.prod(problem.x_shape) * problem.dtype.itemsize
     moved += math.prod(folded.x_shape) * (4 if problem.computes == "dx" else problem.dtype.itemsize)

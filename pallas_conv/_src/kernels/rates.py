@@ -33,7 +33,7 @@ class Gemm:
     phase = 28.7
     pause = 170
     spilling = 1.18
-    row = 1.36  # of the copy engine, like the next three
+    row = 1.36  # of TMA, like the next three
     row_byte = 0.004
     ragged_row = 1.39
     outside_row = 2.56
@@ -85,7 +85,7 @@ class Direct:
     lone_issue = 0.499
     held = 0.228
     latency = 4270
-    row = 1.85  # of the copy engine, like the next
+    row = 1.85  # of TMA, like the next
     row_byte = 0.0103
     block = 1440
     operand_latency = 960

@@ -13,7 +13,7 @@ from jax import lax
 from pallas_conv._src.blocks.shared import round_up
 from pallas_conv._src.blocks.sm90.window import channel_multiple
 from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.problem import MOST_ELEMENTS, Axis, Problem, span
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis, Problem, span
 
 type Pair = tuple[jax.Array, jax.Array]
 type Map = Callable[[jax.Array], jax.Array]
@@ -56,7 +56,7 @@ def why_too_large(
 ) -> str | None:
     """The caller's arrays are within the limit, but a kernel's copies of them may not be."""
     prepared = three_axes(problem, lone_axis).then(prepare, Epilogue())
-    if prepared.largest <= MOST_ELEMENTS:
+    if prepared.largest <= MAX_ELEMENTS:
         return None
     notes = " and ".join(dict.fromkeys(copy.note for copy in prepared.copies))
     return f"an array has 2³¹ elements or more once {notes}"
@@ -121,7 +121,7 @@ def merge_groups(problem: Problem) -> Rewrite:
     products = problem.multiply_adds // (problem.group_channels * problem.group_features)
     if merged == 1 or products < _WORTH_MERGING:
         return Rewrite(problem)
-    spreads_nan = problem.computes != "dw" and problem.sum_dtype == jnp.float32
+    spreads_nan = problem.computes != "dw" and problem.acc_dtype == jnp.float32
     joined = replace(problem, groups=problem.groups // merged, spreads_nan=spreads_nan)
 
     def block_diagonal(w: jax.Array) -> jax.Array:

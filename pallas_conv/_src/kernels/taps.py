@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, where
-from pallas_conv._src.spec.problem import MOST_ELEMENTS, Axis
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis
 
 
 class Phase(NamedTuple):
@@ -41,7 +41,7 @@ class Taps:
         # A tap meets a real input where `position + tap * dilation` is a multiple of the gap.
         position = output * axis.stride + (self.low * gap - axis.low)
         steps, missed = divide(position, gap // self.spacing)
-        if (self.phases * axis.stride + gap) * self.spacing > MOST_ELEMENTS:
+        if (self.phases * axis.stride + gap) * self.spacing > MAX_ELEMENTS:
             _, steps = divide(steps, self.spacing)  # or the product would overflow
         _, first = divide(steps * pow(-self.dilation, -1, self.spacing), self.spacing)
         taps = where(missed == 0, ceil_divide(axis.taps - first, self.spacing), 0)

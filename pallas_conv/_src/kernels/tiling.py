@@ -52,9 +52,9 @@ def pass_cycles(traffic: float) -> float:
 
 def epilogue_instructions(epilogue: Epilogue) -> float:
     """Roughly, for each output."""
-    steps = [*epilogue.steps, *(epilogue.totals.steps if epilogue.totals else ())]
+    steps = [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
     slow = sum(step.operation in _SLOW_STEPS for step in steps)
-    plain = sum(step.operation not in _FREE_STEPS for step in steps) - slow + epilogue.total_count
+    plain = sum(step.operation not in _FREE_STEPS for step in steps) - slow + epilogue.stat_count
     return (
         Rate.store + Rate.step * plain + Rate.slow_step * slow + Rate.operand * tiles_read(epilogue)
     )
@@ -66,22 +66,22 @@ def tiles_read(epilogue: Epilogue) -> int:
 
 
 def divides(problem: Problem, block: Sequence[int]) -> bool:
-    """Whether blocks of (image, plane, row, column) end where the output ends, as totals need."""
+    """Whether blocks of (image, plane, row, column) end where the output ends, as stats need."""
     phases = (1, *(taps_of(axis).phases for axis in problem.axes))
     return not any(n % (a * b) for n, a, b in zip(problem.y_shape, block, phases, strict=False))
 
 
-def totals_cycles(problem: Problem, epilogue: Epilogue, block: Sequence[int]) -> float:
-    """The time to write each tile's share of the totals, and to add them."""
-    shares = epilogue.total_count * math.prod(problem.y_shape) / math.prod(block[:4])
+def stats_cycles(problem: Problem, epilogue: Epilogue, block: Sequence[int]) -> float:
+    """The time to write each tile's share of the stats, and to add them."""
+    shares = epilogue.stat_count * math.prod(problem.y_shape) / math.prod(block[:4])
     return pass_cycles(2 * 4 * shares) if shares else 0
 
 
-def passes_for_totals(problem: Problem, epilogue: Epilogue) -> list[float]:
-    """The traffic of each kernel in which XLA would make the totals, from the stored result."""
-    if not epilogue.totals:
+def passes_for_stats(problem: Problem, epilogue: Epilogue) -> list[float]:
+    """The traffic of each kernel in which XLA would make the stats, from the stored result."""
+    if not epilogue.stats:
         return []
-    loads = (step for step in epilogue.totals.steps if step.operation == "operand")
+    loads = (step for step in epilogue.stats.steps if step.operation == "operand")
     read = [epilogue.operands[int(step.detail)] for step in loads]
     traffic = math.prod(problem.result_shape) * problem.out_dtype.itemsize
     return [traffic + sum(math.prod(each.shape) * each.dtype.itemsize for each in read), 0]
@@ -94,6 +94,6 @@ def split_counts(tiles: int, steps: int, workers: int, partial_bytes: int) -> li
     return sorted({pl.cdiv(steps, pl.cdiv(steps, splits)) for splits in wanted})
 
 
-def soft_max(*times: float) -> float:
+def smooth_max(*times: float) -> float:
     """The time of activities that overlap, but not perfectly."""
     return math.pow(sum(time**5 for time in times), 1 / 5)

@@ -40,7 +40,7 @@ _KERNELS: dict[str, tuple[Any, Any, str]] = {
 }
 # More kernels that count as "implicit_gemm". They take no epilogue, and have their own `Config`.
 _VARIANTS = (channels_first, adjoint)
-_MOST_CYCLES = 2**36  # kernels count their steps in int32, and a step takes over 32
+_MAX_CYCLES = 2**36  # kernels count their steps in int32, and a step takes over 32
 _WINOGRAD_MARGIN = 1.03  # it is less accurate, so it has to be clearly faster
 
 
@@ -54,7 +54,7 @@ class Plan:
     cores: int = 0
     interpret: bool = False
     cycles: float = 0  # as estimated
-    totals_apart: bool = False  # XLA makes the epilogue's totals, after the kernel
+    separate_stats: bool = False  # XLA makes the epilogue's stats, after the kernel
 
 
 @functools.lru_cache(maxsize=4096)
@@ -82,7 +82,7 @@ def modelled(
     for names in rounds:
         if plans := [p for name in names for p in candidates(problem, epilogue, name, cores)]:
             best = min(plans, key=lambda each: each.cycles * _handicap(each))
-            if best.cycles > _MOST_CYCLES:
+            if best.cycles > _MAX_CYCLES:
                 return _on_xla(algorithm, "a kernel would run for most of a minute")
             in_place = isinstance(best.config, channels_first.Config)  # where XLA transposes
             may_yield = algorithm == "auto" and not (interpret or in_place)
@@ -121,15 +121,15 @@ def estimate(plan: Plan) -> float:
 def run(
     plan: Plan, a: jax.Array, b: jax.Array, *operands: jax.Array, **options: Any
 ) -> tuple[jax.Array, ...]:
-    """The result of a kernel's plan, followed by its epilogue's saved values and totals."""
-    if plan.totals_apart:
+    """The result of a kernel's plan, followed by its epilogue's saved values and stats."""
+    if plan.separate_stats:
 
         def run_rest(rest: Epilogue, *operands: jax.Array) -> tuple[jax.Array, ...]:
             return run(
-                dataclasses.replace(plan, epilogue=rest, totals_apart=False), a, b, *operands
+                dataclasses.replace(plan, epilogue=rest, separate_stats=False), a, b, *operands
             )
 
-        return tuple(plan.epilogue.with_totals_apart(run_rest, operands))
+        return tuple(plan.epilogue.with_separate_stats(run_rest, operands))
     setup = _setup_of(plan)
     prepared, epilogue = setup.prepared, setup.lifted
     shaped = map(jnp.reshape, operands, (kind.shape for kind in epilogue.operands))
@@ -139,7 +139,7 @@ def run(
         interpret=plan.interpret,
         **options,
     )
-    if epilogue.totals:
+    if epilogue.stats:
         return *map(prepared.result, results[:-1]), results[-1]
     if not prepared.problem.spreads_nan:
         return tuple(map(prepared.result, results))
@@ -161,7 +161,7 @@ class _Setup:
     def __init__(
         self, problem: Problem, epilogue: Epilogue, algorithm: str, kernel: Any, apart: bool
     ) -> None:
-        inside = epilogue.without_totals() if apart else epilogue
+        inside = epilogue.without_stats() if apart else epilogue
         self.kernel, in_place = kernel, kernel is channels_first
         self.prepared = rewrite.three_axes(problem, kernel.LONE_AXIS).then(kernel.prepare, inside)
         self.lifted = _lift(inside, kernel.LONE_AXIS)
@@ -169,21 +169,23 @@ class _Setup:
         notes = [_KERNELS[algorithm][2], *dict.fromkeys(c.note for c in self.prepared.copies)]
         notes += ["the arrays are transposed around it"] * (problem.channels_first and not in_place)
         notes += ["XLA sums over the pixels afterwards"] * apart
-        self._plan = Plan(algorithm, "; ".join(notes), None, problem, epilogue, totals_apart=apart)
+        self._plan = Plan(
+            algorithm, "; ".join(notes), None, problem, epilogue, separate_stats=apart
+        )
 
         # The traffic of each other kernel in the call, but for the rewrites' copies.
         self._passes: list[float] = [0, 0] * self.prepared.problem.spreads_nan
         if kernel is implicit_gemm and problem.dtype == jnp.float32:
             self._passes += [0]  # which rounds the weights for the tensor cores
         if apart:
-            self._passes += tiling.passes_for_totals(problem, epilogue)
+            self._passes += tiling.passes_for_stats(problem, epilogue)
         # Elsewhere XLA has the same transposes to make, so neither estimate counts them.
         if not in_place and _takes(channels_first, problem, epilogue):
             shapes = problem.x_shape, problem.y_shape
             self._passes += [2 * math.prod(shape) * problem.dtype.itemsize for shape in shapes]
 
     def configs(self, cores: int) -> Iterable[Any]:
-        if self.lifted.totals and self.prepared.problem.spreads_nan:  # a redo makes no totals
+        if self.lifted.stats and self.prepared.problem.spreads_nan:  # a redo makes no stats
             return ()
         return self.kernel.configs(self.prepared.problem, self.lifted, cores)
 
@@ -207,15 +209,15 @@ def _setups(problem: Problem, epilogue: Epilogue, algorithm: str) -> list[_Setup
     kernels = [_kernel(algorithm, problem)]
     if algorithm == "implicit_gemm":
         kernels += [variant for variant in _VARIANTS if _takes(variant, problem, epilogue)]
-    # A kernel makes totals only on tiles that divide the output, which may all be poor.
-    ways = itertools.product(kernels, [False, True] if epilogue.totals else [False])
+    # A kernel makes stats only on tiles that divide the output, which may all be poor.
+    ways = itertools.product(kernels, [False, True] if epilogue.stats else [False])
     return [_setup(problem, epilogue, algorithm, *way) for way in ways]
 
 
 def _setup_of(plan: Plan) -> _Setup:
     own = (variant for variant in _VARIANTS if isinstance(plan.config, variant.Config))
     kernel = next(own, _kernel(plan.algorithm, plan.problem))
-    return _setup(plan.problem, plan.epilogue, plan.algorithm, kernel, plan.totals_apart)
+    return _setup(plan.problem, plan.epilogue, plan.algorithm, kernel, plan.separate_stats)
 
 
 def _takes(variant: Any, problem: Problem, epilogue: Epilogue) -> bool:

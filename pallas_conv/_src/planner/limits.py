@@ -8,11 +8,11 @@ import numpy as np
 
 from pallas_conv._src.spec.device import Device
 from pallas_conv._src.spec.epilogue.program import FLOATS
-from pallas_conv._src.spec.problem import MOST_ELEMENTS, Axis, Problem
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis, Problem
 
 _FLOAT8, _INT32 = np.dtype(jnp.float8_e4m3fn), np.dtype(np.int32)
 _BYTES = frozenset(map(np.dtype, (np.int8, np.uint8)))
-_MOST_PHASES = 4096  # along an axis. Planning looks at each one.
+_MAX_PHASES = 4096  # along an axis. Planning looks at each one.
 
 
 def why_no_kernel(problem: Problem, device: Device) -> str | None:
@@ -35,13 +35,13 @@ def why_no_kernel(problem: Problem, device: Device) -> str | None:
     elements = list(map(math.prod, (problem.x_shape, problem.w_shape, problem.y_shape)))
     if 0 in elements:
         return "an array is empty"
-    if max(elements) > MOST_ELEMENTS:
+    if max(elements) > MAX_ELEMENTS:
         return "an array has 2³¹ elements or more"
-    if max(map(_reach, problem.axes)) > MOST_ELEMENTS:
+    if max(map(_reach, problem.axes)) > MAX_ELEMENTS:
         return "an axis with its padding, its window and its stride is 2³¹ long or more"
     spacing = {"y": "lhs_dilation", "dx": "stride"}.get(problem.computes)
-    if spacing and max(getattr(axis, spacing) for axis in problem.axes) > _MOST_PHASES:
-        return f"the {spacing} is over {_MOST_PHASES}"
+    if spacing and max(getattr(axis, spacing) for axis in problem.axes) > _MAX_PHASES:
+        return f"the {spacing} is over {_MAX_PHASES}"
     return None
 
 

@@ -162,8 +162,8 @@ def _subject(problem: Problem, epilogue: Epilogue, device: Device) -> dict[str, 
         "steps": [step.operation for step in epilogue.steps],
         "saved": _plain(epilogue.saved_dtypes),
     }
-    if epilogue.totals:
-        program["totals"] = [step.operation for step in epilogue.totals.steps]
+    if epilogue.stats:
+        program["totals"] = [step.operation for step in epilogue.stats.steps]
     return dict(zip(_SUBJECT, (device.name, device.cores, _plain(problem), program), strict=True))
 
 

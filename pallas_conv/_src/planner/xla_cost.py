@@ -58,7 +58,7 @@ def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
     terms = 0 if is_dw else products / math.prod(problem.result_shape)
     finish = _finish(problem, epilogue)
     memory = tiling.memory_cycles(problem, Epilogue() if finish else epilogue)
-    limit = tiling.soft_max(
+    limit = tiling.smooth_max(
         multiply * products / cores * (1 if is_matrix else _handicap(problem)),
         memory * (Rate.matrix_traffic if is_matrix else _traffic(problem)),
         Rate.deep_step * terms / 64,
@@ -130,7 +130,7 @@ def _finish(problem: Problem, epilogue: Epilogue) -> float:
     operations = {step.operation for step in epilogue.steps} - {"convert_element_type"}
     is_free = problem.groups == 1 and problem.computes == "y" and operations <= FUSED_BY_LIBRARIES
     result = math.prod(problem.result_shape) * problem.out_dtype.itemsize
-    passes = tiling.passes_for_totals(problem, epilogue)
+    passes = tiling.passes_for_stats(problem, epilogue)
     if operations and not is_free:
         passes.append((2 + tiling.tiles_read(epilogue)) * result)
     return Rate.finish * sum(map(tiling.pass_cycles, passes))

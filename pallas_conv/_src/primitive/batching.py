@@ -77,8 +77,8 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
     results = len(call.result_types)
     if all(dim is None for dim in dims):
         return primitive.bind(call, *args), [None] * results
-    if call.epilogue.totals:  # which a folded batch would add together
-        apart = functools.partial(call.with_totals_apart, primitive.bind)
+    if call.epilogue.stats:  # which a folded batch would add together
+        apart = functools.partial(call.with_separate_stats, primitive.bind)
         return jax.vmap(apart, tuple(dims))(*args), [0] * results
     count, spread = axis_data.size, axis_data.explicit_mesh_axis or ()
     shape = call.shape(call.roles[-1])
@@ -121,7 +121,7 @@ def _fold_operand(
 
 def _map_epilogue(call: Call, args: Sequence[jax.Array], dims: Sequence[Any]) -> list[jax.Array]:
     """Where only operands are mapped, every element shares one convolution."""
-    [sums] = primitive.bind(call.bilinear(call.sum_dtype), *args[:2])
+    [sums] = primitive.bind(call.bilinear(call.acc_dtype), *args[:2])
     return jax.vmap(functools.partial(call.finish, sums), tuple(dims[2:]))(*args[2:])
 
 

@@ -29,7 +29,7 @@ class Call:
     problem: Problem
     layout: lax.ConvDimensionNumbers  # the arrays keep it, so that XLA sees no extra transpose
     precision: tuple[lax.Precision, lax.Precision] | None
-    sum_dtype: np.dtype  # of the convolution before its epilogue
+    acc_dtype: np.dtype  # of the convolution before its epilogue
     final_dtype: np.dtype  # `problem.out_dtype`, unless an activation follows the primitive
     out_sharding: Any  # the result's, if the mesh has explicit axes
     algorithm: str
@@ -53,20 +53,20 @@ class Call:
 
     @property
     def result_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
-        """The shape and dtype of the result, of each saved value, and of any totals."""
-        shape, count = self.shape(self.roles[-1]), self.epilogue.total_count
-        totals = [((count, shape[-1]), np.dtype(np.float32))] * bool(count)
-        return [(shape, dtype) for dtype in self.result_dtypes] + totals
+        """The shape and dtype of the result, of each saved value, and of any stats."""
+        shape, count = self.shape(self.roles[-1]), self.epilogue.stat_count
+        stats = [((count, shape[-1]), np.dtype(np.float32))] * bool(count)
+        return [(shape, dtype) for dtype in self.result_dtypes] + stats
 
     @property
     def is_bilinear(self) -> bool:
         """Whether nothing follows the convolution, not even a rounding of its sums."""
-        return self.epilogue == Epilogue() and self.sum_dtype == self.problem.out_dtype
+        return self.epilogue == Epilogue() and self.acc_dtype == self.problem.out_dtype
 
     @property
     def derivative_dtype(self) -> np.dtype:
         """Of the convolution's derivative: a 16-bit layer has 16-bit gradients, as with lax."""
-        return self.problem.dtype if self.final_dtype == self.problem.dtype else self.sum_dtype
+        return self.problem.dtype if self.final_dtype == self.problem.dtype else self.acc_dtype
 
     def order(self, role: Role) -> tuple[int, ...]:
         """The transpose that takes an array from the caller's layout to the problem's."""
@@ -88,13 +88,13 @@ class Call:
             for value, dtype in zip(values, self.result_dtypes, strict=True)
         ]
 
-    def with_totals_apart(self, run: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
-        """The results by `run(call, *arrays)`, for one that can make no totals."""
+    def with_separate_stats(self, run: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
+        """The results by `run(call, *arrays)`, for one that can make no stats."""
 
         def run_rest(rest: Epilogue, *operands: jax.Array) -> Any:
             return run(dataclasses.replace(self, epilogue=rest), *arrays[:2], *operands)
 
-        return self.epilogue.with_totals_apart(run_rest, arrays[2:])
+        return self.epilogue.with_separate_stats(run_rest, arrays[2:])
 
     def with_problem(self, **changes: Any) -> Self:
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
@@ -116,7 +116,7 @@ class Call:
         """The convolution alone, with a result of this dtype."""
         return dataclasses.replace(
             self.with_problem(out_dtype=dtype),
-            sum_dtype=dtype,
+            acc_dtype=dtype,
             final_dtype=dtype,
             epilogue=Epilogue(),
             unfused=None,

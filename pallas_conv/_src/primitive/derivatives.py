@@ -71,10 +71,10 @@ def unfused(
 ) -> list[jax.Array]:
     """The call as a convolution followed by plain JAX, with some of its arguments replaced."""
     a, b, *operands = jaxprs.replaced(args, indices, replacements)
-    if call.epilogue.totals:
-        return call.with_totals_apart(primitive.bind, a, b, *operands)
+    if call.epilogue.stats:
+        return call.with_separate_stats(primitive.bind, a, b, *operands)
     [sums] = primitive.bind(call.bilinear(call.derivative_dtype), a, b)
-    return call.finish(sums.astype(call.sum_dtype), *operands)
+    return call.finish(sums.astype(call.acc_dtype), *operands)
 
 
 ad.primitive_jvps[primitive.conv_p] = _jvp

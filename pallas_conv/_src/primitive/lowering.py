@@ -19,8 +19,8 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     if plan.algorithm == "xla" and sharding.xla_splits_well(ctx, call):
         return mlir.lower_fun(functools.partial(xla.run, call, platforms))(ctx, *arrays)
     if not sharding.is_one_shard(ctx):
-        if call.epilogue.totals:  # XLA knows how to sum over the shards
-            return mlir.lower_fun(functools.partial(call.with_totals_apart, primitive.bind))(
+        if call.epilogue.stats:  # XLA knows how to sum over the shards
+            return mlir.lower_fun(functools.partial(call.with_separate_stats, primitive.bind))(
                 ctx, *arrays
             )
         return sharding.lower(ctx, call, *arrays)

@@ -1,4 +1,4 @@
-"""The JAX primitive: `(result, *saved)` and any totals, from two inputs and some operands.
+"""The JAX primitive: `(result, *saved)` and any stats, from two inputs and some operands.
 
 Its other rules are in `rules`.
 """
@@ -27,8 +27,8 @@ conv_p.def_impl(functools.partial(apply_primitive, conv_p))  # compiles once for
 
 def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     """Applies the primitive, once it is known that the algorithm asked for can run the call."""
-    if jnp.issubdtype(call.sum_dtype, jnp.floating) and long_sums.may_overflow(call):
-        wide = call.bilinear(np.promote_types(call.sum_dtype, np.float32))
+    if jnp.issubdtype(call.acc_dtype, jnp.floating) and long_sums.may_overflow(call):
+        wide = call.bilinear(np.promote_types(call.acc_dtype, np.float32))
         sums = long_sums.in_pieces(lambda *piece: bind(*piece)[0], wide, a, b)
         return call.finish(sums, *operands)
     if call.algorithm != "auto":  # which always can, and planning takes time
@@ -60,7 +60,7 @@ def _result_types(a: Any, b: Any, *operands: Any, call: Call) -> list[Any]:
     sharding = call.out_sharding
     if sharding is None:
         sharding = (b if a.sharding.mesh.empty else a).sharding.update(spec=jax.P())
-    weak = a.weak_type and b.weak_type and call.is_bilinear and call.sum_dtype == a.dtype
+    weak = a.weak_type and b.weak_type and call.is_bilinear and call.acc_dtype == a.dtype
     return [
         a.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=weak)
         for shape, dtype in call.result_types
@@ -68,15 +68,15 @@ def _result_types(a: Any, b: Any, *operands: Any, call: Call) -> list[Any]:
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """A kernel stores only the saved values and the totals that something reads."""
+    """A kernel stores only the saved values and the stats that something reads."""
     eqn = rest[-1]  # jax 0.12 passes the live references before it
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]
-    if call.epilogue.totals and used[-1]:  # such a call saves nothing
+    if call.epilogue.stats and used[-1]:  # such a call saves nothing
         return [True] * len(eqn.invars), eqn
     kept = [i for i, is_used in enumerate(used[1:]) if is_used]
-    epilogue = call.epilogue.without_totals() if call.epilogue.totals else call.epilogue
+    epilogue = call.epilogue.without_stats() if call.epilogue.stats else call.epilogue
     epilogue = dataclasses.replace(epilogue, saved=tuple(epilogue.saved[i] for i in kept))
     read = 2 + len(epilogue.operands)
     return [i < read for i in range(len(eqn.invars))], eqn.replace(

@@ -17,8 +17,10 @@ from pallas_conv._src.util import mesh_types
 
 def run(call: Call, platforms: Collection[str], *arrays: jax.Array) -> list[jax.Array]:
     """The call's results, computed in the way that suits the platforms that it is lowered for."""
-    if call.epilogue.totals:
-        return call.with_totals_apart(lambda rest, *arrays: run(rest, platforms, *arrays), *arrays)
+    if call.epilogue.stats:
+        return call.with_separate_stats(
+            lambda rest, *arrays: run(rest, platforms, *arrays), *arrays
+        )
     compute = functools.partial(_compute, call, platforms)
     if sharding := call.out_sharding:  # the result's is settled, so XLA may choose all the others
         compute = jax.sharding.auto_axes(
@@ -30,14 +32,14 @@ def run(call: Call, platforms: Collection[str], *arrays: jax.Array) -> list[jax.
 def _compute(
     call: Call, platforms: Collection[str], a: jax.Array, b: jax.Array, *operands: jax.Array
 ) -> list[jax.Array]:
-    dtypes, epilogue_dtype = call.result_dtypes, call.sum_dtype
+    dtypes, epilogue_dtype = call.result_dtypes, call.acc_dtype
     if "cuda" in platforms and _is_16_bit_layer(call):
         # Asked for float32 sums, XLA widens the inputs and halves the tensor cores' speed.
-        call = dataclasses.replace(call, sum_dtype=call.problem.dtype)
+        call = dataclasses.replace(call, acc_dtype=call.problem.dtype)
         if _cudnn_fuses(call):
             call, epilogue_dtype = _with_narrow_epilogue(call), call.problem.dtype
     elif call.excess_precision and _rounds_its_sums_first(call):  # XLA may skip a conversion
-        call = dataclasses.replace(call, sum_dtype=call.problem.dtype)
+        call = dataclasses.replace(call, acc_dtype=call.problem.dtype)
 
     if "cuda" in platforms and _sums_bytes(call):
         sums = _tap_by_tap(call, a, b)
@@ -58,7 +60,7 @@ def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array
     if call.problem.computes == "y":
         return _forward(call, on_cpu, a, b)
     forward = functools.partial(_forward, call, on_cpu)
-    a, b = a.astype(call.sum_dtype), b.astype(call.sum_dtype)
+    a, b = a.astype(call.acc_dtype), b.astype(call.acc_dtype)
     result = mesh_types.stand_in(a, call.shape(call.roles[-1]), a.dtype)
     if 0 in call.problem.y_shape:  # for which lax's rules build a malformed convolution
         return jnp.zeros_like(a, shape=result.shape)
@@ -70,7 +72,7 @@ def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array
 def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
     problem = call.problem
     if x.dtype != w.dtype:  # int8 with uint8
-        x, w = x.astype(call.sum_dtype), w.astype(call.sum_dtype)
+        x, w = x.astype(call.acc_dtype), w.astype(call.acc_dtype)
     if on_cpu:
         problem, x = _without_negative_padding(call, x)
     return lax.conv_general_dilated_p.bind(
@@ -84,7 +86,7 @@ def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
         feature_group_count=problem.groups,
         batch_group_count=1,
         precision=call.precision,
-        preferred_element_type=None if call.sum_dtype == x.dtype else call.sum_dtype,
+        preferred_element_type=None if call.acc_dtype == x.dtype else call.acc_dtype,
         out_sharding=None,
     )
 
@@ -92,14 +94,14 @@ def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
 def _from_float8(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array:
     """cuDNN refuses many float8 layers. Without a barrier XLA would undo the widening."""
     a, b = lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)))
-    wide = dataclasses.replace(call, sum_dtype=np.dtype(np.float32))
-    return _convolve(wide, on_cpu, a, b).astype(call.sum_dtype)
+    wide = dataclasses.replace(call, acc_dtype=np.dtype(np.float32))
+    return _convolve(wide, on_cpu, a, b).astype(call.acc_dtype)
 
 
 def _sums_bytes(call: Call) -> bool:
     problem = call.problem
     is_empty = 0 in (*problem.x_shape, *problem.w_shape, *problem.y_shape)
-    is_integer = call.sum_dtype.kind in "iu" and problem.dtype in (jnp.int8, jnp.uint8)
+    is_integer = call.acc_dtype.kind in "iu" and problem.dtype in (jnp.int8, jnp.uint8)
     return is_integer and problem.computes == "y" and not is_empty
 
 
@@ -110,7 +112,7 @@ def _tap_by_tap(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
     edges = [(axis.low, axis.high, axis.lhs_dilation - 1) for axis in axes]
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
     w = w.reshape(-1, problem.group_channels, problem.groups, problem.group_features)
-    w = w.swapaxes(1, 2).astype(call.sum_dtype)
+    w = w.swapaxes(1, 2).astype(call.acc_dtype)
     extent = (problem.batch, *(span(axis.outputs, axis.stride) for axis in axes), problem.channels)
 
     def product(number: jax.Array) -> jax.Array:
@@ -119,7 +121,7 @@ def _tap_by_tap(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
         window = lax.dynamic_slice(x, [jnp.int32(start) for start in origin], extent)
         window = lax.slice(window, (0,) * x.ndim, extent, (1, *(a.stride for a in axes), 1))
         rows = window.reshape(-1, problem.groups, problem.group_channels, 1)
-        return (rows.astype(call.sum_dtype) * w[number]).sum(2, dtype=call.sum_dtype)
+        return (rows.astype(call.acc_dtype) * w[number]).sum(2, dtype=call.acc_dtype)
 
     sums = lax.fori_loop(1, len(w), lambda i, total: total + product(i), product(jnp.int32(0)))
     return sums.reshape(problem.y_shape).transpose(np.argsort(call.order("y")).tolist())

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-MOST_ELEMENTS = 2**31 - 1  # of an array, or along a padded axis: kernels count in int32
+MAX_ELEMENTS = 2**31 - 1  # of an array, or along a padded axis: kernels count in int32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Problem:
         return self.features // self.groups
 
     @property
-    def sum_dtype(self) -> np.dtype:
+    def acc_dtype(self) -> np.dtype:
         return np.dtype(np.int32 if self.dtype.kind in "iu" else np.float32)
 
     @property

@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sm90.accumulators import Accumulator
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import gemm_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.sums import Sum
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.spec import device, epilogue
 from pallas_conv._src.spec.epilogue.program import FLOATS
@@ -92,7 +92,7 @@ def matmul(
                 output.prefetch(index, consumer)
                 output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=1)
 
-        steps, sums = pl.cdiv(k, _DEPTH), Sum(_ROWS, _COLUMNS, jnp.dtype(jnp.float32))
+        steps, sums = pl.cdiv(k, _DEPTH), Accumulator(_ROWS, _COLUMNS, jnp.dtype(jnp.float32))
         gemm_pipeline(
             ring, windows, grid=grid, steps=steps, sums=sums, operands=operands, finish=finish
         )

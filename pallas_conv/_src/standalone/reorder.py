@@ -27,7 +27,7 @@ from pallas_conv._src.standalone.checks import check_dtype
 type Operation = Callable[..., jax.Array]
 
 _SIDE = 64  # a tile is a square of the result
-_CONSUMERS, _MOST_SLOTS = 4, 8
+_CONSUMERS, _MAX_SLOTS = 4, 8
 _BYTES = frozenset(map(np.dtype, ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")))
 
 
@@ -142,7 +142,7 @@ def _launch(
     source = Window(align_channels(x), spec, swizzle=min(128, _SIDE * x.dtype.itemsize))
 
     room = BUFFER_BYTES - outputs.shared_bytes(tuple(block), dtype, program, _CONSUMERS, True)
-    if (slots := min(_MOST_SLOTS, room // source.box.buffer_bytes(1))) < 1:
+    if (slots := min(_MAX_SLOTS, room // source.box.buffer_bytes(1))) < 1:
         raise ValueError(f"op reads {len(operands)} arrays, too many to fit in shared memory")
     output = Output(
         jax.ShapeDtypeStruct(shape, dtype),

@@ -19,11 +19,11 @@ from pallas_conv._src.blocks import winograd
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index, unravel
 from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sm90.accumulators import Accumulator
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import gemm_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.sums import Sum
 from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.spec import device
@@ -200,7 +200,10 @@ def _matmul(
         Window(align_channels(inputs), pixel_spec, swizzle=128),
         Window(align_channels(weights), weight_spec, swizzle=128),
     ]
-    sums, grid = Sum(SIDE, _FEATURES, jnp.dtype(jnp.float32)), tuple(map(pl.cdiv, shape, block))
+    sums, grid = (
+        Accumulator(SIDE, _FEATURES, jnp.dtype(jnp.float32)),
+        tuple(map(pl.cdiv, shape, block)),
+    )
     y, spec = jax.ShapeDtypeStruct(shape, sums.dtype), pl.BlockSpec(share, lambda *index: index)
     output = Output(y, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True)
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks import winograd
+from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT
-from pallas_conv._src.blocks.sm90.sums import tf32_parts
 from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 

@@ -30,7 +30,7 @@ from pallas_conv._src.blocks.sm90 import wgmma
 MATRIX_LAYOUT = plgpu.Layout.WGMMA
 _NO_SWIZZLE = 16  # as Mosaic says it
 # The same elements in the same threads, but unpaired, which is how wgmma holds its sums.
-_SUMS_LAYOUT = registers.as_layout(mgpu.fragmented_array.WGMMA_LAYOUT_ACC_32BIT)
+_ACC_LAYOUT = registers.as_layout(mgpu.fragmented_array.WGMMA_LAYOUT_ACC_32BIT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,7 +179,7 @@ class Matrix:
     def _transfer_layout(self, layout: Layout) -> Layout:
         # Only 16-bit pairs can be transposed on the way; other elements go one at a time.
         paired = self.slot.box.dtype.itemsize == 2
-        return _SUMS_LAYOUT if self.transposed and not paired else layout
+        return _ACC_LAYOUT if self.transposed and not paired else layout
 
     def _indices(self) -> tuple[jax.Array, ...]:
         run, row = jnp.divmod(jnp.arange(self.row_count), SWIZZLE_ROWS)
@@ -202,12 +202,12 @@ def accumulator(rows: int, columns: int, dtype: DTypeLike = jnp.float32) -> jax.
             f"rows must be a multiple of 64, and columns of {multiple} up to 256;"
             f" got {rows} and {columns}"
         )
-    return as_accumulator(registers.zeros((rows, columns), _SUMS_LAYOUT, dtype))
+    return as_accumulator(registers.zeros((rows, columns), _ACC_LAYOUT, dtype))
 
 
 def as_accumulator(tile: jax.Array) -> jax.Array:
     """A tile in `MATRIX_LAYOUT`, for `gemm` to add to."""
-    return _pin(plgpu.layout_cast(tile, _SUMS_LAYOUT))
+    return _pin(plgpu.layout_cast(tile, _ACC_LAYOUT))
 
 
 def gemm(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
@@ -218,7 +218,7 @@ def gemm(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
     need `a` as it lies and `b` transposed.
     """
     keep, shape = acc is not None, (a.shape[0], b.shape[1])
-    acc = registers.zeros(shape, _SUMS_LAYOUT) if acc is None else acc
+    acc = registers.zeros(shape, _ACC_LAYOUT) if acc is None else acc
     _check_product(acc, a, b)
     if interpreting():
         left, right = (matrix._interpreted().astype(acc.dtype) for matrix in (a, b))
@@ -226,7 +226,7 @@ def gemm(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
         return acc + jnp.dot(left, right, precision="highest")
 
     multiply = functools.partial(wgmma.multiply, (a._operand(1), b._operand(0)), a.shape[1], keep)
-    return inline(multiply, (acc, _SUMS_LAYOUT), a._region(), b._region(), result=_type(acc))
+    return inline(multiply, (acc, _ACC_LAYOUT), a._region(), b._region(), result=_type(acc))
 
 
 def gemm_result(acc: jax.Array) -> jax.Array:
@@ -264,8 +264,8 @@ def _pin(acc: jax.Array) -> jax.Array:
     """Keeps the compiler from moving a use of these registers to where wgmma may still own them."""
     if interpreting():
         return acc
-    return inline(mgpu.optimization_barrier, (acc, _SUMS_LAYOUT), result=_type(acc))
+    return inline(mgpu.optimization_barrier, (acc, _ACC_LAYOUT), result=_type(acc))
 
 
 def _type(acc: jax.Array) -> Any:
-    return plgpu.ShapeDtypeStruct(acc.shape, acc.dtype, _SUMS_LAYOUT)
+    return plgpu.ShapeDtypeStruct(acc.shape, acc.dtype, _ACC_LAYOUT)

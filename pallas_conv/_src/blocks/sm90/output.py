@@ -15,7 +15,7 @@ from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile, round_up
-from pallas_conv._src.blocks.sm90 import totals
+from pallas_conv._src.blocks.sm90 import stats
 from pallas_conv._src.blocks.sm90.gemm import Matrix
 from pallas_conv._src.blocks.sm90.window import Window, align_channels, channel_multiple
 from pallas_conv._src.spec.epilogue import Epilogue
@@ -100,7 +100,7 @@ class Output(Resource):
     ) -> Sequence[jax.Array]:
         """Applies the epilogue to a tile, a piece at a time to spare registers, and stores it.
 
-        It returns the `terms` for `Totals.store`, with this tile's added.
+        It returns the `terms` for `Stats.store`, with this tile's added.
         """
         if self._in_place is None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -118,10 +118,10 @@ class Output(Resource):
             values = pointwise.apply(self._epilogue, layout, sums, *operands)
             for tile, value in zip(staging, values, strict=True):
                 view(tile).write(_fit(value, tile.dtype), layout)
-            if self._epilogue.totals:
-                stored = totals.rounded(values[0], staging[0].dtype, layout)
+            if self._epilogue.stats:
+                stored = stats.rounded(values[0], staging[0].dtype, layout)
                 new = pointwise.terms(self._epilogue, layout, stored, *operands)
-                terms = totals.gather(terms, new, layout, feature_axis, pixels_left)
+                terms = stats.gather(terms, new, layout, feature_axis, pixels_left)
                 pixels_left -= sums.shape[1]
         for window, tile in zip(self._results, staging, strict=True):
             window.store(index, tile)
@@ -148,7 +148,7 @@ def transposed_pieces(sums: jax.Array) -> Iterator[Piece]:
 def shared_bytes(
     block: tuple[int, ...], dtype: np.dtype, epilogue: Epilogue, consumers: int, swizzled: bool
 ) -> int:
-    """What an `Output` with such tiles takes, with its `Totals`."""
+    """What an `Output` with such tiles takes, with its `Stats`."""
     in_place = _in_place_operand(epilogue, dtype)
     arrays = [(block, each) for each in (dtype, *epilogue.saved_dtypes)]
     arrays += [
@@ -156,7 +156,7 @@ def shared_bytes(
         for i, kind in enumerate(epilogue.operands)
         if i != in_place
     ]
-    scratch = totals.SCRATCH.buffer_bytes(consumers) if epilogue.totals else 0
+    scratch = stats.SCRATCH.buffer_bytes(consumers) if epilogue.stats else 0
     return scratch + sum(
         Box(
             shape, (), each, _swizzle(shape[-1], each) if swizzled and shape[1:] else None

@@ -12,16 +12,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks.launch import BLOCK_AXIS, WARPGROUP_AXIS
+from pallas_conv._src.blocks.launch import CTA_AXIS, WARPGROUP_AXIS
 from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel
 from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sm90.accumulators import Accumulator
 from pallas_conv._src.blocks.sm90.gemm import Matrix
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.sums import Sum
 from pallas_conv._src.blocks.sm90.window import Window
 
 _REGISTERS = 512  # for each thread of one warpgroup, were it alone on the multiprocessor
-_PRODUCER_REGISTERS, _CONVERTER_REGISTERS = 32, 48
+_PRODUCER_REGISTERS, _TRANSFORM_REGISTERS = 32, 48
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Schedule:
 
     @property
     def count(self) -> jax.Array:
-        whole, rest = divmod(math.prod(self.grid), lax.axis_size(BLOCK_AXIS))
-        return whole + jnp.int32(lax.axis_index(BLOCK_AXIS) < rest)
+        whole, rest = divmod(math.prod(self.grid), lax.axis_size(CTA_AXIS))
+        return whole + jnp.int32(lax.axis_index(CTA_AXIS) < rest)
 
     def __getitem__(self, turn: Index) -> tuple[Index, ...]:
         """The grid index of this block's tile number `turn`."""
-        block, blocks = lax.axis_index(BLOCK_AXIS), lax.axis_size(BLOCK_AXIS)
+        block, blocks = lax.axis_index(CTA_AXIS), lax.axis_size(CTA_AXIS)
         if not self.consecutive:
             return unravel(turn * blocks + block, self.grid)
         whole, rest = divmod(math.prod(self.grid), blocks)
@@ -58,7 +58,7 @@ def consumer_registers(consumers: int, converters: int = 0) -> int:
     """How many registers `specialize` leaves to each thread of a consumer."""
     warpgroups = consumers + converters + 1
     spare = launch_registers(warpgroups) * warpgroups - _PRODUCER_REGISTERS
-    return min(240, (spare - converters * _CONVERTER_REGISTERS) // consumers // 8 * 8)
+    return min(240, (spare - converters * _TRANSFORM_REGISTERS) // consumers // 8 * 8)
 
 
 def specialize(
@@ -71,7 +71,7 @@ def specialize(
     The consumers get the registers that the others do not need.
     """
     helpers = [(produce, _PRODUCER_REGISTERS)]
-    helpers += [(convert, _CONVERTER_REGISTERS)] if convert else []
+    helpers += [(convert, _TRANSFORM_REGISTERS)] if convert else []
     warpgroups, warpgroup = lax.axis_size(WARPGROUP_AXIS), lax.axis_index(WARPGROUP_AXIS)
     consumers = warpgroups - len(helpers)
 
@@ -162,7 +162,7 @@ def gemm_pipeline(
     *,
     grid: Sequence[int],
     steps: int,
-    sums: Sum,
+    sums: Accumulator,
     operands: Callable[[list[Tile], Index], tuple[Sequence[Matrix], Sequence[Matrix]]],
     finish: Callable[[tuple[Index, ...], Index, jax.Array], None],
     conversion: tuple[Ring, Callable[[list[Tile], list[Tile]], None]] | None = None,

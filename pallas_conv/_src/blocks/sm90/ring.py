@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import Resource
-from pallas_conv._src.blocks.loops import Index, divide, least, repeat
+from pallas_conv._src.blocks.loops import Index, divide, minimum, repeat
 from pallas_conv._src.blocks.shared import Box, Buffer, Tile
 from pallas_conv._src.blocks.sm90.window import Window
 
@@ -65,7 +65,7 @@ class Ring(Resource):
 
     def drain(self, positions: Index) -> None:
         """The producer's last call: waits until all `positions` stages have been handed back."""
-        repeat(least(positions, self.slots), lambda slot: plgpu.barrier_wait(self._free.at[slot]))
+        repeat(minimum(positions, self.slots), lambda slot: plgpu.barrier_wait(self._free.at[slot]))
 
     def _slot(self, position: Index) -> Index:
         return divide(position, self.slots)[1]

@@ -18,7 +18,7 @@ from pallas_conv._src.blocks.sm90.window import Window
 from pallas_conv._src.spec.epilogue import Epilogue
 
 SIDE = 64  # of a square tile
-_CONSUMERS, _MOST_SLOTS, _RING_BYTES = 2, 3, 176 * 1024
+_CONSUMERS, _MAX_SLOTS, _RING_BYTES = 2, 3, 176 * 1024
 
 
 def map_tiles(
@@ -51,7 +51,7 @@ def map_tiles(
         pipeline(ring, sources, grid=grid, step=read, finish=finish)
 
     boxes = [source.box for source in sources]
-    slots = min(_MOST_SLOTS, _RING_BYTES // sum(box.buffer_bytes(1) for box in boxes))
+    slots = min(_MAX_SLOTS, _RING_BYTES // sum(box.buffer_bytes(1) for box in boxes))
     (mapped,) = launch(
         kernel,
         sources,

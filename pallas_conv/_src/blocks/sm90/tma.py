@@ -1,4 +1,4 @@
-"""The copy engine (TMA) on any strided view of an array.
+"""TMA on any strided view of an array.
 
 Pallas's own copies take plain slices only. The hardware takes any strides, which is what lets a
 strided convolution and a broadcast operand be read in place. This is the one module that reaches

@@ -49,13 +49,13 @@ def multiply(
     operands: tuple[Operand, Operand],
     depth: int,
     keep: bool,
-    sums: mgpu.FragmentedArray,
+    acc: mgpu.FragmentedArray,
     *refs: ir.Value,
 ) -> mgpu.FragmentedArray:
-    """Starts the product, plus `sums` if it is to `keep` them, and waits for the one before."""
+    """Starts the product, plus `acc` if it is to `keep` them, and waits for the one before."""
     a, b = operands
     addresses = list(map(_address, refs))
-    registers = sums.registers.copy()
+    registers = acc.registers.copy()
     nvvm.wgmma_fence_aligned()
     for k in range(0, depth, DEPTH_BYTES // a.dtype.itemsize):
         for i, block in enumerate(registers):
@@ -63,9 +63,7 @@ def multiply(
             block.flat[:] = _instruction(operands, addresses, offsets, keep or k > 0, [*block.flat])
     nvvm.wgmma_commit_group_sync_aligned()
     nvvm.wgmma_wait_group_sync_aligned(1)
-    return mgpu.FragmentedArray(
-        _registers=registers, _layout=sums.layout, _is_signed=sums.is_signed
-    )
+    return mgpu.FragmentedArray(_registers=registers, _layout=acc.layout, _is_signed=acc.is_signed)
 
 
 def _address(ref: ir.Value) -> ir.Value:
@@ -79,15 +77,15 @@ def _instruction(
     addresses: list[ir.Value],
     offsets: tuple[int, int],
     keep: bool,
-    sums: list[ir.Value],
+    acc: list[ir.Value],
 ) -> list[ir.Value]:
     a, b = operands
-    count, depth, integer = len(sums), DEPTH_BYTES // a.dtype.itemsize, a.dtype.kind in "iu"
+    count, depth, integer = len(acc), DEPTH_BYTES // a.dtype.itemsize, a.dtype.kind in "iu"
     flags = [int(keep)] + [1, 1] * (not integer)  # neither operand is negated
     if a.dtype.itemsize == 2:
         flags += [int(not operand.depth_along_rows) for operand in operands]
     kinds = ("s32" if integer else "f32", PTX_TYPES[a.dtype.name], PTX_TYPES[b.dtype.name])
-    inputs = [*sums * keep, *addresses]
+    inputs = [*acc * keep, *addresses]
     names = [f"${i}" for i in range(count + len(inputs))]
     # The descriptors are made here, where the compiler cannot hoist them all into registers.
     descriptors = map(Operand.descriptor, operands, names[-2:], offsets, "ab")
@@ -97,6 +95,6 @@ def _instruction(
         f"{{{', '.join(names[:count])}}}, a, b, {', '.join(map(str, flags))}; }}"
     )
     constraints = ["=r" if integer else "=f"] * count + [*map(str, range(count * keep)), "r", "r"]
-    struct = llvm.StructType.get_literal([value.type for value in sums])
+    struct = llvm.StructType.get_literal([value.type for value in acc])
     result = llvm.inline_asm(struct, inputs, ptx, ",".join(constraints), has_side_effects=True)
-    return [llvm.extractvalue(value.type, result, [i]) for i, value in enumerate(sums)]
+    return [llvm.extractvalue(value.type, result, [i]) for i, value in enumerate(acc)]

@@ -8,14 +8,14 @@ import jax
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import Redo, launch_with
-from pallas_conv._src.blocks.loops import Index, least, nested, unravel, where
+from pallas_conv._src.blocks.loops import Index, minimum, nested, unravel, where
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Tile, read_only
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.totals import Totals, add_shares
+from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels.direct.inputs import Inputs, Place
 from pallas_conv._src.kernels.direct.tiles import COLUMN_AXIS, FEATURE_AXIS, ORDER, Config
@@ -50,20 +50,20 @@ def run(
     ring = Ring(*(window.box for window in windows), slots=config.slots, readers=config.consumers)
     if redo:
         redo = Redo(redo.needed, [align_channels(y.reshape(problem.y_shape)) for y in redo.outputs])
-    totals = Totals.of(epilogue, _ungrouped(kernel.grid, 1), config.features, config.consumers)
-    tiles, resources = math.prod(kernel.grid), (windows, output, ring, totals)
+    stats = Stats.of(epilogue, _ungrouped(kernel.grid, 1), config.features, config.consumers)
+    tiles, resources = math.prod(kernel.grid), (windows, output, ring, stats)
     # A redo is rarely needed, so it must be quick to skip.
     blocks = pl.cdiv(tiles, config.turns) if config.turns and not redo else min(cores, tiles)
     results = launch_with(
         kernel.run, resources, blocks, config.consumers + 1, "direct", interpret, redo=redo
     )
-    if totals:
-        return *output.trim(results[:-1]), add_shares(results[-1], problem.features)
+    if stats:
+        return *output.trim(results[:-1]), reduce_partials(results[-1], problem.features)
     return output.trim(results)
 
 
 def _ungrouped[T](tile: Sequence[T], group: T) -> tuple[T, ...]:
-    """This kernel's features run on across the groups, so for `Totals` there is one."""
+    """This kernel's features run on across the groups, so for `Stats` there is one."""
     return (*tile[:-1], group, tile[-1])
 
 
@@ -82,21 +82,21 @@ class _Kernel:
         return Place((*index[:4], index[5]), index[6:], phases)
 
     def run(
-        self, windows: Sequence[Window], output: Output, ring: Ring, totals: Totals | None
+        self, windows: Sequence[Window], output: Output, ring: Ring, stats: Stats | None
     ) -> None:
         def begin(tile: tuple[Index, ...], consumer: Index) -> jax.Array:
             output.prefetch(tile, consumer)
             return zeros(
                 [self.config.output_block[axis] for axis in ORDER],
                 self.layout,
-                self.inputs.problem.sum_dtype,
+                self.inputs.problem.acc_dtype,
             )
 
         def finish(tile: tuple[Index, ...], consumer: Index, acc: jax.Array) -> None:
             place = self.layout, FEATURE_AXIS
             terms = output.store(tile, consumer, [(acc, lambda whole: whole)], *place)
-            if totals:
-                totals.store(_ungrouped(tile, 0), consumer, terms, *place)
+            if stats:
+                stats.store(_ungrouped(tile, 0), consumer, terms, *place)
 
         pipeline(
             ring,
@@ -133,7 +133,7 @@ class _Kernel:
         # The last step of an axis, or of a phase, may have fewer taps. A row of taps is unrolled,
         # so each width that can occur has its own loop, and all but one of them run zero times.
         planes, rows, columns = (
-            least(phase.taps - step * size, size)
+            minimum(phase.taps - step * size, size)
             for phase, step, size in zip(
                 place.phases, place.step, config.weight_block, strict=False
             )
@@ -159,7 +159,7 @@ class _Kernel:
             ]
             if mirrored:  # the block then ends at its first tap, and may begin in front of `w`
                 taps = [
-                    size - least(1 + tap, size) for size, tap in zip(w.shape, taps, strict=False)
+                    size - minimum(1 + tap, size) for size, tap in zip(w.shape, taps, strict=False)
                 ]
             return (*taps, place.step[-1], place.tile[-1])
 

@@ -24,7 +24,7 @@ from pallas_conv._src.spec.problem import Problem, span
 # which puts what the threads of a warp read side by side, in different banks.
 ORDER = (1, 3, 2, 0, 4)
 COLUMN_AXIS, FEATURE_AXIS = 1, 4
-_MOST_TAP_COLUMNS = 32
+_MAX_TAP_COLUMNS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,7 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
     # A step's channels divide a group's: past its end lie the next group's, which may hold a NaN.
     divisors = [n for n in range(1, 33) if problem.group_channels % n == 0]
     for config in shapes(problem, dict.fromkeys((1, divisors[-1])), consumers=(1, 2, 3)):
-        if epilogue.totals and not tiling.divides(problem, config.output_block[:4]):
+        if epilogue.stats and not tiling.divides(problem, config.output_block[:4]):
             continue
         stage = [config.input_box(problem), Box(config.weight_block, (), problem.dtype, None)]
         staging = _staging_bytes(problem, epilogue, config)
@@ -115,7 +115,7 @@ def shapes(
             lanes += [(*way, features) for way in ways[:2]]
     widths = tiling.even_sizes(columns.outputs, (8, 16, 24, 32))
     tap_rows = tiling.even_sizes(rows.most, (4, 8))
-    tap_columns = tiling.even_sizes(columns.most, (8, _MOST_TAP_COLUMNS))
+    tap_columns = tiling.even_sizes(columns.most, (8, _MAX_TAP_COLUMNS))
     for lane, *rest in itertools.product(
         lanes, widths, tap_rows, tap_columns, group_channels, consumers
     ):
@@ -150,7 +150,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     finish = Rate.finish + Rate.instruction * config.columns * tiling.epilogue_instructions(
         epilogue
     )
-    finish += Rate.total * epilogue.total_count
+    finish += Rate.total * epilogue.stat_count
     tiles_read = tiling.tiles_read(epilogue)
     stored = box_cycles(Box(config.output_block, ORDER, problem.out_dtype, None))
     copy = steps * box_cycles(box) + (1 + len(epilogue.saved) + tiles_read) * stored
@@ -170,8 +170,8 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     apart = Rate.phase_traffic * _line_cuts(problem, config)
     memory *= Rate.traffic + drift + Rate.narrow_traffic / config.columns + apart
     regrouping = 3 * memory * (config.steps(problem)[-1] > 1)
-    around = regrouping + tiling.totals_cycles(problem, epilogue, config.output_block)
-    return tiling.soft_max(turns * tiling.soft_max(*waits), memory) + around + Rate.start
+    around = regrouping + tiling.stats_cycles(problem, epilogue, config.output_block)
+    return tiling.smooth_max(turns * tiling.smooth_max(*waits), memory) + around + Rate.start
 
 
 def _line_cuts(problem: Problem, config: Config) -> int:
@@ -188,7 +188,7 @@ def _resident_blocks(problem: Problem, epilogue: Epilogue, config: Config) -> in
         return 1
     size = config.input_box(problem).buffer_bytes(config.slots) + 4096
     size += _staging_bytes(problem, epilogue, config)
-    registers = 2 * (config.columns * (1 + bool(epilogue.totals)) + config.tap_columns) + 24
+    registers = 2 * (config.columns * (1 + bool(epilogue.stats)) + config.tap_columns) + 24
     return max(1, min(BUFFER_BYTES // size, 256 // registers))
 
 
@@ -200,4 +200,4 @@ def step_cycles(consumers: int, slots: int, instructions: float) -> float:
     """One scheduler issues a step's `instructions`; few consumers or slots leave it waiting."""
     working = min(consumers, slots)
     issue = instructions * (Rate.issue + Rate.lone_issue / working)
-    return tiling.soft_max(issue, (Rate.held * working * issue + Rate.latency) / slots, 150)
+    return tiling.smooth_max(issue, (Rate.held * working * issue + Rate.latency) / slots, 150)

@@ -11,17 +11,17 @@ from jax.experimental import pallas as pl
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90 import tma
+from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.gemm import Matrix
 from pallas_conv._src.blocks.sm90.output import Output
-from pallas_conv._src.blocks.sm90.sums import tf32_parts
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels import fold, tiling
 from pallas_conv._src.kernels.implicit_gemm.tiles import (
     CONSUMERS,
     ORDER,
     Config,
+    accumulator_type,
     features_lead,
-    summation,
 )
 from pallas_conv._src.kernels.rewrite import by_group
 from pallas_conv._src.kernels.taps import Phase, taps_of
@@ -78,7 +78,9 @@ class Arrays:
         if sizes[0] > tma.MAX_EXTENT and not self._features_lead:
             taps, sizes[0] = taps * sizes[0] // config.depth, config.depth
             w = w.reshape(taps, config.depth, *w.shape[2:])
-        parts = tf32_parts(w, summation(self.problem).parts) if w.dtype == jnp.float32 else [w]
+        parts = (
+            tf32_parts(w, accumulator_type(self.problem).parts) if w.dtype == jnp.float32 else [w]
+        )
         index_map = self._weight_index if config.weight_slots else self._resident_index
         spec = pl.BlockSpec((taps, *self._oriented(sizes)), index_map)
         width = self._oriented((config.depth, config.features))[-1]

@@ -17,23 +17,28 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import launch_with
-from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, least, nested, unravel
+from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, minimum, nested, unravel
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile, round_up
+from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.convert import convert
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.sm90.output import Output, Piece, transposed_pieces
 from pallas_conv._src.blocks.sm90.pipeline import Schedule, specialize
 from pallas_conv._src.blocks.sm90.ring import RelayRing, Ring
-from pallas_conv._src.blocks.sm90.sums import tf32_parts
-from pallas_conv._src.blocks.sm90.totals import Totals, add_shares
+from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.sm90.window import Window
 from pallas_conv._src.kernels.implicit_gemm.arrays import Arrays, Turn
-from pallas_conv._src.kernels.implicit_gemm.tiles import CONSUMERS, Config, converters, summation
+from pallas_conv._src.kernels.implicit_gemm.tiles import (
+    CONSUMERS,
+    Config,
+    accumulator_type,
+    converters,
+)
 from pallas_conv._src.kernels.taps import Taps
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.problem import Problem
 
-_MOST_UNROLLED = 9  # taps
+_MAX_UNROLLED = 9  # taps
 
 
 def run(
@@ -59,12 +64,12 @@ def run(
         together=not config.weight_slots,
     )
     phases = [taps.phases for taps in arrays.taps]
-    totals = Totals.of(epilogue, (*phases, *grid), config.features, CONSUMERS)
+    stats = Stats.of(epilogue, (*phases, *grid), config.features, CONSUMERS)
     sums = (*grid, *phases, config.features)
     checksums = [jax.ShapeDtypeStruct(sums, jnp.float32)] * problem.spreads_nan
     results = launch_with(
         lambda *resources: _Kernel(arrays, *resources).run(),
-        (pixels, weights, output, pixel_ring, weight_ring, totals, checksums),
+        (pixels, weights, output, pixel_ring, weight_ring, stats, checksums),
         blocks=config.blocks(problem, cores),
         team=config.team(problem),
         warpgroups=CONSUMERS + converters(problem) + 1,
@@ -72,7 +77,7 @@ def run(
         interpret=interpret,
     )
     count = 1 + len(epilogue.saved)
-    rest = [add_shares(results[count], problem.group_features)] if totals else results[count:]
+    rest = [reduce_partials(results[count], problem.group_features)] if stats else results[count:]
     return *(y.reshape(problem.y_shape) for y in output.trim(results[:count])), *rest
 
 
@@ -91,7 +96,7 @@ class _Kernel:
     output: Output
     pixel_ring: Any
     weight_ring: Ring
-    totals: Totals | None
+    stats: Stats | None
     checksums: list[Any]
 
     def __post_init__(self) -> None:
@@ -141,7 +146,7 @@ class _Kernel:
     def boxes(self, turn: Turn) -> list[Index]:
         """The loop over a turn's boxes: steps of channels, then each spatial axis."""
         axes = zip(turn.phases, self.arrays.halos, strict=True)
-        return [self.steps, *(least(phase.taps, halo.period) for phase, halo in axes)]
+        return [self.steps, *(minimum(phase.taps, halo.period) for phase, halo in axes)]
 
     def served(self, turn: Turn, box: Sequence[Index]) -> list[Index]:
         """The loop over the taps that one box serves."""
@@ -177,7 +182,7 @@ class _Kernel:
         count, box_width = config.pixels(self.problem), config.images * self.pixels.box.block[3]
         pitch = box_width if config.halo == 2 else SWIZZLE_ROWS
         rows, columns = config.product_shape(self.problem)
-        sums = summation(self.problem)(rows, columns, self.problem.sum_dtype)
+        sums = accumulator_type(self.problem)(rows, columns, self.problem.acc_dtype)
         depth = config.used_depth(self.problem)
 
         def release_before(at: _Place, ends_box: Any) -> None:
@@ -210,7 +215,7 @@ class _Kernel:
                 return sums.pause(carry[0]), carry[1]
 
             served: Any = self.served(turn, box)
-            short = all(isinstance(n, int) for n in served) and math.prod(served) <= _MOST_UNROLLED
+            short = all(isinstance(n, int) for n in served) and math.prod(served) <= _MAX_UNROLLED
             looped, unrolled = ([1] * 3, served) if sums.pauses and short else (served, [1] * 3)
             state, position = nested(looped, multiply_taps, (state, at.tap), rolled=False)
             return state, _Place(at.box + 1, position)
@@ -234,5 +239,5 @@ class _Kernel:
             if not self.config.swapped:
                 pieces = transposed_pieces(sums[:, band * width : (band + 1) * width])
             terms = self.output.store((turn, band), turn.consumer, pieces, *place, terms)
-        if self.totals:
-            self.totals.store((*turn.offsets, *turn.tile), turn.consumer, terms, *place)
+        if self.stats:
+            self.stats.store((*turn.offsets, *turn.tile), turn.consumer, terms, *place)

@@ -13,8 +13,12 @@ from jax.experimental import pallas as pl
 from pallas_conv._src.blocks.launch import BUFFER_BYTES
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, round_up
 from pallas_conv._src.blocks.sm90 import output, tma, wgmma
+from pallas_conv._src.blocks.sm90.accumulators import (
+    Accumulator,
+    HalvedAccumulator,
+    SplitAccumulator,
+)
 from pallas_conv._src.blocks.sm90.pipeline import consumer_registers, launch_registers
-from pallas_conv._src.blocks.sm90.sums import HalvedSum, SplitSum, Sum
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rates import Gemm as Rate
 from pallas_conv._src.kernels.taps import Taps, taps_of
@@ -25,7 +29,7 @@ CONSUMERS = 2
 # Arrays are (image, plane, row, column, group, channel). In shared memory rows go outermost and
 # columns next, so that moving by a tap is one offset for the whole box.
 ORDER = (1, 2, 3, 0, 4, 5)
-_MOST_UNSPILLED = 176  # pixels of a float8 tile, beyond which its registers run out
+_MAX_UNSPILLED = 176  # pixels of a float8 tile, beyond which its registers run out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,10 +125,10 @@ class Config:
         return boxes, taps
 
 
-def summation(problem: Problem) -> type[Sum]:
+def accumulator_type(problem: Problem) -> type[Accumulator]:
     if problem.exact_float32:
-        return SplitSum
-    return HalvedSum if problem.dtype == jnp.float8_e4m3fn else Sum
+        return SplitAccumulator
+    return HalvedAccumulator if problem.dtype == jnp.float8_e4m3fn else Accumulator
 
 
 def converters(problem: Problem) -> int:
@@ -145,7 +149,7 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
     _, rows, columns = map(taps_of, problem.axes)
     for features, depth in itertools.product(_features(problem, epilogue), _depths(problem)):
         for images, height, width in _shapes(problem, features):
-            if epilogue.totals and not tiling.divides(problem, (images, 1, height, width)):
+            if epilogue.stats and not tiling.divides(problem, (images, 1, height, width)):
                 continue
             halos = [0] + [1] * (rows.most > 1)
             halos += [2] * (columns.most > 1 and images * width == SWIZZLE_ROWS)
@@ -155,11 +159,15 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
 
 
 def _features(problem: Problem, epilogue: Epilogue) -> list[int]:
-    if problem.group_features > 64 and summation(problem) is not HalvedSum:
+    if problem.group_features > 64 and accumulator_type(problem) is not HalvedAccumulator:
         return [64, 128]
     narrowest = 32 if problem.out_dtype.itemsize == 1 else 16  # rows of the narrowest swizzle
     fits = [n for n in (16, 32) if n >= max(narrowest, problem.group_features)]
-    return [64] if problem.spreads_nan or summation(problem) is HalvedSum else [64, *fits[:1]]
+    return (
+        [64]
+        if problem.spreads_nan or accumulator_type(problem) is HalvedAccumulator
+        else [64, *fits[:1]]
+    )
 
 
 def _depths(problem: Problem) -> list[int]:
@@ -176,7 +184,7 @@ def _shapes(problem: Problem, features: int) -> Iterator[tuple[int, int, int]]:
     """Each (images, rows, columns) worth a thought."""
     spare = consumer_registers(CONSUMERS, converters(problem)) - 32
     widest = 2 * (launch_registers(CONSUMERS + converters(problem) + 1) - 28)
-    most = min(256, widest, spare * 128 // (features * summation(problem).tiles))
+    most = min(256, widest, spare * 128 // (features * accumulator_type(problem).tiles))
     most -= most % _pixel_multiple(problem)
     # A few pixels that only fill up an instruction may be read from beyond the box. But they hold
     # anything, which a checksum would see.
@@ -196,7 +204,7 @@ def _shapes(problem: Problem, features: int) -> Iterator[tuple[int, int, int]]:
 
 def _fitting(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> Iterator[Config]:
     """The config with the rings that look furthest ahead, with weights streamed and resident."""
-    block, parts = config.input_block(problem), summation(problem).parts
+    block, parts = config.input_block(problem), accumulator_type(problem).parts
     if max(block) > tma.MAX_EXTENT:
         return
     itemsize, (boxes, taps) = problem.dtype.itemsize, config.stages(problem)
@@ -227,7 +235,9 @@ def _fitting(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -
 
 def _resident(problem: Problem, config: Config, cores: int) -> Iterator[tuple[Config, int]]:
     """Each way to keep weights in shared memory, and its bytes."""
-    if summation(problem) is not Sum:  # with no barrier between taps, those run out of registers
+    if (
+        accumulator_type(problem) is not Accumulator
+    ):  # with no barrier between taps, those run out of registers
         return
     whole = replace(config, weight_slots=0)
     own = replace(whole, own_weights=True)
@@ -264,26 +274,26 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     waits = [latency / _lookahead(config.pixel_slots, config.weight_slots, boxes, taps)]
     if config.weight_slots:  # a slot is free only once the next product has started
         waits.append(Rate.refill * boxes / max(taps, 1) / (config.pixel_slots - 1))
-    multiply = taps * tiling.soft_max(tap, *waits) + Rate.phase * phases
-    multiply += Rate.pause * boxes * summation(problem).pauses
-    if summation(problem) is HalvedSum and config.pixels(problem) > _MOST_UNSPILLED:
+    multiply = taps * tiling.smooth_max(tap, *waits) + Rate.phase * phases
+    multiply += Rate.pause * boxes * accumulator_type(problem).pauses
+    if accumulator_type(problem) is HalvedAccumulator and config.pixels(problem) > _MAX_UNSPILLED:
         multiply *= Rate.spilling
 
     outputs = config.features * config.pixels(problem)
     finish = Rate.finish + Rate.instruction * outputs * tiling.epilogue_instructions(epilogue)
     finish += (config.stores - 1) * (Rate.band_with_operands if epilogue.operands else Rate.band)
-    finish += epilogue.total_count * (Rate.total_across_warps if config.swapped else Rate.total)
+    finish += epilogue.stat_count * (Rate.total_across_warps if config.swapped else Rate.total)
     copy = _load_cycles(problem, config, boxes, taps)
     copy += Rate.stored_byte * phases * outputs * problem.out_dtype.itemsize
     convert = Rate.converter_byte * boxes * box_bytes * converters(problem)
-    tile = tiling.soft_max(multiply, copy, convert, (multiply + phases * finish) / CONSUMERS)
+    tile = tiling.smooth_max(multiply, copy, convert, (multiply + phases * finish) / CONSUMERS)
     narrow = Rate.narrow_traffic / config.columns  # wide tiles touch longer runs of addresses
     shared = Rate.split_sector_traffic * _splits_sectors(problem, config)
     memory *= Rate.traffic + narrow + shared + Rate.operand_traffic * tiling.tiles_read(epilogue)
     resident = 0 if config.weight_slots else math.prod(config.weight_block(problem))
-    after = tiling.totals_cycles(problem, epilogue, config.output_block)
+    after = tiling.stats_cycles(problem, epilogue, config.output_block)
     return (
-        tiling.soft_max(waves * tile, memory)
+        tiling.smooth_max(waves * tile, memory)
         + Rate.last_finish * finish
         + latency
         + Rate.resident_byte * resident * problem.dtype.itemsize
@@ -303,10 +313,10 @@ def _tap_cycles(problem: Problem, config: Config, copies: float) -> float:
     """An instruction takes a cycle for two columns, unless reading its operands takes longer."""
     rows, columns = config.product_shape(problem)
     steps = config.used_depth(problem) * problem.dtype.itemsize // wgmma.DEPTH_BYTES
-    instructions = (2 * summation(problem).parts - 1) * rows // wgmma.ROWS * steps
+    instructions = (2 * accumulator_type(problem).parts - 1) * rows // wgmma.ROWS * steps
     reading = Rate.left_operand + Rate.right_column * columns
     multiply = Rate.product * instructions * max(columns / 2, reading)
-    return tiling.soft_max(multiply, Rate.tap + Rate.copy * copies)  # or the producer is slow
+    return tiling.smooth_max(multiply, Rate.tap + Rate.copy * copies)  # or the producer is slow
 
 
 def _load_cycles(problem: Problem, config: Config, boxes: int, taps: int) -> float:
@@ -318,11 +328,11 @@ def _load_cycles(problem: Problem, config: Config, boxes: int, taps: int) -> flo
         tap = config.depth * _row_cycles(problem, config.features, problem.features)
     outside = 1 - problem.group_features / round_up(problem.group_features, config.features)
     tap += Rate.outside_row * outside * config.features
-    return pixels + taps * summation(problem).parts * tap * bool(config.weight_slots)
+    return pixels + taps * accumulator_type(problem).parts * tap * bool(config.weight_slots)
 
 
 def _row_cycles(problem: Problem, width: int, channels: int) -> float:
-    """The copy engine's time goes by rows, and a row that it must fill with zeros costs more."""
+    """TMA's time goes by rows, and a row that it must fill with zeros costs more."""
     size = tiling.row_bytes(width * problem.dtype.itemsize)
     count = width * problem.dtype.itemsize // size
     row = Rate.row + Rate.row_byte * size

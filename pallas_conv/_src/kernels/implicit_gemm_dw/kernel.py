@@ -10,12 +10,12 @@ from jax.experimental import pallas as pl
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index, divide, unravel
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile, round_up
+from pallas_conv._src.blocks.sm90.accumulators import bfloat16_parts
 from pallas_conv._src.blocks.sm90.convert import convert
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import gemm_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.sums import bfloat16_parts
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels import fold
 from pallas_conv._src.kernels.implicit_gemm.tiles import ORDER
@@ -42,7 +42,7 @@ def run(
     windows = _windows(problem, config, steps, x, dy)
     shape = (config.splits, *problem.w_shape[:-1], problem.groups, problem.group_features)
     output = Output(
-        jax.ShapeDtypeStruct(shape, problem.out_dtype if config.splits == 1 else problem.sum_dtype),
+        jax.ShapeDtypeStruct(shape, problem.out_dtype if config.splits == 1 else problem.acc_dtype),
         pl.BlockSpec(config.piece, lambda *piece: piece),
         epilogue,
         operands,
@@ -76,7 +76,7 @@ def run(
                 piece = sums[:, i * width : (i + 1) * width], lambda tile: Matrix.of(tile).T
                 output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=0)
 
-        sums = sizes.summation(problem)(config.features, config.width, problem.sum_dtype)
+        sums = sizes.accumulator_type(problem)(config.features, config.width, problem.acc_dtype)
         gemm_pipeline(
             ring,
             windows,

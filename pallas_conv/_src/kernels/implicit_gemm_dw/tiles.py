@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from pallas_conv._src.blocks.launch import BUFFER_BYTES
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box
 from pallas_conv._src.blocks.sm90 import tma
+from pallas_conv._src.blocks.sm90.accumulators import Accumulator, PromotedAccumulator
 from pallas_conv._src.blocks.sm90.pipeline import consumer_registers, launch_registers
-from pallas_conv._src.blocks.sm90.sums import PromotedSum, Sum
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.implicit_gemm.tiles import ORDER
 from pallas_conv._src.kernels.rates import GemmDw as Rate
@@ -82,8 +82,8 @@ class Config:
         return tuple(map(pl.cdiv, problem.y_shape[:-1], self.dy_block))
 
 
-def summation(problem: Problem) -> type[Sum]:
-    return PromotedSum if problem.exact_float32 else Sum
+def accumulator_type(problem: Problem) -> type[Accumulator]:
+    return PromotedAccumulator if problem.exact_float32 else Accumulator
 
 
 def parts(problem: Problem) -> int:
@@ -116,7 +116,7 @@ def _tiles(problem: Problem) -> Iterator[tuple[tuple[int, int, int, int, int], i
         dict.fromkeys(_widths(problem)), (64, 128), (1, 2, 3), (1, 2, 3, 4)
     ):
         consumers, registers = blocks * tap_rows, stacked * tap_columns * channels // 2
-        held = registers * features // 64 * summation(problem).tiles
+        held = registers * features // 64 * accumulator_type(problem).tiles
         fits = held + 24 <= consumer_registers(consumers, converters)
         fits &= registers + 28 <= launch_registers(consumers + converters + 1)
         wasted = features * blocks - problem.group_features >= 64
@@ -172,7 +172,10 @@ def _partial_bytes(problem: Problem) -> int:
 def _is_serialised(problem: Problem, config: Config) -> bool:
     """With under 32 registers to spare, ptxas spills the sums and runs one product at a time."""
     registers = consumer_registers(config.consumers, _converters(problem))
-    return summation(problem) is Sum and config.features * config.width // 128 + 32 > registers
+    return (
+        accumulator_type(problem) is Accumulator
+        and config.features * config.width // 128 + 32 > registers
+    )
 
 
 def _awkward_bytes(problem: Problem, x: Box, dy: Box) -> float:
@@ -196,13 +199,13 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     elements = math.prod(x.block) + math.prod(dy.block)
     copy = (elements * problem.dtype.itemsize + _awkward_bytes(problem, x, dy)) * Rate.byte
     split = Rate.split + Rate.split_element * elements * parts(problem) if parts(problem) > 1 else 0
-    step = tiling.soft_max(multiply, copy, split, (Rate.latency + copy) / (config.slots - 1))
+    step = tiling.smooth_max(multiply, copy, split, (Rate.latency + copy) / (config.slots - 1))
     step *= Rate.split_sharing if parts(problem) > 1 else 1
     steps = pl.cdiv(math.prod(config.steps(problem)), config.splits)
     tile = steps * step + Rate.stored * config.consumers * config.features * width
     waves = pl.cdiv(config.splits * math.prod(config.tiles(problem)), cores)
     memory = Rate.traffic * tiling.memory_cycles(problem, epilogue)
-    total = tiling.soft_max(waves * tile, memory) + Rate.start
+    total = tiling.smooth_max(waves * tile, memory) + Rate.start
     if config.splits == 1:
         return total
     return total + tiling.pass_cycles(

@@ -19,6 +19,7 @@ from pallas_conv._src.blocks import winograd
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel, where
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile, round_up
+from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.convert import convert
 from pallas_conv._src.blocks.sm90.gemm import (
     MATRIX_LAYOUT,
@@ -31,7 +32,6 @@ from pallas_conv._src.blocks.sm90.gemm import (
 from pallas_conv._src.blocks.sm90.output import Output, transposed_pieces
 from pallas_conv._src.blocks.sm90.pipeline import Schedule, specialize
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.sums import tf32_parts
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels.rewrite import by_group
 from pallas_conv._src.kernels.winograd.tiles import FEATURES, Config

@@ -17,7 +17,7 @@ from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.problem import Problem, span
 
 FEATURES = 64  # of one consumer
-_MOST_PAIRS = 184  # what a consumer's registers hold, with two outputs for each
+_MAX_PAIRS = 184  # what a consumer's registers hold, with two outputs for each
 
 
 class Roles(NamedTuple):
@@ -86,7 +86,7 @@ class Config:
 
 
 def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
-    if epilogue.totals:  # it has no registers to spare for them
+    if epilogue.stats:  # it has no registers to spare for them
         return
     itemsize = problem.dtype.itemsize
     depth = max(64, tiling.row_bytes(problem.group_channels * itemsize)) // itemsize
@@ -95,7 +95,7 @@ def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config
         pairs, other = pl.cdiv(problem.axes[paired].outputs, 2), problem.axes[across]
         for width in tiling.powers_of_two(min(SWIZZLE_ROWS, 2 * other.outputs - 1)):
             for images in {1, SWIZZLE_ROWS // width}:
-                limits = [n // (images * width) for n in (_MOST_PAIRS, 160, 144, 128, 64)]
+                limits = [n // (images * width) for n in (_MAX_PAIRS, 160, 144, 128, 64)]
                 halo = images * width == SWIZZLE_ROWS and other.stride == 1
                 counts = {n for m in (1, 2) for n in tiling.even_sizes(pairs, limits, m)}
                 for count, shares in itertools.product(sorted(counts), {False, halo}):
@@ -132,7 +132,7 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     weights = Rate.weight_latency * served / (config.weight_slots - 1)
     transform = (Rate.input_latency + Rate.input_row * rows) / config.input_slots
     transform += Rate.transformed_row * rows
-    product = tiling.soft_max(
+    product = tiling.smooth_max(
         Rate.product * instructions * config.pixels, Rate.shared * shared, weights, transform
     )
     product *= Rate.float32 if problem.dtype.itemsize == 4 else 1
@@ -141,4 +141,4 @@ def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> 
     tile = 4 * math.prod(config.boxes(problem)) * product + finish
     total = pl.cdiv(math.prod(config.grid(problem)), cores) * tile
     before = tiling.pass_cycles(2 * math.prod(problem.w_shape) * problem.dtype.itemsize)
-    return tiling.soft_max(total, tiling.memory_cycles(problem, epilogue)) + before + Rate.start
+    return tiling.smooth_max(total, tiling.memory_cycles(problem, epilogue)) + before + Rate.start

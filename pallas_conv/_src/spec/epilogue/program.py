@@ -90,29 +90,29 @@ class Epilogue:
     saved: tuple[int, ...] = ()  # values that a kernel stores beside the result, for a gradient
     # A second program, on the stored result and the same operands. Each value that it gives is
     # summed over all axes but the last.
-    totals: "Epilogue | None" = None
+    stats: "Epilogue | None" = None
 
     @property
-    def total_count(self) -> int:
-        return 1 + len(self.totals.saved) if self.totals else 0
+    def stat_count(self) -> int:
+        return 1 + len(self.stats.saved) if self.stats else 0
 
-    def without_totals(self) -> "Epilogue":
-        """The operands that only the totals read come last, and go too."""
+    def without_stats(self) -> "Epilogue":
+        """The operands that only the stats read come last, and go too."""
         read = [int(step.detail) for step in self.steps if step.operation == "operand"]
         return Epilogue(self.operands[: max(read, default=-1) + 1], self.steps, self.saved)
 
     def terms(
         self, compute: Callable[..., jax.Array], result: jax.Array, operands: Sequence[jax.Array]
     ) -> list[jax.Array]:
-        """What the totals sum, as in `evaluate`."""
+        """What the stats sum, as in `evaluate`."""
         wide = result.astype(jnp.float32)
-        return self.totals.evaluate(compute, wide, operands) if self.totals else []
+        return self.stats.evaluate(compute, wide, operands) if self.stats else []
 
-    def with_totals_apart(
+    def with_separate_stats(
         self, run: Callable[..., Sequence[jax.Array]], operands: Sequence[jax.Array]
     ) -> list[jax.Array]:
-        """The results of `run(epilogue, *operands)` without totals, then those in plain JAX."""
-        rest = self.without_totals()
+        """The results of `run(epilogue, *operands)` without stats, then those in plain JAX."""
+        rest = self.without_stats()
         result, *saved = run(rest, *operands[: len(rest.operands)])
         pixels = tuple(range(result.ndim - 1))
         terms = self.terms(Step.__call__, result, operands)

@@ -26,7 +26,7 @@ def summary(epilogue: Epilogue) -> str:
         sources.append(None)
         if step.operation != "convert_element_type":
             words.append(_word(epilogue, step.operation, others[0] if others else None))
-    count = epilogue.total_count
+    count = epilogue.stat_count
     text = ", ".join(words + [f"{count} sum{'s' * (count > 1)} over the pixels"] * bool(count))
     for run, name in _IDIOMS.items():
         text = re.sub(rf"\b{run}\b", name, text)

@@ -90,22 +90,22 @@ def as_operands(program: Epilogue, arrays: Sequence[ArrayLike]) -> tuple[jax.Arr
     return tuple(map(_as_operand, arrays, program.operands))
 
 
-def with_totals(
-    program: Epilogue, arrays: Sequence[jax.Array], totals: Epilogue, others: Sequence[jax.Array]
+def with_stats(
+    program: Epilogue, arrays: Sequence[jax.Array], stats: Epilogue, others: Sequence[jax.Array]
 ) -> tuple[Epilogue, list[jax.Array]]:
     """Joins two programs and their operands' arrays. One that both read is loaded once."""
     operands, arrays, numbers = list(program.operands), list(arrays), []
-    for operand, array in zip(totals.operands, others, strict=True):
+    for operand, array in zip(stats.operands, others, strict=True):
         numbers.append(next((i for i, known in enumerate(arrays) if known is array), len(arrays)))
         if numbers[-1] == len(arrays):
             operands.append(operand)
             arrays.append(array)
     steps = tuple(
         dataclasses.replace(s, detail=numbers[int(s.detail)]) if s.operation == "operand" else s
-        for s in totals.steps
+        for s in stats.steps
     )
     joined = Epilogue(
-        tuple(operands), program.steps, program.saved, Epilogue((), steps, totals.saved)
+        tuple(operands), program.steps, program.saved, Epilogue((), steps, stats.saved)
     )
     return joined, arrays
 
@@ -257,7 +257,7 @@ class _Builder:
 
 
 def _as_operand(array: Any, operand: Operand) -> jax.Array:
-    """The very array if it fits, by which `with_totals` knows it."""
+    """The very array if it fits, by which `with_stats` knows it."""
     if isinstance(array, jax.Array) and Operand(array.shape, array.dtype) == operand:
         return array
     return jnp.asarray(array).reshape(operand.shape).astype(operand.dtype)

@@ -55,7 +55,7 @@ def bfloat16_parts(x: jax.Array, count: int) -> list[jax.Array]:
     return [first, *bfloat16_parts(x - first, count - 1)]
 
 
-class Sum:
+class Accumulator:
     """A sum of matrix products, kept by the tensor cores. Its state is carried through loops."""
 
     parts = 1  # of each operand
@@ -84,7 +84,7 @@ class Sum:
         return gemm_result(state)
 
 
-class PromotedSum(Sum):
+class PromotedAccumulator(Accumulator):
     """Adds each product to a true float32 total, while other warpgroups use the tensor cores."""
 
     tiles = 2
@@ -99,8 +99,8 @@ class PromotedSum(Sum):
         return state
 
 
-class HalvedSum(Sum):
-    """Like `PromotedSum`, but adds one half of the columns while the other is multiplied."""
+class HalvedAccumulator(Accumulator):
+    """Like `PromotedAccumulator`, but adds one half of the columns as the other is multiplied."""
 
     tiles = 2
     pauses = True  # the compiler gives up on overlap if a loop carries a half that is to be read
@@ -124,7 +124,7 @@ class HalvedSum(Sum):
         return lax.concatenate(state[:2], 1)
 
 
-class SplitSum(Sum):
+class SplitAccumulator(Accumulator):
     """Float32 accuracy from three products of `tf32_parts`.
 
     The large product joins a true float32 total, while the tensor cores work on the two small ones.

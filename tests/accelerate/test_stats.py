@@ -36,7 +36,7 @@ def program(problem, arrays):
         sums = jax.ShapeDtypeStruct(problem.result_shape, F32)
         return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: function(jnp, y, *arrays))(sums))
 
-    return epilogue.tracing.with_totals(*traced(result_of), *traced(terms_of))
+    return epilogue.tracing.with_stats(*traced(result_of), *traced(terms_of))
 
 
 def arrays_for(problem):
@@ -55,12 +55,12 @@ def check(plan):
 
     print(plan.problem, plan.config)  # pytest shows it if the test fails
     a, b, *arrays = arrays_for(plan.problem)
-    result, totals = harness.run(call, a, b, *arrays)
+    result, stats = harness.run(call, a, b, *arrays)
     arrays = list(map(np.float64, arrays))
     expected = result_of(np, problems.expected(plan.problem, *map(np.asarray, (a, b))), *arrays)
     harness.assert_exact(result, expected, plan.problem.out_dtype)
     terms = terms_of(np, np.float64(result), *arrays)
-    harness.assert_exact(totals, [t.reshape(-1, t.shape[-1]).sum(0) for t in terms], F32)
+    harness.assert_exact(stats, [t.reshape(-1, t.shape[-1]).sum(0) for t in terms], F32)
 
 
 def plans(problem, algorithm, cores):
@@ -83,7 +83,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_sums_what_it_stores(name):
     problem, algorithm, wanted = CASES[name]
-    inside = [plan for plan in plans(problem, algorithm, cores=2) if not plan.totals_apart]
+    inside = [plan for plan in plans(problem, algorithm, cores=2) if not plan.separate_stats]
     check(next(plan for plan in inside if wanted(plan.config)))
 
 
@@ -99,16 +99,16 @@ LARGE = [
 
 @pytest.mark.parametrize("seed", [on_gpu(seed) for seed in range(24)])
 def test_a_random_tile_sums_what_it_stores(seed):
-    inside = [plan for plan in plans(*LARGE[seed % len(LARGE)], cores=5) if not plan.totals_apart]
+    inside = [plan for plan in plans(*LARGE[seed % len(LARGE)], cores=5) if not plan.separate_stats]
     check(inside[np.random.default_rng(seed).integers(len(inside))])
 
 
 def test_xla_sums_where_no_good_tile_divides_the_output():
-    assert not plans(layer((64, 28, 28, 64), 256, taps=1), GEMM, 132)[0].totals_apart
-    assert plans(layer((1, 307, 311, 64), 64), GEMM, 132)[0].totals_apart
+    assert not plans(layer((64, 28, 28, 64), 256, taps=1), GEMM, 132)[0].separate_stats
+    assert plans(layer((1, 307, 311, 64), 64), GEMM, 132)[0].separate_stats
     merged = plans(layer((128, 28, 28, 128), 128, groups=8), GEMM, 132)
-    assert all(plan.totals_apart for plan in merged)
-    check(next(plan for plan in plans(layer((1, 3, 5, 16), 16), GEMM, 2) if plan.totals_apart))
+    assert all(plan.separate_stats for plan in merged)
+    check(next(plan for plan in plans(layer((1, 3, 5, 16), 16), GEMM, 2) if plan.separate_stats))
 
 
 class Residual(nn.Module):
@@ -141,9 +141,9 @@ def test_a_batch_norm_trains_from_its_layers_kernels(activation):
     calls = [eqn.params["call"] for eqn, _ in convolutions(accelerate(step), params, X)]
 
     def kinds(computes):
-        """The arrays of the result's size that each kernel reads, and its totals."""
+        """The arrays of the result's size that each kernel reads, and its stats."""
         programs = [call.epilogue for call in calls if call.problem.computes == computes]
-        return [([o.shape for o in p.operands].count(X.shape), p.total_count) for p in programs]
+        return [([o.shape for o in p.operands].count(X.shape), p.stat_count) for p in programs]
 
     assert kinds("y") == [(0, 2)] * 5
     # A mask follows from the batch norm's input, unless a residual was added to that.
@@ -159,7 +159,7 @@ def statistics(x, w, b):
     return y, y.mean((0, 1, 2)), (y * x).mean((0, 1, 2), keepdims=True), y.mean((1, 2))
 
 
-def test_totals_keep_their_derivatives_and_their_examples_apart():
+def test_stats_keep_their_derivatives_and_their_examples_apart():
     assert fused(statistics, X, W, B) == ["bias, relu, 2 sums over the pixels"]
     assert_same(statistics, X, W, B)
     for axes, args in {
@@ -184,7 +184,7 @@ def test_a_sum_that_needs_a_total_or_an_unstored_array_stays_on_xla():
 def test_a_total_that_nothing_reads_is_not_made():
     fast = accelerate(statistics)
     [(eqn, _)] = convolutions(lambda *args: fast(*args)[0], X, W, B)
-    assert not eqn.params["call"].epilogue.totals
+    assert not eqn.params["call"].epilogue.stats
     assert len(eqn.invars) == 3  # without the array that only a total reads
     assert_close(jax.jit(lambda *args: fast(*args)[0])(X, W, B), statistics(X, W, B)[0])
 

@@ -1,4 +1,4 @@
-"""An epilogue's totals: sums over every pixel, for each feature, such as a batch norm needs."""
+"""An epilogue's stats: sums over every pixel, for each feature, such as a batch norm needs."""
 
 import functools
 import operator
@@ -23,24 +23,24 @@ _FLOAT32 = np.dtype(np.float32)
 SCRATCH = Box((LANES,), (0,), _FLOAT32, None)  # where a consumer's warps meet
 
 
-class Totals(Resource):
-    """Each tile stores its share, and the shares are added afterwards in a fixed order.
+class Stats(Resource):
+    """Each tile stores its partial sums, and the partials are added afterwards in a fixed order.
 
     `tiles` is a grid of (*pixels, group, feature). No tile may reach past the last pixel.
     """
 
-    parts = ("_shares", "_scratch")
+    parts = ("_partials", "_scratch")
 
     def __init__(self, count: int, tiles: Sequence[int], width: int, consumers: int) -> None:
         shape = (count, *tiles[:-1], tiles[-1] * width)
-        self._shares: Any = jax.ShapeDtypeStruct(shape, _FLOAT32)
+        self._partials: Any = jax.ShapeDtypeStruct(shape, _FLOAT32)
         self._scratch = Buffer(SCRATCH, consumers)
 
     @classmethod
     def of(
         cls, epilogue: Epilogue, tiles: Sequence[int], width: int, consumers: int
     ) -> Self | None:
-        return cls(epilogue.total_count, tiles, width, consumers) if epilogue.totals else None
+        return cls(epilogue.stat_count, tiles, width, consumers) if epilogue.stats else None
 
     def store(
         self,
@@ -53,9 +53,9 @@ class Totals(Resource):
         """Sums each of `terms`, a register tile, along all axes but one."""
         for number, term in enumerate(terms):
             width = term.shape[feature_axis]
-            share = self._reduce(term, consumer, layout, feature_axis)
-            place = self._shares.at[number, *tile[:-1], pl.ds(tile[-1] * width, width)]
-            _write(place, share, layout.reduce(_other_axes(term, feature_axis)))
+            partial = self._reduce(term, consumer, layout, feature_axis)
+            place = self._partials.at[number, *tile[:-1], pl.ds(tile[-1] * width, width)]
+            _write(place, partial, layout.reduce(_other_axes(term, feature_axis)))
 
     def _reduce(self, term: jax.Array, consumer: Index, layout: Layout, axis: int) -> jax.Array:
         others = _other_axes(term, axis)
@@ -98,7 +98,7 @@ def rounded(result: jax.Array, dtype: np.dtype, layout: Layout) -> jax.Array:
 
 
 def gather(
-    totals: Sequence[jax.Array],
+    stats: Sequence[jax.Array],
     terms: Sequence[jax.Array],
     layout: Layout,
     feature_axis: int,
@@ -118,10 +118,12 @@ def gather(
             yield part
 
     addends = [[term] if feature_axis else list(parts(term)) for term in terms]
-    return [functools.reduce(operator.add, [*totals[i : i + 1], *a]) for i, a in enumerate(addends)]
+    return [functools.reduce(operator.add, [*stats[i : i + 1], *a]) for i, a in enumerate(addends)]
 
 
-def add_shares(shares: jax.Array, group_features: int) -> jax.Array:
-    """From what `launch` returned for a `Totals`, to `(count, features)`."""
-    count, *_, groups, width = shares.shape
-    return shares.reshape(count, -1, groups, width).sum(1)[..., :group_features].reshape(count, -1)
+def reduce_partials(partials: jax.Array, group_features: int) -> jax.Array:
+    """From what `launch` returned for a `Stats`, to `(count, features)`."""
+    count, *_, groups, width = partials.shape
+    return (
+        partials.reshape(count, -1, groups, width).sum(1)[..., :group_features].reshape(count, -1)
+    )

@@ -12,8 +12,8 @@ from pallas_conv._src.accelerate.recompute import Recomputer
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.spec.epilogue.program import FLOATS
 
-_MOST_TOTALS = 6  # each takes registers. The gradients of two batch norms have so many
-_MOST_WHOLE_ARRAYS = 3  # with those of the epilogue
+_MAX_STATS = 6  # each takes registers. The gradients of two batch norms have so many
+_MAX_WHOLE_ARRAYS = 3  # with those of the epilogue
 _FURTHEST = 6  # operations between the result and its sum
 
 
@@ -24,9 +24,9 @@ def find(recomputer: Recomputer, again: Collection[Any], given: Collection[Any])
     for eqn in sorted(_reductions(recomputer, result), key=recomputer.flat.place):
         terms = [each.invars[0] for each in (*chosen, eqn)]
         recipe = recomputer.recipe([*again, *terms], {result, *given})
-        if recipe and len((recipe.arrays | set(given)) - {result}) <= _MOST_WHOLE_ARRAYS:
+        if recipe and len((recipe.arrays | set(given)) - {result}) <= _MAX_WHOLE_ARRAYS:
             chosen.append(eqn)
-    return chosen[:_MOST_TOTALS]
+    return chosen[:_MAX_STATS]
 
 
 def _reductions(recomputer: Recomputer, result: Any) -> Iterator[Any]:
