@@ -22,7 +22,7 @@ RUNTIME := $(VENV)/.runtime-$(OPTIONS)
 DEMO := $(VENV)/.demo-$(OPTIONS)
 DEV := $(VENV)/.dev-$(OPTIONS)
 
-.PHONY: demo test sweep memcheck lint benchmark models resnet18 train
+.PHONY: demo test offline sweep programs memcheck lint benchmark models resnet18 train
 
 demo: $(RUNTIME)
 	$(BIN)/python -m pallas_conv
@@ -32,11 +32,23 @@ test: $(DEV)
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest \
 		-n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# These two need a Hopper GPU.
+# Compiles programs for an H100 that is not there. The installed jax must have a CUDA plugin.
+offline: $(DEV)
+	$(BIN)/python -m pip install --quiet --no-compile nvidia-cuda-nvcc \
+		jax-cuda13-plugin==$$($(BIN)/python -c 'import jax; print(jax.__version__)')
+	JAX_PLATFORMS=cpu XLA_FLAGS= $(BIN)/python -m pytest -n auto --maxprocesses 8 \
+		tests/programs/on_an_absent_h100.py $(ARGS)
+
+# These three need a Hopper GPU.
 CASES ?= 2400
+SWEEP = $(BIN)/python -m pytest -n auto --maxprocesses 15 --dist worksteal -m sweep \
+	--cases $(CASES) -q --tb=short -o console_output_style=count
+
 sweep: $(DEV)
-	$(BIN)/python -m pytest -n auto --maxprocesses 15 --dist worksteal -m sweep --cases $(CASES) \
-		-q --tb=short -o console_output_style=count $(ARGS)
+	$(SWEEP) --ignore tests/programs $(ARGS)
+
+programs: $(DEV)
+	$(SWEEP) tests/programs $(ARGS)
 
 # XLA's own allocator would put all arrays in one allocation, whose inner edges no tool can see.
 # With --padding, the sanitizer itself crashes in some processes.

@@ -1,11 +1,16 @@
 """Fast, fused convolutions for JAX, written in Pallas."""
 
-from pallas_conv import blocks
+import contextlib
+
 from pallas_conv._src.accelerate import accelerate
 from pallas_conv._src.api.conv import conv, conv_general_dilated, conv_transpose
 from pallas_conv._src.api.quantized import quantized_conv
 from pallas_conv._src.tools.autotune import autotune
 from pallas_conv._src.tools.explain import explain
+
+# If this JAX lacks something that the blocks need, the kernels are off, and a warning has said so.
+with contextlib.suppress(ImportError, AttributeError):
+    from pallas_conv import blocks
 
 __version__ = "0.1.0"
 

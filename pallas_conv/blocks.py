@@ -7,11 +7,13 @@ The rest, the `winograd_*_tiles` among them, work inside `launch`.
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.pointwise import pointwise
 from pallas_conv._src.blocks.registers import lane_layout, zeros
+from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Buffer, Tile
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix, accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.roles import specialize
 from pallas_conv._src.blocks.sm90.window import Window
 from pallas_conv._src.blocks.winograd import (
     winograd_input_tiles,
@@ -34,6 +36,7 @@ __all__ = [
     "Buffer",
     "Matrix",
     "Ring",
+    "Schedule",
     "Tile",
     "Window",
     "accumulator",
@@ -49,6 +52,7 @@ __all__ = [
     "relayout",
     "reorder",
     "slide",
+    "specialize",
     "winograd_input",
     "winograd_input_tiles",
     "winograd_matmul",

@@ -85,6 +85,6 @@ def never_xla(monkeypatch):
     from pallas_conv._src.planner import choose, xla_cost
 
     monkeypatch.setattr(xla_cost, "is_faster", lambda *_: False)
-    choose.plan.cache_clear()
+    choose.modelled.cache_clear()
     yield
-    choose.plan.cache_clear()
+    choose.modelled.cache_clear()

@@ -1,6 +1,7 @@
 """Runs one plan of a kernel, with an epilogue, and checks it against NumPy."""
 
 import dataclasses
+import itertools
 
 import harness
 import jax
@@ -10,9 +11,14 @@ import problems
 from absl.testing import parameterized
 from problems import BF16, F16, F32, I32
 
-from pallas_conv._src.kernels import direct
-from pallas_conv._src.planner import choose
+from pallas_conv._src.blocks.shared import Stages
+from pallas_conv._src.kernels import registry
+from pallas_conv._src.kernels.kernel import Inputs
+from pallas_conv._src.planner import execute, search
+from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device, epilogue
+from pallas_conv._src.spec.spec import Spec
 
 GEMM, DIRECT, WINOGRAD = "implicit_gemm", "direct", "winograd"
 
@@ -67,11 +73,23 @@ REQUANTISE = Fused(
 )
 
 
-class Having:
-    """Those of an algorithm's own configs whose fields have these values, or pass these tests."""
+def spec_of(problem, program=None, cores=device.H100.cores):
+    target = dataclasses.replace(device.H100, cores=cores)
+    return Spec(problem, program or epilogue.Epilogue(), target)
 
-    def __init__(self, algorithm, **fields):
-        self.algorithm, self.fields = algorithm, fields
+
+def ranked(problem, algorithm, program=None, cores=device.H100.cores, count=None):
+    """An algorithm's plans, the cost model's choice first."""
+    return list(
+        itertools.islice(search.ranked(spec_of(problem, program, cores), [algorithm]), count)
+    )
+
+
+class Having:
+    """Those of an algorithm's plans whose decisions have these values, or pass these tests."""
+
+    def __init__(self, algorithm, variant="", **decisions):
+        self.algorithm, self.variant, self.decisions = algorithm, variant, decisions
 
     def plans(self, problem, program, cores):
         def fits(value, wanted):
@@ -79,10 +97,9 @@ class Having:
 
         return [
             plan
-            for plan in choose.candidates(problem, program, self.algorithm, cores, count=10**6)
-            if all(
-                fits(getattr(plan.config, name, None), want) for name, want in self.fields.items()
-            )
+            for plan in ranked(problem, self.algorithm, program, cores)
+            if self.variant in plan.kernel.name
+            and all(fits(plan.decisions.get(name), want) for name, want in self.decisions.items())
         ]
 
 
@@ -94,29 +111,42 @@ def plan_for(problem, how, fused, arrays, cores=device.H100.cores):
     """`how` is a config, or an algorithm or a `Having` whose best config is taken."""
     program = fused.program(problem.result_shape, arrays)
     if isinstance(how, str):
-        return choose.candidates(problem, program, how, cores)[0]
+        return ranked(problem, how, program, cores, count=1)[0]
     if isinstance(how, Having):
         return (how.plans(problem, program, cores=2) or how.plans(problem, program, cores=6))[0]
-    algorithm = DIRECT if isinstance(how, direct.Config) else GEMM
-    # Two blocks on the GPU too, so that each takes several tiles and its rings wrap.
-    cores = max(2, how.team(problem) if getattr(how, "own_weights", False) else 0)
-    return choose.Plan(algorithm, "", how, problem, program, cores)
+    # Two CTAs and two stages on the GPU too, so that each takes several tiles and its rings wrap.
+    found = next(each for each in registry.KERNELS if each.config_type is type(how))
+    cores = 2
+    if getattr(how, "weights", None) == "stationary":
+        cores = problem.groups * -(-problem.group_features // how.features)
+    return Plan(spec_of(problem, program, cores), with_short_rings(found), how)
+
+
+def with_short_rings(kernel):
+    def allocate(spec, config):
+        allocation = kernel.allocate(spec, config)
+        rings = {name: ring for name, ring in vars(allocation).items() if isinstance(ring, Stages)}
+        short = {name: Stages(ring.boxes, min(ring.count, 2)) for name, ring in rings.items()}
+        return dataclasses.replace(allocation, **short)
+
+    return dataclasses.replace(kernel, allocate=allocate)
 
 
 def kernel(plan, fused=PLAIN):
     def call(a, b, *arrays, interpret):
-        _, operands = fused.trace(plan.problem.result_shape, arrays)
-        return choose.run(dataclasses.replace(plan, interpret=interpret), a, b, *operands)
+        _, operands = fused.trace(plan.spec.problem.result_shape, arrays)
+        outputs = execute.run(plan.replace(interpret=interpret), Inputs(a, b, operands))
+        return outputs.result, *outputs.saved
 
     return call
 
 
 def check(plan, fused, a, b, arrays):
-    problem = plan.problem
-    print(problem, plan.config, plan.cores)  # pytest shows it if the test fails
+    problem = plan.spec.problem
+    print(problem, plan, plan.spec.device.cores)  # pytest shows it if the test fails
     results = harness.run(kernel(plan, fused), a, b, *arrays)
     expected = fused.fn(np, problems.expected(problem, a, b), *map(np.float64, arrays))
-    dtypes = (problem.out_dtype, *plan.epilogue.saved_dtypes)
+    dtypes = (problem.out_dtype, *plan.spec.epilogue.saved_dtypes)
     for result, wanted, dtype in zip(results, expected, dtypes, strict=True):
         harness.assert_exact(result, wanted, dtype)
 
@@ -129,3 +159,12 @@ def check_layer(problem, how, fused=PLAIN):
 
 def named(cases):
     return parameterized.named_parameters((name, *case) for name, case in cases.items())
+
+
+def call_of(plan):
+    """A channels-last call that the plan could run."""
+    problem, rank = plan.spec.problem, len(plan.spec.problem.axes) + 2
+    image, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
+    layout = jax.lax.ConvDimensionNumbers(image, filters, image)
+    dtypes = problem.acc_dtype, problem.out_dtype
+    return Call(problem, layout, None, *dtypes, None, plan.algorithm, False, plan.spec.epilogue)

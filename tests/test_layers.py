@@ -46,3 +46,13 @@ def test_imports_only_what_is_below(layer):
         and layer_of(name.removeprefix("pallas_conv._src.")) not in allowed
     ]
     assert upwards == []
+
+
+def test_one_module_imports_jaxs_private_names():
+    private = ("jax._src", "jaxlib.xla_client")
+    assert [m for m, path in modules() for name in imports(path) if name.startswith(private)] == []
+
+
+def test_the_tests_folders_are_layers_or_other_subjects():
+    folders = {path.parent.name for path in pathlib.Path(__file__).parent.glob("*/test_*.py")}
+    assert folders - set(LAYERS) == {"benchmarks", "manual", "programs"}

@@ -73,9 +73,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     joined = {name: list(timed.join(chosen, args.times)) for name, chosen in sets.items()}
     seen = [each for name in joined if name != "aside" for each in joined[name]]
     if args.action == "fit":
-        fit.fit(seen)
-        fit.save()
-    elif args.action == "table":
+        fit.fit(seen, device.SM90.rates).save(device.SM90.folder / "rates.json")
+        print("The new rates are stored. `report` shows what they choose.")
+        return 0
+    if args.action == "table":
         print(f"The table has {shipped.write(seen)} entries.")
     print(report.report(joined))
     return int(failures > 0)

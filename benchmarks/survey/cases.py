@@ -13,8 +13,11 @@ import jax
 import pallas_conv
 from benchmarks import layers, passes
 from benchmarks.layers import Layer
+from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec import device
 from pallas_conv._src.spec.problem import span
+from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.tools.explain import convolutions
 
 SETS = ("fitted", "aside", "benchmark", "models")
@@ -27,6 +30,9 @@ class Case:
     name: str
     call: Call
     types: Sequence[jax.ShapeDtypeStruct]  # of its arrays
+
+    def spec(self, target: device.Device = device.H100) -> Spec:
+        return primitive.spec_of(self.call, target)
 
     @classmethod
     def of(cls, name: str, eqn: Any) -> Self:

@@ -1,18 +1,19 @@
-"""Fits the constants in `kernels/rates.py` to measured times."""
+"""Fits the cost model's rates to measured times."""
 
-import re
+import dataclasses
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 from scipy import optimize  # type: ignore[import-untyped]
 
 from benchmarks.survey.timed import Timed
-from pallas_conv._src.kernels import rates
-from pallas_conv._src.planner import choose, xla_cost
-from pallas_conv._src.spec.device import H100
+from pallas_conv._src.planner import xla_cost
+from pallas_conv._src.planner.plan import Plan, setup
+from pallas_conv._src.spec.rates import Rates
+from pallas_conv._src.spec.spec import Spec
 
-_KERNELS = (rates.Gemm, rates.GemmDw, rates.Direct, rates.DirectDw, rates.Winograd)
+type Errors = Callable[[Timed, Rates], np.ndarray]
+
 _ORDER = 3  # ranking a layer's plans matters so much more than the size of their times
 _INERTIA = 0.25  # keeps a constant that the times say little about near its value
 _REACH = 1.0  # and none moves by more than this logarithm in one fit
@@ -20,40 +21,30 @@ _OUTLIER = 0.15
 _STEPS = 6  # of the optimiser, for each group of constants
 
 
-def fit(timed: Sequence[Timed]) -> None:
-    """Changes the rates in this process."""
-    for group in (rates.Shared, *_KERNELS, rates.Shared):
-        _fit_group(group, timed, _kernel_errors)
-    _fit_group(rates.Xla, timed, _xla_errors)
+def fit(timed: Sequence[Timed], rates: Rates) -> Rates:
+    """One group of constants after another: those that all kernels share, and each kernel's."""
+    groups = [field.name for field in dataclasses.fields(rates)]
+    of_kernels = [name for name in groups if name not in ("physical", "common", "xla")]
+    for group in ("common", *of_kernels, "common"):
+        rates = fit_group(rates, group, timed, kernel_errors)
+    return fit_group(rates, "xla", timed, xla_errors)
 
 
-def save() -> None:
-    path = Path(rates.__file__)
-    lines, group = [], None
-    for line in path.read_text().splitlines(keepends=True):
-        if heading := re.match(r"class (\w+):", line):
-            group = getattr(rates, heading[1])
-        elif constant := re.match(r"    (\w+) = [\d.]+(.*)", line):
-            value = np.format_float_positional(getattr(group, constant[1]), trim="-")
-            line = f"    {constant[1]} = {value}{constant[2]}\n"
-        lines.append(line)
-    path.write_text("".join(lines))
+def fit_group(rates: Rates, group: str, timed: Sequence[Timed], errors: Errors) -> Rates:
+    start = dataclasses.asdict(getattr(rates, group))
 
-
-def _fit_group(group: type, timed: Sequence[Timed], errors: Callable[[Timed], np.ndarray]) -> None:
-    start = {name: value for name, value in vars(group).items() if not name.startswith("_")}
-
-    def assign(logs: np.ndarray, digits: int = 17) -> None:
-        for (name, value), factor in zip(start.items(), np.exp(logs), strict=True):
-            setattr(group, name, float(f"{value * factor:.{digits}g}"))
+    def scaled(logs: np.ndarray, digits: int = 17) -> Rates:
+        pairs = zip(start.items(), np.exp(logs), strict=True)
+        values = {name: float(f"{value * factor:.{digits}g}") for (name, value), factor in pairs}
+        return dataclasses.replace(rates, **{group: type(getattr(rates, group))(**values)})
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        assign(logs)
-        return np.concatenate([_INERTIA * logs, *map(errors, affected)])
+        trial = scaled(logs)
+        return np.concatenate([_INERTIA * logs, *(errors(each, trial) for each in affected)])
 
-    before, unchanged = list(map(errors, timed)), np.zeros(len(start))
-    assign(unchanged + 0.1)
-    affected = [each for each, old in zip(timed, before, strict=True) if any(errors(each) != old)]
+    unchanged = np.zeros(len(start))
+    nudged = scaled(unchanged + 0.1)
+    affected = [each for each in timed if any(errors(each, rates) != errors(each, nudged))]
     found = optimize.least_squares(
         residuals,
         unchanged,
@@ -62,25 +53,35 @@ def _fit_group(group: type, timed: Sequence[Timed], errors: Callable[[Timed], np
         f_scale=_OUTLIER,
         max_nfev=_STEPS,
     )
-    assign(found.x, digits=3)
+    return scaled(found.x, digits=3)
 
 
-def _kernel_errors(timed: Timed) -> np.ndarray:
+def kernel_errors(timed: Timed, rates: Rates) -> np.ndarray:
     """In logarithms: each plan's own error, and that common to all. Fast plans weigh most."""
+    spec = with_rates(timed.case.spec(), rates)
     measured = np.array(list(timed.kernels.values()))
-    estimated = np.array(list(map(choose.estimate, timed.kernels)))
-    errors = np.log(estimated / rates.CYCLES_PER_MICROSECOND / measured)
+    estimated = np.array([_cycles(plan, spec) for plan in timed.kernels])
+    errors = np.log(estimated / rates.physical.cycles_per_microsecond / measured)
     weights = (measured.min() / measured) ** 2
     common = np.average(errors, weights=weights)
     share = min(1, 6 / len(errors)) ** 0.5  # or a layer with many timed plans would rule
     return np.append(_ORDER * share * weights * (errors - common), common)
 
 
-def _xla_errors(timed: Timed) -> np.ndarray:
+def xla_errors(timed: Timed, rates: Rates) -> np.ndarray:
     """The estimate matters only where XLA comes near the kernels, or is estimated to."""
-    call = timed.case.call
-    estimated = (
-        xla_cost.cycles(call.problem, call.epilogue, H100.cores) / rates.CYCLES_PER_MICROSECOND
-    )
+    cycles = xla_cost.cycles(with_rates(timed.case.spec(), rates))
+    estimated = cycles / rates.physical.cycles_per_microsecond
     nearness = min(1, min(timed.kernels.values()) / min(estimated, timed.xla))
     return np.array([2 * nearness * np.log(estimated / timed.xla)])
+
+
+def with_rates(spec: Spec, rates: Rates) -> Spec:
+    architecture = dataclasses.replace(spec.architecture, rates=rates)
+    return spec.replace(device=dataclasses.replace(spec.device, architecture=architecture))
+
+
+def _cycles(plan: Plan, spec: Spec) -> float:
+    again = setup(spec, plan.setup.kernel, plan.separate_stats).plan(plan.config)
+    assert again is not None  # what fits does not depend on the rates
+    return again.cycles

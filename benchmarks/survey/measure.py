@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.measure import load_cudnn
 from benchmarks.survey.cases import Case
-from benchmarks.survey.records import Record, key
+from benchmarks.survey.records import Record
 from benchmarks.turns import Turns
 from pallas_conv._src.planner import choose
-from pallas_conv._src.planner.choose import Plan
+from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import trial
 
@@ -23,12 +23,12 @@ def measure(cases: Sequence[Case], count: int, turns: Turns) -> list[Record]:
         with turns.take(1):
             race.enter(plan)
 
-    races, cores = [], device.current().cores
+    races, target = [], device.current()
     with ThreadPoolExecutor(1) as thread:
         started = [thread.submit(load_cudnn)]
         for case in cases:
             call, types = case.call, case.types
-            usual = choose.modelled(call.problem, call.epilogue, "auto", cores, interpret=True)
+            usual = choose.modelled(case.spec(target), "auto", may_yield=False)
             on_xla, *kernels = trial.shortlist(usual, choose.automatic(call.problem), count)
             races.append(race := trial.Trial(call, types))
             started.append(thread.submit(tune_xla, race, on_xla))
@@ -43,5 +43,5 @@ def measure(cases: Sequence[Case], count: int, turns: Turns) -> list[Record]:
             faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)  # or all would wait
             times = race.run(rounds=2, max_calls=5)
             faulthandler.cancel_dump_traceback_later()
-            records.append(Record(case.name, {key(p): round(t, 2) for p, t in times.items()}))
+            records.append(Record(case.name, {str(p): round(t, 2) for p, t in times.items()}))
     return records

@@ -5,22 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from pallas_conv._src.planner.choose import Plan
-
 H100 = Path(__file__).with_name("h100.json")
 
 
 class Record(NamedTuple):
     case: str
-    microseconds: dict[str, float]  # by each plan's `key`
-
-
-def key(plan: Plan) -> str:
-    """The algorithm, and then the fields of its config."""
-    fields = vars(plan.config).values() if plan.config else ()
-    return " ".join(
-        [plan.algorithm, *(str(int(f)) for f in fields), *["apart"] * plan.separate_stats]
-    )
+    microseconds: dict[str, float]  # by each plan's name: its kernel's, then its decisions
 
 
 def load(path: Path) -> dict[str, dict[str, float]]:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from benchmarks.survey.timed import Timed
 from pallas_conv._src.planner import choose, tuning
-from pallas_conv._src.planner.choose import Plan
-from pallas_conv._src.spec.device import H100
+from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.spec.device import SM90
 
 _WORTH_AN_ENTRY = 1.03  # less is within the spread between runs
 
@@ -13,8 +13,9 @@ _WORTH_AN_ENTRY = 1.03  # less is within the spread between runs
 def write(timed: Iterable[Timed]) -> int:
     """Replaces the table, and returns the number of its entries."""
     entries = [_ranked(each) for each in timed if _is_wrong(each)]
-    tuning.SHIPPED.unlink()
-    tuning.save(tuning.SHIPPED, H100, [plan for entry in entries for plan in entry])
+    path = tuning.shipped_path(SM90)
+    path.unlink()
+    tuning.save(path, [plan for entry in entries for plan in entry])
     return len(entries)
 
 
@@ -25,6 +26,4 @@ def _is_wrong(timed: Timed) -> bool:
 
 
 def _ranked(timed: Timed) -> list[Plan]:
-    call = timed.case.call
-    on_xla = Plan("xla", "", problem=call.problem, epilogue=call.epilogue)
-    return choose.fastest_of_each(timed.kernels | {on_xla: timed.xla})
+    return choose.fastest_of_each(timed.kernels | {Plan(timed.case.spec()): timed.xla})

@@ -1,15 +1,13 @@
 """Joins a case to what was measured on it."""
 
 import dataclasses
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from benchmarks.survey import records
 from benchmarks.survey.cases import Case
 from pallas_conv._src.planner import choose
-from pallas_conv._src.planner.choose import Plan
-from pallas_conv._src.spec.device import H100
+from pallas_conv._src.planner.plan import Plan, setups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,24 +22,24 @@ class Timed:
 
     def modelled(self, may_yield: bool) -> float | None:
         """The time of the cost model's choice, if that was timed. It may yield to XLA."""
-        call = self.case.call
-        plan = choose.modelled(call.problem, call.epilogue, "auto", H100.cores, not may_yield)
-        times = {records.key(each): time for each, time in self.kernels.items()}
-        return self.xla if plan.algorithm == "xla" else times.get(records.key(plan))
+        plan = choose.modelled(self.case.spec(), "auto", may_yield)
+        return self.kernels.get(plan) if plan.kernel else self.xla
 
 
 def join(cases: Iterable[Case], path: Path) -> Iterator[Timed]:
     """Those of the cases for which the file has XLA and a kernel."""
     measured = records.load(path)
     for case in cases:
-        times, call = measured.get(case.name, {}), case.call
-        kernels = {
-            plan: times[records.key(plan)]
-            for name in dict.fromkeys(key.split()[0] for key in times if key != "xla")
-            for plan in choose.candidates(
-                call.problem, call.epilogue, name, H100.cores, sys.maxsize
-            )
-            if records.key(plan) in times
-        }
+        times = measured.get(case.name, {})
+        kernels = {plan: times[str(plan)] for plan in _timed_plans(case, times)}
         if kernels and "xla" in times:
             yield Timed(case, times["xla"], kernels)
+
+
+def _timed_plans(case: Case, names: Iterable[str]) -> Iterator[Plan]:
+    for setup in setups(case.spec()):
+        wanted = {name for name in names if name.partition(" ")[0] == setup.kernel.name}
+        for config in setup.kernel.candidates(setup.spec) if wanted else ():
+            name = str(Plan(setup.original, setup.kernel, config, setup.separate_stats))
+            if name in wanted and (plan := setup.plan(config)):
+                yield plan

@@ -1,6 +1,5 @@
 """Sums over the pixels: inside each kernel, and as `accelerate` finds them in a training step."""
 
-import dataclasses
 import functools
 
 import flax.linen as nn
@@ -11,12 +10,12 @@ import numpy as np
 import problems
 import pytest
 from harness import on_gpu
-from plans import DIRECT, GEMM, several
+from plans import DIRECT, GEMM, call_of, ranked, several
 from problems import BF16, F32, layer
 from test_accelerate import B, W, X, assert_close, assert_same, conv, exact_float32, fused, normal
 
 from pallas_conv import accelerate, explain
-from pallas_conv._src.planner import choose
+from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import device, epilogue
 from pallas_conv._src.tools.explain import convolutions
 
@@ -50,28 +49,34 @@ def arrays_for(problem):
 
 def check(plan):
     def call(a, b, *arrays, interpret):
-        _, operands = program(plan.problem, arrays)
-        return choose.run(dataclasses.replace(plan, interpret=interpret), a, b, *operands)
+        _, operands = program(plan.spec.problem, arrays)
+        return run(plan.replace(interpret=interpret), ["cuda"], call_of(plan), a, b, *operands)
 
-    print(plan.problem, plan.config)  # pytest shows it if the test fails
-    a, b, *arrays = arrays_for(plan.problem)
+    print(plan.spec.problem, plan)  # pytest shows it if the test fails
+    a, b, *arrays = arrays_for(plan.spec.problem)
     result, stats = harness.run(call, a, b, *arrays)
     arrays = list(map(np.float64, arrays))
-    expected = result_of(np, problems.expected(plan.problem, *map(np.asarray, (a, b))), *arrays)
-    harness.assert_exact(result, expected, plan.problem.out_dtype)
+    expected = result_of(
+        np, problems.expected(plan.spec.problem, *map(np.asarray, (a, b))), *arrays
+    )
+    harness.assert_exact(result, expected, plan.spec.problem.out_dtype)
     terms = terms_of(np, np.float64(result), *arrays)
     harness.assert_exact(stats, [t.reshape(-1, t.shape[-1]).sum(0) for t in terms], F32)
 
 
 def plans(problem, algorithm, cores):
     joined, _ = program(problem, arrays_for(problem)[2:])
-    return choose.candidates(problem, joined, algorithm, cores, 10**6)
+    return ranked(problem, algorithm, joined, cores)
 
 
 CASES = {
     "pixels_that_fill_an_instruction": (layer((2, 5, 7, 16), 72), GEMM, lambda c: c.columns == 7),
-    "bands": (layer((2, 8, 8, 16), 64, taps=1), GEMM, lambda c: several(c.stores) and c.rows == 8),
-    "few_features": (layer((2, 8, 8, 16), 24, taps=1), GEMM, lambda c: c.swapped),
+    "bands": (
+        layer((2, 8, 8, 16), 64, taps=1),
+        GEMM,
+        lambda c: several(c.epilogue_subtiles) and c.rows == 8,
+    ),
+    "few_features": (layer((2, 8, 8, 16), 24, taps=1), GEMM, lambda c: c.swap_ab),
     "phases": (layer((1, 8, 8, 40), 16, "dx", stride=2, groups=2), GEMM, lambda c: c.rows == 4),
     "across_warps": (layer((2, 4, 6, 40), 40, "dx", groups=40), DIRECT, lambda c: c.features == 32),
     "under_a_cache_line": (layer((2, 8, 8, 16), 16, groups=16), DIRECT, lambda c: c.features == 16),

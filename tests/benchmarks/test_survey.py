@@ -4,14 +4,15 @@ import dataclasses
 import json
 
 import pytest
+from plans import ranked, spec_of
 from problems import layer
 
 from benchmarks.survey import __main__ as command
 from benchmarks.survey import cases, fit, records, report, shipped, timed
-from pallas_conv._src.kernels import rates
+from pallas_conv._src.kernels import registry
 from pallas_conv._src.planner import choose, tuning
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.rates import Rates
 from pallas_conv._src.tools import trial
 
 
@@ -20,7 +21,7 @@ def case(text, name="forward", batch=8):
 
 
 def shortlist(problem, count):
-    usual = choose.modelled(problem, Epilogue(), "auto", device.H100.cores, interpret=True)
+    usual = choose.modelled(spec_of(problem), "auto", may_yield=False)
     return trial.shortlist(usual, choose.automatic(problem), count)
 
 
@@ -41,7 +42,7 @@ def test_a_layers_notation(text, w_shape, y_shape):
 def test_a_shortlist_begins_with_xla_and_the_usual_plan_and_is_varied():
     problem = layer((32, 28, 28, 128), 128)
     on_xla, usual, *others = shortlist(problem, 6)
-    best = choose.candidates(problem, Epilogue(), usual.algorithm, device.H100.cores, 6)
+    best = ranked(problem, usual.algorithm, count=6)
     assert (on_xla.algorithm, usual) == ("xla", best[0])
     assert len({plan.config for plan in others} - {plan.config for plan in best}) >= 3
 
@@ -58,7 +59,7 @@ def measured(tmp_path):
     """As if one case's third plan were the fastest, and another case's first."""
     found, path = [case("28x28 64>64 k3"), case("28x28 64>64 k3", batch=16)], tmp_path / "times"
     for each, times in zip(found, [(20.0, 10.0, 12.0, 8.0), (20.0, 10.0, 12.0, 11.0)], strict=True):
-        keys = map(records.key, shortlist(each.call.problem, 3))
+        keys = map(str, shortlist(each.call.problem, 3))
         records.add(path, [records.Record(each.name, dict(zip(keys, times, strict=True)))])
     return list(timed.join(found, path))
 
@@ -69,35 +70,39 @@ def test_the_report_compares_the_models_choice_with_the_best(measured):
 
 
 def test_the_table_holds_only_what_the_model_gets_wrong(measured, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "SHIPPED", tmp_path / "tuned.json")
-    tuning.SHIPPED.touch()
+    path = tmp_path / "plans.json"
+    path.touch()
+    monkeypatch.setattr(tuning, "shipped_path", lambda architecture: path)
     assert shipped.write(measured) == 1
-    [entry] = json.loads(tuning.SHIPPED.read_text())["entries"]
+    [entry] = json.loads(path.read_text())["entries"]
     fastest = min(measured[0].kernels, key=measured[0].kernels.get)
-    assert (entry["problem"]["batch"], entry["choices"][0]["config"]) == (8, vars(fastest.config))
+    assert (entry["problem"]["batch"], entry["choices"][0]["decisions"]) == (8, fastest.decisions)
 
 
-def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path, monkeypatch):
-    true = rates.Gemm.start
+def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path):
+    def worst_error(rates):
+        return max(abs(fit.kernel_errors(each, rates)).max() for each in exact)
+
+    true = device.SM90.rates
     exact = [
         dataclasses.replace(each, kernels={p: p.cycles / 1700 for p in each.kernels})
         for each in measured
     ]
-    for name, value in list(vars(rates.Gemm).items()):
-        if not name.startswith("_"):
-            monkeypatch.setattr(rates.Gemm, name, value)  # to be put back afterwards
-    rates.Gemm.start = 2 * true
-    before = max(abs(fit._kernel_errors(each)).max() for each in exact)
-    fit._fit_group(rates.Gemm, exact * 10, fit._kernel_errors)
-    assert max(abs(fit._kernel_errors(each)).max() for each in exact) < before / 4
-    assert rates.Gemm.start < 1.5 * true
+    wrong = dataclasses.replace(
+        true, fprop=dataclasses.replace(true.fprop, start=2 * true.fprop.start)
+    )
+    fitted = fit.fit_group(wrong, "fprop", exact * 10, fit.kernel_errors)
+    assert worst_error(fitted) < worst_error(wrong) / 4
+    assert fitted.fprop.start < 1.5 * true.fprop.start
 
-    copy = tmp_path / "rates.py"
-    copy.write_text(fit.Path(rates.__file__).read_text())
-    monkeypatch.setattr(rates, "__file__", str(copy))
-    fit.save()
-    exec(copy.read_text(), saved := {})
-    assert (saved["Gemm"].start, saved["Xla"].start) == (rates.Gemm.start, rates.Xla.start)
+    fitted.save(tmp_path / "rates.json")
+    assert vars(Rates.load(tmp_path / "rates.json")) == vars(fitted)
+
+
+def test_the_survey_has_times_of_every_kernel_that_has_rates():
+    names = {name.split()[0] for times in records.load(records.H100).values() for name in times}
+    without_rates = {"implicit_gemm.channels_first.sm90"}  # its one tile leaves nothing to rank
+    assert names - {"xla"} == {kernel.name for kernel in registry.KERNELS} - without_rates
 
 
 @pytest.mark.slow

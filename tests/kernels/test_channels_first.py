@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_conv
-from pallas_conv._src.kernels import channels_first
+from pallas_conv._src.kernels.implicit_gemm import channels_first_sm90
 
 IN_PLACE = "it runs on tensor cores"
 
@@ -46,7 +46,7 @@ def test_values_and_input_gradient(sizes):
     "sizes", [(2, 12, 8, 17, 10), pytest.param((50, 72, 28, 28, 264), marks=pytest.mark.gpu)]
 )
 def test_weight_gradient(sizes, monkeypatch):
-    monkeypatch.setattr(channels_first, "_MIN_TILES", 2)
+    monkeypatch.setattr(channels_first_sm90, "_MIN_TILES", 2)
     batch, channels, height, width, features = sizes
     integers = functools.partial(harness.integers, np.random.default_rng(0), dtype=jnp.bfloat16)
     x, dy = (integers((batch, count, height, width)) for count in (channels, features))

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from problems import BF16, F32, axes, layer, quick
 
 from pallas_conv._src.blocks.sm90 import accumulators, tma
-from pallas_conv._src.kernels import fold, rewrite
+from pallas_conv._src.kernels.rewrites import adjoint, fold, rewrite
 from pallas_conv._src.kernels.taps import Taps
 from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv.blocks import Buffer, Window, slide
@@ -50,11 +50,11 @@ def test_a_kernel_finds_its_phase_without_overflowing_int32(stride):
 
 
 def forward(problem):
-    return rewrite.as_forward(problem).then(rewrite.unmirror)
+    return adjoint.as_forward(problem).then(adjoint.unmirror)
 
 
 def thin(problem):
-    return rewrite.as_forward(problem).then(fold.fold_thin_input).then(rewrite.unmirror)
+    return adjoint.as_forward(problem).then(fold.fold_thin_input).then(adjoint.unmirror)
 
 
 @pytest.mark.parametrize(
@@ -64,20 +64,20 @@ def thin(problem):
         ("dx", forward),
         ("dx", thin),
         ("dw", fold.fold_thin_input),
-        ("dw", rewrite.without_lhs_dilation),
+        ("dw", adjoint.without_lhs_dilation),
     ],
 )
 @quick(10)
 @hypothesis.given(
     spatial=st.lists(axes(size=5, taps=3, step=2, padding=2), min_size=1, max_size=3),
     groups=st.integers(1, 3),
-    lone_axis=st.integers(1, 2),
+    signal_axis=st.integers(1, 2),
 )
-def test_rewrites_keep_the_result(computes, step, spatial, groups, lone_axis):
+def test_rewrites_keep_the_result(computes, step, spatial, groups, signal_axis):
     problem = Problem(2, tuple(spatial), 2 * groups, 3 * groups, groups, F32, F32, False, computes)
     a, b = problems.inputs(problem, np.random.default_rng(0))
     np.testing.assert_array_equal(
-        through(rewrite.three_axes(problem, lone_axis).then(step), a, b),
+        through(rewrite.three_axes(problem, signal_axis).then(step), a, b),
         problems.expected(problem, a, b),
     )
 
@@ -124,7 +124,7 @@ def test_overlapping_pixels_are_not_folded_again():
 
 def test_a_transposed_layers_weight_gradient_inserts_no_zeros():
     problem = layer((2, 5, 4, 4), 6, "dw", taps=[4, 3], lhs_dilation=[2, 3], groups=2)
-    rewritten = rewrite.without_lhs_dilation(problem)
+    rewritten = adjoint.without_lhs_dilation(problem)
     a, b = problems.inputs(problem, np.random.default_rng(0))
     assert rewritten.problem.input_shapes == problem.input_shapes[::-1]
     np.testing.assert_array_equal(through(rewritten, a, b), problems.expected(problem, a, b))

@@ -1,48 +1,50 @@
-"""Every candidate of the planner against Hopper's limits, as NVIDIA's documents give them.
+"""Every kernel's candidates against Hopper's limits, as NVIDIA's documents give them.
 
 The numbers are written out here, so that a wrong constant in the package cannot pass.
 """
 
+import dataclasses
 import math
-from unittest import mock
 
+import harness
+import hypothesis
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import strategies as st
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from plans import BROADCAST, DIRECT, GEMM, PLAIN, REQUANTISE, RESIDUAL, SAVING, WINOGRAD
-from problems import F8, F32, I8, layer
+from plans import BROADCAST, PLAIN, REQUANTISE, RESIDUAL, SAVING, call_of, spec_of
+from problems import BF16, F8, F16, F32, I8, axes, layer, quick
 
-from pallas_conv._src.blocks import launch
-from pallas_conv._src.blocks.sm90 import pipeline
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
-from pallas_conv._src.kernels import implicit_gemm, implicit_gemm_dw, winograd
-from pallas_conv._src.kernels.direct import kernel as direct_kernel
-from pallas_conv._src.planner import choose
+from pallas_conv._src.blocks.launch import rehearsal
+from pallas_conv._src.blocks.sm90 import roles, tma
+from pallas_conv._src.blocks.sm90.window import OverlappingWindow, Window
+from pallas_conv._src.kernels import registry
+from pallas_conv._src.kernels.implicit_gemm import fprop_tiles, wgrad_tiles
+from pallas_conv._src.kernels.kernel import Inputs
+from pallas_conv._src.planner import choose, execute, search
+from pallas_conv._src.planner.plan import setups
+from pallas_conv._src.primitive.run import run
+from pallas_conv._src.spec import epilogue
+from pallas_conv._src.spec.problem import Problem
 
-SHARED_BYTES = 227 * 1024
+SMEM_BYTES = 227 * 1024
 REGISTERS = 65_536
 WARPGROUP = 128
 
 
-class Launched(Exception):
-    """Ends a kernel's `run` at its launch, before the costly tracing of its body."""
-
-
-def stop(body, resources, blocks, warpgroups, name, interpret, **options):
-    raise Launched(resources, blocks, warpgroups)
-
-
 def check_windows(resources):
     leaves = jax.tree.leaves(resources, is_leaf=lambda leaf: isinstance(leaf, Window))
-    for box in (leaf.box for leaf in leaves if isinstance(leaf, Window)):
-        row = box.part_width * box.dtype.itemsize
-        assert max(*box.block[:-1], box.part_width) <= 256
-        assert row % 16 == 0
-        assert box.swizzle in (None, row)
-        assert sum(size > 1 for size in box.block[:-1]) + (1 in box.block[:-1]) + 1 <= 5
-        assert box.part_size * box.dtype.itemsize % (8 * box.swizzle if box.swizzle else 128) == 0
+    for window in (leaf for leaf in leaves if isinstance(leaf, Window)):
+        box, itemsize = window.box, window.box.dtype.itemsize
+        assert box.part_size * itemsize % (8 * box.swizzle if box.swizzle else 128) == 0
+        for _, view, _ in window._descriptors([0] * len(window.shape)):
+            assert len(view.box) <= 5
+            assert max(view.box) <= 256
+            assert view.box[-1] * itemsize % 16 == 0
+            assert view.swizzle in (None, view.box[-1] * itemsize)
+            assert all(stride * itemsize % 16 == 0 for stride in view.strides[:-1])
 
 
 def check_shared_memory(resources, reserved):
@@ -58,110 +60,189 @@ def check_shared_memory(resources, reserved):
             size = math.prod(buffer.shape) * buffer.dtype.itemsize
             assert size % 1024 == 0  # so that the next starts a swizzle's pattern
             total += size
-    assert reserved + 2048 < total <= SHARED_BYTES
+    assert reserved + 2048 < total <= SMEM_BYTES
 
 
-def product(problem, config):
-    """A consumer's product, the number of such tiles that it holds, and the converters."""
-    if isinstance(config, implicit_gemm.Config):
-        sums = implicit_gemm.tiles.accumulator_type(problem)
-        return config.product_shape(problem), sums.tiles, int(problem.dtype == F32)
-    if isinstance(config, implicit_gemm_dw.Config):
-        shape = config.features, config.stacked * config.tap_columns * config.channels
-        assert config.pixels % 16 == 0  # the depth of an instruction
-        return (
-            shape,
-            implicit_gemm_dw.tiles.accumulator_type(problem).tiles,
-            int(problem.dtype == F32),
-        )
-    if isinstance(config, winograd.Config):
-        return (64, config.pixels), 2, 1
-    return None, 0, 0
+def fprop_product(problem, config):
+    held = fprop_tiles.accumulator_type(problem).tiles
+    return fprop_tiles.product_shape(problem, config), held, problem.dtype == F32
 
 
-def check_registers(problem, config, warpgroups):
-    shape, tiles, converters = product(problem, config)
-    consumers = warpgroups - converters - 1
+def wgrad_product(problem, config):
+    assert config.tile_k % 16 == 0  # the K of an instruction
+    held = wgrad_tiles.accumulator_type(problem).tiles
+    return (config.features, config.tile_n), held, problem.dtype == F32
+
+
+# A consumer's M and N, how many such tiles it holds, and whether there is a transform stage.
+PRODUCTS = {
+    "implicit_gemm.fprop.sm90": fprop_product,
+    "implicit_gemm.wgrad.sm90": wgrad_product,
+    "implicit_gemm.wgrad_adjoint.sm90": wgrad_product,
+    "implicit_gemm.channels_first.sm90": lambda problem, config: ((64, 256), 1, False),
+    "winograd.fprop.sm90": lambda problem, config: ((64, config.pixels), 2, True),
+    "direct.fprop.sm90": lambda problem, config: (None, 0, False),
+    "direct.wgrad.sm90": lambda problem, config: (None, 0, False),
+}
+
+
+def check_registers(problem, plan, warpgroups):
+    shape, tiles, transforms = PRODUCTS[plan.kernel.name](problem, plan.config)
+    consumers = warpgroups - transforms - 1
     first, later = REGISTERS // (WARPGROUP * warpgroups) // 8 * 8, 255
     assert WARPGROUP * warpgroups <= 1024
-    if warpgroups > 2:  # `setmaxnreg` moves registers within the block, and only upwards here
-        later = pipeline.consumer_registers(consumers, converters)
+    if warpgroups > 2:  # `setmaxnreg` moves registers within the CTA, and only upwards here
+        later = roles.consumer_registers(consumers, transforms)
         assert later % 8 == 0
         assert first <= later <= 256
-        helpers = pipeline._PRODUCER_REGISTERS + converters * pipeline._TRANSFORM_REGISTERS
+        helpers = roles.PRODUCER_REGISTERS + transforms * roles.TRANSFORM_REGISTERS
         assert consumers * later + helpers <= first * warpgroups
     if shape:
         rows, columns = shape
         assert rows % 64 == 0
         assert columns in range(8, 257, 8)
         assert problem.dtype.itemsize > 1 or columns % 16 == 0
-        assert columns // 2 < first  # one instruction's sums
+        assert columns // 2 < first  # one instruction's accumulators
         assert tiles * rows * columns // WARPGROUP < later
 
 
-def check_every_candidate(problem, algorithm, fused, cores=132):
-    arrays = fused.arrays(problem.result_shape, np.random.default_rng(0))
-    program = fused.program(problem.result_shape, arrays)
-    setups = choose._setups(problem, program, algorithm)
-    assert setups
-    for setup in setups:
-        check_every_config(setup, cores)
-
-
-def check_every_config(setup, cores):
-    kernel, prepared, epilogue = setup.kernel, setup.prepared, setup.lifted
-    problem, configs = prepared.problem, list(setup.configs(cores))
-    assert configs
-
-    def check_all(a, b, *operands):
-        for config in configs:
-            with pytest.raises(Launched) as launched:
-                arguments = prepared.problem, epilogue, config, a, b, operands
-                kernel.run(*arguments, cores=cores, interpret=False)
-            print(config)  # pytest shows it if the test fails
-            resources, blocks, warpgroups = launched.value.args
-            assert 0 < blocks < 2**31
+def check_launches(plans):
+    def rehearse(lhs, rhs, *operands):
+        for plan in plans:
+            print(plan)  # pytest shows it if the test fails
+            with rehearsal() as launches:
+                execute._launch(plan, Inputs(lhs, rhs, operands))
+            problem, (resources, ctas, warpgroups) = plan.setup.spec.problem, launches[-1]
+            assert 0 < ctas < 2**31
             check_windows(resources)
-            check_shared_memory(resources, reserved=2048 * prepared.problem.spreads_nan)
-            check_registers(prepared.problem, config, warpgroups)
+            check_shared_memory(resources, reserved=2048 if problem.spreads_nan else 0)
+            check_registers(problem, plan, warpgroups)
 
-    def transformed(w, *, transpose, **options):  # by a kernel that has no configuration
-        w = jnp.concatenate([w, w[:, :1]], 1)
-        return align_channels(w.swapaxes(3, 5) if transpose else w)
+    jax.eval_shape(rehearse, *execute.input_types(plans[0]))
 
-    inputs = [jax.ShapeDtypeStruct(s, problem.dtype) for s in prepared.problem.input_shapes]
-    operands = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in epilogue.operands]
-    with (
-        mock.patch.object(launch, "launch_with", stop),
-        mock.patch.object(implicit_gemm.kernel, "launch_with", stop),
-        mock.patch.object(direct_kernel, "launch_with", stop),
-        mock.patch.object(winograd.kernel, "transform_weights", transformed),
-    ):
-        jax.eval_shape(check_all, *inputs, *operands)
+
+def spec_with(problem, fused):
+    arrays = fused.arrays(problem.result_shape, np.random.default_rng(0))
+    return spec_of(problem, fused.program(problem.result_shape, arrays))
+
+
+def plans_of(kernel, spec):
+    return [plan for plan in search.ranked(spec, [kernel.algorithm]) if plan.kernel is kernel]
 
 
 EXACT = {"dtype": F32, "exact": True}
+POINTWISE = dataclasses.replace(layer((2, 16, 24, 40), 24, taps=1), channels_first=True)
 LAYERS = {
-    "gemm": (layer((9, 30, 29, 136), 136), GEMM, SAVING),
-    "gemm_dx": (layer((3, 57, 55, 64), 72, "dx", taps=5, stride=2), GEMM, PLAIN),
-    "gemm_exact": (layer((4, 20, 21, 72), 136, dilation=9, **EXACT), GEMM, BROADCAST),
-    "gemm_swapped": (layer((4, 3000, 24), 11, taps=33, dtype=F32), GEMM, RESIDUAL),
-    "gemm_merged": (layer((8, 28, 28, 128), 128, groups=32), GEMM, RESIDUAL),
-    "gemm_int8": (layer((2, 40, 41, 144), 24, dtype=I8), GEMM, REQUANTISE),
-    "gemm_float8": (layer((2, 40, 41, 144), 136, dtype=F8), GEMM, RESIDUAL),
-    "gemm_dw": (layer((1, 30, 29, 264), 200, "dw", taps=[4, 5]), GEMM, PLAIN),
-    "gemm_dw_few_features": (layer((1, 9, 29, 72), 3, "dw", taps=5), GEMM, PLAIN),
-    "gemm_dw_float32": (layer((2, 900, 72), 264, "dw", taps=7, dtype=F32), GEMM, PLAIN),
-    "gemm_dw_exact": (layer((2, 30, 29, 72), 72, "dw", stride=2, **EXACT), GEMM, PLAIN),
-    "winograd": (layer((2, 400, 136), 136), WINOGRAD, SAVING),
-    "winograd_float32": (layer((1, 37, 9, 72), 40, taps=[3, 7], dtype=F32), WINOGRAD, RESIDUAL),
-    "direct": (layer((9, 30, 70, 264), 264, groups=264, taps=[9, 31]), DIRECT, SAVING),
-    "direct_groups": (layer((2, 300, 96), 36, groups=3, stride=7, dtype=F32), DIRECT, BROADCAST),
-    "direct_dw": (layer((9, 30, 70, 72), 72, "dw", groups=72, taps=7), DIRECT, PLAIN),
+    "implicit_gemm.fprop.sm90": [
+        (layer((9, 30, 29, 136), 136), SAVING),
+        (layer((3, 57, 55, 64), 72, "dx", taps=5, stride=2), PLAIN),
+        (layer((4, 20, 21, 72), 136, dilation=9, **EXACT), BROADCAST),
+        (layer((4, 3000, 24), 11, taps=33, dtype=F32), RESIDUAL),
+        (layer((8, 28, 28, 128), 128, groups=32), RESIDUAL),
+        (layer((2, 40, 41, 144), 24, dtype=I8), REQUANTISE),
+        (layer((2, 40, 41, 144), 136, dtype=F8), RESIDUAL),
+    ],
+    "implicit_gemm.wgrad.sm90": [
+        (layer((1, 30, 29, 264), 200, "dw", taps=[4, 5]), PLAIN),
+        (layer((2, 900, 72), 264, "dw", taps=7, dtype=F32), PLAIN),
+        (layer((2, 30, 29, 72), 72, "dw", stride=2, **EXACT), PLAIN),
+    ],
+    "implicit_gemm.wgrad_adjoint.sm90": [(layer((1, 9, 29, 72), 3, "dw", taps=5), PLAIN)],
+    "implicit_gemm.channels_first.sm90": [(POINTWISE, PLAIN)],
+    "winograd.fprop.sm90": [
+        (layer((2, 400, 136), 136), SAVING),
+        (layer((1, 37, 9, 72), 40, taps=[3, 7], dtype=F32), RESIDUAL),
+    ],
+    "direct.fprop.sm90": [
+        (layer((9, 30, 70, 264), 264, groups=264, taps=[9, 31]), SAVING),
+        (layer((2, 300, 96), 36, groups=3, stride=7, dtype=F32), BROADCAST),
+    ],
+    "direct.wgrad.sm90": [(layer((9, 30, 70, 72), 72, "dw", groups=72, taps=7), PLAIN)],
+}
+EVERY_KERNEL = pytest.mark.parametrize("kernel", registry.KERNELS, ids=repr)
+
+
+@pytest.mark.slow
+@EVERY_KERNEL
+def test_every_candidate_fits(kernel):
+    for problem, fused in LAYERS[kernel.name]:
+        check_launches(plans_of(kernel, spec_with(problem, fused)))
+
+
+@EVERY_KERNEL
+def test_the_lower_bound_that_cuts_the_search_short_is_one(kernel):
+    for problem, fused in LAYERS[kernel.name]:
+        for plan in plans_of(kernel, spec_with(problem, fused)):
+            bound = kernel.min_cycles(plan.setup.spec, plan.config) + plan.setup.cycles_around
+            assert bound <= plan.cycles * (1 + 1e-9), plan
+
+
+@pytest.mark.slow
+@quick(60)
+@hypothesis.given(
+    st.lists(axes(size=3, taps=3, step=3, padding=2), min_size=1, max_size=3),
+    st.tuples(st.integers(1, 2), st.integers(1, 4), st.sampled_from([1, 3, 16])),
+    st.sampled_from([F16, F32]),
+    st.sampled_from(["y", "dx", "dw"]),
+)
+def test_the_driver_would_take_the_descriptors_of_tiny_thin_layers(spatial, sizes, dtype, computes):
+    batch, channels, features = sizes
+    problem = Problem(batch, tuple(spatial), channels, features, 1, dtype, dtype, computes=computes)
+    for setup in setups(spec_of(problem)):
+        check_launches(plans_of(setup.kernel, setup.original)[:2])
+
+
+def test_a_window_refuses_a_stride_that_would_abort_the_process():
+    spec = pl.BlockSpec((2, 8), lambda: (0, 0))
+    with pytest.raises(tma.DescriptorError, match="strides that are multiples of 16 bytes"):
+        OverlappingWindow(np.zeros(64, BF16), (4, 8), (4, 1), spec)
+
+
+def test_the_planner_passes_over_a_plan_that_the_driver_would_refuse(monkeypatch):
+    def check(view, itemsize):
+        if not refused:
+            refused.append(view)
+            raise tma.DescriptorError("a bad stride")
+
+    spec, refused = spec_of(layer((3, 11, 13, 24), 40)), []
+    first, second, *_ = search.ranked(spec, ["implicit_gemm"])
+    monkeypatch.setattr(tma.TensorMap, "check", check)
+    with pytest.warns(RuntimeWarning, match=f"leaving out {first}: a bad stride"):
+        assert choose.plan(spec, "implicit_gemm") == second
+
+
+def with_stats(problem):
+    """A residual, a bias and a ReLU, and then a batch norm's two sums."""
+
+    def traced(skip, bias):
+        acc = jax.ShapeDtypeStruct(problem.result_shape, F32)
+        functions = lambda y: jax.nn.relu(y + bias + skip), lambda y: [y, y * y]
+        programs = [epilogue.from_jaxpr(jax.make_jaxpr(fn)(acc)) for fn in functions]
+        found.append(epilogue.tracing.with_stats(*programs[0], *programs[1])[0])
+
+    found, shapes = [], (problem.result_shape, problem.result_shape[-1:])
+    jax.eval_shape(traced, *(jax.ShapeDtypeStruct(shape, problem.out_dtype) for shape in shapes))
+    return spec_of(problem, found[0])
+
+
+# Between them, their candidates have every width of tile, on which the register layouts depend.
+WITH_STATS = {
+    "implicit_gemm.fprop.sm90": [(16, 16, 1), (16, 24, 1), (16, 136, 1)],
+    "direct.fprop.sm90": [(8, 8, 8), (1, 16, 1), (264, 264, 264)],
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LAYERS)
-def test_every_candidate_fits(name):
-    check_every_candidate(*LAYERS[name])
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("kernel", [k for k in registry.KERNELS if k.fuses_stats], ids=repr)
+def test_every_width_of_tile_lowers_with_an_epilogue_and_stats(kernel, dtype):
+    by_width = {}
+    for channels, features, groups in WITH_STATS[kernel.name]:
+        problem = layer((32, 4, 4, channels), features, groups=groups, taps=1, dtype=dtype)
+        for plan in plans_of(kernel, with_stats(problem)):
+            if not plan.separate_stats:
+                by_width.setdefault(plan.config.features, plan)
+    assert by_width.keys() >= {16, 32, 64, 128}
+    for plan in by_width.values():
+        call = lambda *arrays: run(plan, ["cuda"], call_of(plan), *arrays)  # noqa: E731
+        harness.assert_lowers_to_a_kernel(call, *execute.input_types(plan))

@@ -26,31 +26,36 @@ from plans import (
     kernel,
     named,
     plan_for,
+    ranked,
     several,
 )
 from problems import BF16, F8, F16, F32, I8, I32, U8, layer
 
 import pallas_conv
-from pallas_conv._src.kernels import direct, direct_dw, implicit_gemm, implicit_gemm_dw, rewrite
-from pallas_conv._src.planner import choose
+from pallas_conv._src.kernels import direct, implicit_gemm, registry
+from pallas_conv._src.kernels.implicit_gemm.geometry import Halo, Weights
+from pallas_conv._src.kernels.rewrites import groups
 from pallas_conv._src.spec import device
+from pallas_conv._src.spec.problem import Axis
 from pallas_conv._src.tools import accuracy
 
 
-def gemm(features, pixels, depth, halo, **rest):
-    return implicit_gemm.Config(features, *pixels, depth=depth, halo=halo, **rest)
+def gemm(features, pixels, tile_k, halo, **rest):
+    return implicit_gemm.FPROP_SM90.config_type(features, *pixels, tile_k, halo, **rest)
 
 
-def gemm_dw(features, taps, channels, pixels, splits):
-    return implicit_gemm_dw.Config(*features, *taps, channels, *pixels, splits=splits)
+def gemm_dw(features, taps, channels, pixels, split_k):
+    return implicit_gemm.WGRAD_SM90.config_type(
+        *features, *taps, channels, *pixels, split_k=split_k
+    )
 
 
 def sliding(lanes, columns, taps, channels=1, consumers=2):
-    return direct.Config(*lanes, columns, *taps, channels, consumers)
+    return direct.FPROP_SM90.config_type(*lanes, columns, *taps, channels, consumers)
 
 
-def sliding_dw(lanes, columns, taps, splits, consumers=2):
-    return direct_dw.Config(*lanes, columns, *taps, 1, consumers, splits=splits)
+def sliding_dw(lanes, columns, taps, split_k, consumers=2):
+    return direct.WGRAD_SM90.config_type(*lanes, columns, *taps, 1, consumers, split_k=split_k)
 
 
 TRANSPOSED = {"taps": [4, 1], "lhs_dilation": [2, 3], "stride": [1, 2]}
@@ -60,45 +65,65 @@ CROPPED = {"taps": [2, 3, 2], "dilation": [1, 2, 1], "padding": [(1, 0), (-1, 3)
 GAIN = Fused(lambda xp, y: [2 * y])
 
 SMALL = {
-    "gemm_halo_on_both_axes": (layer((1, 9, 10, 72), 72), gemm(64, (1, 5, 8), 64, 2), RESIDUAL),
+    "gemm_halo_on_both_axes": (
+        layer((1, 9, 10, 72), 72),
+        gemm(64, (1, 5, 8), 64, Halo.ROWS_AND_COLUMNS),
+        RESIDUAL,
+    ),
     "gemm_halo_on_rows_wide_tile": (
         layer((3, 7, 5, 24), 136, taps=[3, 2], dilation=[2, 1], dtype=F16),
-        gemm(128, (2, 7, 5), 32, 1),
+        gemm(128, (2, 7, 5), 32, Halo.ROWS),
         SAVING,
     ),
     "gemm_strided_groups": (
         layer((2, 11, 7, 48), 72, stride=2, groups=2, out=F32),
-        gemm(64, (2, 4, 4), 32, 2),
+        gemm(64, (2, 4, 4), 32, Halo.ROWS_AND_COLUMNS),
         BROADCAST,
     ),
     "gemm_3d_float32_no_halo": (
         layer((1, 3, 5, 6, 12), 21, dtype=F32, **CROPPED),
-        gemm(64, (1, 3, 6), 16, 0),
+        gemm(64, (1, 3, 6), 16, Halo.NONE),
     ),
-    "gemm_transposed": (layer((2, 5, 4, 16), 24, **TRANSPOSED), gemm(64, (2, 4, 4), 16, 1), SAVING),
+    "gemm_transposed": (
+        layer((2, 5, 4, 16), 24, **TRANSPOSED),
+        gemm(64, (2, 4, 4), 16, Halo.ROWS),
+        SAVING,
+    ),
     "gemm_resident_weights_stored_in_bands": (
         layer((3, 7, 8, 40), 72, taps=[3, 2]),
-        gemm(64, (1, 4, 8), 32, 2, weight_slots=0, stores=2),
+        gemm(
+            64, (1, 4, 8), 32, Halo.ROWS_AND_COLUMNS, weights=Weights.RESIDENT, epilogue_subtiles=2
+        ),
         RESIDUAL,
     ),
     "gemm_blocks_keep_their_own_weights": (
         layer((1, 5, 8, 640), 144, taps=[2, 1], groups=2),
-        gemm(64, (1, 3, 8), 64, 1, weight_slots=0, own_weights=True),
+        gemm(64, (1, 3, 8), 64, Halo.ROWS, weights=Weights.STATIONARY),
         RESIDUAL,
     ),
     "gemm_dw_stacked_rows": (
         layer((2, 13, 7, 24), 24, "dw", taps=[5, 2], stride=2, dilation=[2, 1]),
-        dataclasses.replace(gemm_dw((64, 1), (2, 1), 32, (2, 4, 4), splits=2), stacked=2),
+        dataclasses.replace(gemm_dw((64, 1), (2, 1), 32, (2, 4, 4), split_k=2), stacked_rows=2),
     ),
     "gemm_dw_few_features": (
         layer((1, 6, 7, 40), 3, "dw", taps=[3, 2], padding=[(2, 0), (-1, 3)]),
-        Having(GEMM, adjoint=True),
+        Having(GEMM, "adjoint"),
+    ),
+    "gemm_one_channel_column": (  # whose axes of length 1 once had strides of 8 bytes
+        layer(
+            (1, 2, 1, 1, 1), 16, taps=[2, 1, 1], stride=[2, 1, 1], padding=[(1, -1), (0, 0), (0, 0)]
+        ),
+        GEMM,
+    ),
+    "gemm_channels_first": (
+        dataclasses.replace(layer((2, 8, 16, 24), 16, taps=1), channels_first=True),
+        Having(GEMM, "channels_first"),
     ),
     "gemm_exact_float32": (layer((2, 19, 20), 9, dtype=F32, exact=True), GEMM),
     "gemm_thin_stem": (layer((2, 12, 11, 3), 16, taps=[5, 4], stride=2), GEMM, RESIDUAL),
     "gemm_dx_strided_merged_groups": (
         layer((2, 11, 9, 48), 40, "dx", taps=[3, 4], stride=2, groups=2),
-        gemm(64, (2, 6, 5), 32, 1),
+        gemm(64, (2, 6, 5), 32, Halo.ROWS),
     ),
     "gemm_swapped": (layer((2, 9, 8, 24), 11), Having(GEMM, features=16), SAVING),
     "gemm_dx_folded_stem": (layer((1, 9, 10, 3), 16, "dx", taps=[2, 4], stride=2), GEMM),
@@ -109,6 +134,7 @@ SMALL = {
         GEMM,
         REQUANTISE,
     ),
+    "direct_uint8": (layer((1, 9, 16), 16, groups=16, dtype=U8, out=I8), DIRECT, REQUANTISE),
     "gemm_float8_that_overflows": (layer((1, 30, 600), 16, taps=2, dtype=F8), GEMM, GAIN),
     "winograd_1d_odd": (layer((2, 13, 20), 9, padding=(2, 0)), WINOGRAD, SAVING),
     "winograd_dx_float32": (
@@ -121,15 +147,15 @@ SMALL = {
     ),
     "gemm_dw_nine_taps_split": (
         layer((3, 5, 7, 72), 24, "dw"),
-        gemm_dw((64, 1), (3, 3), 64, (2, 6, 4), splits=3),
+        gemm_dw((64, 1), (3, 3), 64, (2, 6, 4), split_k=3),
     ),
     "gemm_dw_strided_wide_tile": (
         layer((2, 9, 7, 136), 136, "dw", taps=[3, 2], stride=2, dtype=F16),
-        gemm_dw((128, 1), (2, 1), 128, (2, 6, 4), splits=1),
+        gemm_dw((128, 1), (2, 1), 128, (2, 6, 4), split_k=1),
     ),
     "gemm_dw_1d_groups": (
         layer((2, 40, 24), 272, "dw", taps=5, dilation=2, padding=(-1, 6), groups=2, out=F32),
-        gemm_dw((64, 3), (1, 5), 16, (1, 1, 32), splits=2),
+        gemm_dw((64, 3), (1, 5), 16, (1, 1, 32), split_k=2),
     ),
     "gemm_dw_transposed_thin_float32": (
         layer((2, 5, 4, 24), 3, "dw", taps=[4, 3], lhs_dilation=2, dtype=F32),
@@ -154,16 +180,20 @@ SMALL = {
         sliding((2, 8, 16), 3, (2, 1)),
         BROADCAST,
     ),
-    "direct_short_blocks": (layer((3, 70, 24), 24, groups=24), Having(DIRECT, turns=2), RESIDUAL),
+    "direct_short_blocks": (
+        layer((3, 70, 24), 24, groups=24),
+        Having(DIRECT, tiles_per_cta=2),
+        RESIDUAL,
+    ),
     "direct_int8": (layer((1, 5, 6, 16), 16, groups=16, dtype=I8, out=I32), DIRECT, INTEGER),
     "direct_dx_strided": (layer((2, 9, 12, 24), 24, "dx", groups=24, stride=2), DIRECT),
     "direct_dw_depthwise": (
         layer((3, 9, 13, 40), 40, "dw", groups=40, taps=[3, 5], padding=[(2, 0), (-1, 3)]),
-        sliding_dw((1, 8, 32), 7, (3, 3), splits=3, consumers=3),
+        sliding_dw((1, 8, 32), 7, (3, 3), split_k=3, consumers=3),
     ),
     "direct_dw_groups_exact_float32": (
         layer((2, 9, 7, 6), 9, "dw", groups=3, stride=2, dilation=[1, 2], dtype=F32, exact=True),
-        sliding_dw((2, 8, 16), 4, (2, 3), splits=1),
+        sliding_dw((2, 8, 16), 4, (2, 3), split_k=1),
     ),
 }
 
@@ -195,23 +225,47 @@ LARGE |= {
         ("winograd_rows", Having(WINOGRAD, axis=1), (3, 37, 40, 128), 136, {}),
         ("winograd_columns", Having(WINOGRAD, axis=2), (3, 40, 37, 64), 256, {"dtype": F16}),
         ("winograd_audio_float32", WINOGRAD, (4, 1501, 80), 128, {"dtype": F32}),
-        ("winograd_bands", Having(WINOGRAD, stores=several), (2, 64, 64, 100), 140, {"groups": 2}),
+        (
+            "winograd_bands",
+            Having(WINOGRAD, epilogue_subtiles=several),
+            (2, 64, 64, 100),
+            140,
+            {"groups": 2},
+        ),
         ("highest", GEMM, (4, 20, 21, 72), 136, HIGHEST),
         ("resnext", GEMM, (8, 28, 28, 128), 128, {"groups": 32}),
         ("swapped", Having(GEMM, features=32), (16, 32, 32, 32), 24, {}),
-        ("resident", Having(GEMM, weight_slots=0), (8, 56, 56, 64), 64, {}),
-        ("own_weights", Having(GEMM, own_weights=True), (8, 28, 28, 192), 192, {"groups": 3}),
-        ("deep_resident", Having(GEMM, weight_slots=0), (4, 14, 15, 384), 320, {"taps": [2, 1]}),
-        ("bands", Having(GEMM, stores=several), (4, 56, 56, 128), 256, {"taps": 1}),
-        ("short_blocks", Having(DIRECT, turns=several), (4, 56, 56, 32), 32, {"groups": 32}),
+        ("resident", Having(GEMM, weights=Weights.RESIDENT), (8, 56, 56, 64), 64, {}),
+        (
+            "stationary",
+            Having(GEMM, weights=Weights.STATIONARY),
+            (8, 28, 28, 192),
+            192,
+            {"groups": 3},
+        ),
+        (
+            "deep_resident",
+            Having(GEMM, weights=Weights.RESIDENT),
+            (4, 14, 15, 384),
+            320,
+            {"taps": [2, 1]},
+        ),
+        ("bands", Having(GEMM, epilogue_subtiles=several), (4, 56, 56, 128), 256, {"taps": 1}),
+        (
+            "short_blocks",
+            Having(DIRECT, tiles_per_cta=several),
+            (4, 56, 56, 32),
+            32,
+            {"groups": 32},
+        ),
     ]
     for computes, fused in [("y", SAVING), ("dx", PLAIN)]
 }
 LARGE |= {
     "highest_dw": (layer((4, 20, 21, 72), 136, "dw", **HIGHEST), GEMM),
     "resnext_dw": (layer((8, 28, 28, 128), 128, "dw", groups=32), GEMM),
-    "stacked_dw": (layer((4, 99, 99, 3), 64, "dw", taps=7, stride=2), Having(GEMM, stacked=7)),
-    "to_rgb_dw": (layer((2, 64, 64, 128), 3, "dw"), Having(GEMM, adjoint=True)),
+    "stacked_dw": (layer((4, 99, 99, 3), 64, "dw", taps=7, stride=2), Having(GEMM, stacked_rows=7)),
+    "to_rgb_dw": (layer((2, 64, 64, 128), 3, "dw"), Having(GEMM, "adjoint")),
     "patches_y": (layer((4, 64, 64, 3), 192, taps=16, stride=16, padding=(0, 0)), GEMM, RESIDUAL),
     "winograd_strided_across": (layer((3, 30, 61, 64), 96, stride=[1, 2]), WINOGRAD, BROADCAST),
     "to_rgb": (layer((2, 64, 64, 128), 3), Having(GEMM, features=16), RESIDUAL),
@@ -226,7 +280,7 @@ LARGE |= {
 
 @pytest.fixture(autouse=True)
 def merge_groups_however_small(monkeypatch):
-    monkeypatch.setattr(rewrite, "_WORTH_MERGING", 0)
+    monkeypatch.setattr(groups, "_WORTH_MERGING", 0)
 
 
 @pytest.mark.ragged
@@ -234,6 +288,14 @@ class SmallTest(parameterized.TestCase):
     @named(SMALL)
     def test_layer(self, *case):
         check_layer(*case)
+
+
+def test_every_kernel_has_a_small_case():
+    def name(problem, how, fused=PLAIN):
+        arrays = fused.arrays(problem.result_shape, np.random.default_rng(0))
+        return plan_for(problem, how, fused, arrays).kernel.name
+
+    assert {name(*case) for case in SMALL.values()} == {each.name for each in registry.KERNELS}
 
 
 RANKS = (5, 50, sys.maxsize, sys.maxsize)  # a plan is drawn from the cost model's first so many
@@ -249,7 +311,7 @@ def random_case(seed, pixels):
     arrays = fused.arrays(problem.result_shape, rng)
     program = fused.program(problem.result_shape, arrays)
     cores, count = int(rng.choice([3, device.H100.cores])), int(rng.choice(RANKS))
-    plan = rng.choice(choose.candidates(problem, program, algorithm, cores, count))
+    plan = rng.choice(ranked(problem, algorithm, program, cores, count))
     return plan, fused, *problems.inputs(problem, rng), arrays
 
 
@@ -263,9 +325,9 @@ def for_winograd(problem, rng):
     return {"axes": tuple(axes)}
 
 
-def with_groups(groups, channels, features):
+def with_groups(counts, channels, features):
     def changes(problem, rng):
-        count, *sizes = (int(rng.choice(each)) for each in (groups, channels, features))
+        count, *sizes = (int(rng.choice(each)) for each in (counts, channels, features))
         return {"groups": count, "channels": count * sizes[0], "features": count * sizes[1]}
 
     return changes
@@ -277,6 +339,11 @@ def with_dtypes(dtypes, results, **rest):
         return {"dtype": dtype, "out_dtype": result, **rest}
 
     return changes
+
+
+def pointwise_channels_first(problem, rng):
+    axes = (Axis(8 * int(rng.integers(2, 9))), Axis(int(rng.integers(8, 20))))
+    return {"axes": axes, "groups": 1, "dtype": BF16, "channels_first": True}
 
 
 def unchanged(problem, rng):
@@ -291,13 +358,18 @@ VARIANTS = {
     "integers_direct": (Having(DIRECT), ("y",), with_dtypes([I8, U8], [I32, I8, U8, F32])),
     "float8": (Having(GEMM), ("y",), with_dtypes([F8], [BF16, F32])),
     "merged": (Having(GEMM), ("y", "dx", "dw"), with_groups([4, 6, 32], [1, 2, 4, 16], [2, 3, 8])),
+    "channels_first": (Having(GEMM, "channels_first"), ("y", "dx"), pointwise_channels_first),
     "swapped": (Having(GEMM, features=lambda n: n < 64), ("y", "dx"), unchanged),
-    "resident": (Having(GEMM, weight_slots=0), ("y", "dx"), unchanged),
-    "own_weights": (Having(GEMM, own_weights=True), ("y", "dx"), unchanged),
-    "stacked": (Having(GEMM, stacked=several), ("dw",), unchanged),
-    "adjoint": (Having(GEMM, adjoint=True), ("dw",), unchanged),
-    "bands": (Having(GEMM, stores=several), ("y", "dx"), unchanged),
-    "short_blocks": (Having(DIRECT, turns=several), ("y", "dx"), with_groups([8, 50], [1], [1])),
+    "resident": (Having(GEMM, weights=Weights.RESIDENT), ("y", "dx"), unchanged),
+    "stationary": (Having(GEMM, weights=Weights.STATIONARY), ("y", "dx"), unchanged),
+    "stacked": (Having(GEMM, stacked_rows=several), ("dw",), unchanged),
+    "adjoint": (Having(GEMM, "adjoint"), ("dw",), unchanged),
+    "bands": (Having(GEMM, epilogue_subtiles=several), ("y", "dx"), unchanged),
+    "short_blocks": (
+        Having(DIRECT, tiles_per_cta=several),
+        ("y", "dx"),
+        with_groups([8, 50], [1], [1]),
+    ),
     "stem": (Having(GEMM), ("y", "dx", "dw"), with_groups([1], [1, 2, 3], [16, 33, 64])),
 }
 
@@ -312,7 +384,7 @@ def variant_case(name, seed, pixels):
             fused = INTEGER if problem.out_dtype == I32 else REQUANTISE
         else:
             fused = rng.choice([PLAIN, RESIDUAL, BROADCAST, SAVING])
-        fused = fused if problem.computes == "y" else PLAIN
+        fused = fused if problem.computes == "y" and not problem.channels_first else PLAIN
         if not 0 < problem.multiply_adds < 40_000 * pixels:
             continue
         arrays = fused.arrays(problem.result_shape, rng)
@@ -340,8 +412,14 @@ class LocalityTest(parameterized.TestCase):
     @named(
         {
             # Each step is wider than a group, and each tile holds both images and both sides.
-            "gemm": (layer((2, 21, 24), 80, groups=2, **CAUSAL), gemm(64, (2, 11, 1), 16, 1)),
-            "merged": (layer((2, 21, 24), 16, groups=2, **CAUSAL), gemm(64, (2, 12, 1), 32, 1)),
+            "gemm": (
+                layer((2, 21, 24), 80, groups=2, **CAUSAL),
+                gemm(64, (2, 11, 1), 16, Halo.ROWS),
+            ),
+            "merged": (
+                layer((2, 21, 24), 16, groups=2, **CAUSAL),
+                gemm(64, (2, 12, 1), 32, Halo.ROWS),
+            ),
             "direct": (
                 layer((2, 21, 12), 8, groups=4, **CAUSAL),
                 sliding((2, 16, 8), 11, (1, 3), channels=3),
@@ -422,7 +500,8 @@ RAGGED += ("int8_requantised", "float8_to_float8", "exact_float32_dw", "to_rgb",
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.ragged] * (name in RAGGED)) for name in LARGE]
+    "name",
+    [pytest.param(name, marks=pytest.mark.ragged if name in RAGGED else ()) for name in LARGE],
 )
 def test_large_layer(name):
     check_layer(*LARGE[name])
@@ -450,12 +529,21 @@ def test_random_geometry_and_config(seed):
     check(*random_case(seed, pixels=6000))
 
 
+@pytest.mark.slow
+def test_the_sweeps_reach_every_kernel():
+    drawn = [random_case(seed, pixels=200) for seed in range(10)]
+    drawn += [
+        variant_case(name, 0, pixels=200) for name in ("winograd", "adjoint", "channels_first")
+    ]
+    assert {plan.kernel.name for plan, *_ in drawn} == {each.name for each in registry.KERNELS}
+
+
 @pytest.mark.gpu
 @pytest.mark.sweep(usual=60, share=0.2)
 def test_random_variant(seed):
     names = [*VARIANTS, WINOGRAD, WINOGRAD]
-    turn, which = divmod(seed, len(names))
-    check(*variant_case(names[which], turn + 10**6 * which, pixels=6000))
+    repeat, which = divmod(seed, len(names))
+    check(*variant_case(names[which], repeat + 10**6 * which, pixels=6000))
 
 
 # Every kernel, and each way in which one keeps or hands on its sums.
@@ -464,7 +552,7 @@ REPEATED = [
     *("audio_float32_y", "audio_float32_dw", "highest_y", "highest_dw", "stem_dx", "upsample_y"),
     *("winograd_rows_y", "winograd_audio_float32_dx", "resnext_y", "resnext_dw", "swapped_y"),
     *("resident_y", "bands_y", "short_blocks_y", "exact_float32_y", "exact_float32_dw", "float8"),
-    *("own_weights_y", "stacked_dw", "to_rgb_dw"),
+    *("stationary_y", "stacked_dw", "to_rgb_dw"),
 ]
 
 

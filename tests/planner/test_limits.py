@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import sys
 import types
 
 import calls
@@ -11,6 +10,7 @@ import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plans
 import problems
 import pytest
 from plans import DIRECT, GEMM, PLAIN, WINOGRAD, Having, check, kernel, plan_for
@@ -20,6 +20,7 @@ import pallas_conv
 from pallas_conv._src.planner import choose
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.spec import Spec
 
 PASSES = ("y", "dx", "dw")
 VALID = {"padding": (0, 0)}
@@ -88,7 +89,7 @@ def test_auto_says_why_it_takes_xla_and_a_named_kernel_is_refused_while_tracing(
 def test_a_copy_that_only_one_kernel_makes_stops_only_that_one(problem, algorithm, copy):
     with pytest.raises(ValueError, match=f"{ELEMENTS} once {copy}"):
         jax.eval_shape(*traced(problem, algorithm))
-    assert choose.candidates(problem, Epilogue(), DIRECT, device.H100.cores)
+    assert plans.ranked(problem, DIRECT, count=1)
 
 
 @pytest.mark.parametrize("name", [name for name in NO_KERNEL if NO_KERNEL[name][1] == EMPTY])
@@ -167,10 +168,10 @@ def test_a_stride_far_beyond_the_input(algorithm, computes, low):
 
 
 @pytest.mark.gpu
-def test_more_than_65535_blocks():
+def test_more_than_65535_ctas():
     problem = layer((140_001, 1, 256), 256, groups=256, taps=1)
-    plan = plan_for(problem, Having(DIRECT, turns=2, images=1), PLAIN, [])
-    assert problem.batch > 65_535 * plan.config.turns
+    plan = plan_for(problem, Having(DIRECT, tiles_per_cta=2, images=1), PLAIN, [])
+    assert problem.batch > 65_535 * plan.config.tiles_per_cta
     check(plan, PLAIN, *problems.inputs(problem, np.random.default_rng(0)), [])
 
 
@@ -231,8 +232,7 @@ HUGE = {
 @pytest.mark.parametrize("name", HUGE)
 def test_the_search_and_the_program_stay_small(name, algorithm):
     problem = HUGE[name]
-    plans = choose.candidates(problem, Epilogue(), algorithm, device.H100.cores, sys.maxsize)
-    assert 0 < len(plans) < 2000
+    assert 0 < len(plans.ranked(problem, algorithm)) < 2000
     assert len(harness.assert_lowers_to_a_kernel(*traced(problem, algorithm)).as_text()) < 10**6
 
 
@@ -267,9 +267,9 @@ def test_auto_takes_a_kernel_on_every_hopper_and_on_no_other_gpu(
     monkeypatch.setattr(jax, "local_devices", lambda backend: [gpu])
     assert device.current() == described
 
-    plan = choose.plan(layer((8, 28, 64), 64, groups=64), Epilogue(), "auto", described, False)
+    plan = choose.plan(Spec(layer((8, 28, 64), 64, groups=64), Epilogue(), described), "auto")
     if capability == "9.0":
-        assert (plan.algorithm, plan.cores) == (DIRECT, cores)
+        assert (plan.algorithm, plan.spec.device.cores) == (DIRECT, cores)
     else:
         assert plan.algorithm == "xla"
         assert plan.reason == f"the kernels need a Hopper GPU, and the target is {kind}"

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+from plans import ranked, spec_of
 from problems import BF16, F16, F32, axes, layer, quick
 
 import pallas_conv
@@ -14,6 +15,7 @@ from pallas_conv._src.planner import choose, xla_cost
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.epilogue import Epilogue, Operand
 from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.spec import Spec
 
 DENSE = layer((8, 28, 28, 64), 64)
 DEPTHWISE = layer((8, 28, 28, 64), 64, groups=64)
@@ -24,7 +26,7 @@ PLAIN = Epilogue()
 
 
 def plan(problem, algorithm, epilogue=PLAIN, target=device.H100):
-    return choose.plan(problem, epilogue, algorithm, target, True)
+    return choose.plan(Spec(problem, epilogue, target), algorithm, interpret=True)
 
 
 @pytest.mark.parametrize("computes", ["y", "dx", "dw"])
@@ -42,7 +44,7 @@ def test_a_named_algorithm_never_turns_into_another(algorithm):
 
 
 OBSTACLES = {
-    "need a Hopper GPU, and the target is A100": (DENSE, PLAIN, device.named("A100")),
+    "need a Hopper GPU, and the target is NVIDIA A100": (DENSE, PLAIN, device.named("A100")),
     "the target is an unknown GPU": (DENSE, PLAIN, device.UNKNOWN_GPU),
     "not float64": (layer((1, 8, 8), 8, dtype=np.dtype(np.float64)),),
     "do not turn bfloat16 into int32": (layer((1, 8, 8), 8, out=np.dtype(np.int32)),),
@@ -97,9 +99,12 @@ def test_the_reason_names_every_copy_of_the_activations(problem, copy):
 
 @pytest.mark.parametrize("algorithm", KERNELS)
 def test_candidates_differ_and_begin_with_the_plan(algorithm):
-    ranked = choose.candidates(DENSE, PLAIN, algorithm, device.H100.cores, count=10)
-    assert len({each.config for each in ranked}) == 10
-    assert ranked[0].config == plan(DENSE, algorithm).config
+    best = ranked(DENSE, algorithm, count=10)
+    assert len({each.config for each in best}) == 10
+    assert [each.cycles for each in best] == sorted(
+        each.cycles for each in ranked(DENSE, algorithm)
+    )[:10]
+    assert best[0].config == plan(DENSE, algorithm).config
 
 
 @quick(40)
@@ -115,8 +120,8 @@ def test_every_geometry_gets_a_config_from_each_kernel(spatial, sizes, groups, d
     counts = (channels * groups, features * groups, groups)
     problem = Problem(batch, tuple(spatial), *counts, dtype, dtype, computes=computes)
     for algorithm in KERNELS:
-        if not choose.candidates(problem, PLAIN, algorithm, device.H100.cores):
-            assert "2³¹ elements" in choose._kernel(algorithm, problem).why_not(problem)
+        if not ranked(problem, algorithm, count=1):
+            assert "2³¹ elements" in choose._obstacle(spec_of(problem), algorithm)
 
 
 @pytest.mark.parametrize(("batch", "merges"), [(1, False), (128, True)])
@@ -143,26 +148,25 @@ def test_auto_leaves_xla_a_bare_matrix_product_but_not_a_3x3_with_a_residual():
 
 def test_auto_never_leaves_bytes_to_xla():
     problem = layer((8, 57, 57, 35), 33, taps=7, dtype=np.dtype(np.int8), out=np.dtype(np.int32))
-    assert not xla_cost.is_faster(problem, PLAIN, our_cycles=1e12, cores=device.H100.cores)
+    assert not xla_cost.is_faster(spec_of(problem), our_cycles=1e12)
 
 
 @pytest.mark.parametrize("shape", [(32, 8, 8, 640), (16, 28, 28, 512), (1, 128, 128, 128)])
 def test_no_likely_weight_gradient_spills_its_sums(shape):
     """Float32 leaves each of two consumers 216 registers, and 192 sums are too many for them."""
     problem = layer(shape, shape[-1], "dw", dtype=F32)
-    plans = choose.candidates(problem, Epilogue(), "implicit_gemm", 132, 100)
+    plans = ranked(problem, "implicit_gemm", count=100)
     configs = [plan.config for plan in plans]
-    assert max(c.features * c.width // 128 for c in configs if c.consumers == 2) < 192
+    assert max(c.features * c.tile_n // 128 for c in configs if c.consumers == 2) < 192
 
 
 @pytest.mark.parametrize(
-    ("problem", "field"),
+    ("problem", "form"),
     [
-        (layer((128, 56, 56, 128), 128, groups=32), "own_weights"),
-        (layer((128, 224, 224, 3), 64, "dw", taps=7, stride=2), "stacked"),
+        (layer((128, 56, 56, 128), 128, groups=32), "weights=stationary"),
+        (layer((128, 224, 224, 3), 64, "dw", taps=7, stride=2), "stacked_rows=7"),
         (layer((2, 512, 512, 128), 3, "dw"), "adjoint"),
     ],
 )
-def test_the_cost_model_takes_the_form_that_was_made_for_a_layer(problem, field):
-    config = choose.modelled(problem, Epilogue(), "auto", 132, interpret=False).config
-    assert getattr(config, field) > (field == "stacked")
+def test_the_cost_model_takes_the_form_that_was_made_for_a_layer(problem, form):
+    assert form in str(choose.modelled(spec_of(problem), "auto", may_yield=True))

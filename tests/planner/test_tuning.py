@@ -1,6 +1,7 @@
 """`autotune` and its cache. Without a GPU, kernels are interpreted and the timer is a stand-in."""
 
 import dataclasses
+import itertools
 import json
 import os
 import pathlib
@@ -17,16 +18,19 @@ import pytest
 from problems import BF16, F16, layer
 
 import pallas_conv
-from pallas_conv._src.planner import choose, tuning
+from pallas_conv._src.planner import choose, execute, format_1, search, stored, tuning
+from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.tools import autotune, reference, timing
 
 pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
 
-GPU = device.Device("NVIDIA H100 80GB HBM3", hopper=True, cores=132)
+GPU = device.named("NVIDIA H100 80GB HBM3")
 STORED = pathlib.Path(__file__).with_name("tuning_v1.json")  # never to be written again
+SHIPPED = tuning.shipped_path(device.SM90)
 PROBLEM, GEMM = layer((8, 28, 28, 64), 64), "implicit_gemm"
 
 
@@ -34,7 +38,6 @@ def forget():
     """As in a new process."""
     tuning._table.cache_clear()
     tuning._unsaved.clear()
-    choose.plan.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -45,18 +48,19 @@ def cache(tmp_path, monkeypatch):
     forget()
 
 
-def unusual(algorithm=GEMM, problem=PROBLEM):
+def unusual(algorithm=GEMM, problem=PROBLEM, target=GPU):
     """A plan that the cost model would not choose."""
-    return choose.candidates(problem, Epilogue(), algorithm, GPU.cores, count=3)[-1]
+    return list(itertools.islice(search.ranked(Spec(problem, Epilogue(), target), [algorithm]), 3))[
+        -1
+    ]
 
 
 def on_xla(problem=PROBLEM):
-    return choose.Plan("xla", "", problem=problem, epilogue=Epilogue())
+    return Plan(Spec(problem, Epilogue(), GPU))
 
 
 def chosen(algorithm="auto", target=GPU, problem=PROBLEM, interpret=False):
-    choose.plan.cache_clear()
-    return choose.plan(problem, Epilogue(), algorithm, target, interpret)
+    return choose.plan(Spec(problem, Epilogue(), target), algorithm, interpret)
 
 
 def edit(path, change):
@@ -81,24 +85,76 @@ def test_the_file_of_version_1_stays_readable(cache):
     assert plan.reason == "the tuning cache has it as the fastest"
 
 
-@pytest.mark.parametrize("path", [STORED, tuning.SHIPPED], ids=["version_1", "shipped"])
-def test_stored_entries_still_fit_the_kernels(path, cache):
-    """Those of the shipped table that have no epilogue, and a sample of what users have."""
+def problem_of(entry):
+    fields = entry["problem"]
+    dtypes = {name: jnp.dtype(fields[name]) for name in ("dtype", "out_dtype")}
+    return Problem(**fields | dtypes | {"axes": tuple(Axis(**axis) for axis in fields["axes"])})
+
+
+def test_a_file_of_version_1_migrates_whole(cache):
+    """Each choice keeps its tile, and a save keeps what this release has no use for."""
+    content = json.loads(STORED.read_text())
+    foreign = content["entries"][0] | {"device": "NVIDIA Z9", "note": "mine"}
+    with_stats = foreign | {
+        "epilogue": {"operands": [], "steps": [], "saved": [], "totals": ["mul"]}
+    }
     cache.parent.mkdir()
-    cache.write_bytes(path.read_bytes())
-    entries = [e for e in json.loads(path.read_text())["entries"] if not e["epilogue"]["steps"]]
-    for entry in entries[:: 1 + len(entries) // 12]:
-        fields = entry["problem"]
-        dtypes = {name: jnp.dtype(fields[name]) for name in ("dtype", "out_dtype")}
-        problem = Problem(**fields | dtypes | {"axes": tuple(Axis(**a) for a in fields["axes"])})
-        for choice in (c for c in entry["choices"] if c["algorithm"] != "xla"):
-            config = chosen(choice["algorithm"], device.H100, problem).config
-            newer = {"own_weights": False, "stacked": 1}.items() & vars(config).items()
-            assert vars(config) == dict(newer) | choice["config"]
+    cache.write_text(json.dumps(content | {"entries": [*content["entries"], foreign, with_stats]}))
+
+    def check_choices():
+        for entry in content["entries"]:
+            for choice in entry["choices"]:
+                plan = chosen(choice["algorithm"], device.H100, problem_of(entry))
+                assert "the tuning cache" in plan.reason
+                sizes = {"features", "images", "rows", "columns", "pairs"} & choice["config"].keys()
+                assert all(plan.decisions[name] == choice["config"][name] for name in sizes)
+
+    check_choices()
+    tuning.remember([on_xla()])
+    saved = json.loads(cache.read_text())
+    assert (saved["version"], len(saved["entries"])) == (2, len(content["entries"]) + 3)
+    assert saved["entries"][-3]["note"] == "mine"
+    assert saved["entries"][-2]["epilogue"]["stats"] == ["mul"]
+    forget()
+    check_choices()
+
+
+def test_the_decisions_of_version_1_have_their_new_names():
+    def decisions(algorithm, **config):
+        [choice] = format_1.migrate(
+            {"epilogue": {}, "choices": [{"algorithm": algorithm, "config": config}]}
+        )["choices"]
+        return choice["kernel"].split(".")[1], choice["decisions"]
+
+    streamed = {"halo": "rows", "tile_k": 64, "weights": "streamed", "epilogue_subtiles": 2}
+    assert decisions(GEMM, halo=1, depth=64, pixel_slots=3, stores=2) == ("fprop", streamed)
+    assert decisions(GEMM, halo=2, weight_slots=0)[1]["weights"] == "resident"
+    assert decisions(GEMM, halo=2, weight_slots=0, own_weights=True)[1]["weights"] == "stationary"
+    adjoint = {"feature_blocks": 1, "split_k": 4, "stacked_rows": 1}
+    assert decisions(GEMM, feature_blocks=1, splits=4, adjoint=True) == ("wgrad_adjoint", adjoint)
+    assert decisions("direct", turns=3, slots=3) == ("fprop", {"tiles_per_cta": 3})
+    assert decisions("direct", turns=0, splits=5) == ("wgrad", {"split_k": 5})
+
+
+def test_the_shipped_entries_are_exact():
+    entries = [e for e in json.loads(SHIPPED.read_text())["entries"] if not e["epilogue"]["steps"]]
+    entries = [entry for entry in entries if "stats" not in entry["epilogue"]]
+    for entry in entries[:: 1 + len(entries) // 20]:
+        for choice in (c for c in entry["choices"] if c["kernel"] != "xla"):
+            plan = chosen(choice["kernel"].split(".")[0], device.H100, problem_of(entry))
+            assert (plan.kernel.name, plan.decisions) == (choice["kernel"], choice["decisions"])
+
+
+def test_an_entry_says_who_makes_the_stats():
+    spec = Spec(PROBLEM, Epilogue(stats=Epilogue()), GPU)
+    for separate in (False, True):
+        plan = next(p for p in search.ranked(spec, [GEMM]) if p.separate_stats == separate)
+        tuning.remember([plan])
+        assert choose.plan(spec, "auto") == plan
 
 
 def test_an_entry_serves_auto_named_algorithms_and_only_its_own_device():
-    tuning.remember(GPU, [on_xla(), unusual()])
+    tuning.remember([on_xla(), unusual()])
     forget()
     assert chosen().algorithm == "xla"
     assert chosen(GEMM).config == chosen(interpret=True).config == unusual().config
@@ -107,39 +163,63 @@ def test_an_entry_serves_auto_named_algorithms_and_only_its_own_device():
 
 
 def test_the_cache_comes_before_the_shipped_table_which_serves_the_whole_model(cache, monkeypatch):
-    monkeypatch.setattr(tuning, "SHIPPED", cache.with_name("shipped.json"))
-    tuning.save(tuning.SHIPPED, device.H100, [unusual()])
+    monkeypatch.setattr(tuning, "shipped_path", lambda _: cache.with_name("shipped.json"))
+    tuning.save(cache.with_name("shipped.json"), [unusual(target=device.H100)])
     assert chosen().config == chosen(target=device.H100).config == unusual().config
-    tuning.remember(GPU, [unusual("direct")])
+    tuning.remember([unusual("direct")])
     assert chosen().config == unusual("direct").config
     assert chosen(GEMM).reason.endswith("from the shipped table")
 
 
 def test_auto_takes_no_float16_winograd_from_the_cache():
     problem = dataclasses.replace(PROBLEM, dtype=F16, out_dtype=F16)
-    tuning.remember(GPU, [unusual("winograd", problem), unusual(GEMM, problem)])
+    tuning.remember([unusual("winograd", problem), unusual(GEMM, problem)])
     assert chosen(problem=problem).config == unusual(GEMM, problem).config
 
 
-@pytest.mark.parametrize("change", [{"rows": 999}, {"retired": 1}, {"depth": [None]}])
-def test_an_entry_that_no_longer_fits_warns(change, cache):
-    usual = chosen()
-    tuning.remember(GPU, [unusual()])
-    edit(cache, lambda entry: entry["choices"][0]["config"].update(change))
-    with pytest.warns(RuntimeWarning, match="no longer fits"):
-        assert chosen() == usual
+CHANGES = {  # as a later release might make to a kernel's tiles
+    "a size is gone": lambda choice: choice["decisions"].update(
+        rows=choice["decisions"]["rows"] * 99
+    ),
+    "a decision is gone": lambda choice: choice["decisions"].update(retired=1),
+    "a new revision": lambda choice: choice.update(revision=0),
+    "the kernel is gone": lambda choice: choice.update(kernel="direct.retired.sm90"),
+}
 
 
-def test_a_field_that_is_newer_than_the_entry_has_its_default(cache):
-    plans = choose.candidates(PROBLEM, Epilogue(), GEMM, GPU.cores, count=100)
-    plan = next(plan for plan in reversed(plans) if plan.config.stores == 1)
-    tuning.remember(GPU, [plan])
-    edit(cache, lambda entry: entry["choices"][0]["config"].pop("stores"))
-    assert chosen().config == plan.config
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_outdated_entry_keeps_its_algorithm_and_takes_the_nearest_tile(change, cache):
+    tuned = unusual("direct")
+    tuning.remember([tuned])
+    assert stored.is_tuned(tuned.spec, ["direct"])
+    edit(cache, lambda entry: CHANGES[change](entry["choices"][0]))
+    assert chosen().reason.endswith("the nearest tile to that in the tuning cache")
+    assert (chosen().kernel, chosen().config.columns) == (tuned.kernel, tuned.config.columns)
+    assert change == "a size is gone" or chosen() == tuned
+    assert not stored.is_tuned(tuned.spec, ["direct"])  # so `autotune` measures it again
+
+
+def test_a_decision_that_is_newer_than_the_entry_is_left_to_the_model(cache):
+    tuning.remember([unusual()])
+    edit(cache, lambda entry: entry["choices"][0]["decisions"].pop("epilogue_subtiles"))
+    assert chosen().reason.endswith("from the tuning cache")
+    assert chosen().config.y_block == unusual().config.y_block
+
+
+def test_an_entry_may_spell_out_its_defaults(cache):
+    def spell_out(entry):
+        entry["problem"].update(computes="y", exact_float32=False)
+        entry["problem"]["axes"][0].update(stride=1, dilation=1.0)
+
+    tuning.remember([on_xla()])
+    edit(cache, spell_out)
+    assert chosen().algorithm == "xla"
+    tuning.remember([unusual()])
+    assert batches(cache) == [8]
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b'{"version": 1, "entr', b"\xff\x00\x80", b"[]", b'{"version": 2}']
+    "content", [b"", b'{"version": 1, "entr', b"\xff\x00\x80", b"[]", b'{"version": 3}']
 )
 def test_a_file_that_cannot_be_read_warns_and_is_not_overwritten(content, cache):
     cache.parent.mkdir()
@@ -147,23 +227,45 @@ def test_a_file_that_cannot_be_read_warns_and_is_not_overwritten(content, cache)
     with pytest.warns(RuntimeWarning, match="cannot be read"):
         chosen()
     with pytest.warns(RuntimeWarning, match="only for this process"):
-        tuning.remember(GPU, [unusual()])
+        tuning.remember([unusual()])
     assert chosen().config == unusual().config
     assert cache.read_bytes() == content
 
 
-def test_a_damaged_entry_costs_no_other(cache):
-    other = dataclasses.replace(PROBLEM, batch=9)
-    tuning.remember(GPU, [on_xla(other), unusual()])
-    edit(cache, lambda entry: entry.update(choices=[3]))
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("damage", [None, 3, [], {}, {"choices": [3]}, {"problem": {"axes": 1}}])
+def test_a_damaged_entry_costs_no_other(damage, version, cache):
+    tuning.remember([on_xla()])
+    [entry] = json.loads(cache.read_text())["entries"]
+    if version == 1:
+        entry["choices"] = [{"algorithm": "xla", "config": {}}]
+    damaged = entry | damage if damage and isinstance(damage, dict) else damage
+    cache.write_text(json.dumps({"version": version, "entries": [damaged, entry]}))
+    forget()
     with pytest.warns(RuntimeWarning, match="entry 1 .* is damaged"):
-        assert chosen().config == unusual().config
+        assert chosen().algorithm == "xla"
+    tuning.remember([on_xla(dataclasses.replace(PROBLEM, batch=9))])
+    assert len(json.loads(cache.read_text())["entries"]) == 3
+
+
+def test_saving_keeps_the_files_mode_or_only_warns(cache, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("no modes here")
+
+    tuning.remember([on_xla()])
+    cache.chmod(0o660)
+    tuning.remember([unusual()])
+    assert cache.stat().st_mode & 0o777 == 0o660
+    monkeypatch.setattr(tuning.shutil, "copymode", refuse)
+    with pytest.warns(RuntimeWarning, match="cannot keep the mode"):
+        tuning.remember([on_xla(dataclasses.replace(PROBLEM, batch=9))])
+    assert batches(cache) == [8, 9]
 
 
 def test_a_folder_that_cannot_be_written_warns(cache):
     cache.parent.touch()  # unlike permissions, a file in the folder's place stops root too
     with pytest.warns(RuntimeWarning, match="cannot write"):
-        tuning.remember(GPU, [unusual()])
+        tuning.remember([unusual()])
     assert chosen().config == unusual().config
 
 
@@ -173,7 +275,7 @@ def batches(cache):
 
 def test_concurrent_writers_lose_nothing(cache):
     def write(batch):
-        tuning.save(cache, GPU, [on_xla(dataclasses.replace(PROBLEM, batch=batch))])
+        tuning.save(cache, [on_xla(dataclasses.replace(PROBLEM, batch=batch))])
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(write, [*range(1, 33)] * 2))
@@ -181,33 +283,32 @@ def test_concurrent_writers_lose_nothing(cache):
 
 
 def test_a_kill_in_mid_write_loses_nothing(cache):
-    tuning.remember(GPU, [on_xla()])
+    tuning.remember([on_xla()])
     script = """
 import os, signal
 from pallas_conv._src.planner import tuning
-from pallas_conv._src.spec import device
 os.fsync = lambda file: (os.ftruncate(file, 9), os.kill(os.getpid(), signal.SIGKILL))
-tuning.remember(device.H100, [])
+tuning.remember([])
 """
     root, environment = pathlib.Path(__file__).parents[2], os.environ | {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, "-c", script], cwd=root, env=environment, timeout=100)
     assert done.returncode == -signal.SIGKILL
-    tuning.remember(GPU, [on_xla(dataclasses.replace(PROBLEM, batch=9))])
+    tuning.remember([on_xla(dataclasses.replace(PROBLEM, batch=9))])
     assert batches(cache) == [8, 9]
 
 
 def test_the_shipped_table_is_readable():
-    assert len(tuning._table(tuning.SHIPPED)) == len(tuning._read(tuning.SHIPPED))
+    assert len(tuning._table(SHIPPED)) == len(tuning._read(SHIPPED))
 
 
 def test_autotune_keeps_the_fastest_that_is_right(monkeypatch, capsys):
     ran, timed = [], []
 
-    def run(plan, *arrays):
+    def run(plan, inputs):
         """The first kernel is wrong in one place."""
         ran.append(plan)
-        (y,) = real_run(dataclasses.replace(plan, interpret=True), *arrays)
-        return [y.at[0, 0, 0].add(len(ran) == 1)]
+        outputs = real_run(plan.replace(interpret=True), inputs)
+        return outputs._replace(result=outputs.result.at[0, 0, 0].add(len(ran) == 1))
 
     def microseconds(programs, *arrays):
         timed.append(len(programs))
@@ -216,8 +317,8 @@ def test_autotune_keeps_the_fastest_that_is_right(monkeypatch, capsys):
     def twice(x, w):
         return pallas_conv.conv(pallas_conv.conv(x, w, activation=jnp.log), w, activation=jnp.log)
 
-    real_run = choose.run
-    monkeypatch.setattr(choose, "run", run)
+    real_run = execute.run
+    monkeypatch.setattr(execute, "run", run)
     monkeypatch.setattr(timing, "kernel_microseconds", microseconds)
     monkeypatch.setattr(device, "current", lambda platform=None: GPU)
     monkeypatch.setattr(choose, "automatic", lambda problem: [GEMM])
@@ -229,10 +330,10 @@ def test_autotune_keeps_the_fastest_that_is_right(monkeypatch, capsys):
     with pytest.warns(RuntimeWarning, match="its values are not XLA's"):
         plans = pallas_conv.autotune(twice, x, w)
     assert [plan.reason.endswith("from the tuning cache") for plan in plans] == [True, True]
-    assert choose.plan(ran[0].problem, ran[0].epilogue, "auto", GPU, False).config == ran[2].config
+    assert choose.plan(ran[0].spec, "auto") == ran[2]
     assert capsys.readouterr().err.endswith("#] 4/4 candidates\n")
     forget()
-    assert pallas_conv.autotune(twice, x, w) == plans
+    assert pallas_conv.autotune(twice, x, w=w) == plans
     assert timed == [3, "cleared"]
 
 

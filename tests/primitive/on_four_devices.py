@@ -5,6 +5,7 @@ the path that real GPUs take with automatic axes: XLA cannot partition around th
 """
 
 import collections
+import dataclasses
 import functools
 import math
 import re
@@ -15,12 +16,14 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType
+from plans import call_of
 from transformations import assert_close, normal, with_gradients
 
 import pallas_conv
-from pallas_conv._src.planner import choose
-from pallas_conv._src.primitive import xla
-from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.kernels.kernel import Outputs
+from pallas_conv._src.planner import execute
+from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.primitive.run import run as run_by
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import reference
 
@@ -82,15 +85,17 @@ def sums_of(*shapes):
 def launches(monkeypatch):
     """Puts plain JAX in the place of the kernels, and lists the problems that they get."""
 
-    def run(plan, *arrays):
-        problem, float32 = plan.problem, np.dtype(np.float32)
-        problems.append(problem)
-        layout = lax.ConvDimensionNumbers((0, 2, 1), (2, 1, 0), (0, 2, 1))
-        call = Call(problem, layout, None, float32, float32, None, "xla", False, plan.epilogue)
-        return xla.run(call, ["cpu"], *arrays)
+    def run(plan, inputs):
+        problems.append(plan.spec.problem)
+        call = call_of(plan)
+        if plan.separate_stats:
+            call = dataclasses.replace(call, epilogue=call.epilogue.without_stats())
+        results = run_by(Plan(plan.spec), ["cpu"], call, inputs.lhs, inputs.rhs, *inputs.operands)
+        stats = results.pop() if call.epilogue.stats else None
+        return Outputs(results[0], results[1:], stats)
 
     problems = []
-    monkeypatch.setattr(choose, "run", run)
+    monkeypatch.setattr(execute, "run", run)
     monkeypatch.setattr(device, "current", lambda platform=None: device.H100)
     return problems
 

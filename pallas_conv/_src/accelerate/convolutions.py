@@ -16,7 +16,7 @@ from pallas_conv._src.accelerate.view import View
 from pallas_conv._src.api import equations
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.spec.problem import Axis, span
+from pallas_conv._src.spec.problem import Axis
 from pallas_conv._src.util import mesh_types
 
 
@@ -96,11 +96,7 @@ def _weight_gradient(call: Call, eqn: Any, lhs: View, rhs: View) -> tuple[Call, 
 
 def _input_gradient(call: Call, lhs: View, weights: View) -> tuple[Call, Any, Any]:
     problem, (channels, features, *taps) = call.problem, call.layout.rhs_spec
-    axes = []
-    for a in problem.axes:
-        low = span(a.taps, a.dilation) - 1 - a.low
-        forward = Axis(a.outputs, a.taps, a.lhs_dilation, a.dilation, low, 0, a.stride)
-        axes.append(_with_outputs(forward, a.size))
+    axes = [_with_outputs(axis.adjoint(), axis.size) for axis in problem.axes]
     dy, w = lhs.arranged(call.order("x")), weights.arranged((*taps, channels, features))
     call = call.with_problem(
         computes="dx", axes=tuple(axes), channels=problem.features, features=problem.channels
@@ -113,9 +109,8 @@ def _input_gradient(call: Call, lhs: View, weights: View) -> tuple[Call, Any, An
 
 def _with_outputs(axis: Axis, count: int) -> Axis:
     """Sets the high padding. It crops only where it must."""
-    read = span(count, axis.stride) + span(axis.taps, axis.dilation) - 1
-    least = read - axis.low - span(axis.size, axis.lhs_dilation)
-    return dataclasses.replace(axis, high=max(least, min(0, least + axis.stride - 1)))
+    exact = axis.exact_high(count)
+    return dataclasses.replace(axis, high=max(exact, min(0, exact + axis.stride - 1)))
 
 
 def _without_pad(call: Call, x: View, order: Sequence[int]) -> tuple[Call, Any]:

@@ -2,7 +2,6 @@
 
 import collections
 import inspect
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import jax
 
 from pallas_conv._src.util.pytrees import is_array
 from pallas_conv._src.util.snapshots import snapshot
+from pallas_conv._src.util.warnings import warn
 
 # So many different ones bring the warning. A few sizes of input are common, and meant.
 _MAX_VALUES, _MAX_SHAPES = 5, 16
@@ -62,10 +62,8 @@ class Watch:
                 restless.append(name)
         if restless:
             self._seen = None
-            warnings.warn(
-                f"pallas_conv: accelerate({getattr(fn, '__name__', type(fn).__name__)}) keeps "
-                f"tracing and compiling again, because of changes in {', '.join(restless[:5])}. "
-                "Pass what changes as an array of one shape, and keep the other arguments the same",
-                RuntimeWarning,
-                stacklevel=2,
+            warn(
+                f"accelerate({getattr(fn, '__name__', type(fn).__name__)}) keeps tracing and "
+                f"compiling again, because of changes in {', '.join(restless[:5])}. Pass what "
+                "changes as an array of one shape, and keep the other arguments the same"
             )

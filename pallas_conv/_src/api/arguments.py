@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.planner import choose
+from pallas_conv._src.planner.plan import ALGORITHMS
 from pallas_conv._src.spec.problem import span
 
 ACTIVATIONS = (
@@ -22,8 +22,8 @@ _PADDINGS = ("SAME", "SAME_LOWER", "VALID", "CAUSAL")
 
 
 def check_algorithm(algorithm: Any, interpret: Any) -> None:
-    if not isinstance(algorithm, str) or algorithm not in choose.ALGORITHMS:
-        raise ValueError(f"algorithm must be one of {_list(choose.ALGORITHMS)}; got {algorithm!r}")
+    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
+        raise ValueError(f"algorithm must be one of {_list(ALGORITHMS)}; got {algorithm!r}")
     if not isinstance(interpret, bool | np.bool_):
         raise TypeError(f"interpret must be True or False; got {interpret!r}")
 

@@ -16,13 +16,12 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src.pallas.mosaic.interpret import race_detection_state, thread_map
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
-from jaxlib import xla_client
 
-_HOST_THREADS = 16  # more than the warpgroups of any block
+from pallas_conv._src.util.private import gpu_callbacks, race_detection, thread_map, xla_client
+
+_HOST_THREADS = 16  # more than the warpgroups of any CTA
 _lock = threading.Lock()  # the interpreter keeps its simulated memory in globals
 
 
@@ -110,4 +109,4 @@ def _strided_races() -> contextlib.AbstractContextManager[Any]:
         shorter, longer = sorted((a, b), key=len)
         return any(element in longer for element in shorter)
 
-    return mock.patch.object(race_detection_state, "_slices_overlap", overlap)
+    return mock.patch.object(race_detection, "_slices_overlap", overlap)

@@ -19,15 +19,35 @@ from pallas_conv._src.blocks.portable import portable
 
 CTA_AXIS = "block"
 WARPGROUP_AXIS = "warpgroup"
-BUFFER_BYTES = 226 * 1024  # of a block's shared memory on Hopper, less 1 KiB for barriers
-_INTERPRETED_CTAS = 2  # blocks run one after another there, so more would only cost time
+_INTERPRETED_CTAS = 2  # they run one after another there, so more would only cost time
+
+
+class Launch(NamedTuple):
+    """What a kernel asks of the GPU."""
+
+    resources: Sequence[Any]
+    ctas: int
+    warpgroups: int
+
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)
+_rehearsed = contextvars.ContextVar[list[Launch] | None]("rehearsed", default=None)
 
 
 def interpreting() -> bool:
-    """Whether the kernel being traced is for the interpreter. Only blocks may ask."""
+    """Whether the kernel being traced is for the interpreter. Only building blocks may ask."""
     return _interpreting.get()
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[list[Launch]]:
+    """Inside, a launch is only listed, and computes nothing. Its resources check themselves."""
+    launches: list[Launch] = []
+    token = _rehearsed.set(launches)
+    try:
+        yield launches
+    finally:
+        _rehearsed.reset(token)
 
 
 class Resource:
@@ -51,7 +71,7 @@ class Resource:
         return joined
 
 
-class Redo(NamedTuple):
+class Overwrite(NamedTuple):
     """Makes a launch do nothing but return `outputs`, unless it is `needed`.
 
     The kernel itself decides: XLA's own conditional would make the host wait for the GPU.
@@ -69,35 +89,37 @@ def launch(
     name: str = "kernel",
     interpret: bool = False,
 ) -> tuple[jax.Array, ...]:
-    """Runs `body(*resources)` in `blocks` blocks of `warpgroups`, and returns its outputs.
+    """Runs `body(*resources)` in `blocks` CTAs of `warpgroups`, and returns its outputs.
 
     `resources` are `Window`s, `Buffer`s and `Ring`s, or pytrees of them. Among them an array is an
     input, a `jax.ShapeDtypeStruct` an output, and `plgpu.SMEM` or `plgpu.Barrier` scratch.
-    The grid is persistent: `body` must be right for any number of blocks.
+    The grid is persistent: `body` must be right for any number of CTAs.
     """
-    return launch_with(body, resources, blocks, warpgroups, name, interpret)
+    if blocks < 1 or not 1 <= warpgroups <= 8:
+        raise ValueError(f"blocks must be positive, warpgroups 1 to 8; got {blocks}, {warpgroups}")
+    return launch_with(body, Launch(resources, blocks, warpgroups), name, interpret)
 
 
 def launch_with(
     body: Callable[..., None],
-    resources: Sequence[Any],
-    blocks: int,
-    warpgroups: int,
+    request: Launch,
     name: str,
     interpret: bool,
     *,
-    redo: Redo | None = None,
-    team: int = 1,
+    overwrite: Overwrite | None = None,
+    min_ctas: int = 1,
 ) -> tuple[jax.Array, ...]:
-    """`launch`, to `redo` outputs that are there, or for a body whose blocks work in teams."""
-    if blocks < 1 or not 1 <= warpgroups <= 8:
-        raise ValueError(f"blocks must be positive, warpgroups 1 to 8; got {blocks}, {warpgroups}")
+    """`launch`, to `overwrite` outputs that are there, or for a body that needs `min_ctas`."""
+    resources, ctas, warpgroups = request
     with _tracing(interpret):
         leaves, tree = jax.tree.flatten(resources)
         leaves = [leaf() if callable(leaf) else leaf for leaf in leaves]
     inputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
     outputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
     scratch = [i for i in range(len(leaves)) if i not in inputs + outputs]
+    if (launches := _rehearsed.get()) is not None:
+        launches.append(request)
+        return tuple(lax.empty(leaves[i].shape, leaves[i].dtype) for i in outputs)
 
     def kernel(*refs: Any) -> None:
         by_leaf = dict(zip(inputs + outputs + scratch, refs, strict=True))
@@ -107,11 +129,11 @@ def launch_with(
     call = functools.partial(
         plgpu.kernel,
         scratch_types=[leaves[i] for i in scratch],
-        grid=(min(blocks, max(team, _INTERPRETED_CTAS)) if interpret else blocks,),
+        grid=(min(ctas, max(min_ctas, _INTERPRETED_CTAS)) if interpret else ctas,),
         grid_names=(CTA_AXIS,),
         num_threads=warpgroups,
         thread_name=WARPGROUP_AXIS,
-        kernel_name=name,
+        kernel_name=name.replace(".", "_"),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=interpreter.params() if interpret else None,
     )
@@ -119,11 +141,13 @@ def launch_with(
     run = call(kernel, out_type=[leaves[i] for i in outputs])
     if interpret:
         run = functools.partial(interpreter.call, run)
-        if redo:
-            return tuple(lax.cond(redo.needed, run, lambda *_: list(redo.outputs), *arrays))
+        if overwrite:
+            return tuple(
+                lax.cond(overwrite.needed, run, lambda *_: list(overwrite.outputs), *arrays)
+            )
         return tuple(run(*arrays))
-    if redo:
-        return _in_place(call, kernel, arrays, redo)
+    if overwrite:
+        return _in_place(call, kernel, arrays, overwrite)
 
     @custom_batching.sequential_vmap  # which is a loop over slices too
     def run_on_own_buffers(*arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -157,12 +181,15 @@ def _tracing(interpret: bool) -> Iterator[None]:
 
 
 def _in_place(
-    call: Callable[..., Any], kernel: Callable[..., None], inputs: list[jax.Array], redo: Redo
+    call: Callable[..., Any],
+    kernel: Callable[..., None],
+    inputs: list[jax.Array],
+    overwrite: Overwrite,
 ) -> tuple[jax.Array, ...]:
     def guarded(needed: Any, *refs: Any) -> None:
         pl.when(needed[0] != 0)(lambda: kernel(*refs))
 
-    def overwrite(outputs: Sequence[Any]) -> None:
-        call(guarded)(*_own_buffers([jnp.int32(redo.needed)[None], *inputs]), *outputs)
+    def launch_on(outputs: Sequence[Any]) -> None:
+        call(guarded)(*_own_buffers([jnp.int32(overwrite.needed)[None], *inputs]), *outputs)
 
-    return _results(pl.run_state(overwrite)(list(_own_buffers(redo.outputs))))
+    return _results(pl.run_state(launch_on)(list(_own_buffers(overwrite.outputs))))

@@ -5,6 +5,7 @@ views, so there a buffer keeps the shape of its boxes, and a tile is an index in
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -12,7 +13,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -20,14 +20,15 @@ from jaxlib.mlir.dialects import arith, memref
 
 from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.spec.device import Architecture
+from pallas_conv._src.util.integers import round_up
+from pallas_conv._src.util.private import gpu_lowering
 
 type Layout = Any  # a member of plgpu.Layout, or what calling one gives
 
 SWIZZLE_ROWS = 8  # the swizzle's pattern repeats after so many rows
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+_BUFFER_ALIGNMENT = 1024  # so that each buffer starts a swizzle's pattern
+_BARRIER_BYTES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +66,43 @@ class Box:
         alignment = SWIZZLE_ROWS * self.swizzle if self.swizzle else 128
         return round_up(self.rows * self.part_width, alignment // self.dtype.itemsize)
 
+    @functools.cached_property
+    def _tile_bytes(self) -> int:
+        return self.parts * self.part_size * self.dtype.itemsize
+
+    @property
+    def _overrun(self) -> int:
+        """A matrix is rounded up to whole swizzle patterns, so it may be read past its box."""
+        return SWIZZLE_ROWS * (self.swizzle or 128)
+
     def buffer_bytes(self, count: int) -> int:
-        # A matrix is rounded up to whole swizzle patterns, so it may be read past its box.
-        overrun = SWIZZLE_ROWS * (self.swizzle or 128)
-        return round_up(count * self.parts * self.part_size * self.dtype.itemsize + overrun, 1024)
+        return round_up(count * self._tile_bytes + self._overrun, _BUFFER_ALIGNMENT)
+
+    def tiles_in(self, room: int) -> int:
+        """The largest count whose buffer fits in `room` bytes."""
+        return (room - room % _BUFFER_ALIGNMENT - self._overrun) // self._tile_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """`count` stages of a ring, each with a tile for every box. It is what a ring takes."""
+
+    boxes: tuple[Box, ...]
+    count: int
+
+    @classmethod
+    def filling(cls, room: int, boxes: Sequence[Box], limit: int) -> Self:
+        """As many as fit in `room` bytes, up to `limit`."""
+        return cls(tuple(boxes), min(limit, room // sum(box.buffer_bytes(1) for box in boxes)))
+
+    @property
+    def bytes(self) -> int:
+        return sum(box.buffer_bytes(self.count) for box in self.boxes)
+
+
+def buffer_room(architecture: Architecture) -> int:
+    """The bytes that all of a CTA's buffers may take."""
+    return architecture.smem_bytes - _BARRIER_BYTES
 
 
 class Buffer(Resource):
@@ -128,7 +162,9 @@ def restride(ref: ir.Value, offset: Any, shape: Sequence[int], strides: Sequence
     static, dynamic = offset, []
     if not isinstance(offset, int):
         static = ir.ShapedType.get_dynamic_stride_or_offset()
-        dynamic = [arith.addi(memref.extract_strided_metadata(ref)[1], lowering._as_index(offset))]
+        dynamic = [
+            arith.addi(memref.extract_strided_metadata(ref)[1], gpu_lowering._as_index(offset))
+        ]
     layout = ir.StridedLayoutAttr.get(static, list(strides))
     view = ir.MemRefType.get(list(shape), kind.element_type, layout, kind.memory_space)
     return memref.reinterpret_cast(view, ref, dynamic, [], [], [static], shape, strides)

@@ -14,8 +14,13 @@ import jax.numpy as jnp
 INPUTS = ((0, -1, 2), (1, +1, 2), (2, -1, 1), (3, -1, 1))
 
 
+def inputs_of(product: int) -> tuple[int, int]:
+    first, _, second = INPUTS[product]
+    return first, second
+
+
 def transform_input(product: int, first: jax.Array, second: jax.Array) -> jax.Array:
-    """One product's input, from the two that `INPUTS` names."""
+    """One product's input, from the two that `inputs_of` names."""
     return first + second if INPUTS[product][1] > 0 else first - second
 
 

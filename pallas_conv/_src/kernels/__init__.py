@@ -1,1 +1,1 @@
-"""One module for each algorithm, and what they share."""
+"""The convolution kernels. `kernel` says what one is, and `registry` lists them."""

@@ -8,10 +8,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from jax.experimental import pallas as pl
-
 from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, where
-from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis, Problem
+from pallas_conv._src.util.integers import cdiv
 
 
 class Phase(NamedTuple):
@@ -29,9 +28,9 @@ class Taps:
         self.stride = axis.stride // math.gcd(gap, axis.stride)
         self.spacing = gap // math.gcd(gap, axis.dilation)  # of a phase's taps, in the filter
         self.dilation = axis.dilation // math.gcd(gap, axis.dilation)
-        self.low = pl.cdiv(axis.low, gap)  # zeros in front of the undilated input
-        self.most = pl.cdiv(axis.taps, self.spacing)  # taps in a phase
-        self.outputs = pl.cdiv(axis.outputs, self.phases)  # in the longest phase
+        self.low = cdiv(axis.low, gap)  # zeros in front of the undilated input
+        self.most = cdiv(axis.taps, self.spacing)  # taps in a phase
+        self.outputs = cdiv(axis.outputs, self.phases)  # in the longest phase
 
     def phase(self, output: Index) -> Phase:
         """The phase that begins at this output, which is below `phases`."""
@@ -53,4 +52,7 @@ class Taps:
         return [int(self.phase(output).taps) for output in range(self.phases)]
 
 
-taps_of = functools.lru_cache(maxsize=256)(Taps)
+@functools.lru_cache(maxsize=256)
+def taps_of(problem: Problem) -> tuple[Taps, ...]:
+    """Those of the planes, the rows and the columns."""
+    return tuple(map(Taps, problem.axes))

@@ -3,26 +3,26 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from pallas_conv._src.spec.device import Device
 from pallas_conv._src.spec.epilogue.program import FLOATS
-from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis, Problem
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis
+from pallas_conv._src.spec.spec import Spec
 
-_FLOAT8, _INT32 = np.dtype(jnp.float8_e4m3fn), np.dtype(np.int32)
+_INT32 = np.dtype(np.int32)
 _BYTES = frozenset(map(np.dtype, (np.int8, np.uint8)))
 _MAX_PHASES = 4096  # along an axis. Planning looks at each one.
 
 
-def why_no_kernel(problem: Problem, device: Device) -> str | None:
+def why_no_kernel(spec: Spec) -> str | None:
+    problem, device = spec.problem, spec.device
     sizes = [problem.batch, problem.channels, problem.features, problem.groups]
     sizes += [size for axis in problem.axes for size in vars(axis).values()]
-    if not device.hopper:
+    if not device.architecture:
         return f"the kernels need a Hopper GPU, and the target is {device.name}"
-    if problem.dtype not in FLOATS | _BYTES | {_FLOAT8}:
-        kinds = "bfloat16, float16, float32, float8_e4m3fn, int8 and uint8"
-        return f"the kernels take {kinds}, not {problem.dtype}"
+    if problem.dtype not in device.architecture.dtypes:
+        *others, last = device.architecture.dtypes
+        return f"the kernels take {', '.join(map(str, others))} and {last}, not {problem.dtype}"
     results = FLOATS | ({_INT32} | _BYTES if problem.dtype in _BYTES else {problem.dtype})
     if problem.out_dtype not in results:
         return f"the kernels do not turn {problem.dtype} into {problem.out_dtype}"

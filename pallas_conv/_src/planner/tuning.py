@@ -1,34 +1,22 @@
-"""The tuning file: for each device and convolution, the ways to run it, fastest first.
-
-The user's cache and the table in this package have the same format, which docs/tuning.md states.
-It is a promise: a change to what a key or an entry means needs a new `VERSION`.
-"""
+"""Reads and writes tuning files: the user's cache, and the table in this package."""
 
 import dataclasses
 import functools
 import json
 import os
-import warnings
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+from pallas_conv._src.planner import entries, format_1
+from pallas_conv._src.planner.entries import VERSION, Choice
+from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.spec.device import Architecture
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.warnings import warn
 
-from pallas_conv._src.spec.device import Device
-from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.problem import Problem
-
-VERSION = 1
-SHIPPED = Path(__file__).parent / "data" / "h100" / "plans.json"
-
-
-class Choice(NamedTuple):
-    algorithm: str
-    config: dict[str, Any]  # by the names of its fields
-
-
-type Table = dict[str, list[Choice]]  # by `_key`
+type Table = dict[str, tuple[Choice, ...]]  # by each entry's key
 
 _unsaved: Table = {}  # what this process has tuned, and could not write
 
@@ -39,46 +27,50 @@ def cache_path() -> Path:
     return Path(os.path.expanduser(folder), "tuning.json")  # noqa: PTH111, as Path's may raise
 
 
-def lookup(
-    problem: Problem, epilogue: Epilogue, device: Device
-) -> Iterator[tuple[Path, list[Choice]]]:
-    """What the cache holds, then what the shipped table holds, each with its file."""
-    key, path = _key(_subject(problem, epilogue, device)), cache_path()
-    yield path, _unsaved.get(key) or _table(path).get(key, [])
-    # The shipped table is for a model, such as "NVIDIA H100", whatever its memory.
-    model = dataclasses.replace(device, name=" ".join(device.name.split()[:2]))
-    yield SHIPPED, _table(SHIPPED).get(_key(_subject(problem, epilogue, model)), [])
+def shipped_path(architecture: Architecture) -> Path:
+    return architecture.folder / "plans.json"
 
 
-def remember(device: Device, plans: Iterable[Any]) -> None:
+def cached(spec: Spec) -> tuple[Choice, ...]:
+    key = entries.key_of(spec)
+    return _unsaved.get(key) or _table(cache_path()).get(key, ())
+
+
+def shipped(spec: Spec) -> tuple[Choice, ...]:
+    """That table is for a model, such as "NVIDIA H100", whatever its memory."""
+    model = dataclasses.replace(spec.device, name=" ".join(spec.device.name.split()[:2]))
+    key = entries.key_of(spec.replace(device=model))
+    return _table(shipped_path(spec.architecture)).get(key, ())
+
+
+def remember(plans: Iterable[Plan]) -> None:
     """Adds plans to the cache or, if it cannot be written, to this process's memory."""
     plans, path = list(plans), cache_path()
     try:
-        save(path, device, plans)
-    except (OSError, ValueError) as error:
+        save(path, plans)
+    except (OSError, RuntimeError, ValueError) as error:  # a loop of links is a RuntimeError
         warn(f"cannot write {path}, so these results last only for this process: {error}")
-        _unsaved.update(map(_parse, _entries(device, plans)))
+        _unsaved.update(filter(None, map(entries.parse, entries.from_plans(plans))))
 
 
-def save(path: Path, device: Device, plans: Iterable[Any]) -> None:
-    """Adds `planner.Plan`s to a file. Those of one convolution, fastest first, are its entry."""
+def save(path: Path, plans: Iterable[Plan]) -> None:
+    """Adds plans to a file. Every other entry stays, even a damaged one."""
     import fcntl  # which Windows lacks, where nothing is tuned
 
-    new = _entries(device, plans)
-    replaced = set(map(_key, new))
-    path.parent.mkdir(parents=True, exist_ok=True)
+    new = entries.from_plans(plans)
+    replaced = dict(filter(None, map(entries.parse, new))).keys()
+
+    def stays(entry: Any) -> bool:
+        key, _ = entries.parse(entry) or (None, None)
+        return key not in replaced
+
     path = path.resolve()  # a link to the file stays one
+    path.parent.mkdir(parents=True, exist_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)  # a writer that is killed lets go of it
-        kept = [entry for entry in _read(path) if _key(entry) not in replaced]
-        lines = ",\n".join(map(json.dumps, kept + new))
-        draft = path.with_suffix(".tmp")
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(f'{{"version": {VERSION}, "entries": [\n{lines}\n]}}\n')
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)  # readers see the whole of the old file, or of the new
+        lines = ",\n".join(map(json.dumps, [*filter(stays, _read(path)), *new]))
+        _replace(path, f'{{"version": {VERSION}, "entries": [\n{lines}\n]}}\n')
     finally:
         os.close(folder)
     _table.cache_clear()
@@ -86,34 +78,37 @@ def save(path: Path, device: Device, plans: Iterable[Any]) -> None:
         _unsaved.pop(key, None)
 
 
-def matches(choice: Choice, config: Any) -> bool:
-    """Whether a choice names this config. A field that is newer than the file has its default."""
-    fields = dataclasses.fields(config)
-    return {field.name: field.default for field in fields} | choice.config == _fields(config)
-
-
-def warn(message: str) -> None:
-    warnings.warn(f"pallas_conv: {message}", RuntimeWarning, stacklevel=2)
+def _replace(path: Path, text: str) -> None:
+    """Readers see the whole of the old file, or of the new."""
+    draft = path.with_suffix(".tmp")
+    draft.unlink(missing_ok=True)  # another user's, whose writer was killed
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    if path.exists():
+        try:
+            shutil.copymode(path, draft)
+        except OSError as error:  # some shared file systems have no modes
+            warn(f"cannot keep the mode of {path}: {error}")
+    draft.replace(path)
 
 
 @functools.cache
 def _table(path: Path) -> Table:
     try:
-        entries = _read(path)
+        parsed = list(map(entries.parse, _read(path)))
     except (OSError, ValueError) as error:
         warn(f"ignoring {path}, which cannot be read: {error}. Delete it to tune again")
         return {}
-    table = {}
-    for number, entry in enumerate(entries, start=1):
-        try:
-            key, choices = _parse(entry)
-            table[key] = choices
-        except (KeyError, TypeError, ValueError):
+    for number, entry in enumerate(parsed, start=1):
+        if entry is None:
             warn(f"ignoring entry {number} of {path}, which is damaged")
-    return table
+    return dict(filter(None, parsed))
 
 
-def _read(path: Path) -> list[dict[str, Any]]:
+def _read(path: Path) -> list[Any]:
+    """Its entries, in today's format."""
     try:
         content = json.loads(path.read_bytes(), parse_float=_number)
     except (FileNotFoundError, NotADirectoryError):
@@ -121,67 +116,15 @@ def _read(path: Path) -> list[dict[str, Any]]:
     except RecursionError:
         content = None
     match content:
-        case {"version": version} if version != VERSION:
+        case {"version": 1, "entries": [*found]}:
+            return list(map(format_1.migrate, found))
+        case {"version": version} if version not in (1, VERSION):
             raise ValueError(f"its format is version {version!r}, and this release's is {VERSION}")
-        case {"version": _, "entries": [*entries]} if all(isinstance(e, dict) for e in entries):
-            return entries
+        case {"version": _, "entries": [*found]}:
+            return found
     raise ValueError("it is not a tuning file")
 
 
 def _number(text: str) -> float:
     """Some tools write 12 as 12.0, which would be another key."""
     return int(value) if (value := float(text)).is_integer() else value
-
-
-def _parse(entry: dict[str, Any]) -> tuple[str, list[Choice]]:
-    if missing := set(_SUBJECT) - entry.keys():
-        raise KeyError(missing)
-    return _key(entry), [Choice(str(c["algorithm"]), {**c["config"]}) for c in entry["choices"]]
-
-
-def _entries(device: Device, plans: Iterable[Any]) -> list[dict[str, Any]]:
-    entries: dict[str, dict[str, Any]] = {}
-    for plan in plans:
-        subject = _subject(plan.problem, plan.epilogue, device)
-        entry = entries.setdefault(_key(subject), subject | {"choices": []})
-        entry["choices"].append({"algorithm": plan.algorithm, "config": _fields(plan.config)})
-    return list(entries.values())
-
-
-def _fields(config: Any) -> dict[str, Any]:
-    return vars(config) if config else {}
-
-
-_SUBJECT = ("device", "cores", "problem", "epilogue")
-
-
-def _subject(problem: Problem, epilogue: Epilogue, device: Device) -> dict[str, Any]:
-    """What an entry is about. An epilogue's constants and wiring make no difference to its time."""
-    program = {
-        "operands": _plain(epilogue.operands),
-        "steps": [step.operation for step in epilogue.steps],
-        "saved": _plain(epilogue.saved_dtypes),
-    }
-    if epilogue.stats:
-        program["totals"] = [step.operation for step in epilogue.stats.steps]
-    return dict(zip(_SUBJECT, (device.name, device.cores, _plain(problem), program), strict=True))
-
-
-def _key(entry: dict[str, Any]) -> str:
-    return json.dumps([entry.get(name) for name in _SUBJECT], sort_keys=True)
-
-
-def _plain(value: Any) -> Any:
-    """As JSON. Fields at their defaults are left out, so that a new field changes no old key."""
-    if dataclasses.is_dataclass(value):
-        pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {
-            f.name: _plain(v)
-            for f, v in pairs
-            if f.default is dataclasses.MISSING or v != f.default
-        }
-    if isinstance(value, tuple):
-        return list(map(_plain, value))
-    if isinstance(value, np.generic):
-        return value.item()
-    return value.name if isinstance(value, np.dtype) else value

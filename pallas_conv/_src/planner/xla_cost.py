@@ -2,32 +2,33 @@
 
 import math
 
-from pallas_conv._src.blocks.shared import round_up
-from pallas_conv._src.kernels import tiling
-from pallas_conv._src.kernels.rates import Xla as Rate
+from pallas_conv._src.kernels import cost
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import round_up
 
-_CORE_MULTIPLY_ADDS_PER_CYCLE = 128  # of one multiprocessor, without its tensor cores
 _TILE = 128
 # The steps of bias, residual and ReLU, which XLA hands to cuDNN or cuBLAS with the convolution.
 FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
 
 
-def is_faster(problem: Problem, epilogue: Epilogue, our_cycles: float, cores: int) -> bool:
+def is_faster(spec: Spec, our_cycles: float) -> bool:
     """Whether XLA wins, or comes so close that it may."""
+    problem = spec.problem
     if problem.dtype.itemsize == 1:  # XLA has no fast path for most of these
         return False
     if problem.computes == "dw" and _is_plainly_transposed(problem):
         return False  # XLA is never near on these, and can be fifty times slower
-    return cycles(problem, epilogue, cores) < _margin(problem, epilogue) * our_cycles
+    return cycles(spec) < _margin(spec) * our_cycles
 
 
-def _margin(problem: Problem, epilogue: Epilogue) -> float:
+def _margin(spec: Spec) -> float:
     """Both estimates are rough, so the benefit of the doubt goes to the side that usually wins."""
+    problem = spec.problem
     is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
     if is_matrix and (problem.channels_first or not is_dw):
-        return 1.05 if _finish(problem, epilogue) else 1.2  # on a bare one the kernels only tie
+        return 1.05 if _epilogue_cycles(spec) else 1.2  # on a bare one the kernels only tie
     if _is_thin(problem):
         return 0.8
     if problem.dtype.itemsize == 4:
@@ -35,8 +36,14 @@ def _margin(problem: Problem, epilogue: Epilogue) -> float:
     return 0.8 if is_dw else 1
 
 
-def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
+def cycles(spec: Spec) -> float:
     """Its libraries are near the limit on ordinary dense layers, and far off it on the others."""
+    problem, cores, rate, physical = (
+        spec.problem,
+        spec.device.cores,
+        spec.rates.xla,
+        spec.rates.physical,
+    )
     is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
     products = problem.multiply_adds
     if problem.computes == "dx":  # a transposed layer's is a strided one, which meets no zeros
@@ -44,41 +51,47 @@ def cycles(problem: Problem, epilogue: Epilogue, cores: int) -> float:
     if problem.exact_float32:  # cuDNN's transforms save it products in a wide 3×3 layer's dw
         is_3x3 = [(axis.taps, axis.stride) for axis in problem.axes] == [(3, 1)] * 2
         saves = is_dw and is_3x3 and min(problem.group_channels, problem.group_features) >= 256
-        multiply = (Rate.exact_dw if saves else Rate.exact) / _CORE_MULTIPLY_ADDS_PER_CYCLE
+        multiply = (rate.exact_dw if saves else rate.exact) / physical.core_multiply_adds
     elif problem.group_channels == 1:
-        multiply = Rate.depthwise / _CORE_MULTIPLY_ADDS_PER_CYCLE
+        multiply = rate.depthwise / physical.core_multiply_adds
     else:
-        slacks = (Rate.matrix, Rate.matrix_dw) if is_matrix else (Rate.dense, Rate.dense_dw)
-        multiply = slacks[is_dw] * problem.dtype.itemsize / 2 / tiling.MULTIPLY_ADDS_PER_CYCLE
+        slacks = (rate.matrix, rate.matrix_dw) if is_matrix else (rate.dense, rate.dense_dw)
+        multiply = slacks[is_dw] * problem.dtype.itemsize / 2 / physical.tensor_multiply_adds
         if not is_matrix:  # cuDNN's tiles are 64 channels deep
-            multiply *= (round_up(problem.channels, 64) / problem.channels) ** Rate.ragged
-        multiply *= _waste(problem, cores) ** (Rate.matrix_waves if is_matrix else Rate.waves)
+            multiply *= (round_up(problem.channels, 64) / problem.channels) ** rate.ragged
+        multiply *= _waste(problem, cores) ** (rate.matrix_waves if is_matrix else rate.waves)
         if problem.dtype.itemsize == 4:
-            multiply *= Rate.float32_dw if is_dw else Rate.float32
+            multiply *= rate.float32_dw if is_dw else rate.float32
     terms = 0 if is_dw else products / math.prod(problem.result_shape)
-    finish = _finish(problem, epilogue)
-    memory = tiling.memory_cycles(problem, Epilogue() if finish else epilogue)
-    limit = tiling.smooth_max(
-        multiply * products / cores * (1 if is_matrix else _handicap(problem)),
-        memory * (Rate.matrix_traffic if is_matrix else _traffic(problem)),
-        Rate.deep_step * terms / 64,
+    finish = _epilogue_cycles(spec)
+    memory = cost.memory_cycles(spec.replace(epilogue=Epilogue()) if finish else spec)
+    limit = cost.smooth_max(
+        multiply * products / cores * (1 if is_matrix else _handicap(spec)),
+        memory * (rate.matrix_traffic if is_matrix else _traffic(spec)),
+        rate.deep_step * terms / 64,
     )
-    start = Rate.matrix_start if is_matrix else Rate.dw_start if is_dw else Rate.start
-    return start + limit + finish + _copies(problem)
+    start = rate.matrix_start if is_matrix else rate.dw_start if is_dw else rate.start
+    return start + limit + finish + _copies(spec)
 
 
-def _copies(problem: Problem) -> float:
+def _copies(spec: Spec) -> float:
     """The passes that bring arrays into the layout and the alignment that the libraries want."""
+    problem, rate = spec.problem, spec.rates.xla
 
     def copy(shape: tuple[int, ...]) -> float:
-        return tiling.pass_cycles(2 * math.prod(shape) * problem.dtype.itemsize)
+        return cost.pass_cycles(spec, 2 * math.prod(shape) * problem.dtype.itemsize)
 
     arrays = problem.x_shape, problem.y_shape
     alignment = 8 if _is_matrix_product(problem) else 16  # bytes
     unaligned = [shape for shape in arrays if shape[-1] * problem.dtype.itemsize % alignment]
-    total = Rate.padding * sum(map(copy, unaligned)) * (not problem.is_depthwise)
-    total += Rate.volume_copy * sum(map(copy, arrays)) * (len(problem.axes) == 3)
-    return total + Rate.weight_copy * copy(problem.w_shape) * (not _is_matrix_product(problem))
+    total = 0.0
+    if not problem.is_depthwise:
+        total += rate.padding * sum(map(copy, unaligned))
+    if len(problem.axes) == 3:
+        total += rate.volume_copy * sum(map(copy, arrays))
+    if not _is_matrix_product(problem):
+        total += rate.weight_copy * copy(problem.w_shape)
+    return total
 
 
 def _waste(problem: Problem, cores: int) -> float:
@@ -104,33 +117,36 @@ def _is_thin(problem: Problem) -> bool:
     return min(problem.channels, problem.features) < 32
 
 
-def _traffic(problem: Problem) -> float:
+def _traffic(spec: Spec) -> float:
+    problem, rate = spec.problem, spec.rates.xla
     if problem.groups > 1:
-        return Rate.grouped_traffic
-    return Rate.thin_traffic if _is_thin(problem) else Rate.traffic
+        return rate.grouped_traffic
+    return rate.thin_traffic if _is_thin(problem) else rate.traffic
 
 
-def _handicap(problem: Problem) -> float:
+def _handicap(spec: Spec) -> float:
+    problem, rate = spec.problem, spec.rates.xla
     kinds = (
-        (Rate.dilated, any(axis.dilation > 1 for axis in problem.axes)),
+        (rate.dilated, any(axis.dilation > 1 for axis in problem.axes)),
         (
-            Rate.transposed,
+            rate.transposed,
             problem.computes != "dx" and any(a.lhs_dilation > 1 for a in problem.axes),
         ),
-        (Rate.strided_dx, problem.computes == "dx" and any(a.stride > 1 for a in problem.axes)),
-        (Rate.thin, _is_thin(problem)),
-        (Rate.grouped, 1 < problem.groups < problem.channels),
-        (Rate.volume, len(problem.axes) == 3),
+        (rate.strided_dx, problem.computes == "dx" and any(a.stride > 1 for a in problem.axes)),
+        (rate.thin, _is_thin(problem)),
+        (rate.grouped, 1 < problem.groups < problem.channels),
+        (rate.volume, len(problem.axes) == 3),
     )
     return math.prod(factor for factor, applies in kinds if applies)
 
 
-def _finish(problem: Problem, epilogue: Epilogue) -> float:
+def _epilogue_cycles(spec: Spec) -> float:
     """Bias, residual and ReLU come free with a dense forward layer. The rest is more kernels."""
+    problem, epilogue = spec.problem, spec.epilogue
     operations = {step.operation for step in epilogue.steps} - {"convert_element_type"}
     is_free = problem.groups == 1 and problem.computes == "y" and operations <= FUSED_BY_LIBRARIES
-    result = math.prod(problem.result_shape) * problem.out_dtype.itemsize
-    passes = tiling.passes_for_stats(problem, epilogue)
+    total = cost.separate_stats_cycles(spec)
     if operations and not is_free:
-        passes.append((2 + tiling.tiles_read(epilogue)) * result)
-    return Rate.finish * sum(map(tiling.pass_cycles, passes))
+        result = math.prod(problem.result_shape) * problem.out_dtype.itemsize
+        total += cost.pass_cycles(spec, (2 + cost.tiles_read(epilogue)) * result)
+    return spec.rates.xla.finish * total

@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 import jax
-from jax._src import checkify as rules
 from jax.experimental import checkify
 
 from pallas_conv._src.primitive import derivatives, primitive
 from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.util.private import checkify as rules
 
 
 def _check(context: Any, error: Any, enabled: Any, *arrays: jax.Array, call: Call) -> Any:
@@ -18,4 +18,5 @@ def _check(context: Any, error: Any, enabled: Any, *arrays: jax.Array, call: Cal
     return rules.checkify_jaxpr(context, jax.make_jaxpr(plain)(*arrays), enabled, error, *arrays)
 
 
-rules.error_checks[primitive.conv_p] = _check
+if rules:
+    rules.error_checks[primitive.conv_p] = _check

@@ -11,18 +11,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.interpreters import partial_eval
-from jax.interpreters.xla import apply_primitive
 
 from pallas_conv._src.planner import choose
+from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import long_sums
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
-from pallas_conv._src.util import mesh_types
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util import mesh_types, private
 
 conv_p = core.Primitive("pallas_conv")
 conv_p.multiple_results = True
-conv_p.def_impl(functools.partial(apply_primitive, conv_p))  # compiles once for each `Call`
+
+
+@functools.partial(jax.jit, static_argnames="call")
+def _compiled(*arrays: jax.Array, call: Call) -> list[jax.Array]:
+    return conv_p.bind(*arrays, call=call)
+
+
+@conv_p.def_impl
+def _run_eagerly(*arrays: jax.Array, call: Call) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(*arrays, call=call)
 
 
 def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
@@ -37,7 +47,7 @@ def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[j
     return conv_p.bind(*arrays, call=call.on_mesh_of(arrays))
 
 
-def plan_for(call: Call, target: device.Device) -> choose.Plan:
+def plan_for(call: Call, target: device.Device) -> Plan:
     """The plan for a call on `target`."""
     names_kernel = call.algorithm not in ("auto", "xla")
     if call.interpret or (names_kernel and target == device.UNKNOWN_GPU):
@@ -48,11 +58,14 @@ def plan_for(call: Call, target: device.Device) -> choose.Plan:
             f"GPU, and this is lowered for {target.name}. "
             "Pass interpret=True to run them anywhere, or algorithm='auto'"
         )
+    return choose.plan(spec_of(call, target), call.algorithm, call.interpret)
+
+
+def spec_of(call: Call, target: device.Device) -> Spec:
     first = (0, *range(2, len(call.problem.axes) + 2), 1)
-    problem = dataclasses.replace(
-        call.problem, channels_first=call.order("x") == call.order("y") == first
-    )
-    return choose.plan(problem, call.epilogue, call.algorithm, target, call.interpret)
+    channels_first = call.order("x") == call.order("y") == first
+    problem = dataclasses.replace(call.problem, channels_first=channels_first)
+    return Spec(problem, call.epilogue, target)
 
 
 @conv_p.def_abstract_eval
@@ -86,4 +99,5 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     )
 
 
-partial_eval.dce_rules[conv_p] = _drop_unused
+if private.dead_code:
+    private.dead_code.dce_rules[conv_p] = _drop_unused

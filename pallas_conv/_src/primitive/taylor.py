@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.experimental import jet
 from jax.extend import core
 
 from pallas_conv._src.primitive import derivatives, primitive
 from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.util.private import jet
 
 
 def _taylor(primals: Sequence[jax.Array], series: Sequence[Any], *, call: Call) -> Any:
@@ -32,6 +32,7 @@ def _process_custom_jvp_call(trace: Any, *args: Any, **params: Any) -> Any:
         return _without_trace(trace, *args, **params)
 
 
-jet.jet_rules[primitive.conv_p] = _taylor  # type: ignore[assignment]
-_without_trace = jet.JetTrace.process_custom_jvp_call
-jet.JetTrace.process_custom_jvp_call = _process_custom_jvp_call  # type: ignore[method-assign, assignment]
+if jet:
+    jet.jet_rules[primitive.conv_p] = _taylor
+    _without_trace = jet.JetTrace.process_custom_jvp_call
+    jet.JetTrace.process_custom_jvp_call = _process_custom_jvp_call

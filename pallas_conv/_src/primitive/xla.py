@@ -17,10 +17,6 @@ from pallas_conv._src.util import mesh_types
 
 def run(call: Call, platforms: Collection[str], *arrays: jax.Array) -> list[jax.Array]:
     """The call's results, computed in the way that suits the platforms that it is lowered for."""
-    if call.epilogue.stats:
-        return call.with_separate_stats(
-            lambda rest, *arrays: run(rest, platforms, *arrays), *arrays
-        )
     compute = functools.partial(_compute, call, platforms)
     if sharding := call.out_sharding:  # the result's is settled, so XLA may choose all the others
         compute = jax.sharding.auto_axes(
@@ -163,17 +159,16 @@ def _without_negative_padding(call: Call, x: jax.Array) -> tuple[Problem, jax.Ar
     for i, (axis, dimension) in enumerate(zip(axes, call.layout.lhs_spec[2:], strict=True)):
         if not all(isinstance(n, int) for n in dataclasses.astuple(axis)) or not axis.outputs:
             continue
-        reach = span(axis.taps, axis.dilation) - 1
-        read = span(axis.outputs, axis.stride) + reach
-        high = read - axis.low - span(axis.size, axis.lhs_dilation)  # as far as any output reads
+        high, adjoint = axis.exact_high(axis.outputs), axis.adjoint()
         paddings = {
             "y": (axis.low, axis.high),
-            "dx": (reach - axis.low, reach - high),
+            "dx": (adjoint.low, adjoint.high),
             "dw": (axis.low, high),
         }
         if min(paddings[call.problem.computes]) < 0:
             edges[dimension] = (axis.low, high, axis.lhs_dilation - 1)
-            axes[i] = dataclasses.replace(axis, size=read, low=0, high=0, lhs_dilation=1)
+            padded = span(axis.size, axis.lhs_dilation) + axis.low + high
+            axes[i] = dataclasses.replace(axis, size=padded, low=0, high=0, lhs_dilation=1)
     if any(map(any, edges)):
         x = lax.pad(x, jnp.zeros((), x.dtype), edges)
     return dataclasses.replace(call.problem, axes=tuple(axes)), x

@@ -4,22 +4,50 @@ import dataclasses
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-_CARDS = tomllib.loads(Path(__file__).with_name("cards.toml").read_text("utf-8"))
-_HOPPER = "9.0"
+from pallas_conv._src.spec.rates import Rates
+
+_DATA = Path(__file__).with_name("data")
+_TABLES = tomllib.loads((_DATA / "cards.toml").read_text("utf-8"))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Architecture:
+    """What all the GPUs of one compute capability share."""
+
+    name: str  # the last part of its kernels' names
+    smem_bytes: int  # for one CTA
+    dtypes: tuple[np.dtype, ...]  # that its kernels take
+    folder: Path  # of the rates and the shipped plans
+    rates: Rates
+
+    @classmethod
+    def of(cls, name: str, smem_bytes: int, dtypes: list[str], folder: str) -> Self:
+        rates = Rates.load(_DATA / folder / "rates.json")
+        return cls(name, smem_bytes, tuple(map(jnp.dtype, dtypes)), _DATA / folder, rates)
+
+
+_ARCHITECTURES = {key: Architecture.of(**entry) for key, entry in _TABLES["architectures"].items()}
+SM90 = _ARCHITECTURES["9.0"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
     name: str
-    hopper: bool = False
+    architecture: Architecture | None = None  # if there are kernels for it
     cores: int = 0  # streaming multiprocessors
 
+    @property
+    def hopper(self) -> bool:
+        return self.architecture is not None and self.architecture.name == SM90.name
 
-H100 = Device("NVIDIA H100", hopper=True, cores=132)
+
+H100 = Device("NVIDIA H100", SM90, cores=132)
 UNKNOWN_GPU = Device("an unknown GPU")  # lowering for CUDA on a machine that has none
 
 
@@ -39,7 +67,7 @@ def named(device: Any) -> Device:
 
 
 def kernel_cores(interpret: bool) -> int:
-    """How many blocks a kernel that is called directly should launch. It may need a Hopper GPU."""
+    """How many CTAs a kernel that is called directly should launch. It may need a Hopper GPU."""
     target = current("cuda")
     if not (interpret or target.hopper or target == UNKNOWN_GPU):
         raise ValueError(f"this needs a Hopper GPU or interpret=True; the GPU is {target.name}")
@@ -56,7 +84,7 @@ def current(platform: str | None = None) -> Device:
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     if abstract is not None and abstract.device_kind not in (attached.device_kind, "cpu"):
         card = _card(abstract.device_kind) or Device(abstract.device_kind)
-        return Device(abstract.device_kind, card.hopper, abstract.num_cores or card.cores)
+        return Device(abstract.device_kind, card.architecture, abstract.num_cores or card.cores)
     if attached.platform != "gpu" and platform is not None:
         return UNKNOWN_GPU
     return _attached(attached)
@@ -65,8 +93,8 @@ def current(platform: str | None = None) -> Device:
 def _attached(device: Any) -> Device:
     if device.platform != "gpu":
         return Device(device.platform.upper())
-    hopper = getattr(device, "compute_capability", None) == _HOPPER
-    return Device(device.device_kind, hopper, device.core_count)
+    architecture = _ARCHITECTURES.get(getattr(device, "compute_capability", ""))
+    return Device(device.device_kind, architecture, device.core_count)
 
 
 def _card(name: str) -> Device | None:
@@ -74,7 +102,7 @@ def _card(name: str) -> Device | None:
     words = _words(name)
     matches = [
         (len(_words(model)), model, capability, cores)
-        for capability, cards in _CARDS.items()
+        for capability, cards in _TABLES["cards"].items()
         for model, cores in cards.items()
         if words[: len(_words(model))] == _words(model)
     ]
@@ -82,7 +110,8 @@ def _card(name: str) -> Device | None:
         return None
     length, model, capability, cores = max(matches)
     # The tuning cache knows a GPU by its whole `device_kind`.
-    return Device(f"NVIDIA {model}" if length == len(words) else name, capability == _HOPPER, cores)
+    name = f"NVIDIA {model}" if length == len(words) else name
+    return Device(name, _ARCHITECTURES.get(capability), cores)
 
 
 def _words(name: str) -> list[str]:

@@ -1,6 +1,7 @@
 """One convolution, described in the single layout that everything below the API speaks."""
 
 import dataclasses
+import functools
 import math
 from typing import Literal
 
@@ -26,6 +27,17 @@ class Axis:
         padded = span(self.size, self.lhs_dilation) + self.low + self.high
         return max(0, (padded - span(self.taps, self.dilation)) // self.stride + 1)
 
+    def exact_high(self, outputs: int) -> int:
+        """The high padding with which the last of so many outputs reads the very last element."""
+        read = span(outputs, self.stride) + span(self.taps, self.dilation) - 1
+        return read - self.low - span(self.size, self.lhs_dilation)
+
+    def adjoint(self) -> "Axis":
+        """The axis of the convolution from the outputs back to the inputs, with reversed taps."""
+        low = span(self.taps, self.dilation) - 1 - self.low
+        back = Axis(self.outputs, self.taps, self.lhs_dilation, self.dilation, low, 0, self.stride)
+        return dataclasses.replace(back, high=back.exact_high(self.size))
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -49,6 +61,14 @@ class Problem:
     spreads_nan: bool = False  # a rewrite put zeros in `w`, so the kernel also returns a checksum
     pixel_pitch: int = 0  # a rewrite made `x`'s pixels overlap: they start so many elements apart
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """A search looks a problem up for each of its candidates."""
+        return hash(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
+
     @property
     def group_channels(self) -> int:
         return self.channels // self.groups
@@ -65,15 +85,15 @@ class Problem:
     def is_depthwise(self) -> bool:
         return self.channels == self.features == self.groups
 
-    @property
+    @functools.cached_property
     def x_shape(self) -> tuple[int, ...]:
         return (self.batch, *(axis.size for axis in self.axes), self.channels)
 
-    @property
+    @functools.cached_property
     def w_shape(self) -> tuple[int, ...]:
         return (*(axis.taps for axis in self.axes), self.group_channels, self.features)
 
-    @property
+    @functools.cached_property
     def y_shape(self) -> tuple[int, ...]:
         return (self.batch, *(axis.outputs for axis in self.axes), self.features)
 

@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.registers import zeros
+from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Buffer
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.sm90.pipeline import Schedule
 from pallas_conv._src.blocks.sm90.window import Window
 from pallas_conv._src.spec import device
 from pallas_conv._src.standalone.checks import check_dtype
@@ -48,7 +48,7 @@ def _fill_zero(shape: tuple[int, ...], dtype: np.dtype, interpret: bool) -> jax.
     def kernel(window: Window, buffer: Buffer) -> None:
         schedule = Schedule((tiles,))
         Matrix.of(buffer[0]).write(zeros((_SIDE, _SIDE), MATRIX_LAYOUT, dtype))
-        pl.loop(0, schedule.count)(lambda turn: window.store(schedule[turn], buffer[0]))
+        pl.loop(0, schedule.count)(lambda number: window.store(schedule[number], buffer[0]))
         plgpu.wait_smem_to_gmem(0)
 
     (result,) = launch(

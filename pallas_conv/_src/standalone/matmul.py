@@ -15,7 +15,7 @@ from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.sm90.output import Output
-from pallas_conv._src.blocks.sm90.pipeline import gemm_pipeline
+from pallas_conv._src.blocks.sm90.pipeline import cooperative_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.spec import device, epilogue
@@ -23,6 +23,7 @@ from pallas_conv._src.spec.epilogue.program import FLOATS
 
 # Two consumers share each stage, and each keeps 64 rows of the tile.
 _CONSUMERS, _ROWS, _COLUMNS, _DEPTH, _SLOTS = 2, 64, 256, 64, 4
+WARPGROUPS = _CONSUMERS + 1
 TILE = (_CONSUMERS * _ROWS, _COLUMNS)
 _PIECE = 64  # columns stored at a time: a whole tile would take the room of a stage
 
@@ -84,17 +85,26 @@ def matmul(
         )
 
     def kernel(windows: Sequence[Window], ring: Ring, output: Output) -> None:
-        def finish(tile: tuple[Index, ...], consumer: Index, sums: jax.Array) -> None:
+        def finish(tile: tuple[Index, ...], consumer: Index, acc: jax.Array) -> None:
             *matrix, row, column = tile
             for i, first in enumerate(range(0, _COLUMNS, _PIECE)):
                 index = (*matrix, row * _CONSUMERS + consumer, column * (_COLUMNS // _PIECE) + i)
-                piece = sums[:, first : first + _PIECE], Matrix.of
+                piece = acc[:, first : first + _PIECE], Matrix.of
                 output.prefetch(index, consumer)
                 output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=1)
 
-        steps, sums = pl.cdiv(k, _DEPTH), Accumulator(_ROWS, _COLUMNS, jnp.dtype(jnp.float32))
-        gemm_pipeline(
-            ring, windows, grid=grid, steps=steps, sums=sums, operands=operands, finish=finish
+        steps, accumulator = (
+            pl.cdiv(k, _DEPTH),
+            Accumulator(_ROWS, _COLUMNS, jnp.dtype(jnp.float32)),
+        )
+        cooperative_pipeline(
+            ring,
+            windows,
+            grid=grid,
+            steps=steps,
+            accumulator=accumulator,
+            operands=operands,
+            finish=finish,
         )
 
     slots = _SLOTS if c is None and dtype.itemsize == 2 else _SLOTS - 1  # more to stage
@@ -104,11 +114,11 @@ def matmul(
         Ring(*(each.box for each in windows), slots=slots, readers=_CONSUMERS, together=True),
         output,
         blocks=min(device.kernel_cores(interpret), math.prod(grid)),
-        warpgroups=_CONSUMERS + 1,
+        warpgroups=WARPGROUPS,
         name="matmul",
         interpret=interpret,
     )
-    return output.trim(results)[0]
+    return output.take(results)[0]
 
 
 def _sizes(

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks.launch import BUFFER_BYTES, launch
+from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.shared import Tile, round_up
-from pallas_conv._src.blocks.sm90 import output as outputs
+from pallas_conv._src.blocks.shared import Stages, Tile, buffer_room
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.sm90.output import Output
+from pallas_conv._src.blocks.sm90.output import Output, Staging
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.spec import device, epilogue
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.standalone.checks import check_dtype
+from pallas_conv._src.util.integers import round_up
 
 type Operation = Callable[..., jax.Array]
 
@@ -141,8 +141,9 @@ def _launch(
     spec = pl.BlockSpec([block[i] for i in inverse], lambda *index: [index[i] for i in inverse])
     source = Window(align_channels(x), spec, swizzle=min(128, _SIDE * x.dtype.itemsize))
 
-    room = BUFFER_BYTES - outputs.shared_bytes(tuple(block), dtype, program, _CONSUMERS, True)
-    if (slots := min(_MAX_SLOTS, room // source.box.buffer_bytes(1))) < 1:
+    staging = Staging.of(tuple(block), (), dtype, program, swizzled=True)
+    room = buffer_room(device.SM90) - staging.bytes(_CONSUMERS)
+    if (stages := Stages.filling(room, [source.box], _MAX_SLOTS)).count < 1:
         raise ValueError(f"op reads {len(operands)} arrays, too many to fit in shared memory")
     output = Output(
         jax.ShapeDtypeStruct(shape, dtype),
@@ -165,11 +166,11 @@ def _launch(
     results = launch(
         kernel,
         source,
-        Ring(source.box, slots=slots, readers=_CONSUMERS),
+        Ring.of(stages, readers=_CONSUMERS),
         output,
         blocks=min(device.kernel_cores(interpret), math.prod(grid)),
         warpgroups=_CONSUMERS + 1,
         name="reorder",
         interpret=interpret,
     )
-    return output.trim(results)[0]
+    return output.take(results)[0]

@@ -22,7 +22,7 @@ from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.sm90.output import Output
-from pallas_conv._src.blocks.sm90.pipeline import gemm_pipeline
+from pallas_conv._src.blocks.sm90.pipeline import cooperative_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
@@ -200,11 +200,14 @@ def _matmul(
         Window(align_channels(inputs), pixel_spec, swizzle=128),
         Window(align_channels(weights), weight_spec, swizzle=128),
     ]
-    sums, grid = (
+    accumulator, grid = (
         Accumulator(SIDE, _FEATURES, jnp.dtype(jnp.float32)),
         tuple(map(pl.cdiv, shape, block)),
     )
-    y, spec = jax.ShapeDtypeStruct(shape, sums.dtype), pl.BlockSpec(share, lambda *index: index)
+    y, spec = (
+        jax.ShapeDtypeStruct(shape, accumulator.dtype),
+        pl.BlockSpec(share, lambda *index: index),
+    )
     output = Output(y, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True)
 
     def operands(tiles: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
@@ -216,8 +219,14 @@ def _matmul(
             output.store(index, consumer, [(result, Matrix.of)], MATRIX_LAYOUT, feature_axis=1)
 
         steps = math.prod(loop)
-        gemm_pipeline(
-            ring, windows, grid=grid, steps=steps, sums=sums, operands=operands, finish=finish
+        cooperative_pipeline(
+            ring,
+            windows,
+            grid=grid,
+            steps=steps,
+            accumulator=accumulator,
+            operands=operands,
+            finish=finish,
         )
 
     results = launch(
@@ -230,7 +239,7 @@ def _matmul(
         name="winograd_matmul",
         interpret=interpret,
     )
-    return output.trim(results)[0]
+    return output.take(results)[0]
 
 
 def _with(values: Sequence[Any], index: int, value: Any) -> tuple[Any, ...]:

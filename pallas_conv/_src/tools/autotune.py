@@ -7,13 +7,15 @@ from typing import Any
 
 import jax
 
-from pallas_conv._src.planner import choose, tuning
-from pallas_conv._src.planner.choose import Plan
+from pallas_conv._src.kernels import registry
+from pallas_conv._src.planner import choose, limits, stored, tuning
+from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import trial
 from pallas_conv._src.tools.explain import Explanation, convolutions, explanation
+from pallas_conv._src.util.warnings import warn
 
 _CANDIDATES = 10  # beside XLA
 _BAR = 24  # characters
@@ -41,8 +43,8 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
       `explain(fn, *args, **kwargs)`, after tuning.
     """
     target, found = device.current(), convolutions(fn, *args, **kwargs)
-    if not target.hopper:
-        tuning.warn(f"there is nothing to tune: on {target.name}, every convolution runs on XLA")
+    if not target.architecture or registry.why_off:
+        warn(f"there is nothing to tune: on {target.name}, every convolution runs on XLA")
         return explanation(found)
 
     layers = {}
@@ -54,10 +56,9 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         with jax.set_mesh(None):
             for layer in layers.values():
                 if ranked := _rank(layer, progress):
-                    tuning.remember(target, ranked)
+                    tuning.remember(ranked)
     finally:
         if layers:  # JAX would go on with the programs that it has compiled
-            choose.plan.cache_clear()
             jax.clear_caches()
     return explanation(found)
 
@@ -67,19 +68,23 @@ def _layer(eqn: Any, target: device.Device) -> _Layer | None:
     call = dataclasses.replace(eqn.params["call"], out_sharding=None)
     if call.algorithm == "xla" or call.interpret:
         return None
-    usual = primitive.plan_for(dataclasses.replace(call, interpret=True), target)
-    problem, epilogue = usual.problem, usual.epilogue
-    if usual.algorithm == "xla":
+    # This reads no other process's entries, so that the job can still take what it finds.
+    spec = primitive.spec_of(call, target)
+    if limits.why_no_kernel(spec):
+        return None
+    usual = choose.modelled(spec, call.algorithm, may_yield=False)
+    if not usual.kernel:
         return None
     named = usual.algorithm if call.algorithm == usual.algorithm else "auto"
-    if choose.remembered(problem, epilogue, named, target, shipped=False):
+    if stored.is_tuned(spec, choose.allowed_algorithms(spec.problem, named, may_yield=True)):
         return None
 
     # The entry will serve "auto" too, so its candidates run beside those of a named algorithm.
-    best = choose.plan(problem, epilogue, "auto", target, interpret=True)
-    plans = trial.shortlist(best, choose.automatic(problem), _CANDIDATES)
+    automatic = choose.automatic(spec.problem)
+    best = stored.shipped_plan(spec, automatic) or choose.modelled(spec, "auto", may_yield=False)
+    plans = trial.shortlist(best, automatic, _CANDIDATES)
     if named not in ("auto", best.algorithm):
-        plans += trial.shortlist(usual, [named], _CANDIDATES)
+        plans += trial.shortlist(stored.shipped_plan(spec, [named]) or usual, [named], _CANDIDATES)
     return _Layer(call, [var.aval for var in eqn.invars], list(dict.fromkeys(plans)))
 
 

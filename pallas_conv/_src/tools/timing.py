@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
-from jax.experimental.mosaic.gpu import profiler
+
+from pallas_conv._src.util.private import profiler
 
 # A slow function gets fewer calls in each round, so that it does not hold up the whole run.
 _ROUND_MICROSECONDS = 10_000

@@ -1,7 +1,7 @@
 """A race among the ways to run one convolution: which to enter, and their values and times."""
 
-import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_conv._src.planner import choose, tuning
-from pallas_conv._src.planner.choose import Plan
-from pallas_conv._src.primitive import xla
+from pallas_conv._src.planner import search, stored
+from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.primitive.lowering import run_kernel
+from pallas_conv._src.primitive.run import run
 from pallas_conv._src.tools import accuracy, timing
+from pallas_conv._src.util.warnings import warn
 
 _POOL = 400  # of each algorithm's configs, the best by estimate
 _SLOWER = 0.15  # a plan whose estimate is worse by so much must differ in one more field
@@ -29,13 +29,9 @@ def shortlist(usual: Plan, algorithms: Sequence[str], count: int) -> list[Plan]:
     The best estimates tend to be near copies, which are wrong together. So each next plan is one
     that is both promising and unlike those before it.
     """
-    problem, epilogue = usual.problem, usual.epilogue
-    pool = [
-        plan
-        for name in algorithms
-        for plan in choose.candidates(problem, epilogue, name, usual.cores, _POOL)
-    ]
-    chosen = [dataclasses.replace(usual, interpret=False)]
+    best = (itertools.islice(search.ranked(usual.spec, [name]), _POOL) for name in algorithms)
+    pool = list(itertools.chain.from_iterable(best))
+    chosen = [usual.replace(interpret=False)]
     novelty = [math.inf] * len(pool)
     while len(chosen) < count:
         novelty = [min(n, _distance(p, chosen[-1])) for n, p in zip(novelty, pool, strict=True)]
@@ -47,15 +43,13 @@ def shortlist(usual: Plan, algorithms: Sequence[str], count: int) -> list[Plan]:
         if not scores:
             break
         chosen.append(pool[max(scores, key=scores.__getitem__)])
-    return [Plan("xla", "", problem=problem, epilogue=epilogue), *chosen]
+    return [Plan(usual.spec), *chosen]
 
 
 def _distance(a: Plan, b: Plan) -> float:
-    """How many fields differ, where one counts in full from a factor of two on."""
-    if type(a.config) is not type(b.config):  # one algorithm may have two kernels
-        return len(vars(a.config)) / 2 + 1
-    pairs = zip(vars(a.config).values(), vars(b.config).values(), strict=True)
-    return sum(min(1, abs(math.log2((x + 0.5) / (y + 0.5)))) for x, y in pairs)
+    if a.kernel is not b.kernel:
+        return len(a.decisions) / 2 + 1
+    return stored.distance(a.decisions, b.decisions) + (a.separate_stats != b.separate_stats)
 
 
 class Trial:
@@ -73,10 +67,7 @@ class Trial:
         """Compiles a plan. One that fails is left out, with a warning."""
         platform = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
         try:
-            if plan.algorithm == "xla":
-                function = functools.partial(xla.run, self._call, [platform])
-            else:
-                function = functools.partial(run_kernel, self._call, plan)
+            function = functools.partial(run, plan, [platform], self._call)
             with jax.enable_x64(plan.algorithm == "xla" and jax.config.jax_enable_x64):
                 self._programs[plan] = jax.jit(function).lower(*self._types).compile()
         except Exception as error:
@@ -108,7 +99,7 @@ class Trial:
 
     def _leave_out(self, plan: Plan, error: Exception) -> None:
         shapes = " and ".join(map(str, self._call.problem.input_shapes))
-        tuning.warn(f"leaving out {plan.algorithm} {plan.config or ''} on {shapes}: {error}")
+        warn(f"leaving out {plan} on {shapes}: {error}")
 
     def _arrays(self, exact: bool) -> list[jax.Array]:
         return self._repeat(list(_random_periods(self._call, self._types, exact)))
@@ -148,8 +139,9 @@ def _close(call: Call, result: jax.Array, expected: jax.Array) -> jax.Array:
         # A value that is nearly a tie may be requantised either way.
         gap = jnp.maximum(result, expected) - jnp.minimum(result, expected)
         return ((gap >= 0) & (gap <= bool(call.epilogue.steps))).all()
-    halves = [call.problem.dtype] * (call.problem.dtype.itemsize == 2)  # XLA's epilogue may round
-    tolerance = max(map(accuracy.tolerance, [result.dtype, *halves]))
+    tolerance = accuracy.tolerance(result.dtype)
+    if call.problem.dtype.itemsize == 2:  # XLA's epilogue may round
+        tolerance = max(tolerance, accuracy.tolerance(call.problem.dtype))
     result, expected = (each.astype(jnp.float32) for each in (result, expected))
     special = ~jnp.isfinite(result) & ~jnp.isfinite(expected)
     result, expected = jnp.where(special, 0, result), jnp.where(special, 0, expected)

@@ -10,7 +10,7 @@ from pallas_conv._src.blocks.registers import spread_layout
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
 from pallas_conv._src.blocks.sm90.gemm import Matrix
 
-_CHUNK = 2048  # elements: enough loads in flight, in the few registers that a converter has
+_CHUNK = 2048  # elements: enough loads in flight, in the few registers of a transform stage
 
 
 def convert(

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -26,11 +25,13 @@ from pallas_conv._src.blocks.shared import (
     signedness,
 )
 from pallas_conv._src.blocks.sm90 import wgmma
+from pallas_conv._src.util import private
+from pallas_conv._src.util.integers import cdiv
 
 MATRIX_LAYOUT = plgpu.Layout.WGMMA
 _NO_SWIZZLE = 16  # as Mosaic says it
 # The same elements in the same threads, but unpaired, which is how wgmma holds its sums.
-_ACC_LAYOUT = registers.as_layout(mgpu.fragmented_array.WGMMA_LAYOUT_ACC_32BIT)
+_ACC_LAYOUT = registers.as_layout(private.fragmented_array.WGMMA_LAYOUT_ACC_32BIT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +148,7 @@ class Matrix:
         offset = self.slot.offset + part * box.part_size + self.first_row * width
         shape = (
             self.row_count // SWIZZLE_ROWS,
-            pl.cdiv(self.column_count, width),
+            cdiv(self.column_count, width),
             SWIZZLE_ROWS,
             width,
         )
@@ -157,12 +158,12 @@ class Matrix:
             self.slot.ref, offset, tuple(shape[i] for i in order), tuple(strides[i] for i in order)
         )
 
-    def _operand(self, depth_axis: int) -> wgmma.Operand:
+    def _operand(self, k_axis: int) -> wgmma.Operand:
         box = self.slot.box
         swizzle = box.part_width * box.dtype.itemsize
         part = box.part_size * box.dtype.itemsize if self.shift is None else self.shift * swizzle
-        along_rows = (depth_axis == 1) != self.transposed
-        return wgmma.Operand(box.dtype, swizzle, self.pitch * swizzle, part, along_rows)
+        k_major = (k_axis == 1) != self.transposed
+        return wgmma.Operand(box.dtype, swizzle, self.pitch * swizzle, part, k_major)
 
     def _aligned_box(self) -> Box:
         box, first = self.slot.box, self.first_row
@@ -256,8 +257,8 @@ def _check_product(acc: jax.Array, a: Matrix, b: Matrix) -> None:
         raise TypeError(f"acc must be {wanted} for {dtype}; got {acc.dtype}")
     if dtype.itemsize != 2 and (a.transposed or not b.transposed):
         raise ValueError(f"in {dtype}, a must be as it lies and b transposed")
-    if a.shape[1] * dtype.itemsize % wgmma.DEPTH_BYTES:
-        raise ValueError(f"a's rows must be a multiple of {wgmma.DEPTH_BYTES} bytes; got {a.shape}")
+    if a.shape[1] * dtype.itemsize % wgmma.K_BYTES:
+        raise ValueError(f"a's rows must be a multiple of {wgmma.K_BYTES} bytes; got {a.shape}")
 
 
 def _pin(acc: jax.Array) -> jax.Array:

@@ -1,8 +1,9 @@
-"""The end of every kernel: the epilogue on the sums, and the store."""
+"""The end of every kernel: the epilogue on the accumulator, and the store."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +15,55 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile, round_up
+from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
 from pallas_conv._src.blocks.sm90 import stats
 from pallas_conv._src.blocks.sm90.gemm import Matrix
 from pallas_conv._src.blocks.sm90.window import Window, align_channels, channel_multiple
 from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.util.integers import round_up
 
 _FLOAT8_OVERFLOW = 464
 _PIECE_PIXELS = 32
 
-# Some sums, and the view of an output-shaped tile (a `Tile` or a `Matrix`) that they belong to.
+# Part of an accumulator, and its view (a `Tile` or a `Matrix`) of an output-shaped tile.
 type Piece = tuple[jax.Array, Callable[[Tile], Any]]
+
+
+class Staging(NamedTuple):
+    """The tiles in shared memory that each consumer's epilogue needs."""
+
+    results: list[Box]  # the result's, then each saved value's
+    operands: list[Box | None]  # none for one that arrives in the result's tile
+    has_stats: bool
+
+    @classmethod
+    def of(
+        cls,
+        block: tuple[int, ...],
+        order: tuple[int, ...],
+        dtype: np.dtype,
+        epilogue: Epilogue,
+        swizzled: bool,
+    ) -> "Staging":
+        def tile(dtype: np.dtype) -> Box:
+            return Box(block, order, dtype, _swizzle(block[-1], dtype) if swizzled else None)
+
+        operands: list[Box | None] = [
+            Box((1, block[-1]), (0, 1), kind.dtype, None)
+            if _per_channel(kind)
+            else tile(kind.dtype)
+            for kind in epilogue.operands
+        ]
+        if (in_place := _in_place_operand(epilogue, dtype)) is not None:
+            operands[in_place] = None
+        results = [tile(each) for each in (dtype, *epilogue.saved_dtypes)]
+        return cls(results, operands, epilogue.stats is not None)
+
+    def bytes(self, consumers: int) -> int:
+        boxes = [*self.results, *filter(None, self.operands)]
+        if self.has_stats:
+            boxes.append(stats.SCRATCH)
+        return sum(box.buffer_bytes(consumers) for box in boxes)
 
 
 class Output(Resource):
@@ -61,7 +100,9 @@ class Output(Resource):
             window(jax.ShapeDtypeStruct(aligned(dtype), dtype))
             for dtype in (y.dtype, *epilogue.saved_dtypes)
         ]
-        self._staging = [Buffer(window.box, consumers) for window in self._results]
+        box = self._results[0].box
+        staging = Staging.of(box.block, box.order, y.dtype, epilogue, swizzled)
+        self._staging = [Buffer(box, consumers) for box in staging.results]
         self._in_place = _in_place_operand(epilogue, y.dtype)
 
         index_map: Any = spec.index_map
@@ -74,10 +115,7 @@ class Output(Resource):
                 self._windows += [Window(array.reshape(array.shape[-2:]), vector_spec, shape=shape)]
             else:
                 self._windows += [window(array)]
-        self._buffers = [
-            None if i == self._in_place else Buffer(window.box, consumers)
-            for i, window in enumerate(self._windows)
-        ]
+        self._buffers = [box and Buffer(box, consumers) for box in staging.operands]
         self._arrived: Any = (
             plgpu.Barrier(num_arrivals=len(operands), num_barriers=consumers) if operands else None
         )
@@ -108,61 +146,42 @@ class Output(Resource):
             plgpu.barrier_wait(self._arrived.at[consumer])
         tiles, staging = self._tiles(consumer), [buffer[consumer] for buffer in self._staging]
         pixels_left = self._results[0].box.rows
-        for sums, view in pieces:
+        for acc, view in pieces:
             operands = [
-                _spread(tile, sums.shape, layout, feature_axis)
+                _spread(tile, acc.shape, layout, feature_axis)
                 if _per_channel(kind)
                 else view(tile).read(layout)
                 for tile, kind in zip(tiles, self._epilogue.operands, strict=True)
             ]
-            values = pointwise.apply(self._epilogue, layout, sums, *operands)
+            values = pointwise.apply(self._epilogue, layout, acc, *operands)
             for tile, value in zip(staging, values, strict=True):
                 view(tile).write(_fit(value, tile.dtype), layout)
             if self._epilogue.stats:
                 stored = stats.rounded(values[0], staging[0].dtype, layout)
                 new = pointwise.terms(self._epilogue, layout, stored, *operands)
                 terms = stats.gather(terms, new, layout, feature_axis, pixels_left)
-                pixels_left -= sums.shape[1]
+                pixels_left -= acc.shape[1]
         for window, tile in zip(self._results, staging, strict=True):
             window.store(index, tile)
         return terms
 
-    def trim(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        """What `launch` returned, without the channels that were added for TMA's sake."""
-        return tuple(array[..., : self._features] for array in arrays)
+    def take(self, launched: Iterable[jax.Array]) -> list[jax.Array]:
+        """Its own arrays, from the front of a launch's, without any channels added for TMA."""
+        own = itertools.islice(launched, len(self._results))
+        return [array[..., : self._features] for array in own]
 
     def _tiles(self, consumer: Index) -> list[Tile]:
         return [(buffer or self._staging[0])[consumer] for buffer in self._buffers]
 
 
-def transposed_pieces(sums: jax.Array) -> Iterator[Piece]:
-    """The pieces of `features × pixels` sums in `MATRIX_LAYOUT`, for a swizzled `Output`."""
+def transposed_pieces(acc: jax.Array) -> Iterator[Piece]:
+    """The pieces of `features × pixels` in `MATRIX_LAYOUT`, for a swizzled `Output`."""
 
     def piece(first: int) -> Piece:
-        part = sums[:, first : first + _PIECE_PIXELS]
+        part = acc[:, first : first + _PIECE_PIXELS]
         return part, lambda tile: Matrix.of(tile).rows(first, part.shape[1]).T
 
-    return map(piece, range(0, sums.shape[1], _PIECE_PIXELS))
-
-
-def shared_bytes(
-    block: tuple[int, ...], dtype: np.dtype, epilogue: Epilogue, consumers: int, swizzled: bool
-) -> int:
-    """What an `Output` with such tiles takes, with its `Stats`."""
-    in_place = _in_place_operand(epilogue, dtype)
-    arrays = [(block, each) for each in (dtype, *epilogue.saved_dtypes)]
-    arrays += [
-        (block[-1:] if _per_channel(kind) else block, kind.dtype)
-        for i, kind in enumerate(epilogue.operands)
-        if i != in_place
-    ]
-    scratch = stats.SCRATCH.buffer_bytes(consumers) if epilogue.stats else 0
-    return scratch + sum(
-        Box(
-            shape, (), each, _swizzle(shape[-1], each) if swizzled and shape[1:] else None
-        ).buffer_bytes(consumers)
-        for shape, each in arrays
-    )
+    return map(piece, range(0, acc.shape[1], _PIECE_PIXELS))
 
 
 def _swizzle(width: int, dtype: np.dtype) -> int:

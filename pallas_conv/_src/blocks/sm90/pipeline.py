@@ -1,7 +1,5 @@
-"""Persistent loops over tiles, with one warpgroup that fetches and others that compute."""
+"""A whole kernel body: a persistent loop over work tiles, with a producer and its consumers."""
 
-import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,84 +10,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks.launch import CTA_AXIS, WARPGROUP_AXIS
+from pallas_conv._src.blocks.launch import WARPGROUP_AXIS
 from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel
+from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
 from pallas_conv._src.blocks.sm90.gemm import Matrix
-from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
 from pallas_conv._src.blocks.sm90.window import Window
 
-_REGISTERS = 512  # for each thread of one warpgroup, were it alone on the multiprocessor
-_PRODUCER_REGISTERS, _TRANSFORM_REGISTERS = 32, 48
-
-
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    """This block's share of a grid of tiles. Tiles that are neighbours should run at one time.
-
-    So with a block for each multiprocessor they are dealt out in turn. With many more blocks, which
-    the GPU starts in order, each takes `consecutive` ones.
-    """
-
-    grid: tuple[int, ...]
-    consecutive: bool = False
-
-    @property
-    def count(self) -> jax.Array:
-        whole, rest = divmod(math.prod(self.grid), lax.axis_size(CTA_AXIS))
-        return whole + jnp.int32(lax.axis_index(CTA_AXIS) < rest)
-
-    def __getitem__(self, turn: Index) -> tuple[Index, ...]:
-        """The grid index of this block's tile number `turn`."""
-        block, blocks = lax.axis_index(CTA_AXIS), lax.axis_size(CTA_AXIS)
-        if not self.consecutive:
-            return unravel(turn * blocks + block, self.grid)
-        whole, rest = divmod(math.prod(self.grid), blocks)
-        return unravel(block * whole + jnp.minimum(block, rest) + turn, self.grid)
-
-
-def launch_registers(warpgroups: int) -> int:
-    """Each thread starts with so many. No one instruction can use more, whatever it gets later."""
-    return _REGISTERS // warpgroups // 8 * 8
-
-
-def consumer_registers(consumers: int, converters: int = 0) -> int:
-    """How many registers `specialize` leaves to each thread of a consumer."""
-    warpgroups = consumers + converters + 1
-    spare = launch_registers(warpgroups) * warpgroups - _PRODUCER_REGISTERS
-    return min(240, (spare - converters * _TRANSFORM_REGISTERS) // consumers // 8 * 8)
-
-
-def specialize(
-    produce: Callable[[], None],
-    consume: Callable[[jax.Array], None],
-    convert: Callable[[], None] | None = None,
-) -> None:
-    """Runs `produce()` in one warpgroup, any `convert()` in another, and `consume(i)` in the rest.
-
-    The consumers get the registers that the others do not need.
-    """
-    helpers = [(produce, _PRODUCER_REGISTERS)]
-    helpers += [(convert, _TRANSFORM_REGISTERS)] if convert else []
-    warpgroups, warpgroup = lax.axis_size(WARPGROUP_AXIS), lax.axis_index(WARPGROUP_AXIS)
-    consumers = warpgroups - len(helpers)
-
-    for i, (work, registers) in enumerate(helpers):
-
-        @pl.when(warpgroup == consumers + i)
-        def _() -> None:
-            if warpgroups > 2:
-                plgpu.set_max_registers(registers, action="decrease")
-            work()
-
-    @pl.when(warpgroup < consumers)
-    def _() -> None:
-        if warpgroups > 2:
-            registers = consumer_registers(consumers, len(helpers) - 1)
-            plgpu.set_max_registers(registers, action="increase")
-        consume(warpgroup)
-        plgpu.wait_smem_to_gmem(0)
+type TileIndex = tuple[Index, ...]
 
 
 def pipeline(
@@ -98,18 +29,22 @@ def pipeline(
     *,
     grid: Sequence[int],
     steps: Sequence[int] = (),
-    begin: Callable[[tuple[Index, ...], Index], Any] = lambda index, consumer: None,
-    step: Callable[[tuple[Index, ...], list[Tile], Any], Any],
-    finish: Callable[[tuple[Index, ...], Index, Any], None],
+    begin: Callable[[TileIndex, Index], Any] = lambda index, consumer: None,
+    step: Callable[[TileIndex, list[Tile], Any], Any],
+    finish: Callable[[TileIndex, Index, Any], None],
+    wait: Callable[[Any], Any] | None = None,
     consecutive: bool = False,
 ) -> None:
-    """A whole kernel body: reduces each tile of `grid` over `steps`, with later steps on their way.
+    """Reduces each work tile of `grid` over `steps`, with later steps' tiles on their way.
 
-    The index maps of `windows` take a tile's index followed by a step's. Each tile goes to one
-    consumer, which runs `carry = begin(tile_index, consumer)`, then for each step
-    `carry = step(index, tiles, carry)`, then `finish(tile_index, consumer, carry)`.
-    With no `steps` there is one, and `begin` may be left out. Tiles are dealt out to the blocks in
-    turn, or with `consecutive` each block takes a run of them.
+    The index maps of `windows` take a work tile's index followed by a step's. Each work tile goes
+    to one consumer, which runs `carry = begin(tile_index, consumer)`, then for each step
+    `carry = step(index, tiles, carry)`, then `finish(tile_index, consumer, carry)`. With no `steps`
+    there is one, and `begin` may be left out. Work tiles go to the CTAs round-robin, or with
+    `consecutive` each CTA takes a run of them.
+
+    If `step` only starts a `gemm`, pass `wait=gemm_result`. A stage is then released one step late,
+    and `finish` gets `wait(carry)`.
     """
     consumers = lax.axis_size(WARPGROUP_AXIS) - 1
     if ring.readers != consumers or ring.together:
@@ -118,13 +53,17 @@ def pipeline(
             f" {ring.readers} readers and {consumers + 1} warpgroups"
         )
     schedule, length = Schedule(tuple(grid), consecutive), math.prod(steps)
+    if wait and length > 1 and ring.slots <= consumers:
+        raise ValueError(
+            f"with wait, ring needs more slots than readers; got {ring.slots} and {consumers}"
+        )
 
-    def position(turn: Index, count: Index) -> tuple[Index, Index]:
+    def position(number: Index, count: Index) -> tuple[Index, Index]:
         """Consumers work side by side, so the ring holds a step of each, then the next of each."""
-        _, consumer = divide(turn, consumers)
-        first = turn - consumer
-        abreast = jnp.minimum(consumers, schedule.count - first)
-        return first * length + count * abreast + consumer, consumer
+        _, consumer = divide(number, consumers)
+        first = number - consumer
+        side_by_side = jnp.minimum(consumers, schedule.count - first)
+        return first * length + count * side_by_side + consumer, consumer
 
     def produce() -> None:
         @pl.loop(0, schedule.count, step=consumers)
@@ -132,78 +71,106 @@ def pipeline(
             @pl.loop(0, length)
             def _(count: Index) -> None:
                 @pl.loop(first, jnp.minimum(first + consumers, schedule.count))
-                def _(turn: Index) -> None:
-                    at, consumer = position(turn, count)
-                    ring.fill(at, windows, (*schedule[turn], *unravel(count, steps)), consumer)
+                def _(number: Index) -> None:
+                    at, consumer = position(number, count)
+                    ring.fill(at, windows, (*schedule[number], *unravel(count, steps)), consumer)
 
         ring.drain(schedule.count * length)
 
     def consume(consumer: Index) -> None:
         @pl.loop(consumer, schedule.count, step=consumers)
-        def _(turn: Index) -> None:
-            index = schedule[turn]
-
-            def advance(count: Index, carry: Any) -> Any:
-                at, _ = position(turn, count)
-                carry = step((*index, *unravel(count, steps)), ring.wait(at, consumer), carry)
-                plgpu.commit_smem()
-                ring.release(at)
-                return carry
-
-            carry = nested([length], lambda i, carry: advance(i[0], carry), begin(index, consumer))
+        def _(number: Index) -> None:
+            index = schedule[number]
+            carry = _mainloop(
+                ring,
+                consumer,
+                length,
+                position=lambda count: position(number, count)[0],
+                step=lambda count, tiles, carry: step(
+                    (*index, *unravel(count, steps)), tiles, carry
+                ),
+                carry=begin(index, consumer),
+                wait=wait,
+            )
             finish(index, consumer, carry)
 
-    specialize(produce, consume)
+    roles.specialize(produce, consume)
 
 
-def gemm_pipeline(
+def cooperative_pipeline(
     ring: Ring,
     windows: Sequence[Window],
     *,
     grid: Sequence[int],
     steps: int,
-    sums: Accumulator,
+    accumulator: Accumulator,
     operands: Callable[[list[Tile], Index], tuple[Sequence[Matrix], Sequence[Matrix]]],
-    finish: Callable[[tuple[Index, ...], Index, jax.Array], None],
-    conversion: tuple[Ring, Callable[[list[Tile], list[Tile]], None]] | None = None,
+    finish: Callable[[TileIndex, Index, jax.Array], None],
+    transform: Callable[[list[Tile], list[Tile]], None] | None = None,
 ) -> None:
-    """Like `pipeline`, but all consumers share every tile, in a ring made with `together`.
+    """Like `pipeline`, but all consumers share every work tile, in a ring made with `together`.
 
-    Each adds the product of `operands(tiles, consumer)` at every step to `sums` of its own, and
-    then runs `finish(tile_index, consumer, result)`. An operand is a list of its parts.
-
-    With a `conversion`, the windows fill its ring, and one more warpgroup runs its function on
-    each such stage and the stage of `ring` that it is to write.
+    Each adds the product of `operands(tiles, consumer)` at every step to an accumulator of its own,
+    and then runs `finish(tile_index, consumer, result)`. An operand is a list of its parts.
+    A `TransformRing` needs the `transform` that writes its stages.
     """
-    schedule, fetched = Schedule(tuple(grid)), conversion[0] if conversion else ring
+    schedule = Schedule(tuple(grid))
 
     def produce() -> None:
         @pl.loop(0, schedule.count)
-        def _(turn: Index) -> None:
-            index = schedule[turn]
-            repeat(steps, lambda step: fetched.fill(turn * steps + step, windows, (*index, step)))
-
-        fetched.drain(schedule.count * steps)
-
-    def convert(function: Callable[[list[Tile], list[Tile]], None]) -> None:
-        @pl.loop(0, schedule.count * steps)
-        def _(position: Index) -> None:
-            function(fetched.wait(position), ring.reserve(position))
-            ring.publish(position)
-            fetched.release(position)
+        def _(number: Index) -> None:
+            index = schedule[number]
+            repeat(steps, lambda step: ring.fill(number * steps + step, windows, (*index, step)))
 
         ring.drain(schedule.count * steps)
 
+    def transform_stages() -> None:
+        assert isinstance(ring, TransformRing) and transform
+        pl.loop(0, schedule.count * steps)(lambda position: ring.transform(position, transform))
+        ring.drain_transformed(schedule.count * steps)
+
     def consume(consumer: Index) -> None:
         @pl.loop(0, schedule.count)
-        def _(turn: Index) -> None:
-            def multiply(step: Index, state: Any) -> Any:
-                state = sums.add(state, *operands(ring.wait(turn * steps + step), consumer))
-                pl.when(step > 0)(lambda: ring.release(turn * steps + step - 1))
-                return state
+        def _(number: Index) -> None:
+            result = _mainloop(
+                ring,
+                consumer,
+                steps,
+                position=lambda count: number * steps + count,
+                step=lambda _, tiles, state: accumulator.add(state, *operands(tiles, consumer)),
+                carry=accumulator.start(),
+                wait=accumulator.result,
+            )
+            finish(schedule[number], consumer, result)
 
-            result = sums.result(lax.fori_loop(0, steps, multiply, sums.start()))
-            ring.release((turn + 1) * steps - 1)
-            finish(schedule[turn], consumer, result)
+    roles.specialize(produce, consume, transform_stages if transform else None)
 
-    specialize(produce, consume, functools.partial(convert, conversion[1]) if conversion else None)
+
+def _mainloop(
+    ring: Ring,
+    consumer: Index,
+    length: int,
+    *,
+    position: Callable[[Index], Index],
+    step: Callable[[Index, list[Tile], Any], Any],
+    carry: Any,
+    wait: Callable[[Any], Any] | None,
+) -> Any:
+    """A consumer's steps through one work tile. `position` says where each is in the ring."""
+
+    def advance(index: Sequence[Index], carry: Any) -> Any:
+        [count] = index
+        at = position(count)
+        carry = step(count, ring.wait(at, consumer), carry)
+        if wait:  # a `gemm` has read its operands only once the next has started
+            pl.when(count > 0)(lambda: ring.release(position(count - 1)))
+        else:
+            plgpu.commit_smem()
+            ring.release(at)
+        return carry
+
+    carry = nested([length], advance, carry, rolled=wait is None)
+    if wait:
+        carry = wait(carry)
+        ring.release(position(length - 1))
+    return carry

@@ -1,14 +1,15 @@
 """A ring of shared-memory slots, through which tiles are fetched ahead of their use."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
 
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index, divide, minimum, repeat
-from pallas_conv._src.blocks.shared import Box, Buffer, Tile
+from pallas_conv._src.blocks.shared import Box, Buffer, Stages, Tile
 from pallas_conv._src.blocks.sm90.window import Window
 
 MAX_BARRIERS = 32  # in one of Pallas's arrays of barriers
@@ -17,14 +18,14 @@ MAX_BARRIERS = 32  # in one of Pallas's arrays of barriers
 class Ring(Resource):
     """`slots` stages, each with a tile for every one of `boxes`. A producer fills them in order.
 
-    Positions count the stages of one block from zero. Each is for one of `readers` consumers, or,
+    Positions count the stages of one CTA from zero. Each is for one of `readers` consumers, or,
     with `together`, for all of them.
     """
 
     parts: ClassVar[tuple[str, ...]] = ("_buffers", "_full", "_free")
 
     def __init__(self, *boxes: Box, slots: int, readers: int = 1, together: bool = False) -> None:
-        # A thread must see every phase of a barrier, so consumers that take turns have their own.
+        # A thread must see every phase of a barrier, so consumers that ping-pong have their own.
         barriers = slots if together else slots * readers
         if not 0 < barriers <= MAX_BARRIERS:
             raise ValueError(
@@ -35,6 +36,15 @@ class Ring(Resource):
         self._buffers = [Buffer(box, slots) for box in boxes]
         self._full: Any = plgpu.Barrier(num_arrivals=len(boxes), num_barriers=barriers)
         self._free: Any = plgpu.Barrier(num_arrivals=readers if together else 1, num_barriers=slots)
+
+    @classmethod
+    def of(cls, stages: Stages, **options: Any) -> Self:
+        return cls(*stages.boxes, slots=stages.count, **options)
+
+    @classmethod
+    def for_windows(cls, windows: Sequence[Window], stages: Stages, **options: Any) -> Self:
+        """Takes the dtypes from the arrays: a `uint8` layer has `int8` weights."""
+        return cls(*(window.box for window in windows), slots=stages.count, **options)
 
     def fill(
         self, position: Index, windows: Sequence[Window], index: Sequence[Any], reader: Index = 0
@@ -63,6 +73,10 @@ class Ring(Resource):
         """Hands the stage back. Reads into registers need a `plgpu.commit_smem()` first."""
         plgpu.barrier_arrive(self._free.at[self._slot(position)])
 
+    def release_previous(self, position: Index, condition: Any) -> None:
+        """The late release of a `gemm`'s operands, which it has read once the next one starts."""
+        pl.when(condition)(lambda: self.release(position - 1))
+
     def drain(self, positions: Index) -> None:
         """The producer's last call: waits until all `positions` stages have been handed back."""
         repeat(minimum(positions, self.slots), lambda slot: plgpu.barrier_wait(self._free.at[slot]))
@@ -74,25 +88,57 @@ class Ring(Resource):
         return reader * self._reader_pitch + self._slot(position)
 
 
-class RelayRing(Ring):
-    """A ring whose stages a converter works on, between their arrival and their reader.
+class TransformRing(Ring):
+    """A ring with a transform stage: a warpgroup that writes each stage from tiles that TMA loads.
 
-    One window fills a stage's first tile. The converter may rewrite that, and writes the others.
+    Those arrive in the ring `loaded`. Without one, a single tile arrives as the stage's own first,
+    and is transformed in place.
     """
 
-    parts = (*Ring.parts, "_loaded")
+    parts = (*Ring.parts, "loaded", "_arrived")
 
-    def __init__(self, *boxes: Box, slots: int, readers: int) -> None:
-        super().__init__(*boxes, slots=slots, readers=readers)
-        self._loaded: Any = plgpu.Barrier(num_barriers=slots)
+    def __init__(self, *boxes: Box, slots: int, loaded: Ring | None = None, **options: Any) -> None:
+        super().__init__(*boxes, slots=slots, **options)
+        self.loaded = loaded
+        self._arrived: Any = None if loaded else plgpu.Barrier(num_barriers=slots)
 
     def fill(
         self, position: Index, windows: Sequence[Window], index: Sequence[Any], reader: Index = 0
     ) -> None:
-        windows[0].load(index, self.reserve(position)[0], self._loaded, self._slot(position))
+        if self.loaded:
+            self.loaded.fill(position, windows, index)
+        else:
+            [window] = windows
+            window.load(index, self.reserve(position)[0], self._arrived, self._slot(position))
 
-    def intercept(self, position: Index) -> list[Tile]:
-        """Waits for the stage to arrive, and gives its tiles, to be converted and published."""
-        slot = self._slot(position)
-        plgpu.barrier_wait(self._loaded.at[slot])
-        return [buffer[slot] for buffer in self._buffers]
+    def transform(
+        self, position: Index, function: Callable[[list[Tile], list[Tile]], None], reader: Index = 0
+    ) -> None:
+        """Runs `function(loaded_tiles, stage_tiles)`, and hands the stage to its reader."""
+        if self.loaded:
+            sources = self.loaded.wait(position)
+            with self.writing([position], reader) as [targets]:
+                function(sources, targets)
+            self.loaded.release(position)
+        else:
+            slot = self._slot(position)
+            plgpu.barrier_wait(self._arrived.at[slot])
+            tiles = [buffer[slot] for buffer in self._buffers]
+            function(tiles[:1], tiles)
+            self.publish(position, reader)
+
+    @contextlib.contextmanager
+    def writing(self, positions: Sequence[Index], reader: Index = 0) -> Iterator[list[list[Tile]]]:
+        """Gives the tiles of these stages once they are free, and publishes them at the end."""
+        yield [self.reserve(position) for position in positions]
+        for position in positions:
+            self.publish(position, reader)
+
+    def drain(self, positions: Index) -> None:
+        """The producer waits for the ring that it fills."""
+        Ring.drain(self.loaded or self, positions)
+
+    def drain_transformed(self, positions: Index) -> None:
+        """The transform stage's last call."""
+        if self.loaded:
+            super().drain(positions)

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.shared import Stages, Tile
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
@@ -50,12 +50,11 @@ def map_tiles(
 
         pipeline(ring, sources, grid=grid, step=read, finish=finish)
 
-    boxes = [source.box for source in sources]
-    slots = min(_MAX_SLOTS, _RING_BYTES // sum(box.buffer_bytes(1) for box in boxes))
+    stages = Stages.filling(_RING_BYTES, [source.box for source in sources], _MAX_SLOTS)
     (mapped,) = launch(
         kernel,
         sources,
-        Ring(*boxes, slots=slots, readers=_CONSUMERS),
+        Ring.of(stages, readers=_CONSUMERS),
         output,
         blocks=min(cores, math.prod(grid)),
         warpgroups=_CONSUMERS + 1,

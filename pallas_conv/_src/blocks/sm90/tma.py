@@ -1,8 +1,8 @@
 """TMA on any strided view of an array.
 
 Pallas's own copies take plain slices only. The hardware takes any strides, which is what lets a
-strided convolution and a broadcast operand be read in place. This is the one module that reaches
-into Pallas's private lowering, because `inline_mgpu` cannot be handed a barrier.
+strided convolution and a broadcast operand be read in place. It takes a primitive of its own,
+because `inline_mgpu` cannot be handed a barrier.
 """
 
 import dataclasses
@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src import state
-from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
@@ -20,6 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_conv._src.blocks.shared import restride
+from pallas_conv._src.util.private import gpu_lowering, state
 
 MAX_EXTENT = 256  # of a box, along any axis
 MAX_RANK = 5
@@ -27,7 +26,11 @@ ALIGNMENT = 16  # bytes, of every stride but the last
 
 
 def _index(scalar: Any) -> ir.Value:
-    return lowering._as_index(scalar)
+    return gpu_lowering._as_index(scalar)
+
+
+class DescriptorError(ValueError):
+    """The driver would refuse a descriptor."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,27 @@ class TensorMap(mgpu.MemRefTransform):
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int | None
+
+    def check(self, itemsize: int) -> None:
+        """The rules of `cuTensorMapEncodeTiled`. If the driver refuses, the process aborts."""
+        row = self.box[-1] * itemsize
+        *outer, inner = (stride * itemsize for stride in self.strides)
+        rules = {
+            f"up to {MAX_RANK} axes": len(self.box) <= MAX_RANK,
+            "extents of 1 to 2³²": all(0 < extent <= 2**32 for extent in self.extents),
+            f"a box of 1 to {MAX_EXTENT} along each axis": all(
+                0 < n <= MAX_EXTENT for n in self.box
+            ),
+            f"rows that are a multiple of {ALIGNMENT} bytes": row % ALIGNMENT == 0,
+            "rows no wider than the swizzle": row <= (self.swizzle or row),
+            "a contiguous last axis": inner == itemsize,
+            f"strides that are multiples of {ALIGNMENT} bytes, under 2⁴⁰": all(
+                0 <= stride < 2**40 and stride % ALIGNMENT == 0 for stride in outer
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise DescriptorError(f"TMA needs {rule}; got {self}, of {itemsize}-byte elements")
 
     def apply(self, ref: ir.Value) -> ir.Value:
         return restride(ref, 0, self.extents, self.strides)
@@ -84,7 +108,7 @@ def _copy_effects(*avals: Any, view: TensorMap, parts: Any) -> tuple[tuple[()], 
     return (), {state.ReadEffect(0 if loads else 1), state.WriteEffect(1 if loads else 0)}
 
 
-@lowering.register_lowering_rule(_copy_p, plgpu.LoweringSemantics.Lane)
+@gpu_lowering.register_lowering_rule(_copy_p, plgpu.LoweringSemantics.Lane)
 def _lower_copy(
     ctx: Any,
     array: ir.Value,

@@ -1,6 +1,6 @@
 """Hopper's matrix instruction, on operands at any strides in shared memory.
 
-Mosaic's own takes one swizzle for both operands, and a depth that is a multiple of it.
+Mosaic's own takes one swizzle for both operands, and a K that is a multiple of it.
 """
 
 import dataclasses
@@ -10,8 +10,10 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
-ROWS = 64  # of the left operand, in one instruction
-DEPTH_BYTES = 32
+from pallas_conv._src.util import private
+
+M = 64  # the rows of the left operand, in one instruction
+K_BYTES = 32
 PTX_TYPES = {
     "bfloat16": "bf16",
     "float16": "f16",
@@ -30,36 +32,36 @@ class Operand:
     swizzle: int
     run_bytes: int  # from one run to the next
     part_bytes: int
-    depth_along_rows: bool  # whether the sum runs within a row, rather than across rows
+    k_major: bool  # whether the sum runs within a row, rather than across rows
 
     def descriptor(self, address: str, offset: int, register: str) -> str:
         """PTX that describes the matrix `offset` bytes past an address, counted in 16 bytes."""
-        leading = 0 if self.depth_along_rows else self.part_bytes
+        leading = 0 if self.k_major else self.part_bytes
         low = offset // 16 + (leading // 16 << 16)
         high = self.run_bytes // 16 + ({128: 1, 64: 2, 32: 3}[self.swizzle] << 30)
         return f"add.u32 low, {address}, {low}; mov.b64 {register}, {{low, {high}}};"
 
-    def offset(self, outer: int, depth: int) -> int:
-        row, column = (outer, depth) if self.depth_along_rows else (depth, outer)
+    def offset(self, outer: int, k: int) -> int:
+        row, column = (outer, k) if self.k_major else (k, outer)
         part, within = divmod(column * self.dtype.itemsize, self.swizzle)
         return row // 8 * self.run_bytes + part * self.part_bytes + within
 
 
 def multiply(
     operands: tuple[Operand, Operand],
-    depth: int,
+    tile_k: int,
     keep: bool,
     acc: mgpu.FragmentedArray,
     *refs: ir.Value,
 ) -> mgpu.FragmentedArray:
-    """Starts the product, plus `acc` if it is to `keep` them, and waits for the one before."""
+    """Starts the product, plus `acc` if it is to `keep` that, and waits for the one before."""
     a, b = operands
     addresses = list(map(_address, refs))
     registers = acc.registers.copy()
     nvvm.wgmma_fence_aligned()
-    for k in range(0, depth, DEPTH_BYTES // a.dtype.itemsize):
+    for k in range(0, tile_k, K_BYTES // a.dtype.itemsize):
         for i, block in enumerate(registers):
-            offsets = a.offset(i * ROWS, k), b.offset(0, k)
+            offsets = a.offset(i * M, k), b.offset(0, k)
             block.flat[:] = _instruction(operands, addresses, offsets, keep or k > 0, [*block.flat])
     nvvm.wgmma_commit_group_sync_aligned()
     nvvm.wgmma_wait_group_sync_aligned(1)
@@ -68,7 +70,7 @@ def multiply(
 
 def _address(ref: ir.Value) -> ir.Value:
     i32 = ir.IntegerType.get_signless(32)
-    address = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref))
+    address = llvm.ptrtoint(i32, private.gpu_utils.memref_ptr(ref))
     return arith.shrui(arith.andi(address, mgpu.c(2**18 - 1, i32)), mgpu.c(4, i32))
 
 
@@ -80,21 +82,24 @@ def _instruction(
     acc: list[ir.Value],
 ) -> list[ir.Value]:
     a, b = operands
-    count, depth, integer = len(acc), DEPTH_BYTES // a.dtype.itemsize, a.dtype.kind in "iu"
-    flags = [int(keep)] + [1, 1] * (not integer)  # neither operand is negated
+    count, k, integer = len(acc), K_BYTES // a.dtype.itemsize, a.dtype.kind in "iu"
+    flags = [int(keep)]
+    if not integer:
+        flags += [1, 1]  # neither operand is negated
     if a.dtype.itemsize == 2:
-        flags += [int(not operand.depth_along_rows) for operand in operands]
+        flags += [int(not operand.k_major) for operand in operands]
     kinds = ("s32" if integer else "f32", PTX_TYPES[a.dtype.name], PTX_TYPES[b.dtype.name])
-    inputs = [*acc * keep, *addresses]
+    kept = acc if keep else []
+    inputs = [*kept, *addresses]
     names = [f"${i}" for i in range(count + len(inputs))]
     # The descriptors are made here, where the compiler cannot hoist them all into registers.
     descriptors = map(Operand.descriptor, operands, names[-2:], offsets, "ab")
     ptx = (
         f"{{ .reg .b32 low; .reg .b64 a, b; {' '.join(descriptors)} "
-        f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{depth}.{'.'.join(kinds)} "
+        f"wgmma.mma_async.sync.aligned.m{M}n{2 * count}k{k}.{'.'.join(kinds)} "
         f"{{{', '.join(names[:count])}}}, a, b, {', '.join(map(str, flags))}; }}"
     )
-    constraints = ["=r" if integer else "=f"] * count + [*map(str, range(count * keep)), "r", "r"]
+    constraints = ["=r" if integer else "=f"] * count + [*map(str, range(len(kept))), "r", "r"]
     struct = llvm.StructType.get_literal([value.type for value in acc])
     result = llvm.inline_asm(struct, inputs, ptx, ",".join(constraints), has_side_effects=True)
     return [llvm.extractvalue(value.type, result, [i]) for i, value in enumerate(acc)]

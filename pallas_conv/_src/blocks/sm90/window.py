@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index, divide, where
-from pallas_conv._src.blocks.shared import Box, Tile, round_up
+from pallas_conv._src.blocks.shared import Box, Tile
 from pallas_conv._src.blocks.sm90 import tma
+from pallas_conv._src.util.integers import cdiv, round_up
 
 
 def channel_multiple(*dtypes: np.dtype) -> int:
@@ -80,6 +81,7 @@ class Window(Resource):
             for axis, size in enumerate(array.shape)
         )
         self._check(array.shape)
+        self._check_descriptors()
         is_output = isinstance(array, jax.ShapeDtypeStruct)
         self.ref: Any = array if is_output else lambda: self._source(jnp.asarray(array))
 
@@ -128,9 +130,20 @@ class Window(Resource):
         return self.ref.at[tuple(pl.ds(jnp.int32(start), size, step) for start, size, step in axes)]
 
     def _copy(self, index: Sequence[Any], tile: Tile, barrier: tuple[Any, Index] | None) -> None:
+        slot, parts = tile.slot, (self.box.parts, self.box.part_size)
+        for applies, view, origin in self._descriptors(self._start(index)):
+
+            @pl.when(applies)
+            def _() -> None:
+                tma.copy(self.ref, view, origin, slot.ref, slot.offset, parts, barrier)
+
+    def _descriptors(
+        self, starts: Sequence[Index]
+    ) -> Iterator[tuple[Any, tma.TensorMap, Sequence[Index]]]:
+        """Each descriptor that a block may need: whether it does, and the block's place in it."""
         # TMA has five axes. Those along which the box is one element deep share one of them, and
         # so does the phase of each step: which of the array's subsamplings the box lies in.
-        box, starts = self.box, self._start(index)
+        box = self.box
         flat: list[_Coordinate] = []
         deep: list[list[tuple[Any, _Coordinate]]] = []
         for axis in box.order:
@@ -138,25 +151,27 @@ class Window(Resource):
             if box.block[axis] == 1:
                 flat.append(_Coordinate(starts[axis] - self._low[axis], size, stride))
                 continue
-            lead = pl.cdiv(self._low[axis], step)
+            lead = cdiv(self._low[axis], step)
             start, phase = divide(starts[axis] + (lead * step - self._low[axis]), step)
-            flat += [_Coordinate(phase, min(step, size), stride)] * (step > 1)
+            if step > 1:
+                flat.append(_Coordinate(phase, min(step, size), stride))
             # The first phases may be one element longer, which takes another descriptor.
             length, longer = divmod(size, step)
-            lengths = [(phase < longer, length + 1)] * (longer > 0)
-            lengths += [(phase >= longer if longer else True, max(length, 1))]
+            lengths: list[tuple[Any, int]] = [(True, max(length, 1))]
+            if longer:
+                lengths = [(phase < longer, length + 1), (phase >= longer, max(length, 1))]
             pitch = min(step, size) * stride  # a step beyond the array is never taken
             along = functools.partial(_Coordinate, start - lead, stride=pitch, box=box.block[axis])
             deep.append([(case, along(extent=extent)) for case, extent in lengths])
 
         for choice in itertools.product(*deep):
             cases, axes = zip(*choice, strict=True)
-            view, origin = _descriptor(box, flat, axes)
-            slot, parts = tile.slot, (box.parts, box.part_size)
+            yield functools.reduce(operator.and_, cases), *_descriptor(box, flat, axes)
 
-            @pl.when(functools.reduce(operator.and_, cases))
-            def _() -> None:
-                tma.copy(self.ref, view, origin, slot.ref, slot.offset, parts, barrier)
+    def _check_descriptors(self) -> None:
+        """Only a block's place depends on its index, so one block shows them all."""
+        for _, view, _ in self._descriptors([0] * len(self.shape)):
+            view.check(self.box.dtype.itemsize)
 
     def _check(self, shape: tuple[int, ...]) -> None:
         box, rank = self.box, len(shape)
@@ -207,6 +222,7 @@ class OverlappingWindow(Window):
         aligned = (*shape[:-1], round_up(shape[-1], channel_multiple(array.dtype)))
         super().__init__(jax.ShapeDtypeStruct(aligned, array.dtype), spec, **placement)
         self.shape, self._strides = tuple(shape), tuple(strides)
+        self._check_descriptors()
 
         def source() -> jax.Array:
             if not interpreting():  # Mosaic wants as many axes as a descriptor has, all aligned

@@ -5,23 +5,7 @@ depthwise layer an output channel reads the input channel beside it. Any other g
 too, more slowly: each thread then gathers the channels of its own group, one after another.
 """
 
-from pallas_conv._src.kernels import rewrite
-from pallas_conv._src.kernels.direct.kernel import run
-from pallas_conv._src.kernels.direct.tiles import Config, configs, cycles
-from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.kernels.direct.fprop_sm90 import KERNEL as FPROP_SM90
+from pallas_conv._src.kernels.direct.wgrad_sm90 import KERNEL as WGRAD_SM90
 
-__all__ = ["LONE_AXIS", "Config", "configs", "cycles", "prepare", "run", "why_not"]
-
-LONE_AXIS = 2  # the window slides along a signal
-
-
-def why_not(problem: Problem) -> str | None:
-    return rewrite.why_too_large(problem, LONE_AXIS, prepare)
-
-
-def prepare(problem: Problem, epilogue: Epilogue) -> rewrite.Rewrite:
-    forward = rewrite.as_forward(problem)
-    if not problem.is_depthwise:  # whose mirrored weights are only reversed, and read as they lie
-        forward = forward.then(rewrite.unmirror)
-    return forward.then(rewrite.note_alignment, 1, epilogue)
+__all__ = ["FPROP_SM90", "WGRAD_SM90"]

@@ -1,8 +1,7 @@
 """How the direct kernel and its weight gradient read `x`."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,48 +13,56 @@ from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.registers import lane_layout
 from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90.window import Window, align_channels, channel_multiple
-from pallas_conv._src.kernels.direct.tiles import COLUMN_AXIS, FEATURE_AXIS, ORDER, Config
+from pallas_conv._src.kernels.direct.geometry import (
+    COLUMN_AXIS,
+    FEATURE_AXIS,
+    SMEM_ORDER,
+    TileShape,
+)
 from pallas_conv._src.kernels.taps import Phase, taps_of
 from pallas_conv._src.spec.problem import Problem
 
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """A block of outputs and a block of weights, which together name a box of inputs."""
+class Place(NamedTuple):
+    """A tile of outputs and a block of weights, which together name a box of inputs."""
 
-    tile: Sequence[Index]  # image, plane, row, column, feature
-    step: Sequence[Index]  # plane, row and column of the taps, and channel of the group
+    image: Index
+    pixels: Sequence[Index]  # the tile, along each spatial axis
+    feature: Index
+    taps: Sequence[Index]  # the block of taps, along each spatial axis
+    channel: Index  # the block of a group's channels
     phases: Sequence[Phase]
 
 
-class Inputs:
+class InputRows:
     """Boxes of `x`, and the rows of them that the window slides along."""
 
-    def __init__(self, problem: Problem, config: Config) -> None:
+    def __init__(self, problem: Problem, config: TileShape) -> None:
         self.problem, self.config = problem, config
-        self.taps = [taps_of(axis) for axis in problem.axes]
+        self.taps = taps_of(problem)
         self.layout = lane_layout(config.lanes)
 
     def window(self, x: jax.Array, locate: Callable[..., Place]) -> Window:
         config = self.config
-        images, *extents, channels = config.input_box(self.problem).block
+        images, *extents, channels = config.x_box(self.problem).block
 
         def index_map(*index: Index) -> tuple[Index, ...]:
             place = locate(*index)
+            sizes, tap_counts = config.y_block[1:4], config.w_block[:3]
             starts = (
-                place.phases[i].origin
-                + place.tile[1 + i] * config.output_block[1 + i] * taps.stride
-                + place.step[i] * config.weight_block[i] * taps.dilation
-                for i, taps in enumerate(self.taps)
+                place.phases[axis].origin
+                + place.pixels[axis] * sizes[axis] * taps.stride
+                + place.taps[axis] * tap_counts[axis] * taps.dilation
+                for axis, taps in enumerate(self.taps)
             )
-            return (place.tile[0], *starts, self._first_channel(place))
+            return (place.image, *starts, self._first_channel(place))
 
         # Bring together what one step reads of each group. If that is all of it, nothing moves.
         x = x.reshape(*x.shape[:-1], self.problem.groups, -1, config.group_channels)
         x = x.swapaxes(-3, -2).reshape(self.problem.x_shape)
         spatial = (pl.Element(n, (t.low, 0)) for n, t in zip(extents, self.taps, strict=True))
         spec = pl.BlockSpec((images, *spatial, pl.Element(channels)), index_map)
-        return Window(align_channels(x), spec, order=ORDER)
+        return Window(align_channels(x), spec, order=SMEM_ORDER)
 
     def row(
         self, place: Place, box: Tile, tap_row: Index, channel: Index
@@ -78,7 +85,7 @@ class Inputs:
 
     def _first_channel(self, place: Place) -> Index:
         """Where a box starts: at its first feature's group, rounded down for TMA."""
-        channel = self._group_start(place, place.tile[-1] * self.config.features)
+        channel = self._group_start(place, place.feature * self.config.features)
         multiple = channel_multiple(self.problem.dtype)
         return divide(channel, multiple)[0] * multiple
 
@@ -86,9 +93,9 @@ class Inputs:
         """For each feature of the tile, where its group starts in the box."""
         config = self.config
         lane = plgpu.broadcasted_iota(jnp.int32, config.lanes, FEATURE_AXIS, layout=self.layout)
-        feature = jnp.minimum(place.tile[-1] * config.features + lane, self.problem.features - 1)
+        feature = jnp.minimum(place.feature * config.features + lane, self.problem.features - 1)
         return self._group_start(place, feature) - self._first_channel(place)
 
     def _group_start(self, place: Place, feature: Any) -> Any:
         group, _ = divide(feature, self.problem.group_features)
-        return (place.step[-1] * self.problem.groups + group) * self.config.group_channels
+        return (place.channel * self.problem.groups + group) * self.config.group_channels

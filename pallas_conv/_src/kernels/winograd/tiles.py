@@ -1,26 +1,26 @@
 """Winograd's tiles: which fit, and how long each would take."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax.experimental import pallas as pl
-
-from pallas_conv._src.blocks.launch import BUFFER_BYTES
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, round_up
-from pallas_conv._src.blocks.sm90 import output, tma
-from pallas_conv._src.kernels import tiling
-from pallas_conv._src.kernels.rates import Winograd as Rate
-from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
+from pallas_conv._src.blocks.sm90 import roles, tma
+from pallas_conv._src.blocks.sm90.output import Staging
+from pallas_conv._src.kernels import cost, kernel, tiling
+from pallas_conv._src.spec.problem import Axis, Problem, span
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import cdiv, round_up
 
 FEATURES = 64  # of one consumer
 _MAX_PAIRS = 184  # what a consumer's registers hold, with two outputs for each
+_MAX_WEIGHT_STAGES = 8
 
 
-class Roles(NamedTuple):
+class Axes(NamedTuple):
     """Which spatial axis is which, from the outermost in shared memory."""
 
     outer: int
@@ -28,29 +28,29 @@ class Roles(NamedTuple):
     across: int  # its taps share a box
 
 
-def roles(problem: Problem) -> Iterator[Roles]:
+def axis_choices(problem: Problem) -> Iterator[Axes]:
     for paired, axis in enumerate(problem.axes):
         if (axis.taps, axis.stride, axis.dilation) == (3, 1, 1):
             outer, across = (i for i in range(3) if i != paired)
-            yield Roles(outer, paired, across)
+            yield Axes(outer, paired, across)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Config:
     axis: int  # the one that is transformed
     consumers: int  # they share the pixels, and each has its own features
     images: int
     pairs: int  # of outputs, along that axis
     width: int  # across it
-    depth: int  # input channels in one step: 64 or 128 bytes of them
+    tile_k: int  # input channels in one step: 64 or 128 bytes of them
     halo: bool  # whether a box serves all the taps across, which needs images × width = 8
-    stores: int = 1  # each parity of a tile leaves in so many bands
-    input_slots: int = 1
-    operand_slots: int = 2
-    weight_slots: int = 2
+    epilogue_subtiles: int = 1  # each parity of a tile is stored in so many
+    # Each of these takes shared memory from the ring of weights.
+    prefetch_inputs: bool = False  # the next box loads while this one is transformed
+    spare_operand: bool = False  # the transform stage may run one more operand ahead
 
-    def roles(self, problem: Problem) -> Roles:
-        return next(each for each in roles(problem) if each.paired == self.axis)
+    def axes(self, problem: Problem) -> Axes:
+        return next(each for each in axis_choices(problem) if each.paired == self.axis)
 
     @property
     def pixels(self) -> int:
@@ -58,87 +58,133 @@ class Config:
 
     def grid(self, problem: Problem) -> tuple[int, ...]:
         """Of (image, outer, paired, across, group, feature)."""
-        spatial = (problem.axes[i].outputs for i in self.roles(problem))
+        spatial = (problem.axes[i].outputs for i in self.axes(problem))
         sizes = (problem.batch, *spatial, problem.groups, problem.group_features)
         block = (self.images, 1, 2 * self.pairs, self.width, 1, self.consumers * FEATURES)
-        return tuple(map(pl.cdiv, sizes, block))
+        return tuple(map(cdiv, sizes, block))
 
     def boxes(self, problem: Problem) -> tuple[int, ...]:
         """The loop over the boxes of one pass: steps of channels, outer taps and taps across."""
-        outer, _, across = (problem.axes[i].taps for i in self.roles(problem))
-        return (pl.cdiv(problem.group_channels, self.depth), outer, 1 if self.halo else across)
+        outer, _, across = (problem.axes[i].taps for i in self.axes(problem))
+        return (cdiv(problem.group_channels, self.tile_k), outer, 1 if self.halo else across)
 
     def served(self, problem: Problem) -> int:
-        return problem.axes[self.roles(problem).across].taps if self.halo else 1
+        return problem.axes[self.axes(problem).across].taps if self.halo else 1
 
     def box_width(self, problem: Problem) -> int:
-        dilation = problem.axes[self.roles(problem).across].dilation
+        dilation = problem.axes[self.axes(problem).across].dilation
         return self.width + span(self.served(problem), dilation) - 1
 
     def operand_box(self, problem: Problem) -> Box:
         """One product's transformed inputs."""
         rows = round_up(self.pairs * self.box_width(problem) * self.images, SWIZZLE_ROWS)
-        return Box((rows, self.depth), (0, 1), problem.dtype, self.depth * problem.dtype.itemsize)
+        return Box((rows, self.tile_k), (0, 1), problem.dtype, self.tile_k * problem.dtype.itemsize)
 
     @property
-    def band(self) -> tuple[int, ...]:
-        return (self.images, 1, self.pairs // self.stores, self.width, 1, FEATURES)
+    def subtile_block(self) -> tuple[int, ...]:
+        return (self.images, 1, self.pairs // self.epilogue_subtiles, self.width, 1, FEATURES)
+
+    def smem_order(self, problem: Problem) -> tuple[int, ...]:
+        return (*(1 + axis for axis in self.axes(problem)), 0, 4, 5)
+
+    def spatial[T](self, problem: Problem, outer: T, paired: T, across: T) -> list[T]:
+        """The three in the arrays' order."""
+        by_axis = dict(zip(self.axes(problem), (outer, paired, across), strict=True))
+        return [by_axis[axis] for axis in range(3)]
 
 
-def configs(problem: Problem, epilogue: Epilogue, cores: int) -> Iterator[Config]:
-    if epilogue.stats:  # it has no registers to spare for them
-        return
-    itemsize = problem.dtype.itemsize
-    depth = max(64, tiling.row_bytes(problem.group_channels * itemsize)) // itemsize
-    consumers = 1 + (problem.group_features > FEATURES)
-    for _, paired, across in roles(problem):
-        pairs, other = pl.cdiv(problem.axes[paired].outputs, 2), problem.axes[across]
-        for width in tiling.powers_of_two(min(SWIZZLE_ROWS, 2 * other.outputs - 1)):
-            for images in {1, SWIZZLE_ROWS // width}:
-                limits = [n // (images * width) for n in (_MAX_PAIRS, 160, 144, 128, 64)]
-                halo = images * width == SWIZZLE_ROWS and other.stride == 1
-                counts = {n for m in (1, 2) for n in tiling.even_sizes(pairs, limits, m)}
-                for count, shares in itertools.product(sorted(counts), {False, halo}):
-                    config = Config(paired, consumers, images, count, width, depth, shares)
-                    yield from _fitting(problem, epilogue, config)
+@dataclasses.dataclass(frozen=True)
+class Allocation(kernel.Allocation):
+    inputs: Stages  # of a box of even inputs, and one of odd
+    operands: Stages
+    weights: Stages
 
 
-def _fitting(problem: Problem, epilogue: Epilogue, config: Config) -> Iterator[Config]:
-    width, dtype = config.box_width(problem), problem.dtype
+def candidates(spec: Spec) -> Iterator[Config]:
+    problem, itemsize = spec.problem, spec.problem.dtype.itemsize
+    tile_k = max(64, tiling.row_bytes(problem.group_channels * itemsize)) // itemsize
+    consumers = 2 if problem.group_features > FEATURES else 1
+    for _, paired, across in axis_choices(problem):
+        for images, pairs, width in _shapes(problem.axes[paired], problem.axes[across]):
+            halos = [False]
+            if images * width == SWIZZLE_ROWS and problem.axes[across].stride == 1:
+                halos.append(True)
+            even = [n for n in range(2, 12) if pairs % n == 0]
+            subtiles = [1, *(n for n in even if images * pairs // n * width % SWIZZLE_ROWS == 0)]
+            for options in itertools.product(halos, subtiles, (False, True), (False, True)):
+                yield Config(paired, consumers, images, pairs, width, tile_k, *options)
+
+
+def _shapes(paired: Axis, across: Axis) -> Iterator[tuple[int, int, int]]:
+    """Each (images, pairs, width) worth a thought."""
+    all_pairs = cdiv(paired.outputs, 2)
+    for width in tiling.powers_of_two(min(SWIZZLE_ROWS, 2 * across.outputs - 1)):
+        for images in {1, SWIZZLE_ROWS // width}:
+            limits = [n // (images * width) for n in (_MAX_PAIRS, 160, 144, 128, 64)]
+            counts = {n for step in (1, 2) for n in tiling.even_sizes(all_pairs, limits, step)}
+            yield from ((images, pairs, width) for pairs in sorted(counts))
+
+
+def allocate(spec: Spec, config: Config) -> Allocation | None:
+    problem, width = spec.problem, config.box_width(spec.problem)
     if max(width, config.pairs + 1) > tma.MAX_EXTENT:
-        return
-    parity = Box((config.pairs + 1, width, config.images, config.depth), (), dtype, None)
-    tap_bytes = config.consumers * FEATURES * config.depth * dtype.itemsize
-    for stores, inputs, operands in itertools.product(range(1, 12), (1, 2), (3, 4)):
-        config = dataclasses.replace(
-            config, stores=stores, input_slots=inputs, operand_slots=operands
-        )
-        band = config.band
-        if stores > 1 and (config.pairs % stores or math.prod(band[:-1]) % SWIZZLE_ROWS):
-            continue
-        room = BUFFER_BYTES - 1024 - 2 * parity.buffer_bytes(inputs)
-        room -= config.operand_box(problem).buffer_bytes(operands)
-        room -= output.shared_bytes(band, problem.out_dtype, epilogue, config.consumers, True)
-        if room >= 2 * tap_bytes:
-            yield dataclasses.replace(config, weight_slots=min(8, room // tap_bytes))
+        return None
+    block = (config.images, *config.spatial(problem, 1, config.pairs + 1, width), 1, config.tile_k)
+    parity = Box(block, config.smem_order(problem), problem.dtype, None)
+    inputs = Stages((parity, parity), 2 if config.prefetch_inputs else 1)
+    operands = Stages((config.operand_box(problem),), 4 if config.spare_operand else 3)
+    staging = Staging.of(config.subtile_block, (), problem.out_dtype, spec.epilogue, swizzled=True)
+    room = buffer_room(spec.architecture) - inputs.bytes - operands.bytes
+    room -= staging.bytes(config.consumers)
+
+    block = (1, 1, 1, config.consumers * FEATURES, 1, config.tile_k)
+    tap = Box(block, tuple(range(6)), problem.dtype, config.tile_k * problem.dtype.itemsize)
+    if (count := min(_MAX_WEIGHT_STAGES, tap.tiles_in(room))) < 2:
+        return None
+    return Allocation(
+        ctas=min(spec.device.cores, math.prod(config.grid(problem))),
+        warpgroups=roles.warpgroups(config.consumers, transforms=True),
+        inputs=inputs,
+        operands=operands,
+        weights=Stages((tap,), count),
+    )
 
 
-def cycles(problem: Problem, epilogue: Epilogue, config: Config, cores: int) -> float:
-    row_bytes, served = config.depth * problem.dtype.itemsize, config.served(problem)
+def min_cycles(spec: Spec, config: Config) -> float:
+    shape = config.axis, config.consumers, config.images, config.pairs, config.width, config.tile_k
+    return _min_cycles(spec, (*shape, config.halo))
+
+
+@functools.lru_cache(maxsize=16)
+def _min_cycles(spec: Spec, tile: tuple[int, int, int, int, int, int, bool]) -> float:
+    """With rings as deep as they can be, and room for them all."""
+    return _cycles(spec, Config(*tile), input_stages=2, weight_stages=_MAX_WEIGHT_STAGES)
+
+
+def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
+    return _cycles(spec, config, allocation.inputs.count, allocation.weights.count)
+
+
+def _cycles(spec: Spec, config: Config, input_stages: int, weight_stages: int) -> float:
+    problem, rate = spec.problem, spec.rates.winograd
+    row_bytes, served = config.tile_k * problem.dtype.itemsize, config.served(problem)
     rows, weight_rows = config.operand_box(problem).rows, served * config.consumers * FEATURES
     instructions = served * config.consumers * row_bytes // 32
     # One product of one box. Its operands are written, read by the transform, and written again.
-    shared = instructions * (16 + config.pixels / 4) + (3.5 * rows + weight_rows) * row_bytes / 128
-    weights = Rate.weight_latency * served / (config.weight_slots - 1)
-    transform = (Rate.input_latency + Rate.input_row * rows) / config.input_slots
-    transform += Rate.transformed_row * rows
-    product = tiling.smooth_max(
-        Rate.product * instructions * config.pixels, Rate.shared * shared, weights, transform
+    smem = instructions * (16 + config.pixels / 4) + (3.5 * rows + weight_rows) * row_bytes / 128
+    weights = rate.weight_latency * served / (weight_stages - 1)
+    transform = (rate.input_latency + rate.input_row * rows) / input_stages
+    transform += rate.transformed_row * rows
+    multiply = rate.product * instructions * config.pixels
+    product = cost.smooth_max(multiply, rate.shared * smem, weights, transform)
+    if problem.dtype.itemsize == 4:
+        product *= rate.float32
+    subtile = rate.subtile_with_operands if spec.epilogue.operands else rate.subtile
+    epilogue = rate.finish + rate.instruction * config.pixels * cost.epilogue_instructions(spec)
+    epilogue += config.epilogue_subtiles * subtile
+    tile = 4 * math.prod(config.boxes(problem)) * product + epilogue
+    total = cdiv(math.prod(config.grid(problem)), spec.device.cores) * tile
+    weight_transform = cost.pass_cycles(
+        spec, 2 * math.prod(problem.w_shape) * problem.dtype.itemsize
     )
-    product *= Rate.float32 if problem.dtype.itemsize == 4 else 1
-    finish = Rate.finish + Rate.instruction * config.pixels * tiling.epilogue_instructions(epilogue)
-    finish += config.stores * (Rate.band_with_operands if epilogue.operands else Rate.band)
-    tile = 4 * math.prod(config.boxes(problem)) * product + finish
-    total = pl.cdiv(math.prod(config.grid(problem)), cores) * tile
-    before = tiling.pass_cycles(2 * math.prod(problem.w_shape) * problem.dtype.itemsize)
-    return tiling.smooth_max(total, tiling.memory_cycles(problem, epilogue)) + before + Rate.start
+    return cost.smooth_max(total, cost.memory_cycles(spec)) + weight_transform + rate.start

@@ -1,0 +1,131 @@
+"""The weight gradient by a sliding window: the direct kernel with the taps as its outputs.
+
+A row of `dy` plays the weights, and so stride and dilation change places. Each thread keeps the
+taps of two features for its own pixels, and those partials are added afterwards.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.launch import Launch, launch_with
+from pallas_conv._src.blocks.loops import Index, unravel
+from pallas_conv._src.blocks.registers import zeros
+from pallas_conv._src.blocks.shared import Tile, read_only
+from pallas_conv._src.blocks.slide import slide
+from pallas_conv._src.blocks.sm90.output import Output
+from pallas_conv._src.blocks.sm90.pipeline import pipeline
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.kernels.direct import wgrad_tiles as tiles
+from pallas_conv._src.kernels.direct.geometry import (
+    COLUMN_AXIS,
+    FEATURE_AXIS,
+    SMEM_ORDER,
+    Allocation,
+)
+from pallas_conv._src.kernels.direct.inputs import InputRows, Place
+from pallas_conv._src.kernels.direct.wgrad_tiles import Config
+from pallas_conv._src.kernels.kernel import DW, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.rewrites.adjoint import (
+    without_lhs_dilation,
+)
+from pallas_conv._src.kernels.rewrites.alignment import note_alignment
+from pallas_conv._src.kernels.taps import Phase
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import cdiv, round_up
+
+
+def run(
+    spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
+) -> Outputs:
+    problem, x = spec.problem, InputRows(spec.problem, config)
+    (planes, rows, columns), (images, *blocks, _) = problem.axes, config.tiles(problem)
+    steps = cdiv(config.pixel_tiles(problem), config.split_k)
+    padded_rows = round_up(rows.taps, config.tap_rows)
+
+    def locate(split: Index, *index: Index) -> Place:
+        *taps, channel, feature, step = index
+        # The last split may run on past the last image, where there are only zeros.
+        image, *pixels = unravel(split * steps + step, (images + steps, *blocks))
+        return Place(
+            image, pixels, feature, taps, channel, [Phase(0, a.taps, 0) for a in problem.axes]
+        )
+
+    def dy_index(*index: Index) -> tuple[Index, ...]:
+        place = locate(*index)
+        return (place.image, *place.pixels, place.feature)
+
+    def begin(tile: tuple[Index, ...], consumer: Index) -> list[jax.Array]:
+        return [zeros(config.tap_row_block, x.layout)] * config.tap_rows
+
+    def multiply_box(
+        index: tuple[Index, ...], stage: list[Tile], accs: list[jax.Array]
+    ) -> list[jax.Array]:
+        place, (x_smem, dy_smem) = locate(*index), map(read_only, stage)
+        dy = dy_smem.read(x.layout).astype(jnp.float32)
+        weights = [dy[:, column : column + 1] for column in range(config.columns)]
+        spacing = {"stride": columns.dilation, "dilation": columns.stride}
+        return [
+            slide(acc, x.row(place, x_smem, tap_row, 0), weights, axis=COLUMN_AXIS, **spacing)
+            for tap_row, acc in enumerate(accs)
+        ]
+
+    def body(windows: Sequence[Window], output: Output, ring: Ring) -> None:
+        def epilogue(tile: tuple[Index, ...], consumer: Index, accs: list[jax.Array]) -> None:
+            split, plane, row_block, column_block, channel, feature = tile
+            first = ((split * problem.group_channels + channel) * planes.taps + plane) * padded_rows
+            for row, acc in enumerate(accs):
+                index = (first + row_block * config.tap_rows + row, column_block, feature)
+                output.store(index, consumer, [(acc, lambda tile: tile)], x.layout, FEATURE_AXIS)
+
+        grid = config.grid(problem)
+        pipeline(
+            ring, windows, grid=grid, steps=[steps], begin=begin, step=multiply_box, finish=epilogue
+        )
+
+    windows = (
+        x.window(inputs.lhs, locate),
+        Window(
+            align_channels(inputs.rhs), pl.BlockSpec(config.y_block, dy_index), order=SMEM_ORDER
+        ),
+    )
+    # TMA has five axes, so the partials' first is split × channel × tap plane × tap row.
+    leading = (config.split_k, problem.group_channels, planes.taps, padded_rows)
+    trailing = (columns.taps, config.rows, config.images, problem.features)
+    output = Output(
+        jax.ShapeDtypeStruct((math.prod(leading), *trailing), jnp.float32),
+        pl.BlockSpec(
+            config.tap_row_block, lambda row, column, feature: (row, column, 0, 0, feature)
+        ),
+        spec.epilogue,
+        inputs.operands,
+        consumers=config.consumers,
+    )
+    ring = Ring.of(allocation.stages, readers=config.consumers)
+    request = Launch((windows, output, ring), allocation.ctas, allocation.warpgroups)
+    [partials] = output.take(launch_with(body, request, KERNEL.name, interpret))
+
+    split_axis, thread_axes = 0, (5, 6)
+    dw = partials.reshape(*leading, *trailing).sum((split_axis, *thread_axes))
+    dw = jnp.moveaxis(dw[:, :, : rows.taps], 0, -2)  # the channels go behind the taps
+    return Outputs(dw.astype(problem.out_dtype))
+
+
+KERNEL: Kernel[Config, Allocation] = Kernel(
+    name="direct.wgrad.sm90",
+    revision=1,
+    summary="it runs on a sliding window in registers",
+    passes=DW,
+    signal_axis=2,
+    config_type=Config,
+    rewrite=lambda spec: without_lhs_dilation(spec.problem).then(note_alignment, 1),
+    candidates=tiles.candidates,
+    allocate=tiles.allocate,
+    min_cycles=tiles.min_cycles,
+    cycles=tiles.cycles,
+    run=run,
+)

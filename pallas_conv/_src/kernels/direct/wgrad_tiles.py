@@ -1,0 +1,105 @@
+"""The tiles of the direct weight gradient: which fit, and how long each would take."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from pallas_conv._src.blocks.shared import Box, buffer_room
+from pallas_conv._src.blocks.sm90 import roles
+from pallas_conv._src.kernels import cost, tiling
+from pallas_conv._src.kernels.direct import fprop_tiles, geometry
+from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation, TileShape
+from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import cdiv
+
+_FLOAT32 = np.dtype(np.float32)
+_MAX_PRODUCTS = 800  # unrolled in one step, to bound the code and the time to compile it
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Config(TileShape):
+    split_k: int = 1
+
+    @property
+    def tap_row_block(self) -> tuple[int, ...]:
+        """One row of taps, as every thread holds it."""
+        return (1, self.tap_columns, self.rows, self.images, self.features)
+
+    def grid(self, problem: Problem) -> tuple[int, ...]:
+        """The work tiles along (split, tap plane, tap row, tap column, channel, feature)."""
+        return (self.split_k, *self.steps(problem), cdiv(problem.features, self.features))
+
+    def pixel_tiles(self, problem: Problem) -> int:
+        return math.prod(self.tiles(problem)[:-1])
+
+
+def candidates(spec: Spec) -> Iterator[Config]:
+    problem = spec.problem
+    for shape in geometry.tile_shapes(problem, group_channels=[1], consumers=(2, 3)):
+        taps = shape.tap_rows * shape.tap_columns
+        registers = 2 * (taps + shape.columns) + 48
+        if (
+            registers > roles.consumer_registers(shape.consumers)
+            or taps * shape.columns > _MAX_PRODUCTS
+        ):
+            continue
+        whole = Config(*shape.fields)
+        choices = tiling.split_k_choices(
+            tiles=math.prod(whole.grid(problem)),
+            steps=whole.pixel_tiles(problem),
+            workers=spec.device.cores * shape.consumers,
+            partial_bytes=_partial_bytes(problem, shape),
+        )
+        yield from (Config(*shape.fields, split_k=count) for count in choices[:3])
+
+
+def allocate(spec: Spec, config: Config) -> Allocation | None:
+    problem = spec.problem
+    boxes = config.x_box(problem), Box(config.y_block, SMEM_ORDER, problem.dtype, None)
+    staging = Box(config.tap_row_block, (), _FLOAT32, None).buffer_bytes(config.consumers)
+    if not (
+        stages := geometry.deepest_ring(config, boxes, buffer_room(spec.architecture) - staging)
+    ):
+        return None
+    ctas = min(spec.device.cores, math.prod(config.grid(problem)))
+    return Allocation(ctas, roles.warpgroups(config.consumers), stages)
+
+
+def min_cycles(spec: Spec, config: Config) -> float:
+    """With every load hidden and free."""
+    rate = spec.rates.direct
+    issue = rate.issue + rate.lone_issue / config.consumers
+    return _total(spec, config, step=issue * _step_instructions(spec, config))
+
+
+def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
+    stages, instructions = allocation.stages, _step_instructions(spec, config)
+    multiply = fprop_tiles.step_cycles(spec, config.consumers, stages.count, instructions)
+    copy = spec.rates.direct_wgrad.copy * sum(fprop_tiles.box_cycles(spec, b) for b in stages.boxes)
+    return _total(spec, config, step=cost.smooth_max(multiply, copy))
+
+
+def _step_instructions(spec: Spec, config: Config) -> float:
+    rate, products = spec.rates.direct_wgrad, config.columns * config.tap_columns
+    row = 2 * products + rate.read * min(config.x_columns(spec.problem), products)
+    return config.tap_rows * row + rate.column * config.columns + rate.step
+
+
+def _total(spec: Spec, config: Config, step: float) -> float:
+    problem, rate, memory = spec.problem, spec.rates.direct_wgrad, cost.memory_cycles(spec)
+    tile = cdiv(config.pixel_tiles(problem), config.split_k) * step + rate.tap_row * config.tap_rows
+    tiles = max(cdiv(math.prod(config.grid(problem)), spec.device.cores), config.consumers)
+    if problem.features > config.features:  # CTAs far apart in time share lines of memory
+        straddles = problem.features * problem.dtype.itemsize % 128 > 0
+        wasted = rate.straddled_line if straddles else rate.shared_line
+        memory *= 1 + wasted / (config.features * problem.dtype.itemsize)
+    partials = rate.partial_traffic * config.split_k * _partial_bytes(problem, config)
+    partials /= spec.rates.physical.memory_bytes
+    return cost.smooth_max(tiles * tile, memory) + partials + rate.start
+
+
+def _partial_bytes(problem: Problem, shape: TileShape) -> int:
+    return math.prod(problem.w_shape) * shape.rows * shape.images * _FLOAT32.itemsize

@@ -1,0 +1,328 @@
+"""The implicit GEMM's forward pass and input gradient on Hopper.
+
+    for each work tile:                 # features × pixels of y
+        for each box of x:              # tile_k channels of those pixels, with a halo
+            for each tap that it serves:
+                acc += w[tap] @ box[shifted by tap].T
+        y = epilogue(acc)
+
+A producer warpgroup runs these loops ahead of the others, and only starts TMA loads. Two consumers
+play ping-pong: each takes every other work tile, so one multiplies while the other runs its
+epilogue. In float32 a transform stage between them rounds each box to TF32.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.launch import Launch, launch_with
+from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, minimum, nested, unravel
+from pallas_conv._src.blocks.schedule import Schedule
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile
+from pallas_conv._src.blocks.sm90 import roles
+from pallas_conv._src.blocks.sm90.accumulators import Accumulator, tf32_parts
+from pallas_conv._src.blocks.sm90.convert import convert
+from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.sm90.output import Output, Piece, transposed_pieces
+from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
+from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
+from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.kernels.implicit_gemm import fprop_cost, geometry
+from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
+from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
+    Arrays,
+    Spatial,
+    Step,
+    TileIndex,
+    WorkTile,
+)
+from pallas_conv._src.kernels.implicit_gemm.fprop_tiles import CONSUMERS, Allocation
+from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Weights
+from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.nan_fallback import Checksums
+from pallas_conv._src.kernels.rewrites.adjoint import as_forward
+from pallas_conv._src.kernels.rewrites.alignment import note_alignment
+from pallas_conv._src.kernels.rewrites.fold import fold_thin_input
+from pallas_conv._src.kernels.rewrites.groups import merge_groups
+from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
+from pallas_conv._src.kernels.taps import Taps
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import round_up
+
+_MAX_UNROLLED_TAPS = 9
+
+
+class Cursor(NamedTuple):
+    """How many stages of each ring come before. Every role counts them alike, so none need ask."""
+
+    x: Index
+    w: Index
+
+
+@dataclasses.dataclass
+class _Body:
+    """The kernel, inside one CTA."""
+
+    arrays: Arrays
+    x_gmem: Window
+    w_gmem: list[Window]  # one for each part
+    output: Output
+    x_ring: Ring
+    w_ring: Ring
+    stats: Stats | None
+    checksums: Checksums | None
+
+    def __post_init__(self) -> None:
+        self.problem, self.config = self.arrays.problem, self.arrays.config
+        self.schedule = Schedule(geometry.grid(self.problem, self.config))
+        self.k_steps = geometry.k_steps(self.problem, self.config)
+        self.streams_weights = self.config.weights == Weights.STREAMED
+
+    def run(self) -> None:
+        transform = self.transform_stage if tiles.transforms(self.problem) else None
+        roles.specialize(self.producer, self.consumer, transform)
+
+    # The consumers.
+
+    def consumer(self, consumer: Index) -> None:
+        resident_w = None if self.streams_weights else self.w_ring.wait(0)
+
+        def visit(work: WorkTile, start: Cursor) -> None:
+            @pl.when(work.consumer == consumer)
+            def _() -> None:
+                self.output.prefetch((work, 0), work.consumer)  # the residual, and the like
+                acc = self.mainloop(work, start, resident_w)
+                self.epilogue(work, acc)
+
+        self.for_each_work_tile(visit)
+
+    def mainloop(self, work: WorkTile, start: Cursor, resident_w: list[Tile] | None) -> jax.Array:
+        shape = tiles.product_shape(self.problem, self.config)
+        accumulator = tiles.accumulator_type(self.problem)(*shape, self.problem.acc_dtype)
+
+        def release_previous(cursor: Cursor, is_first_tap_of_box: Any) -> None:
+            """wgmma is asynchronous: a product has read its operands once the next has started."""
+
+            @pl.when(cursor.w > start.w)
+            def _() -> None:
+                if self.streams_weights:
+                    self.w_ring.release(cursor.w - 1)
+                self.x_ring.release_previous(cursor.x, is_first_tap_of_box)
+
+        def multiply_box(step: Step, carry: tuple[Any, Cursor]) -> tuple[Any, Cursor]:
+            acc, box = carry
+            x_smem = self.x_ring.wait(box.x, work.consumer)
+
+            def multiply_tap(tap: Spatial, acc: Any, w_position: Index) -> tuple[Any, Index]:
+                w_smem = resident_w or self.w_ring.wait(w_position, work.consumer)
+                w = [self.arrays.w_matrix(part, work, step, tap) for part in w_smem]
+                x = [self.arrays.x_matrix(part, tap) for part in x_smem]
+                a, b = (x, w) if self.config.swap_ab else (w, x)
+                acc = accumulator.add(acc, a, [part.T for part in b])
+                release_previous(Cursor(box.x, w_position), w_position == box.w)
+                return acc, w_position + 1
+
+            taps = self.taps_served(work, step)
+            acc, w_position = _for_each_tap(taps, multiply_tap, accumulator, acc, box.w)
+            return acc, Cursor(box.x + 1, w_position)
+
+        acc, end = self.for_each_box(work, multiply_box, (accumulator.start(), start))
+        result = accumulator.result(acc)  # waits for the last product
+        release_previous(end, True)
+        return result
+
+    def epilogue(self, work: WorkTile, acc: jax.Array) -> None:
+        if self.checksums:
+            self.checksums.store((*work.tile, *work.first_output), acc)
+        config = self.config
+        feature_axis = 1 if config.swap_ab else 0
+        width = round_up(math.prod(config.subtile_block[:-1]), SWIZZLE_ROWS)
+        terms: Sequence[jax.Array] = ()  # of the stats
+        for subtile in range(config.epilogue_subtiles):
+            if subtile > 0:
+                self.output.prefetch((work, subtile), work.consumer)
+            pieces: Iterable[Piece]
+            if config.swap_ab:
+                pieces = [(acc, Matrix.of)]
+            else:
+                pieces = transposed_pieces(acc[:, subtile * width : (subtile + 1) * width])
+            terms = self.output.store(
+                (work, subtile), work.consumer, pieces, MATRIX_LAYOUT, feature_axis, terms
+            )
+        if self.stats:
+            index = (*work.first_output, *work.tile)
+            self.stats.store(index, work.consumer, terms, MATRIX_LAYOUT, feature_axis)
+
+    # The producer.
+
+    def producer(self) -> None:
+        if not self.streams_weights:
+            self.w_ring.fill(0, self.w_gmem, [TileIndex(*self.schedule[0])])
+        end = self.for_each_work_tile(self.load_work_tile)
+        self.x_ring.drain(end.x)
+        if self.streams_weights:
+            self.w_ring.drain(end.w)
+
+    def load_work_tile(self, work: WorkTile, start: Cursor) -> None:
+        def load_box(step: Step, cursor: Cursor) -> Cursor:
+            def load_tap(tap: Sequence[Index], position: Index) -> Index:
+                self.w_ring.fill(position, self.w_gmem, (work, step, Spatial(*tap)), work.consumer)
+                return position + 1
+
+            self.x_ring.fill(cursor.x, [self.x_gmem], (work, step), work.consumer)
+            if not self.streams_weights:
+                return Cursor(cursor.x + 1, cursor.w)
+            return Cursor(cursor.x + 1, nested(self.taps_served(work, step), load_tap, cursor.w))
+
+        self.for_each_box(work, load_box, start)
+
+    # The transform stage.
+
+    def transform_stage(self) -> None:
+        ring, rows = self.x_ring, round_up(self.x_gmem.box.rows, SWIZZLE_ROWS)
+        assert isinstance(ring, TransformRing)
+
+        def to_tf32(loaded: list[Tile], parts: list[Tile]) -> None:
+            sources, targets = ([Matrix.of(t).rows(0, rows) for t in ts] for ts in (loaded, parts))
+            convert(lambda layout, x: tf32_parts(x, len(parts), layout), sources, targets)
+
+        def visit(work: WorkTile, start: Cursor) -> None:
+            @pl.loop(start.x, start.x + math.prod(self.box_counts(work)))
+            def _(position: Index) -> None:
+                ring.transform(position, to_tf32, work.consumer)
+
+        self.for_each_work_tile(visit)
+
+    # The loops that every role runs.
+
+    def for_each_work_tile(self, visit: Callable[[WorkTile, Cursor], None]) -> Cursor:
+        phase_counts = [taps.phases for taps in self.arrays.taps]
+
+        def step(number: Index, start: Cursor) -> Cursor:
+            tile_number, phase_number = divide(number, math.prod(phase_counts))
+            first_output = Spatial(*unravel(phase_number, phase_counts))
+            phases = list(map(Taps.phase, self.arrays.taps, first_output))
+            tile = TileIndex(*self.schedule[tile_number])
+            work = WorkTile(tile, first_output, phases, consumer=divide(number, CONSUMERS)[1])
+            visit(work, start)
+            taps = self.k_steps * math.prod(phase.taps for phase in phases)
+            return Cursor(start.x + math.prod(self.box_counts(work)), start.w + taps)
+
+        count = self.schedule.count * math.prod(phase_counts)
+        return lax.fori_loop(0, count, step, Cursor(jnp.int32(0), jnp.int32(0)))
+
+    def for_each_box[T](self, work: WorkTile, body: Callable[[Step, T], T], carry: T) -> T:
+        def visit(index: Sequence[Index], carry: T) -> T:
+            k, *first_tap = index
+            return body(Step(k, Spatial(*first_tap)), carry)
+
+        return nested(self.box_counts(work), visit, carry)
+
+    def box_counts(self, work: WorkTile) -> list[Index]:
+        """The steps of channels, then the boxes along each spatial axis."""
+        axes = zip(work.phases, self.arrays.boxes.axes, strict=True)
+        return [self.k_steps, *(minimum(phase.taps, sharing.period) for phase, sharing in axes)]
+
+    def taps_served(self, work: WorkTile, step: Step) -> Spatial:
+        """How many taps one box serves along each axis."""
+        axes = zip(
+            self.arrays.taps, self.arrays.boxes.axes, work.phases, step.first_tap, strict=True
+        )
+        counts = (
+            ceil_divide(phase.taps - first, sharing.period) if sharing.period < taps.most else 1
+            for taps, sharing, phase, first in axes
+        )
+        return Spatial(*counts)
+
+
+def _for_each_tap(
+    counts: Spatial,
+    body: Callable[[Spatial, Any, Index], tuple[Any, Index]],
+    accumulator: Accumulator,
+    acc: Any,
+    w_position: Index,
+) -> tuple[Any, Index]:
+    """An accumulator that must pause at the end of each iteration gets few taps as one."""
+    known = [count for count in counts if isinstance(count, int)]
+    if accumulator.pauses and len(known) == len(counts) and math.prod(known) <= _MAX_UNROLLED_TAPS:
+        for tap in np.ndindex(*known):
+            acc, w_position = body(Spatial(*tap), acc, w_position)
+        return accumulator.pause(acc), w_position
+
+    def iteration(tap: Sequence[Index], carry: tuple[Any, Index]) -> tuple[Any, Index]:
+        acc, w_position = body(Spatial(*tap), *carry)
+        return accumulator.pause(acc), w_position
+
+    return nested(counts, iteration, (acc, w_position), rolled=False)
+
+
+# The host's side.
+
+
+def rewrite(spec: Spec) -> Rewrite:
+    rewritten = merge_groups(spec.problem)
+    # A folded input gradient is unfolded afterwards, which must come before any epilogue.
+    if spec.problem.computes == "y" or spec.epilogue == Epilogue():
+        rewritten = rewritten.then(fold_thin_input)
+    rewritten = rewritten.then(as_forward).then(fold_thin_input)
+    return rewritten.then(note_alignment, rewritten.problem.groups, spec.epilogue)
+
+
+def run(
+    spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
+) -> Outputs:
+    problem, arrays = spec.problem, Arrays(spec.problem, config)
+    grid, phases = geometry.grid(problem, config), [taps.phases for taps in arrays.taps]
+    x_ring_type = TransformRing if tiles.transforms(problem) else Ring
+    output = arrays.output(spec.epilogue, inputs.operands)
+    w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0])
+    shares_weights = config.weights != Weights.STREAMED
+    resources = (
+        arrays.x_window(inputs.lhs, allocation.x.boxes[0]),
+        w_windows,
+        output,
+        x_ring_type.of(allocation.x, readers=CONSUMERS),
+        Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights),
+        stats := Stats.of(spec.epilogue, (*phases, *grid), config.features, CONSUMERS),
+        checksums := Checksums.of(problem, (*grid, *phases), config.features),
+    )
+    launched = launch_with(
+        lambda *resources: _Body(arrays, *resources).run(),
+        Launch(resources, allocation.ctas, allocation.warpgroups),
+        KERNEL.name,
+        interpret,
+        min_ctas=geometry.min_ctas(problem, config),
+    )
+    results = iter(launched)  # in the order of the resources
+    y, *saved = (array.reshape(problem.y_shape) for array in output.take(results))
+    return Outputs(
+        y,
+        saved,
+        stats=reduce_partials(next(results), problem.group_features) if stats else None,
+        met_nan=Checksums.met_nan(next(results)) if checksums else None,
+    )
+
+
+KERNEL: Kernel[Config, Allocation] = Kernel(
+    name="implicit_gemm.fprop.sm90",
+    revision=1,
+    summary="it runs on tensor cores",
+    passes=FORWARD_AND_DX,
+    signal_axis=1,  # down the rows, where a halo is free
+    config_type=Config,
+    rewrite=rewrite,
+    candidates=tiles.candidates,
+    allocate=tiles.allocate,
+    min_cycles=fprop_cost.min_cycles,
+    cycles=fprop_cost.cycles,
+    run=run,
+    fuses_stats=True,
+)

@@ -1,0 +1,265 @@
+"""The tiles that Hopper's forward kernel can take, and what each needs of the GPU."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
+from pallas_conv._src.blocks.sm90 import roles, tma, wgmma
+from pallas_conv._src.blocks.sm90.accumulators import (
+    Accumulator,
+    HalvedAccumulator,
+    SplitAccumulator,
+)
+from pallas_conv._src.blocks.sm90.output import Staging
+from pallas_conv._src.kernels import kernel, nan_fallback, tiling
+from pallas_conv._src.kernels.implicit_gemm import geometry
+from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
+from pallas_conv._src.kernels.taps import taps_of
+from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import cdiv, round_up
+
+CONSUMERS = 2
+_X_STAGES = (8, 6, 4, 3, 2)
+_MAX_W_STAGES = 9
+_FLOAT8 = np.dtype(jnp.float8_e4m3fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class Allocation(kernel.Allocation):
+    x: Stages
+    w: Stages  # a tap in each, or one stage with all the weights that stay
+
+
+def accumulator_type(problem: Problem) -> type[Accumulator]:
+    if problem.exact_float32:
+        return SplitAccumulator
+    return HalvedAccumulator if problem.dtype == _FLOAT8 else Accumulator
+
+
+def transforms(problem: Problem) -> bool:
+    """Float32 pixels are rounded to TF32, or split, in a transform stage."""
+    return problem.dtype.itemsize == 4
+
+
+def features_lead(problem: Problem) -> bool:
+    """wgmma transposes only 16-bit operands, and a gradient's weights lie transposed already."""
+    return problem.mirrored or problem.dtype.itemsize != 2
+
+
+def pixels(problem: Problem, config: Config) -> int:
+    """Those of a tile, and any more that it takes to fill an instruction."""
+    return round_up(config.images * config.rows * config.columns, _pixel_multiple(problem))
+
+
+def product_shape(problem: Problem, config: Config) -> tuple[int, int]:
+    """M and N."""
+    count = pixels(problem, config)
+    return (count, config.features) if config.swap_ab else (config.features, count)
+
+
+def used_k(problem: Problem, config: Config) -> int:
+    """The channels of a step that are multiplied. Any others are zeros."""
+    multiple = wgmma.K_BYTES // problem.dtype.itemsize
+    return min(config.tile_k, round_up(problem.group_channels, multiple))
+
+
+def w_block(problem: Problem, config: Config) -> tuple[int, ...]:
+    """A stage of weights, as (tap, channel, group, feature)."""
+    if config.weights == Weights.STREAMED:
+        return (1, config.tile_k, 1, config.features)
+    *taps, channels, features = problem.w_shape
+    if config.weights == Weights.STATIONARY:
+        features = config.features
+    return (
+        math.prod(taps),
+        round_up(channels, config.tile_k),
+        1,
+        round_up(features, config.features),
+    )
+
+
+def w_box(problem: Problem, config: Config) -> Box:
+    """The same, as it lies in shared memory."""
+    taps, channels, _, features = w_block(problem, config)
+    if features_lead(problem):
+        block, width = (taps, features, 1, channels), config.tile_k
+    elif channels > tma.MAX_EXTENT:  # whole steps of channels count as taps
+        block, width = (
+            (taps * channels // config.tile_k, config.tile_k, 1, features),
+            config.features,
+        )
+    else:
+        block, width = (taps, channels, 1, features), config.features
+    return Box(block, (0, 1, 2, 3), problem.dtype, tiling.row_bytes(width * problem.dtype.itemsize))
+
+
+def ctas(spec: Spec, config: Config) -> int:
+    cores = spec.device.cores
+    usable = cores - cores % geometry.min_ctas(spec.problem, config)
+    return min(usable, math.prod(geometry.grid(spec.problem, config)))
+
+
+def candidates(spec: Spec) -> Iterator[Config]:
+    problem = spec.problem
+    for features, tile_k in itertools.product(_features(problem), _tile_ks(problem)):
+        placements = _weight_placements(spec, features, tile_k)
+        for images, rows, columns in _pixel_shapes(problem, features):
+            if spec.epilogue.stats and not tiling.divides(problem, (images, 1, rows, columns)):
+                continue
+            halos = _halos(problem, images * columns)
+            subtiles = _subtile_counts(features, rows, images * columns)
+            for halo, count, weights in itertools.product(halos, subtiles, placements):
+                yield Config(features, images, rows, columns, tile_k, halo, weights, count)
+
+
+def _features(problem: Problem) -> list[int]:
+    is_float8 = accumulator_type(problem) is HalvedAccumulator
+    if problem.group_features > 64 and not is_float8:
+        return [64, 128]
+    if problem.spreads_nan or is_float8:
+        return [64]
+    narrowest = 32 if problem.out_dtype.itemsize == 1 else 16  # rows of the narrowest swizzle
+    narrow = [n for n in (16, 32) if n >= max(narrowest, problem.group_features)]
+    return [64, *narrow[:1]]
+
+
+def _tile_ks(problem: Problem) -> list[int]:
+    size = problem.group_channels * problem.dtype.itemsize
+    widths = [tiling.row_bytes(size)]
+    if transforms(problem):  # each thread of the transform stage needs an element
+        widths = [max(64, *widths)]
+    if 128 < size < 1024 and 0 < size % 128 <= 64:  # the last wide step would be half zeros
+        widths.append(64)
+    return [width // problem.dtype.itemsize for width in widths]
+
+
+def _pixel_multiple(problem: Problem) -> int:
+    return 16 if problem.dtype.itemsize == 1 else 8
+
+
+def _max_pixels(problem: Problem, features: int) -> int:
+    """As many as the registers hold, beside those for addresses and the epilogue."""
+    spare = roles.consumer_registers(CONSUMERS, transforms(problem)) - 32
+    in_one_instruction = 2 * (roles.launch_registers(CONSUMERS, transforms(problem)) - 28)
+    held = spare * 128 // (features * accumulator_type(problem).tiles)
+    most = min(256, in_one_instruction, held)
+    return most - most % _pixel_multiple(problem)
+
+
+def _pixel_shapes(problem: Problem, features: int) -> Iterator[tuple[int, int, int]]:
+    """Each (images, rows, columns) worth a thought."""
+    most = _max_pixels(problem, features)
+    # A few pixels that only fill up an instruction may be read from beyond the box. But they hold
+    # anything, which a checksum would see.
+    multiple = wgmma.M if features < wgmma.M else _pixel_multiple(problem)
+    exact = multiple > SWIZZLE_ROWS or problem.spreads_nan
+
+    _, height, width = (taps.outputs for taps in taps_of(problem))
+    narrow = [size for size in tiling.powers_of_two(SWIZZLE_ROWS) if size < 2 * width]
+    for columns in sorted({*narrow, *tiling.even_sizes(width, (16, 32, 64))}):
+        filling = [most // (columns * height), most // (columns * height * 2)]
+        counts = {
+            *tiling.even_sizes(problem.batch, [1, 2, 4, *filling]),
+            cdiv(SWIZZLE_ROWS, columns),
+        }
+        for images in sorted(count for count in counts if count < 2 * problem.batch):
+            limits = [min(most, n) // (images * columns) for n in (most, 192, 128, 64, 16)]
+            step = multiple // math.gcd(multiple, images * columns) if exact else 1
+            yield from ((images, rows, columns) for rows in tiling.even_sizes(height, limits, step))
+
+
+def _halos(problem: Problem, row_pixels: int) -> list[Halo]:
+    _, rows, columns = taps_of(problem)
+    halos = [Halo.NONE]
+    if rows.most > 1:
+        halos.append(Halo.ROWS)
+    # wgmma reads runs of 8 pixels at any pitch, so a row of just one run can skip the halo.
+    if columns.most > 1 and row_pixels == SWIZZLE_ROWS:
+        halos.append(Halo.ROWS_AND_COLUMNS)
+    return halos
+
+
+def _subtile_counts(features: int, rows: int, row_pixels: int) -> list[int]:
+    if features < wgmma.M:
+        return [1]
+    even = (n for n in (2, 4) if rows % n == 0 and rows // n * row_pixels % SWIZZLE_ROWS == 0)
+    return [1, *even]
+
+
+def _weight_placements(spec: Spec, features: int, tile_k: int) -> list[Weights]:
+    problem, placements = spec.problem, [Weights.STREAMED]
+    if accumulator_type(problem) is not Accumulator:
+        return placements  # with no barrier between taps, those run out of registers
+    tile = Config(features, 1, 1, 1, tile_k, Halo.NONE)
+    if problem.groups == 1:
+        placements.append(Weights.RESIDENT)
+    if 1 < geometry.weight_tiles(problem, tile) <= spec.device.cores:
+        placements.append(Weights.STATIONARY)
+    return [p for p in placements if _weights_fit(spec, dataclasses.replace(tile, weights=p))]
+
+
+def _weights_fit(spec: Spec, config: Config) -> bool:
+    problem, box = spec.problem, w_box(spec.problem, config)
+    channels = w_block(problem, config)[1]
+    if (
+        not features_lead(problem)
+        and channels > tma.MAX_EXTENT
+        and channels != problem.group_channels
+    ):
+        return False  # only whole steps of channels can count as taps
+    return max(box.block[:-1]) <= tma.MAX_EXTENT and box.buffer_bytes(1) < buffer_room(
+        spec.architecture
+    )
+
+
+def allocate(spec: Spec, config: Config) -> Allocation | None:
+    """Gives shared memory to the rings so that their loads are as far ahead as can be."""
+    problem, parts = spec.problem, accumulator_type(spec.problem).parts
+    x_block = geometry.x_block(problem, config)
+    if max(x_block) > tma.MAX_EXTENT:
+        return None
+    x = Box(x_block, SMEM_ORDER, problem.dtype, config.tile_k * problem.dtype.itemsize)
+    w = w_box(problem, config)
+    room = buffer_room(spec.architecture) - nan_fallback.smem_bytes(problem)
+    room -= _staging_bytes(spec, math.prod(config.subtile_block[:-1]), config.features)
+
+    choices = []
+    for x_stages in _X_STAGES:
+        limit = _MAX_W_STAGES if config.weights == Weights.STREAMED else 1
+        w_stages = min(limit, w.tiles_in((room - parts * x.buffer_bytes(x_stages)) // parts))
+        if w_stages >= min(limit, 2):
+            choices.append((x_stages, w_stages))
+    if not choices:
+        return None
+    # Of two that look equally far ahead, the one with fewer boxes.
+    x_stages, w_stages = max(choices, key=lambda n: (lookahead(problem, config, *n), -n[0]))
+    return Allocation(
+        ctas=ctas(spec, config),
+        warpgroups=roles.warpgroups(CONSUMERS, transforms(problem)),
+        x=Stages((x,) * parts, x_stages),
+        w=Stages((w,) * parts, w_stages),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _staging_bytes(spec: Spec, pixels: int, features: int) -> int:
+    staging = Staging.of(
+        (pixels, features), (), spec.problem.out_dtype, spec.epilogue, swizzled=True
+    )
+    return staging.bytes(CONSUMERS)
+
+
+def lookahead(problem: Problem, config: Config, x_stages: int, w_stages: int) -> float:
+    """How many taps before its use a box is asked for."""
+    each_step = geometry.boxes_of(problem, config.halo)
+    served = each_step.taps / each_step.boxes if each_step.boxes else 1
+    if config.weights != Weights.STREAMED:  # nothing then keeps each consumer from holding a box
+        return (x_stages - 1.7) * served
+    return min(math.floor((x_stages - 1) * served), w_stages - 1)

@@ -1,0 +1,136 @@
+"""How an implicit GEMM cuts a convolution into tiles, boxes and taps, on any architecture.
+
+A tile is `features × pixels`, and its pixels are `images × rows × columns` outputs. The inputs that
+they read arrive as boxes of the unpadded `x`, `tile_k` channels at a time.
+"""
+
+import dataclasses
+import enum
+import functools
+import math
+from typing import NamedTuple
+
+from pallas_conv._src.kernels.taps import Taps, taps_of
+from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.util.integers import cdiv
+
+# Arrays are (image, plane, row, column, group, channel). In shared memory rows go outermost and
+# columns next, so that moving by a tap is one offset for the whole box.
+SMEM_ORDER = (1, 2, 3, 0, 4, 5)
+
+
+class Halo(enum.StrEnum):
+    """The taps that share one box."""
+
+    NONE = "none"
+    ROWS = "rows"
+    ROWS_AND_COLUMNS = "rows_and_columns"  # needs images × columns = 8
+
+
+class Weights(enum.StrEnum):
+    STREAMED = "streamed"  # through a ring, a tap at a time
+    RESIDENT = "resident"  # all of them stay in shared memory
+    STATIONARY = "stationary"  # a CTA keeps to one group's tile of features, and holds just that
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Config:
+    features: int  # of a tile: 64 or 128, or with `swap_ab` 16 or 32
+    images: int
+    rows: int
+    columns: int
+    tile_k: int  # input channels in one step: 32, 64 or 128 bytes of them
+    halo: Halo
+    weights: Weights = Weights.STREAMED
+    epilogue_subtiles: int = 1  # a tile is stored in so many runs of rows
+
+    @property
+    def swap_ab(self) -> bool:
+        """Few features become the product's N, which may be narrow, and the pixels its M."""
+        return self.features < 64
+
+    @property
+    def y_block(self) -> tuple[int, ...]:
+        return (self.images, 1, self.rows, self.columns, 1, self.features)
+
+    @property
+    def subtile_block(self) -> tuple[int, ...]:
+        return (self.images, 1, self.rows // self.epilogue_subtiles, self.columns, 1, self.features)
+
+
+class Sharing(NamedTuple):
+    """How the taps of one axis share boxes: box `b` serves taps `b`, `b + period`, and so on."""
+
+    period: int
+    shift: int  # from one of those taps to the next, in the box
+    halo: int  # how much longer than the tile that makes a box
+
+
+class Boxes(NamedTuple):
+    """The boxes of any tile with one kind of halo."""
+
+    planes: Sharing
+    rows: Sharing
+    columns: Sharing
+    boxes: int  # for each step of channels, over all phases, like the next
+    taps: int
+
+    @property
+    def axes(self) -> tuple[Sharing, ...]:
+        return self.planes, self.rows, self.columns
+
+
+@functools.lru_cache(maxsize=256)
+def boxes_of(problem: Problem, halo: Halo) -> Boxes:
+    planes, rows, columns = axes = taps_of(problem)
+    sharings = (
+        _sharing(planes, shared=False),
+        _sharing(rows, shared=halo != Halo.NONE),
+        _sharing(columns, shared=halo == Halo.ROWS_AND_COLUMNS),
+    )
+    count = math.prod(
+        sum(min(taps, sharing.period) for taps in axis.counts)
+        for axis, sharing in zip(axes, sharings, strict=True)
+    )
+    return Boxes(*sharings, count, taps=math.prod(sum(axis.counts) for axis in axes))
+
+
+def _sharing(taps: Taps, shared: bool) -> Sharing:
+    # A box holds every `stride`th input, so only taps a multiple of the stride apart can share it.
+    common = math.gcd(taps.stride, taps.dilation)
+    period = min(taps.stride // common, taps.most) if shared else taps.most
+    shift = taps.dilation // common
+    return Sharing(period, shift, halo=(taps.most - 1) // period * shift)
+
+
+def x_block(problem: Problem, config: Config) -> tuple[int, ...]:
+    boxes = boxes_of(problem, config.halo)
+    rows, columns = config.rows + boxes.rows.halo, config.columns + boxes.columns.halo
+    return (config.images, 1, rows, columns, 1, config.tile_k)
+
+
+def grid(problem: Problem, config: Config) -> tuple[int, ...]:
+    """The tiles along (image, plane, row, column, group, feature). Each has all its phases."""
+    planes, rows, columns = taps_of(problem)
+    return (
+        cdiv(problem.batch, config.images),
+        planes.outputs,
+        cdiv(rows.outputs, config.rows),
+        cdiv(columns.outputs, config.columns),
+        problem.groups,
+        cdiv(problem.group_features, config.features),
+    )
+
+
+def k_steps(problem: Problem, config: Config) -> int:
+    return cdiv(problem.group_channels, config.tile_k)
+
+
+def weight_tiles(problem: Problem, config: Config) -> int:
+    """One for each group and each tile of its features."""
+    return problem.groups * cdiv(problem.group_features, config.features)
+
+
+def min_ctas(problem: Problem, config: Config) -> int:
+    """The number of CTAs is a multiple of this, so that between them they hold all the weights."""
+    return weight_tiles(problem, config) if config.weights == Weights.STATIONARY else 1

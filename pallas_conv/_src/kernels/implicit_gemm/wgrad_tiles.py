@@ -1,0 +1,177 @@
+"""The tiles that Hopper's weight gradient can take, and what each needs of the GPU."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
+from pallas_conv._src.blocks.sm90 import roles, tma
+from pallas_conv._src.blocks.sm90.accumulators import Accumulator, PromotedAccumulator
+from pallas_conv._src.kernels import kernel, tiling
+from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER
+from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import cdiv
+
+WIDE = 64  # 16-bit channels in the widest swizzle
+_FLOAT32, _BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
+_MAX_LOADED_STAGES, _TRANSFORMED_STAGES = 8, 2
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Config:
+    features: int  # M, for one consumer: 64 or 128
+    feature_blocks: int  # there are `feature_blocks × tap_rows` consumers
+    tap_rows: int
+    tap_columns: int  # more than one needs a stride of 1, and at most 64 channels
+    channels: int
+    images: int  # the pixels of one step: one row, or an even number with images × columns = 8
+    rows: int
+    columns: int
+    split_k: int = 1
+    stacked_rows: int = 1  # rows of taps that a consumer sets side by side, if it takes one column
+
+    @property
+    def taps(self) -> tuple[int, int, int]:
+        return (1, self.tap_rows * self.stacked_rows, self.tap_columns)
+
+    @property
+    def tile_n(self) -> int:
+        return self.stacked_rows * self.tap_columns * self.channels
+
+    @property
+    def tile_k(self) -> int:
+        return self.images * self.rows * self.columns
+
+    @property
+    def consumers(self) -> int:
+        return self.feature_blocks * self.tap_rows
+
+    @property
+    def dy_block(self) -> tuple[int, ...]:
+        return (self.images, 1, self.rows, self.columns, 1, self.feature_blocks * self.features)
+
+    @property
+    def subtile_block(self) -> tuple[int, ...]:
+        """What a consumer stores at a time, of (split, *taps, channel, group, feature)."""
+        return (1, 1, 1, 1, min(self.channels, WIDE), 1, self.features)
+
+    def x_block(self, problem: Problem) -> tuple[int, ...]:
+        _, rows, columns = problem.axes
+        height, tap_rows = self.rows, self.tap_rows * self.stacked_rows
+        if tap_rows > 1:  # the box then holds every row, and a consumer skips some
+            height = span(self.rows, rows.stride) + span(tap_rows, rows.dilation) - 1
+        width = self.columns + span(self.tap_columns, columns.dilation) - 1
+        return (self.images, 1, height, width, 1, self.channels)
+
+    def tiles(self, problem: Problem) -> tuple[int, ...]:
+        """Along (*taps, channel, group, feature)."""
+        sizes = (*problem.w_shape[:-1], problem.groups, problem.group_features)
+        block = (*self.taps, self.channels, 1, self.feature_blocks * self.features)
+        return tuple(map(cdiv, sizes, block))
+
+    def steps(self, problem: Problem) -> tuple[int, ...]:
+        """Along (image, plane, row, column), before they are split."""
+        return tuple(map(cdiv, problem.y_shape[:-1], self.dy_block))
+
+
+@dataclasses.dataclass(frozen=True)
+class Allocation(kernel.Allocation):
+    loaded: Stages  # of `x` and `dy`
+    transformed: Stages | None  # of each part of `x`, then each part of `dy`
+
+
+def accumulator_type(problem: Problem) -> type[Accumulator]:
+    return PromotedAccumulator if problem.exact_float32 else Accumulator
+
+
+def parts(problem: Problem) -> int:
+    """The bfloat16 parts that a number is split into. More than one need a transform stage."""
+    if problem.dtype.itemsize == 2:
+        return 1
+    return 3 if problem.exact_float32 else 2
+
+
+def partial_bytes(problem: Problem) -> int:
+    return math.prod(problem.w_shape) * _FLOAT32.itemsize
+
+
+def candidates(spec: Spec) -> Iterator[Config]:
+    problem, cores = spec.problem, spec.device.cores
+    shapes = [
+        (shape, math.prod(Config(1, 1, 1, 1, 1, *shape).steps(problem)))
+        for shape in _pixel_shapes(problem)
+    ]
+    for tile, stacked_rows in _tiles(problem):
+        count = math.prod(Config(*tile, 1, 1, 1, stacked_rows=stacked_rows).tiles(problem))
+        for shape, steps in shapes:
+            for split_k in tiling.split_k_choices(count, steps, cores, partial_bytes(problem)):
+                yield Config(*tile, *shape, split_k, stacked_rows)
+
+
+def _tiles(problem: Problem) -> Iterator[tuple[tuple[int, int, int, int, int], int]]:
+    rows, transforms = problem.axes[1], parts(problem) > 1
+    for (stacked_rows, tap_columns, channels), features, blocks, tap_rows in itertools.product(
+        dict.fromkeys(_instruction_widths(problem)), (64, 128), (1, 2, 3), (1, 2, 3, 4)
+    ):
+        consumers, registers = blocks * tap_rows, stacked_rows * tap_columns * channels // 2
+        wasted = features * blocks - problem.group_features >= 64
+        wasted |= stacked_rows * (tap_rows - 1) >= rows.taps
+        if consumers > 4 or wasted:
+            continue
+        held = registers * features // 64 * accumulator_type(problem).tiles
+        fits = held + 24 <= roles.consumer_registers(consumers, transforms)
+        if fits and registers + 28 <= roles.launch_registers(consumers, transforms):
+            yield (features, blocks, tap_rows, tap_columns, channels), stacked_rows
+
+
+def _instruction_widths(problem: Problem) -> Iterator[tuple[int, int, int]]:
+    """The rows of taps, columns of taps and channels that one instruction may take."""
+    _, rows, columns = problem.axes
+    narrow = tiling.row_bytes(problem.group_channels * 2) // 2
+    yield 1, 1, narrow
+    if narrow == WIDE:
+        sizes = tiling.even_sizes(problem.group_channels, (128, 192, 256), WIDE)
+        yield from ((1, 1, n) for n in sizes)
+    if columns.stride == 1:
+        yield from ((1, n, narrow) for n in tiling.even_sizes(columns.taps, [256 // narrow, 3]))
+    if narrow < WIDE and (columns.stride > 1 or columns.taps == 1):
+        yield from ((n, 1, narrow) for n in tiling.even_sizes(rows.taps, [256 // narrow, 4]))
+
+
+def _pixel_shapes(problem: Problem) -> Iterator[tuple[int, int, int]]:
+    batch, _, height, width, _ = problem.y_shape
+    if height == 1:
+        sizes = tiling.even_sizes(width, (16, 32, 48, 64, 96, 128), multiple=16)
+        yield from ((1, 1, columns) for columns in sizes)
+    for columns in tiling.powers_of_two(SWIZZLE_ROWS):
+        if columns == SWIZZLE_ROWS or batch * columns >= SWIZZLE_ROWS // 2:
+            for rows in tiling.even_sizes(height, (4, 8, 16), multiple=2):
+                yield SWIZZLE_ROWS // columns, rows, columns
+
+
+def allocate(spec: Spec, config: Config) -> Allocation | None:
+    problem, count = spec.problem, parts(spec.problem)
+    dtype = problem.dtype if count == 1 else _BFLOAT16
+    x = Box(config.x_block(problem), SMEM_ORDER, dtype, 2 * min(config.channels, WIDE))
+    dy = Box(config.dy_block, SMEM_ORDER, dtype, 2 * WIDE)
+    staging = Box(config.subtile_block, (), _FLOAT32, 128)
+    room = buffer_room(spec.architecture) - staging.buffer_bytes(config.consumers)
+    transformed = None
+    if count > 1:
+        transformed = Stages((x,) * count + (dy,) * count, _TRANSFORMED_STAGES)
+        room -= transformed.bytes
+        x, dy = (Box(box.block, SMEM_ORDER, _FLOAT32, None) for box in (x, dy))
+    loaded = Stages.filling(room, (x, dy), _MAX_LOADED_STAGES)
+    if loaded.count < 2 or max(*x.block[:-1], dy.part_width) > tma.MAX_EXTENT:
+        return None
+    return Allocation(
+        ctas=min(spec.device.cores, config.split_k * math.prod(config.tiles(problem))),
+        warpgroups=roles.warpgroups(config.consumers, transforms=count > 1),
+        loaded=loaded,
+        transformed=transformed,
+    )

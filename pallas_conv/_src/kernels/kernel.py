@@ -1,0 +1,86 @@
+"""What the planner knows of a kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
+from pallas_conv._src.spec.spec import Spec
+
+FORWARD_AND_DX, DW = frozenset({"y", "dx"}), frozenset({"dw"})
+
+
+class Outputs(NamedTuple):
+    result: jax.Array
+    saved: Sequence[jax.Array] = ()  # what the epilogue keeps for a gradient
+    stats: jax.Array | None = None  # the epilogue's sums over the pixels
+    met_nan: jax.Array | None = None  # see `nan_fallback`
+
+
+class Inputs(NamedTuple):
+    lhs: jax.Array  # `x`, or `dy` in an input gradient
+    rhs: jax.Array  # `w`, or `dy` in a weight gradient
+    operands: Sequence[jax.Array] = ()  # the epilogue's
+    first_attempt: Outputs | None = None  # see `nan_fallback`
+
+
+@dataclasses.dataclass(frozen=True)
+class Allocation:
+    """What a configuration takes of the GPU. A kernel adds the stages of its rings."""
+
+    ctas: int
+    warpgroups: int
+
+
+class Run[C, A](Protocol):
+    def __call__(
+        self, spec: Spec, config: C, allocation: A, inputs: Inputs, *, interpret: bool
+    ) -> Outputs: ...
+
+
+def _always(spec: Spec) -> None:
+    return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Kernel[C, A: Allocation]:
+    """One algorithm, for some of the passes, on one architecture.
+
+    `why_not` and `rewrite` get the caller's spec with three spatial axes. The other functions get
+    the spec that `rewrite` leads to. A configuration, `C`, is a frozen dataclass of decisions.
+    """
+
+    name: str  # "<algorithm>.<variant>.<architecture>", in plans, tuning files and profiles
+    revision: int  # goes up when a stored configuration no longer means what it did
+    summary: str  # for `explain`
+    passes: frozenset[str]
+    signal_axis: int  # which of the three spatial axes a 1-D signal takes
+    config_type: type[C]
+    rewrite: Callable[[Spec], Rewrite]
+    candidates: Callable[[Spec], Iterable[C]]
+    allocate: Callable[[Spec, C], A | None]  # None if it does not fit
+    # Never more than `cycles`, and quicker: a search allocates only what could still win.
+    min_cycles: Callable[[Spec, C], float]
+    cycles: Callable[[Spec, C, A], float]
+    run: Run[C, A]
+    why_not: Callable[[Spec], str | None] = _always
+    fuses_stats: bool = False
+    reads_channels_first: bool = False  # so that XLA need not transpose such arrays
+
+    @functools.cached_property
+    def algorithm(self) -> str:
+        """What users ask for."""
+        return self.name.partition(".")[0]
+
+    @functools.cached_property
+    def architecture(self) -> str:
+        return self.name.rpartition(".")[-1]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+type AnyKernel = Kernel[Any, Any]

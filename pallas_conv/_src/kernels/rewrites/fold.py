@@ -1,0 +1,147 @@
+"""For thin inputs: the taps of the last real axis become channels, which leaves it one tap."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.sm90.window import (
+    OverlappingWindow,
+    Window,
+    align_channels,
+    channel_multiple,
+)
+from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels.rewrites.adjoint import unmirror
+from pallas_conv._src.kernels.rewrites.groups import by_group
+from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear
+from pallas_conv._src.spec.problem import Axis, Problem, span
+from pallas_conv._src.util.integers import round_up
+
+_MAX_FOLDED_TAPS = 32
+_WIDEST_ROW = 128  # bytes
+
+
+def fold_thin_input(problem: Problem) -> Rewrite:
+    """A stem's few channels would be copied for alignment anyway, and leave tensor cores idle."""
+    index = max((i for i, axis in enumerate(problem.axes) if axis.size > 1), default=0)
+    axis, thin = problem.axes[index], problem.channels < channel_multiple(problem.dtype)
+    thin &= not problem.pixel_pitch  # it is folded already
+    last = all(later == Axis() for later in problem.axes[index + 1 :])
+    if thin and last and problem.groups == axis.lhs_dilation == 1 < axis.taps <= _MAX_FOLDED_TAPS:
+        return unmirror(problem).then(_overlap if _may_overlap(problem, axis) else _gather, index)
+    return Rewrite(problem)
+
+
+def pixel_window(problem: Problem, x: jax.Array, spec: pl.BlockSpec, **placement: Any) -> Window:
+    """The window on `x`, as (image, plane, row, column, group, channel)."""
+    if not problem.pixel_pitch:
+        return Window(align_channels(by_group(x, problem.groups)), spec, **placement)
+    # An axis of length 1 is never stepped along, but TMA would want its stride aligned too.
+    strides = [math.prod(x.shape[axis + 1 :]) if n > 1 else 0 for axis, n in enumerate(x.shape)]
+    strides[max(axis for axis in range(x.ndim - 1) if x.shape[axis] > 1)] = problem.pixel_pitch
+    shape = (*problem.x_shape[:-1], 1, problem.channels)
+    return OverlappingWindow(x, shape, (*strides[:-1], 0, 1), spec, **placement)
+
+
+def _aligned_channels(problem: Problem, axis: Axis) -> int:
+    """The fewest for which every output's first tap starts at a multiple of 16 bytes."""
+    multiple = channel_multiple(problem.dtype)
+    return round_up(problem.channels, multiple // math.gcd(multiple, axis.stride))
+
+
+def _may_overlap(problem: Problem, axis: Axis) -> bool:
+    """Whether that copies no more than gathering, and leaves the kernels the same tiles."""
+    channels, multiple = _aligned_channels(problem, axis), channel_multiple(problem.dtype)
+    widths = axis.taps * channels, round_up(axis.taps * problem.channels, multiple)
+    depths = {tiling.row_bytes(2 * width) for width in widths}
+    is_one_step = max(widths) * max(2, problem.dtype.itemsize) <= _WIDEST_ROW
+    same_tiles = widths[0] == widths[1] or (is_one_step and len(depths) == 1)
+    is_reshape = axis.taps == axis.stride and axis.taps * problem.channels == widths[1]
+    is_cheap = axis.stride * channels <= widths[1] and not is_reshape
+    return is_cheap and same_tiles and problem.computes != "dx" and axis.dilation == 1
+
+
+def _overlap(problem: Problem, index: int) -> Rewrite:
+    """An output's taps lie side by side in a padded row, so TMA can read them as one pixel."""
+    axis, channels = problem.axes[index], _aligned_channels(problem, problem.axes[index])
+    axes = (*problem.axes[:index], Axis(size=axis.outputs), *problem.axes[index + 1 :])
+    folded = replace(
+        problem, axes=axes, channels=axis.taps * channels, pixel_pitch=axis.stride * channels
+    )
+    length = round_up(span(axis.outputs, axis.stride) + axis.taps - 1, axis.stride)
+    edges = [(0, 0, 0)] * 4 + [(0, channels - problem.channels, 0)]
+    edges[1 + index] = (axis.low, length - axis.low - axis.size, 0)
+
+    def fold_weights(w: jax.Array) -> jax.Array:
+        padding = [(0, 0)] * 3 + [(0, channels - problem.channels), (0, 0)]
+        return jnp.pad(w, padding).reshape(folded.w_shape)
+
+    rewrite = linear(
+        problem, folded, lambda x: lax.pad(x, jnp.zeros((), x.dtype), edges), fold_weights
+    )
+    padded = math.prod(problem.x_shape) // (axis.size * problem.channels) * length * channels
+    moved = (math.prod(problem.x_shape) + padded) * problem.dtype.itemsize
+    note = f"its rows are padded, and {axis.taps} taps are read as channels"
+    copies = (Copy(note, moved),) if any(map(any, edges)) else ()
+    return replace(_not_kept(rewrite), copies=copies, largest=padded)
+
+
+def _not_kept(rewrite: Rewrite) -> Rewrite:
+    """A weight gradient copies `x` again. XLA would hold on to the forward pass's copy for it."""
+    if rewrite.problem.computes != "dw":
+        return rewrite
+    return replace(rewrite, inputs=lambda *pair: rewrite.inputs(*lax.optimization_barrier(pair)))
+
+
+def _gather(problem: Problem, index: int) -> Rewrite:
+    """Writes each output's taps side by side, whatever their stride and dilation."""
+    axis, channels = problem.axes[index], problem.channels
+    used, width = (
+        axis.taps * channels,
+        round_up(axis.taps * channels, channel_multiple(problem.dtype)),
+    )
+    axes = (*problem.axes[:index], Axis(size=axis.outputs), *problem.axes[index + 1 :])
+    folded = replace(problem, axes=axes, channels=width)
+
+    def fold_weights(w: jax.Array) -> jax.Array:
+        w = w.reshape(*folded.w_shape[:-2], used, -1)
+        return jnp.pad(w, [(0, 0)] * 3 + [(0, width - used), (0, 0)])
+
+    disjoint = Axis(axis.outputs * axis.taps, axis.taps, stride=axis.taps)
+    if axis == disjoint and used == width:
+        return linear(problem, folded, lambda x: x.reshape(folded.x_shape), fold_weights)
+
+    def fold(x: jax.Array) -> jax.Array:
+        # XLA is fastest on one gather along the last axis.
+        output, within = jnp.divmod(jnp.arange(axis.outputs * width, dtype=jnp.uint32), width)
+        tap, channel = jnp.divmod(within, channels)
+        position = (output * axis.stride + tap * axis.dilation).astype(jnp.int32) - axis.low
+        real = (within < used) & (position >= 0) & (position < axis.size)
+        source = jnp.where(real, position * channels + channel.astype(jnp.int32), 0)
+        taken = x.reshape(-1, axis.size * channels).at[:, source].get(mode="promise_in_bounds")
+        return jnp.where(real, taken, 0).reshape(folded.x_shape)
+
+    def unfold(patches: jax.Array) -> jax.Array:
+        """The transpose of `fold`, without the scatter that JAX would make of it."""
+        patches, total = patches.reshape(-1, axis.outputs, width), jnp.zeros((), patches.dtype)
+        for tap in range(axis.taps):
+            low = tap * axis.dilation - axis.low
+            edges = (low, axis.size - low - span(axis.outputs, axis.stride), axis.stride - 1)
+            patch = patches[..., tap * channels : (tap + 1) * channels]
+            total += lax.pad(patch, jnp.zeros((), patch.dtype), [(0, 0, 0), edges, (0, 0, 0)])
+        return total.reshape(problem.x_shape).astype(problem.out_dtype)
+
+    rewrite = linear(problem, folded, fold, fold_weights)
+    if problem.computes == "dx":
+        rewrite = replace(
+            rewrite, problem=replace(folded, out_dtype=problem.acc_dtype), result=unfold
+        )
+    moved = math.prod(problem.x_shape) * problem.dtype.itemsize
+    moved += math.prod(folded.x_shape) * (4 if problem.computes == "dx" else problem.dtype.itemsize)
+    note = f"{axis.taps} taps are folded into channels"
+    return replace(_not_kept(rewrite), copies=(Copy(note, moved),))

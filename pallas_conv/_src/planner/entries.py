@@ -1,0 +1,121 @@
+"""An entry of a tuning file: a device, a convolution, and the ways to run it, fastest first.
+
+docs/tuning.md states the format. It is a promise: a change to what a key or an entry means needs a
+new `VERSION`, and a migration.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.spec import Spec
+
+VERSION = 2
+
+type Entry = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    kernel: str  # its name, or "xla"
+    revision: int = 0
+    decisions: tuple[tuple[str, Any], ...] = ()  # one that is left out is left to the cost model
+    separate_stats: bool | None = None
+
+    @property
+    def algorithm(self) -> str:
+        return self.kernel.partition(".")[0]
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        if not plan.kernel:
+            return cls("xla")
+        separate_stats = plan.separate_stats if plan.spec.epilogue.stats else None
+        decisions = tuple(plan.decisions.items())
+        return cls(plan.kernel.name, plan.kernel.revision, decisions, separate_stats)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        decisions = tuple({**fields.get("decisions", {})}.items())
+        kernel = str(fields["kernel"])
+        choice = cls(kernel, fields.get("revision", 0), decisions, fields.get("separate_stats"))
+        hash(choice)  # which refuses a list or an object in place of a value
+        return choice
+
+    def as_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"kernel": self.kernel}
+        if self.kernel != "xla":
+            fields |= {"revision": self.revision, "decisions": dict(self.decisions)}
+        if self.separate_stats is not None:
+            fields["separate_stats"] = self.separate_stats
+        return fields
+
+
+def from_plans(plans: Iterable[Plan]) -> list[Entry]:
+    """The plans of one convolution, fastest first, are its entry."""
+    entries: dict[str, Entry] = {}
+    for plan in plans:
+        entry = entries.setdefault(key_of(plan.spec), _subject(plan.spec) | {"choices": []})
+        entry["choices"].append(Choice.of(plan).as_json())
+    return list(entries.values())
+
+
+def parse(entry: Any) -> tuple[str, tuple[Choice, ...]] | None:
+    """An entry's key and its choices, unless it is damaged."""
+    try:
+        return _key(entry), tuple(map(Choice.from_json, entry["choices"]))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None
+
+
+def key_of(spec: Spec) -> str:
+    return _key(_subject(spec))
+
+
+def _subject(spec: Spec) -> Entry:
+    """What an entry is about. An epilogue's constants and wiring make no difference to its time."""
+    epilogue = spec.epilogue
+    program = {
+        "operands": _plain(epilogue.operands),
+        "steps": [step.operation for step in epilogue.steps],
+        "saved": _plain(epilogue.saved_dtypes),
+    }
+    if epilogue.stats:
+        program["stats"] = [step.operation for step in epilogue.stats.steps]
+    device = {"device": spec.device.name, "cores": spec.device.cores}
+    return device | {"problem": _plain(spec.problem), "epilogue": program}
+
+
+def _key(entry: Entry) -> str:
+    """The same however an entry is spelled. Where an epilogue rounds differs between releases."""
+    problem = _without_defaults(Problem, entry["problem"])
+    problem["axes"] = [_without_defaults(Axis, axis) for axis in problem["axes"]]
+    epilogue = {"operands": [], "steps": [], "saved": [], **entry["epilogue"]}
+    for part in ("steps", "stats"):
+        if part in epilogue:
+            epilogue[part] = [step for step in epilogue[part] if step != "convert_element_type"]
+    return json.dumps([entry["device"], entry["cores"], problem, epilogue], sort_keys=True)
+
+
+def _without_defaults(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
+    """So that a new field changes no old key."""
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    missing = dataclasses.MISSING
+    return {name: value for name, value in fields.items() if value != defaults.get(name, missing)}
+
+
+def _plain(value: Any) -> Any:
+    """As JSON."""
+    if dataclasses.is_dataclass(value):
+        fields = {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return _without_defaults(type(value), fields)
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    return value.name if isinstance(value, np.dtype) else value

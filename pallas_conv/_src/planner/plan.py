@@ -1,0 +1,147 @@
+"""What runs a convolution: a kernel with its configuration, or XLA."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+from pallas_conv._src.kernels import cost, registry
+from pallas_conv._src.kernels.kernel import AnyKernel
+from pallas_conv._src.kernels.rewrites import rewrite
+from pallas_conv._src.spec.problem import MAX_ELEMENTS
+from pallas_conv._src.spec.spec import Spec
+
+ALGORITHMS = ("auto", "implicit_gemm", "direct", "winograd", "xla")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    kernel: AnyKernel | None = None  # or XLA
+    config: Any = None
+    separate_stats: bool = False  # XLA makes the epilogue's stats, after the kernel
+    interpret: bool = False
+    reason: str = dataclasses.field(default="", compare=False)
+    cycles: float = dataclasses.field(default=0, compare=False)  # as estimated
+
+    @property
+    def algorithm(self) -> str:
+        return self.kernel.algorithm if self.kernel else "xla"
+
+    @property
+    def setup(self) -> "Setup":
+        assert self.kernel is not None
+        return setup(self.spec, self.kernel, self.separate_stats)
+
+    @property
+    def decisions(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self.config) if self.kernel else ()
+        return {field.name: getattr(self.config, field.name) for field in fields}
+
+    def replace(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, **changes)
+
+    def __str__(self) -> str:
+        """Its name in warnings and in the survey's file."""
+        words = [self.kernel.name if self.kernel else "xla"]
+        words += [f"{name}={value}" for name, value in self.decisions.items()]
+        if self.separate_stats:
+            words.append("separate_stats")
+        return " ".join(words)
+
+
+class Setup:
+    """A convolution as one kernel is to be given it."""
+
+    def __init__(self, original: Spec, kernel: AnyKernel, separate_stats: bool) -> None:
+        self.original, self.kernel, self.separate_stats = original, kernel, separate_stats
+        epilogue = original.epilogue.without_stats() if separate_stats else original.epilogue
+        self._three_axes = rewrite.three_axes(original.problem, kernel.signal_axis)
+        epilogue = rewrite.with_three_axes(epilogue, kernel.signal_axis)
+        self._lifted = Spec(self._three_axes.problem, epilogue, original.device)
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why the kernel cannot take it, if it cannot."""
+        if reason := self.kernel.why_not(self._lifted):
+            return reason
+        if self.rewrite.largest > MAX_ELEMENTS:  # the caller's arrays are within the limit
+            return f"an array has 2³¹ elements or more once {' and '.join(self._copy_notes)}"
+        if self.spec.epilogue.stats and (
+            self.spec.problem.spreads_nan or not self.kernel.fuses_stats
+        ):
+            return "it makes no stats"
+        return None
+
+    @functools.cached_property
+    def rewrite(self) -> rewrite.Rewrite:
+        return self._three_axes.then(lambda _: self.kernel.rewrite(self._lifted))
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        """What the kernel sees."""
+        return self._lifted.replace(problem=self.rewrite.problem)
+
+    @functools.cached_property
+    def cycles_around(self) -> float:
+        """Those of the call's other kernels, which XLA writes."""
+        spec, problem = self.original, self.original.problem
+        rate = spec.rates.common.rewrite_traffic
+        total = sum(cost.pass_cycles(spec, rate * copy.traffic) for copy in self.rewrite.copies)
+        if self.separate_stats:
+            total += cost.separate_stats_cycles(spec)
+        # Where no kernel reads them in place, XLA has the same transposes, and neither counts them.
+        if self._is_transposed and any(s.kernel.reads_channels_first for s in setups(spec)):
+            for shape in (problem.x_shape, problem.y_shape):
+                total += cost.pass_cycles(spec, 2 * math.prod(shape) * problem.dtype.itemsize)
+        return total
+
+    def plan(self, config: Any) -> Plan | None:
+        """The plan with this configuration, if that fits the GPU."""
+        if (allocation := self.kernel.allocate(self.spec, config)) is None:
+            return None
+        cycles = self.kernel.cycles(self.spec, config, allocation) + self.cycles_around
+        return Plan(
+            self.original, self.kernel, config, self.separate_stats, False, self._reason, cycles
+        )
+
+    @functools.cached_property
+    def _reason(self) -> str:
+        notes = [self.kernel.summary, *self._copy_notes]
+        if self._is_transposed:
+            notes.append("the arrays are transposed around it")
+        if self.separate_stats:
+            notes.append("XLA sums over the pixels afterwards")
+        return "; ".join(notes)
+
+    @property
+    def _copy_notes(self) -> list[str]:
+        return list(dict.fromkeys(copy.note for copy in self.rewrite.copies))
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self.original.problem.channels_first and not self.kernel.reads_channels_first
+
+
+setup = functools.lru_cache(maxsize=4096)(Setup)
+
+
+def kernels_for(spec: Spec, algorithm: str | None = None) -> list[AnyKernel]:
+    """Those for its pass and its device, of any algorithm unless one is named."""
+    return [
+        kernel
+        for kernel in registry.KERNELS
+        if kernel.architecture == spec.architecture.name
+        and spec.problem.computes in kernel.passes
+        and algorithm in (None, kernel.algorithm)
+    ]
+
+
+def setups(spec: Spec, algorithm: str | None = None) -> list[Setup]:
+    """Every way in which a kernel can take a convolution."""
+    # A kernel makes stats only on tiles that divide the output, which may all be poor.
+    choices = (False, True) if spec.epilogue.stats else (False,)
+    every = (
+        setup(spec, kernel, each) for kernel in kernels_for(spec, algorithm) for each in choices
+    )
+    return [each for each in every if not each.obstacle]

@@ -1,0 +1,91 @@
+"""Turns what the tuning files hold for a convolution into a plan."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pallas_conv._src.planner import execute, job, tuning
+from pallas_conv._src.planner.entries import Choice
+from pallas_conv._src.planner.plan import Plan, Setup, setups
+from pallas_conv._src.spec.spec import Spec
+
+
+def plan(spec: Spec, algorithms: Sequence[str]) -> Plan | None:
+    """The fastest of these algorithms in the tuning cache, or else in the shipped table."""
+    cached = job.agreed(spec, tuning.cached(spec))
+    return _first(spec, algorithms, cached, "the tuning cache") or shipped_plan(spec, algorithms)
+
+
+def shipped_plan(spec: Spec, algorithms: Sequence[str]) -> Plan | None:
+    return _first(spec, algorithms, tuning.shipped(spec), "the shipped table")
+
+
+def is_tuned(spec: Spec, algorithms: Sequence[str]) -> bool:
+    """Whether this process's cache has a choice among these that still means what it meant."""
+    choice = next((c for c in tuning.cached(spec) if c.algorithm in algorithms), None)
+    return choice is not None and (choice.algorithm == "xla" or any(_exact(spec, choice)))
+
+
+def _first(
+    spec: Spec, algorithms: Sequence[str], choices: Sequence[Choice], source: str
+) -> Plan | None:
+    choice = next((each for each in choices if each.algorithm in algorithms), None)
+    return _resolve(spec, choice, source) if choice else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _resolve(spec: Spec, choice: Choice, source: str) -> Plan | None:
+    if choice.algorithm == "xla":
+        return Plan(spec, reason=f"{source} has it as the fastest")
+    exact = sorted(_exact(spec, choice), key=lambda each: each.cycles)
+    if found := next(filter(execute.can_launch, exact), None):
+        return found.replace(reason=f"{found.reason}; from {source}")
+    if found := next(filter(execute.can_launch, _nearest(spec, choice)), None):
+        return found.replace(reason=f"{found.reason}; the nearest tile to that in {source}")
+    return None
+
+
+def _exact(spec: Spec, choice: Choice) -> Iterator[Plan]:
+    """The plans that make all of a choice's decisions. It may leave some open."""
+    for setup in setups(spec, choice.algorithm):
+        kernel = setup.kernel
+        if (kernel.name, kernel.revision) != (choice.kernel, choice.revision):
+            continue
+        if choice.separate_stats not in (None, setup.separate_stats):
+            continue
+        for config in kernel.candidates(setup.spec):
+            agrees = all(getattr(config, name, None) == value for name, value in choice.decisions)
+            if agrees and (found := setup.plan(config)):
+                yield found
+
+
+def _nearest(spec: Spec, choice: Choice) -> list[Plan]:
+    """Every plan of the choice's algorithm, by its likeness to the choice and then by its speed."""
+    decisions = dict(choice.decisions)
+
+    def unlikeness(found: Plan) -> tuple[bool, bool, float, float]:
+        return (
+            found.setup.kernel.name != choice.kernel,
+            choice.separate_stats not in (None, found.separate_stats),
+            distance(found.decisions, decisions),
+            found.cycles,
+        )
+
+    every = (each for setup in setups(spec, choice.algorithm) for each in _plans(setup))
+    return sorted(every, key=unlikeness)
+
+
+def _plans(setup: Setup) -> Iterator[Plan]:
+    return filter(None, map(setup.plan, setup.kernel.candidates(setup.spec)))
+
+
+def distance(a: Mapping[str, Any], b: Mapping[str, Any]) -> float:
+    """How many of their common decisions differ. A size counts in full from a factor of two on."""
+
+    def difference(x: Any, y: Any) -> float:
+        if isinstance(x, int) and isinstance(y, int) and min(x, y) >= 0:
+            return min(1, abs(math.log2((x + 0.5) / (y + 0.5))))
+        return float(x != y)
+
+    return sum(difference(value, b[name]) for name, value in a.items() if name in b)

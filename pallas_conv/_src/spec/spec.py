@@ -1,0 +1,38 @@
+"""All that a kernel's plan depends on."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+from pallas_conv._src.spec.device import Architecture, Device
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.rates import Rates
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    problem: Problem
+    epilogue: Epilogue
+    device: Device
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        """Only what comes after the planner's check of the device may ask."""
+        assert self.device.architecture is not None
+        return self.device.architecture
+
+    @functools.cached_property
+    def rates(self) -> Rates:
+        return self.architecture.rates
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """A search looks a spec up for each of its candidates."""
+        return hash((self.problem, self.epilogue, self.device))

@@ -1,0 +1,56 @@
+"""Two processes of one job, on loopback, whose tuning files differ."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from plans import ranked
+from problems import layer
+
+from pallas_conv._src.planner import tuning
+
+PROCESS = """
+import hashlib, sys
+import jax, jax.numpy as jnp, pallas_conv
+
+port, rank, first = map(int, sys.argv[1:])
+address = f"127.0.0.1:{port}"
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+jax.devices()  # which waits for the other process
+x, w = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(8, 100, 64), (3, 1, 64)])
+layer = lambda x, w: pallas_conv.conv(x, w, groups=64, algorithm="direct")
+for turn in (first, 1 - first):
+    if turn == rank:
+        text = jax.jit(layer).trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
+    jax._src.distributed.global_state.client.wait_at_barrier(f"turn {turn}", 100_000)
+[plan] = pallas_conv.explain(layer, x, w, device="H100")
+print(hashlib.sha256(text.encode()).hexdigest(), "tuning cache" in plan.reason)
+"""
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_every_process_lowers_the_same_program(first, tmp_path):
+    unusual = ranked(layer((8, 100, 64), 64, groups=64), "direct")[20]
+    tuning.save(tmp_path / "0" / "tuning.json", [unusual])  # the other host has no file
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def start(rank):
+        command = [sys.executable, "-c", PROCESS, *map(str, (port, rank, first))]
+        changes = {"JAX_PLATFORMS": "cpu", "PALLAS_CONV_CACHE_DIR": str(tmp_path / str(rank))}
+        changes |= {"no_grpc_proxy": "127.0.0.1"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, env=os.environ | changes, text=True, **pipes)
+
+    printed, warned = zip(
+        *(each.communicate(timeout=200) for each in [start(0), start(1)]), strict=True
+    )
+    last = [
+        text.splitlines()[-1] if text else error
+        for text, error in zip(printed, warned, strict=True)
+    ]
+    assert last[0] == last[1]
+    assert last[0].endswith(str(first == 0))
+    assert ["different tuning entries" in text for text in warned] == [first == 1, first == 0]

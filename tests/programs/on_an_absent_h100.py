@@ -1,0 +1,167 @@
+"""Programs compiled for an H100 by XLA's real CUDA plugin, with no GPU. `make offline` runs this.
+
+Lowering alone cannot show what XLA's passes do around a kernel, or what ptxas makes of it.
+"""
+
+import ctypes
+import functools
+import os
+import pathlib
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.experimental import topologies
+from random_programs import STEPS, Program
+
+from benchmarks import layers, passes
+from pallas_conv import accelerate, blocks, conv
+
+pytestmark = [pytest.mark.filterwarnings("error:pallas_conv"), pytest.mark.usefixtures("never_xla")]
+
+DESCRIPTION = """
+gpu_device_info {
+  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  core_count: 132  fpus_per_core: 128
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  clock_rate_ghz: 1.98
+  device_memory_size: 80000000000
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  cuda_compute_capability { major: 9  minor: 0  feature_extension: ACCELERATED_FEATURES }
+}
+platform_name: "CUDA"  dnn_version_info { major: 9  minor: 10 }
+device_description_str: "NVIDIA H100"
+"""
+H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
+
+
+@pytest.fixture(autouse=True)
+def plan_for_an_h100():
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=H100)):
+        yield
+
+
+@functools.cache
+def absent_h100():
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=DESCRIPTION, topology="1x1x1"
+    )
+    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+
+
+def optimised(fn, *args):
+    """The text of the program, after all of XLA's passes."""
+    types = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=absent_h100()), args
+    )
+    return jax.jit(fn).lower(*types).compile().as_text()
+
+
+def bfloat16(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def fused_kernels(program):
+    """How many kernels stand in a fusion, which gives them pointers into other arrays."""
+    computations = re.findall(r"^(?:ENTRY )?(%\S+) .*\{\n((?:  .*\n)*)", program, re.MULTILINE)
+    fusions = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", program))
+    kernels = {name: body.count('"mosaic_gpu') for name, body in computations}
+    assert sum(kernels.values()) > 0, "there is no Mosaic GPU kernel"
+    return sum(count for name, count in kernels.items() if name in fusions)
+
+
+def program_of(step, kind="dense"):
+    program = Program(((step, kind, "silu"),), (4, 8, 8, 64), "bfloat16", False, False)
+    return accelerate(program.function()), *program.arguments()
+
+
+@pytest.mark.parametrize("step", [step for step in STEPS if step != "checkpoint"])
+def test_no_kernel_gets_a_pointer_into_another_array(step):
+    assert fused_kernels(optimised(*program_of(step))) == 0
+
+
+def test_xla_would_give_a_kernel_one_without_the_barriers(monkeypatch):
+    """When this fails, the test above no longer shows anything."""
+    monkeypatch.setattr(lax, "optimization_barrier", lambda array: array)
+    layer = functools.partial(conv, algorithm="direct", groups=64)
+    assert fused_kernels(
+        optimised(lambda x, w: layer(x[:, 1:], w), bfloat16(1, 65, 64), bfloat16(3, 1, 64))
+    )
+
+
+OTHER_LAUNCHES = {
+    "nan_fallback": (lambda x, w: conv(x, w, groups=16), (8, 64, 64, 128), (3, 3, 8, 128)),
+    "winograd": (functools.partial(conv, algorithm="winograd"), (4, 32, 64), (3, 64, 64)),
+    "matmul": (lambda x, w: blocks.matmul(x[0], w)[None].repeat(2, 0), (4, 128, 64), (64, 64)),
+    "mapped_copy": (lambda x, w: jax.vmap(blocks.copy)(x), (4, 64, 64), ()),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_LAUNCHES)
+def test_nor_does_any_other_launch(name):
+    fn, *shapes = OTHER_LAUNCHES[name]
+    program = optimised(lambda x, w: x.at[1:3].set(fn(x[1:3], w)), *(bfloat16(*s) for s in shapes))
+    assert fused_kernels(program) == 0
+
+
+def test_a_program_without_slices_is_only_its_kernels():
+    def block(x, w, bias):
+        return conv(conv(x, w, bias, activation="relu"), w, residual=x)
+
+    program = optimised(block, bfloat16(8, 16, 16, 64), bfloat16(3, 3, 64, 64), bfloat16(64))
+    operations = re.findall(r" = \S+ ([\w-]+)\(", program[program.index("ENTRY") :])
+    assert [name for name in operations if name not in ("parameter", "bitcast")] == [
+        "custom-call"
+    ] * 2
+
+
+def assert_no_spills(capfd, monkeypatch, fn, *args):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    optimised(fn, *args)
+    ctypes.CDLL(None).fflush(None)
+    report = capfd.readouterr().out
+    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}, report
+    assert "serialized" not in report  # as ptxas does with wgmma, when it is short of registers
+
+
+@pytest.mark.parametrize(
+    ("name", "which"),
+    [
+        *(("resnet50_28x128", which) for which in ("fused", "dw")),
+        *(("convnext_14x384_k7", which) for which in ("fused", "dw")),
+        *(("f32_highest_28x128", which) for which in ("forward", "dw")),
+        ("vae_256x256", "forward"),
+        ("vae_to_rgb", "dw"),
+    ],
+)
+def test_a_real_layer_spills_no_register(name, which, capfd, monkeypatch):
+    [layer] = layers.select([name])
+    assert_no_spills(
+        capfd, monkeypatch, passes.our_call(layer, which, "auto"), passes.operand_shapes(layer)
+    )
+
+
+@pytest.mark.parametrize("kind", ["dense", "depthwise"])
+def test_nor_does_a_batch_norm_in_training(kind, capfd, monkeypatch):
+    program = Program((("batch_norm", kind, "silu"),), (128, 28, 28, 128), "bfloat16", False, False)
+    x, flat = (bfloat16(*shape) for shape in (program.shape, (400_000,)))
+    assert_no_spills(capfd, monkeypatch, accelerate(program.function()), x, flat)
+
+
+def test_exports_from_this_jax_and_from_any_older_one_compile(tmp_path):
+    """A run under an older jax leaves its export in the folder `$PALLAS_CONV_EXPORTS`."""
+
+    def program(x, w):
+        y, pull_back = jax.vjp(functools.partial(conv, activation="silu"), x, w)
+        return pull_back(blocks.copy(y))
+
+    folder = pathlib.Path(os.environ.get("PALLAS_CONV_EXPORTS", tmp_path))
+    types = bfloat16(8, 32, 32, 128), bfloat16(3, 3, 128, 128)
+    exported = jax.export.export(jax.jit(program), platforms=["cuda"])(*types)
+    (folder / f"{jax.__version__}.export").write_bytes(exported.serialize())
+    for path in folder.glob("*.export"):
+        loaded = jax.export.deserialize(bytearray(path.read_bytes()))
+        assert optimised(loaded.call, *types).count('"mosaic_gpu') == 4, path.name
