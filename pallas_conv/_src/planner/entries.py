@@ -57,11 +57,12 @@ class Choice:
 
 
 def from_plans(plans: Iterable[Plan]) -> list[Entry]:
-    """The plans of one convolution, fastest first, are its entry."""
+    """The first plan of each algorithm for one convolution makes its entry."""
     entries: dict[str, Entry] = {}
     for plan in plans:
         entry = entries.setdefault(key_of(plan.spec), _subject(plan.spec) | {"choices": []})
-        entry["choices"].append(Choice.of(plan).as_json())
+        if all(Choice.from_json(each).algorithm != plan.algorithm for each in entry["choices"]):
+            entry["choices"].append(Choice.of(plan).as_json())
     return list(entries.values())
 
 

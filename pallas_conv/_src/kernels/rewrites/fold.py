@@ -15,7 +15,6 @@ from pallas_conv._src.blocks.sm90.window import (
     align_channels,
     channel_multiple,
 )
-from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rewrites.adjoint import unmirror
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear
@@ -23,7 +22,7 @@ from pallas_conv._src.spec.problem import Axis, Problem, span
 from pallas_conv._src.util.integers import round_up
 
 _MAX_FOLDED_TAPS = 32
-_WIDEST_ROW = 128  # bytes
+_CHEAP_ROW_BYTES = 64  # a stem waits for memory, so rounding its K up to this costs nothing
 
 
 def fold_thin_input(problem: Problem) -> Rewrite:
@@ -55,15 +54,15 @@ def _aligned_channels(problem: Problem, axis: Axis) -> int:
 
 
 def _may_overlap(problem: Problem, axis: Axis) -> bool:
-    """Whether that copies no more than gathering, and leaves the kernels the same tiles."""
-    channels, multiple = _aligned_channels(problem, axis), channel_multiple(problem.dtype)
-    widths = axis.taps * channels, round_up(axis.taps * problem.channels, multiple)
-    depths = {tiling.row_bytes(2 * width) for width in widths}
-    is_one_step = max(widths) * max(2, problem.dtype.itemsize) <= _WIDEST_ROW
-    same_tiles = widths[0] == widths[1] or (is_one_step and len(depths) == 1)
-    is_reshape = axis.taps == axis.stride and axis.taps * problem.channels == widths[1]
-    is_cheap = axis.stride * channels <= widths[1] and not is_reshape
-    return is_cheap and same_tiles and problem.computes != "dx" and axis.dilation == 1
+    """Whether that copies no more than gathering, and costs the tensor cores little."""
+    channels, itemsize = _aligned_channels(problem, axis), problem.dtype.itemsize
+    overlapped = axis.taps * channels
+    gathered = round_up(axis.taps * problem.channels, channel_multiple(problem.dtype))
+    if axis.taps == axis.stride and axis.taps * problem.channels == gathered:
+        return False  # gathering is only a reshape
+    copies_no_more = axis.stride * channels <= gathered
+    multiplies_no_more = overlapped * itemsize <= round_up(gathered * itemsize, _CHEAP_ROW_BYTES)
+    return copies_no_more and multiplies_no_more and problem.computes != "dx" and axis.dilation == 1
 
 
 def _overlap(problem: Problem, index: int) -> Rewrite:
