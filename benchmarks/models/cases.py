@@ -103,6 +103,10 @@ CASES = {
     "conformer_block": Case(
         functools.partial(_inference, networks.ConformerConv), (32, 1024, 512), (2, 40, 16)
     ),
+    "hifi_gan": Case(
+        functools.partial(_inference, networks.HifiGan),
+        *((16, 256, 80), (1, 8, 16), {"width": 32, "upsampling": (2,), "taps": (3,)}),
+    ),
     "equinox_cnn": Case(_equinox, (128, 3, 128, 128), (2, 3, 8, 8), {"widths": (8, 16)}),
 }
 

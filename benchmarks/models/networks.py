@@ -165,6 +165,35 @@ class ConformerConv(nn.Module):
         return x + Conv(width, (1,))(y)
 
 
+class VocoderBlock(nn.Module):
+    taps: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for dilation in (1, 3, 5):
+            y = Conv(x.shape[-1], self.taps, kernel_dilation=dilation)(nn.leaky_relu(x, 0.1))
+            x += Conv(x.shape[-1], self.taps)(nn.leaky_relu(y, 0.1))
+        return x
+
+
+class HifiGan(nn.Module):
+    """The generator of version 1, from mel frames to samples. Few of its 78 layers are alike."""
+
+    width: int = 512
+    upsampling: Sequence[int] = (8, 8, 2, 2)
+    taps: Sequence[int] = (3, 7, 11)
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = Conv(self.width, 7)(x)
+        for factor in self.upsampling:
+            upsample = nn.ConvTranspose(x.shape[-1] // 2, 2 * factor, [factor], dtype=jnp.bfloat16)
+            x = upsample(nn.leaky_relu(x, 0.1))
+            branches = [VocoderBlock(taps)(x) for taps in self.taps]
+            x = functools.reduce(jnp.add, branches) / len(branches)
+        return jnp.tanh(Conv(1, 7)(nn.leaky_relu(x)))
+
+
 def equinox_cnn(key: jax.Array, widths: Sequence[int] = (64, 128, 256, 512)) -> eqx.Module:
     """In the style of VGG: float32, channels-first, and written for one image."""
     layers: list = []

@@ -35,8 +35,8 @@ def described(monkeypatch):
 @pytest.fixture
 def lowered(monkeypatch):
     """Grows each time that a convolution is lowered."""
-    calls, plan_for = [], primitive.plan_for
-    monkeypatch.setattr(primitive, "plan_for", lambda c, d: calls.append(c) or plan_for(c, d))
+    calls, spec_for = [], primitive.spec_for
+    monkeypatch.setattr(primitive, "spec_for", lambda c, d: calls.append(c) or spec_for(c, d))
     return calls
 
 

@@ -103,3 +103,15 @@ def test_a_device_by_any_of_its_names(name, hopper, cores):
 
 def test_the_version_is_the_distributions():
     assert pallas_conv.__version__ == importlib.metadata.version("pallas-conv")
+
+
+def test_the_last_line_counts_layers_kernels_and_what_is_left():
+    def model(x, w):
+        for _ in range(3):
+            x = pallas_conv.conv(x, w, algorithm="direct")
+        x = pallas_conv.conv(x, w, activation="relu", algorithm="direct")
+        return pallas_conv.conv(x, w, algorithm="xla")
+
+    x, w = jnp.ones((1, 9, 8)), jnp.ones((3, 8, 8))
+    table = str(pallas_conv.explain(model, x, w, device="H100"))
+    assert table.splitlines()[-1] == "5 layers, 2 distinct kernels, 1 left on XLA"

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import interpreter
-from pallas_conv._src.blocks.portable import portable
+from pallas_conv._src.blocks.canonical import canonical
 
 CTA_AXIS = "block"
 WARPGROUP_AXIS = "warpgroup"
@@ -157,7 +157,7 @@ def launch_with(
 
 
 def _results(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-    return _own_buffers([*map(portable, arrays[:1]), *arrays[1:]])
+    return _own_buffers([*map(canonical, arrays[:1]), *arrays[1:]])
 
 
 def _own_buffers(arrays: Iterable[jax.Array]) -> tuple[jax.Array, ...]:

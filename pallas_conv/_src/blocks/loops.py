@@ -8,8 +8,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
+from pallas_conv._src.blocks.canonical import LOOP_ANNOTATION
 from pallas_conv._src.blocks.launch import interpreting
-from pallas_conv._src.blocks.portable import LOOP_ANNOTATION
 
 type Index = int | jax.Array
 

@@ -1,12 +1,14 @@
 """Chooses what runs a convolution: a kernel and its configuration, or XLA and the reason."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
 
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.planner import execute, limits, search, stored, xla_cost
+from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.planner.plan import ALGORITHMS, Plan, kernels_for, setup
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
@@ -14,20 +16,41 @@ from pallas_conv._src.spec.spec import Spec
 _MAX_CYCLES = 2**36  # kernels count their steps in int32, and a step takes over 32
 
 
-def plan(spec: Spec, algorithm: str, interpret: bool = False) -> Plan:
-    """The best way to run a convolution. A named algorithm that cannot raises a `ValueError`."""
+def plan(
+    spec: Spec, algorithm: str, interpret: bool = False, tuned: Sequence[Choice] | None = None
+) -> Plan:
+    """The best way to run a convolution. A named algorithm that cannot raises a `ValueError`.
+
+    `tuned` stands in for the tuning cache's entry.
+    """
     if algorithm == "xla":
         return Plan(spec, reason="it was asked for")
-    if obstacle := registry.why_off or limits.why_no_kernel(spec):
+    if obstacle := _why_no_kernel(spec):
         return _on_xla(spec, algorithm, obstacle)
     allowed = allowed_algorithms(spec.problem, algorithm, may_yield=not interpret)
-    chosen = stored.plan(spec, allowed) or modelled(spec, algorithm, may_yield=not interpret)
+    chosen = stored.plan(spec, allowed, stored.tuned(spec) if tuned is None else tuned)
+    chosen = chosen or modelled(spec, algorithm, may_yield=not interpret)
     return chosen.replace(interpret=interpret) if chosen.kernel else chosen
 
 
-@functools.lru_cache(maxsize=4096)
+def may_take_kernel(spec: Spec, algorithm: str) -> bool:
+    """As far as can be told without a search."""
+    return algorithm != "xla" and not _why_no_kernel(spec)
+
+
+def _why_no_kernel(spec: Spec) -> str | None:
+    return registry.why_off or limits.why_no_kernel(spec)
+
+
 def modelled(spec: Spec, algorithm: str, may_yield: bool) -> Plan:
     """The cost model's own choice. If it `may_yield`, "auto" can take XLA for its speed."""
+    # One search serves a card under any of its names.
+    unnamed = spec.replace(device=dataclasses.replace(spec.device, name=""))
+    return _modelled(unnamed, algorithm, may_yield).replace(spec=spec)
+
+
+@functools.lru_cache(maxsize=4096)
+def _modelled(spec: Spec, algorithm: str, may_yield: bool) -> Plan:
     if not (best := next(by_estimate(spec, algorithm), None)):
         return _on_xla(spec, algorithm, _obstacle(spec, algorithm))
     if best.cycles > _MAX_CYCLES:

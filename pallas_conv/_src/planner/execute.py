@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
-from pallas_conv._src.planner import search
-from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.planner.plan import Plan, setups
 from pallas_conv._src.util.warnings import warn
 
 
@@ -36,14 +35,14 @@ def _launch(plan: Plan, inputs: Inputs) -> Outputs:
 
 
 def _nan_fallback(plan: Plan) -> Plan:
-    """It almost never has work to do, so it must be quick to compile and quick to skip."""
-    spec = (
-        plan.spec.replace(epilogue=plan.spec.epilogue.without_stats())
-        if plan.separate_stats
-        else plan.spec
-    )
-    persistent = (each for each in search.ranked(spec, ["direct"]) if not each.config.tiles_per_cta)
-    return next(persistent).replace(interpret=plan.interpret)
+    """It almost never has work to do, so it is the smallest code that the direct kernel has."""
+    spec = plan.spec
+    if plan.separate_stats:
+        spec = spec.replace(epilogue=spec.epilogue.without_stats())
+    [direct] = setups(spec, "direct")
+    persistent = (each for each in direct.kernel.candidates(direct.spec) if not each.tiles_per_cta)
+    by_code_size = sorted(persistent, key=lambda each: each.columns * each.tap_columns)
+    return next(filter(None, map(direct.plan, by_code_size))).replace(interpret=plan.interpret)
 
 
 def input_types(plan: Plan) -> Sequence[jax.ShapeDtypeStruct]:

@@ -11,9 +11,13 @@ from pallas_conv._src.planner.plan import Plan, Setup, setups
 from pallas_conv._src.spec.spec import Spec
 
 
-def plan(spec: Spec, algorithms: Sequence[str]) -> Plan | None:
+def tuned(spec: Spec) -> tuple[Choice, ...]:
+    """The tuning cache's choices, the same in every process of a job."""
+    return job.agreed(spec, tuning.cached(spec))
+
+
+def plan(spec: Spec, algorithms: Sequence[str], cached: Sequence[Choice]) -> Plan | None:
     """The fastest of these algorithms in the tuning cache, or else in the shipped table."""
-    cached = job.agreed(spec, tuning.cached(spec))
     return _first(spec, algorithms, cached, "the tuning cache") or shipped_plan(spec, algorithms)
 
 

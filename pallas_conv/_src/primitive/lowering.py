@@ -1,8 +1,8 @@
 """Lowers the primitive. What runs it is chosen here, for the platform lowered to."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,7 +11,9 @@ from jax.interpreters import mlir
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.planner import choose
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive import modules, primitive, sharding
+from pallas_conv._src.primitive import primitive, sharding
+from pallas_conv._src.primitive.building import ahead, modules
+from pallas_conv._src.primitive.building.modules import Request
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import device
@@ -22,53 +24,62 @@ _MAX_ALTERNATIVES = 2  # each takes a second or so to fail, and plans that are a
 
 def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
-    plan = primitive.plan_for(call, device.current(platforms[0]))
-    if not plan.kernel and sharding.xla_splits_well(ctx, call):
+    spec = primitive.spec_for(call, device.current(platforms[0]))
+
+    def inline(ctx: Any, plan: Plan) -> Any:
         return mlir.lower_fun(functools.partial(run, plan, platforms, call))(ctx, *arrays)
+
     if not sharding.is_one_shard(ctx):
+        plan = choose.plan(spec, call.algorithm, call.interpret)
+        if not plan.kernel and sharding.xla_splits_well(ctx, call):
+            return inline(ctx, plan)
         if call.epilogue.stats:  # XLA knows how to sum over the shards
             separate = functools.partial(call.with_separate_stats, primitive.bind)
             return mlir.lower_fun(separate)(ctx, *arrays)
         return sharding.lower(ctx, call, *arrays)
 
-    # A kernel knows of no mesh, and its indices are int32 whatever its caller's default.
-    with sharding.without_mesh(ctx) as alone, jax.enable_x64(False):
-        if plan.interpret:
-            return mlir.lower_fun(functools.partial(run, plan, platforms, call))(alone, *arrays)
-        if module := _first_that_builds(alone, plan, call):
-            return modules.call(alone, module, arrays)
-    return mlir.lower_fun(functools.partial(run, Plan(plan.spec), platforms, call))(ctx, *arrays)
+    if call.interpret or not choose.may_take_kernel(spec, call.algorithm):
+        plan = choose.plan(spec, call.algorithm, call.interpret)
+        if not plan.kernel:
+            return inline(ctx, plan)
+        # A kernel knows of no mesh, and its indices are int32 whatever its caller's default.
+        with sharding.without_mesh(ctx) as alone, jax.enable_x64(False):
+            return inline(alone, plan)
+
+    request = Request.of(call, spec, ctx.avals_in, ctx.module_context.lowering_parameters)
+    try:
+        module = ahead.module(request, ctx.module_context)
+    except Exception as error:
+        module = _instead(request, error)
+    if module == modules.ON_XLA:
+        return inline(ctx, Plan(spec))
+    return modules.call(ctx, module, arrays)
 
 
-def _first_that_builds(ctx: Any, chosen: Plan, call: Call) -> bytes | None:
-    """The module of the chosen plan, or of one of the next. Failing that, "auto" takes XLA."""
-    failure, taken, module = None, None, None
-    for plan in _attempts(chosen, call.algorithm):
-        try:
-            module, taken = modules.build(ctx, plan, call), plan
+def _instead(request: Request, error: Exception) -> bytes:
+    """The module of one of the next plans. Failing that, "auto" takes XLA."""
+    is_auto = request.call.algorithm == "auto"
+    if isinstance(error, AttributeError | ImportError):
+        if not is_auto:
+            raise error
+        registry.turn_off(error)
+        return modules.ON_XLA
+
+    chosen = request.plan()
+    others = (p for p in choose.by_estimate(request.spec, request.call.algorithm) if p != chosen)
+    taken, module = Plan(request.spec), modules.ON_XLA
+    for plan in itertools.islice(others, _MAX_ALTERNATIVES):
+        with contextlib.suppress(Exception):
+            taken, module = plan, modules.build(request, plan)
             break
-        except (AttributeError, ImportError) as error:
-            if call.algorithm != "auto":
-                raise
-            registry.turn_off(error)
-            return None
-        except Exception as error:
-            failure = failure or error
-    if failure and not taken and call.algorithm != "auto":
-        raise failure
-    if failure:
-        shapes = " and ".join(map(str, call.problem.input_shapes))
-        warn(
-            f"on {shapes}, {taken or 'XLA'} runs in place of {chosen}, which cannot be built. "
-            f"This is a bug in pallas_conv. {type(failure).__name__}: {failure}"
-        )
+    if not taken.kernel and not is_auto:
+        raise error
+    shapes = " and ".join(map(str, request.spec.problem.input_shapes))
+    warn(
+        f"on {shapes}, {taken if taken.kernel else 'XLA'} runs in place of {chosen}, which cannot "
+        f"be built. This is a bug in pallas_conv. {type(error).__name__}: {error}"
+    )
     return module
-
-
-def _attempts(chosen: Plan, algorithm: str) -> Iterator[Plan]:
-    yield chosen
-    others = (plan for plan in choose.by_estimate(chosen.spec, algorithm) if plan != chosen)
-    yield from itertools.islice(others, _MAX_ALTERNATIVES)
 
 
 # Registered twice, so that a module for several platforms gets CUDA's choice in its own branch.

@@ -1,6 +1,6 @@
 """The JAX primitive: `(result, *saved)` and any stats, from two inputs and some operands.
 
-Its other rules are in `rules`.
+Its other rules are in the modules beside this one.
 """
 
 import dataclasses
@@ -48,7 +48,11 @@ def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[j
 
 
 def plan_for(call: Call, target: device.Device) -> Plan:
-    """The plan for a call on `target`."""
+    return choose.plan(spec_for(call, target), call.algorithm, call.interpret)
+
+
+def spec_for(call: Call, target: device.Device) -> Spec:
+    """What to plan, if `call` is lowered for `target`. The interpreter stands for an H100."""
     names_kernel = call.algorithm not in ("auto", "xla")
     if call.interpret or (names_kernel and target == device.UNKNOWN_GPU):
         target = device.H100
@@ -58,7 +62,7 @@ def plan_for(call: Call, target: device.Device) -> Plan:
             f"GPU, and this is lowered for {target.name}. "
             "Pass interpret=True to run them anywhere, or algorithm='auto'"
         )
-    return choose.plan(spec_of(call, target), call.algorithm, call.interpret)
+    return spec_of(call, target)
 
 
 def spec_of(call: Call, target: device.Device) -> Spec:

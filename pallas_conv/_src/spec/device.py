@@ -23,8 +23,8 @@ class Architecture:
     name: str  # the last part of its kernels' names
     smem_bytes: int  # for one CTA
     dtypes: tuple[np.dtype, ...]  # that its kernels take
-    folder: Path  # of the rates and the shipped plans
-    rates: Rates
+    folder: Path = dataclasses.field(repr=False)  # of the rates and the shipped plans
+    rates: Rates = dataclasses.field(repr=False)
 
     @classmethod
     def of(cls, name: str, smem_bytes: int, dtypes: list[str], folder: str) -> Self:
@@ -78,9 +78,7 @@ def current(platform: str | None = None) -> Device:
     """The target on `platform`: JAX's abstract device if it names one, else the attached one."""
     if platform not in (None, "cuda", "gpu"):
         return Device(platform.upper())
-    attached = jax.config.jax_default_device or jax.default_backend()
-    if isinstance(attached, str):
-        attached = jax.local_devices(backend=attached)[0]
+    attached = _default()
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     if abstract is not None and abstract.device_kind not in (attached.device_kind, "cpu"):
         card = _card(abstract.device_kind) or Device(abstract.device_kind)
@@ -88,6 +86,16 @@ def current(platform: str | None = None) -> Device:
     if attached.platform != "gpu" and platform is not None:
         return UNKNOWN_GPU
     return _attached(attached)
+
+
+def attached_as(target: Device) -> Any:
+    """JAX's default device, if that is `target`."""
+    return default if _attached(default := _default()) == target else None
+
+
+def _default() -> Any:
+    default = jax.config.jax_default_device or jax.default_backend()
+    return jax.local_devices(backend=default)[0] if isinstance(default, str) else default
 
 
 def _attached(device: Any) -> Device:

@@ -10,6 +10,7 @@ from jax.interpreters import partial_eval
 
 from pallas_conv._src.accelerate import state
 from pallas_conv._src.api import equations
+from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device as devices
@@ -29,6 +30,7 @@ class ExplainedPlan:
     _problem: Problem = dataclasses.field(repr=False)
     _layer: str = dataclasses.field(repr=False)
     _fused: str = dataclasses.field(default="", repr=False)
+    _plan: Plan | None = dataclasses.field(default=None, repr=False, compare=False)
 
 
 class Explanation(tuple[ExplainedPlan, ...]):
@@ -46,7 +48,19 @@ class Explanation(tuple[ExplainedPlan, ...]):
             for column in zip(_COLUMNS, *rows, strict=True)
             if any(column[1:])
         ]
-        return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+        table = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+        return "\n".join([*table, self._counts()])
+
+    def _counts(self) -> str:
+        """Each distinct kernel takes time to compile."""
+        on_kernels = [each._plan for each in self if each.algorithm != "xla"]
+        layers = _counted(len(self), "layer")
+        kernels = _counted(len(set(on_kernels)), "distinct kernel")
+        return f"{layers}, {kernels}, {len(self) - len(on_kernels)} left on XLA"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def explain(fn: Callable[..., Any], *args: Any, device: Any = None, **kwargs: Any) -> Explanation:
@@ -112,7 +126,7 @@ def _plan(call: Call, target: devices.Device, layer: str) -> ExplainedPlan:
         reason += f"; the activation is not fused, and runs after the kernel: {call.unfused}"
     if call.stopped_by:
         reason += f"; fusion stops where {call.stopped_by}"
-    return ExplainedPlan(plan.algorithm, reason, call.problem, layer, summary(call.epilogue))
+    return ExplainedPlan(plan.algorithm, reason, call.problem, layer, summary(call.epilogue), plan)
 
 
 def _cells(problem: Problem) -> tuple[str, ...]:

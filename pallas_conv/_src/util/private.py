@@ -5,6 +5,7 @@ and every convolution runs on XLA.
 """
 
 import importlib
+import inspect
 import operator
 from typing import Any
 
@@ -44,7 +45,7 @@ gpu_callbacks = _module(
     "get_races",
     "reset_gpu_interpret_mode_state",
 )
-xla_client = _module("jaxlib.xla_client", "make_cpu_client")
+xla_client = _module("jaxlib.xla_client", "make_cpu_client", "DeviceList")
 
 # The primitive's rules for dead results, `checkify` and `jet`.
 dead_code = _module("jax.interpreters.partial_eval", "dce_rules")
@@ -53,3 +54,14 @@ jet = _module("jax.experimental.jet", "jet", "jet_rules", "JetTrace.process_cust
 
 # The store that the processes of a multi-host job share.
 distributed = _module("jax._src.distributed", "global_state.client")
+
+# The files of JAX's persistent cache.
+lru_cache = _module("jax._src.lru_cache", "LRUCache")
+
+
+def program_being_lowered() -> Any:
+    """The whole jaxpr, or `None`. A lowering rule is given only its own equation."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "lower_jaxpr_to_module":
+        frame = frame.f_back
+    return frame.f_locals.get("jaxpr") if frame else None

@@ -1,0 +1,110 @@
+"""Lowers a call in a module of its own, which the program then calls.
+
+So a plan that fails halfway leaves nothing behind in the program, and a module can be kept.
+"""
+
+import dataclasses
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from pallas_conv._src.planner import choose, stored
+from pallas_conv._src.planner.entries import Choice
+from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.primitive.run import run
+from pallas_conv._src.spec.spec import Spec
+
+ON_XLA = b""  # in place of a module, where the plan has no kernel
+
+# JAX's options, but for those about where it runs and what it logs or caches.
+_IRRELEVANT = "platform|backend|client|device|distributed|cache(?!_include)|_log_|logging|dump"
+_OPTIONS = sorted(name for name in jax.config.values if not re.search(_IRRELEVANT, name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """All that a module depends on, apart from the code of this package and of JAX."""
+
+    call: Call
+    spec: Spec
+    types: tuple[tuple[tuple[int, ...], np.dtype], ...]  # of the arguments
+    tuned: tuple[Choice, ...]
+    for_export: bool
+    export_ignore_forward_compatibility: bool
+    options: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, call: Call, spec: Spec, avals: Iterable[Any], parameters: Any) -> Self:
+        return cls(
+            dataclasses.replace(call, out_sharding=None, unfused=None, stopped_by=None),
+            spec,
+            tuple((aval.shape, np.dtype(aval.dtype)) for aval in avals),
+            stored.tuned(spec),
+            parameters.for_export,
+            parameters.export_ignore_forward_compatibility,
+            _out_of_context(_options),
+        )
+
+    def plan(self) -> Plan:
+        return choose.plan(self.spec, self.call.algorithm, tuned=self.tuned)
+
+
+def build(request: Request, plan: Plan | None = None) -> bytes:
+    """The module of the planner's choice, or of another `plan`."""
+    return _out_of_context(lambda: _lower(request, plan or request.plan()))
+
+
+def call(ctx: Any, module: bytes, arrays: Sequence[Any]) -> Sequence[Any]:
+    """Adds a module to the program that is being lowered, and calls it."""
+    program, added = ctx.module_context, ir.Module.parse(module)
+    main: Any = ir.SymbolTable(added.operation)["main"]
+    result_types = main.type.results
+    name = mlir.merge_mlir_modules(program.module, "pallas_conv", added, program.symbol_table)
+    return func.CallOp(result_types, ir.FlatSymbolRefAttr.get(name), list(arrays)).results
+
+
+def _lower(request: Request, plan: Plan) -> bytes:
+    if not plan.kernel:
+        return ON_XLA
+
+    def pallas_conv(*arrays: jax.Array) -> list[jax.Array]:
+        return run(plan, ["cuda"], request.call, *arrays)
+
+    parameters = mlir.LoweringParameters(
+        for_export=request.for_export,
+        export_ignore_forward_compatibility=request.export_ignore_forward_compatibility,
+        hoist_constants_as_args=False,
+    )
+    types = [jax.ShapeDtypeStruct(*each) for each in request.types]
+    device = AbstractDevice(plan.spec.device.name, plan.spec.device.cores, "cuda")
+    mesh = AbstractMesh((), (), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh), jax.enable_x64(False), jax.disable_jit(False):
+        traced = jax.jit(pallas_conv, keep_unused=True).trace(*types)
+        lowered = traced.lower(lowering_platforms=("cuda",), _private_parameters=parameters)
+    module, stream = lowered.compiler_ir(), io.BytesIO()
+    # Its source locations would say who asked for it first.
+    strip = passmanager.PassManager.parse("builtin.module(strip-debuginfo)", module.context)
+    strip.run(module.operation)
+    module.operation.write_bytecode(stream)
+    return stream.getvalue()
+
+
+def _options() -> tuple[tuple[str, Any], ...]:
+    values = jax.config.values
+    return tuple((name, values[name]) for name in _OPTIONS)
+
+
+def _out_of_context[T](function: Callable[[], T]) -> T:
+    """JAX keeps meshes, traces and `with` settings for each thread, so a new one has none."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()

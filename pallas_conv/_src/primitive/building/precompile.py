@@ -1,0 +1,66 @@
+"""Compiles each kernel alone, in a thread, as soon as it is lowered.
+
+Mosaic GPU keeps every compiled kernel by its hash, so XLA then finds the program's kernels ready.
+"""
+
+import functools
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from jax.extend import backend
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+
+from pallas_conv._src.util import private
+
+_MAX_THREADS = 16
+
+
+@functools.cache
+def start(module: bytes, device: Any) -> Future[None]:
+    """Nothing waits for it. If it fails, the program's own compilation says why."""
+    return _threads().submit(_compile, module, device)
+
+
+def kernels_alone(module: bytes) -> list[str]:
+    """A module for each Mosaic GPU call in this one."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        is_custom_call = op.name == "stablehlo.custom_call"
+        if is_custom_call and "mosaic_gpu" in str(op.attributes["call_target_name"]):
+            found.append(_alone(op))
+        return ir.WalkResult.ADVANCE
+
+    with mlir.make_ir_context(), ir.Location.unknown():
+        ir.Module.parse(module).operation.walk(visit)
+    return found
+
+
+def _alone(call: ir.Operation) -> str:
+    module = ir.Module.create()
+    inputs, outputs = ([value.type for value in values] for values in (call.operands, call.results))
+    with ir.InsertionPoint(module.body):
+        body = func.FuncOp("main", (inputs, outputs)).add_entry_block()
+    with ir.InsertionPoint(body):
+        attributes = {name: call.attributes[name] for name in call.attributes}
+        copy = ir.Operation.create(call.name, outputs, list(body.arguments), attributes)
+        func.ReturnOp(list(copy.results))
+    return str(module)
+
+
+def _compile(module: bytes, device: Any) -> None:
+    options = backend.get_compile_options(1, 1, device_assignment=[[device.id]])
+    for kernel in kernels_alone(module):
+        device.client.compile_and_load(kernel, private.xla_client.DeviceList((device,)), options)
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))), "pallas_conv")
+    # Python would finish the whole queue before it exits, and only then run `atexit`'s functions.
+    threading._register_atexit(pool.shutdown, wait=False, cancel_futures=True)  # type: ignore[attr-defined]
+    return pool

@@ -1,0 +1,94 @@
+"""Lowers requests in other processes, which end when no request is left.
+
+`multiprocessing` would run the user's script again in each of them.
+"""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+import jax
+
+from pallas_conv._src.primitive.building import modules, remembered
+from pallas_conv._src.primitive.building.modules import Request
+
+_MAX_WORKERS = 12  # each takes 0.4 GB
+_REQUESTS_PER_WORKER = 3  # one takes as long to start as to lower these
+_COMMAND = f"from {__name__} import serve; serve()"
+
+type Job = tuple[Request, Future[None]]
+
+
+def start(
+    requests: Sequence[Request], deliver: Callable[[Request, bytes], None]
+) -> dict[Request, Future[None]]:
+    """Works from the last request back. The caller can cancel one, to lower it sooner itself."""
+    futures = {request: Future[None]() for request in requests}
+    jobs = list(futures.items())
+    for _ in range(count_for(len(jobs))):
+        threading.Thread(target=_feed_worker, args=(jobs, deliver), daemon=True).start()
+    return futures
+
+
+def count_for(requests: int) -> int:
+    if not Path(sys.executable).name.startswith("python"):  # an application that embeds Python
+        return 0
+    spare_cores = len(os.sched_getaffinity(0)) - 1
+    return min(_MAX_WORKERS, spare_cores, requests // _REQUESTS_PER_WORKER - 1)
+
+
+def _feed_worker(jobs: list[Job], deliver: Callable[[Request, bytes], None]) -> None:
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+        "JAX_PLATFORMS": "cpu",
+        "CUDA_VISIBLE_DEVICES": "",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    with (
+        contextlib.suppress(Exception),  # the caller lowers what is left, and sees any error then
+        subprocess.Popen(
+            [sys.executable, "-P", "-c", _COMMAND],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+        ) as worker,
+    ):
+        assert worker.stdin is not None
+        assert worker.stdout is not None
+        if pickle.load(worker.stdout) != remembered.CODE_DIGEST:
+            return
+        while jobs:
+            request, future = jobs.pop()
+            if future.set_running_or_notify_cancel():
+                try:
+                    pickle.dump(request, worker.stdin)
+                    worker.stdin.flush()
+                    deliver(request, pickle.load(worker.stdout))
+                finally:
+                    future.set_result(None)
+
+
+def serve() -> None:
+    """A worker's life. It says what code it runs, and then answers until its input closes."""
+    warnings.filterwarnings("error", "pallas_conv")  # so that the caller gives the warning
+    answer: str | bytes = remembered.CODE_DIGEST
+    while True:
+        pickle.dump(answer, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        try:
+            request: Request = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        current = jax.config.values
+        for name, value in request.options:
+            if current.get(name, value) != value:
+                jax.config.update(name, value)
+        answer = modules.build(request)

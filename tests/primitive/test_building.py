@@ -1,0 +1,289 @@
+"""Modules are lowered once, ahead of their turn, and kept: none of which may change a program."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent import futures
+from pathlib import Path
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from plans import ranked
+from problems import layer
+
+import pallas_conv
+from pallas_conv._src.planner import tuning
+from pallas_conv._src.primitive.building import modules, precompile, remembered, workers
+from pallas_conv._src.spec import device
+
+H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
+X, WIDTHS = jax.ShapeDtypeStruct((2, 16, 8), jnp.bfloat16), (1, 2, 3)
+
+
+def model(widths=WIDTHS, gain=2):
+    def apply(x):
+        for taps in widths:
+            w = jnp.ones((taps, 1, 8), x.dtype)
+            x = pallas_conv.conv(x, w, groups=8, algorithm="direct", activation=lambda y: y * gain)
+        return x
+
+    return apply
+
+
+def on_an_h100(description=H100):
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=description)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def text(fn, description=H100):
+    with on_an_h100(description):
+        return harness.lowered_for_cuda(fn, X).as_text()
+
+
+def as_in_a_new_process():
+    remembered._modules.clear()
+
+
+@contextlib.contextmanager
+def option(name, value):
+    before = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
+@pytest.fixture(autouse=True)
+def built(monkeypatch):
+    """The requests that this process lowers itself."""
+    requests, build = [], modules.build
+    monkeypatch.setattr(modules, "build", lambda each: requests.append(each) or build(each))
+    monkeypatch.setattr(remembered, "_modules", {})
+    return requests
+
+
+@pytest.fixture
+def cache(tmp_path):
+    with option("jax_compilation_cache_dir", str(tmp_path / "cache")):
+        yield tmp_path / "cache"
+
+
+def entries(cache):
+    return sorted(cache.glob("pallas_conv-*-cache"))
+
+
+def test_equal_layers_are_lowered_once_in_a_process(built):
+    text(model((1, 1, 1)))
+    text(lambda x: model((1,))(x) + 1)
+    assert len(built) == 1
+
+
+def test_the_persistent_cache_gives_the_same_program_and_an_edit_builds_one_layer(cache, built):
+    cold = text(model())
+    as_in_a_new_process()
+    assert (text(model()), len(built), len(entries(cache))) == (cold, 3, 3)
+    as_in_a_new_process()
+    text(model((1, 4, 3)))
+    assert [each.spec.problem.w_shape[0] for each in built[3:]] == [4]
+
+
+def test_nothing_is_written_while_the_persistent_cache_is_off(cache):
+    with option("jax_enable_compilation_cache", False):
+        text(model((1,)))
+    assert not cache.exists()
+
+
+@pytest.mark.parametrize("change", ["code", "constant", "cores", "option", "tuning", "export"])
+def test_a_stale_kernel_is_not_found(change, cache, built, monkeypatch, tmp_path):
+    text(model((1,)))
+    as_in_a_new_process()
+    match change:
+        case "code":
+            monkeypatch.setattr(remembered, "CODE_DIGEST", "another release")
+            text(model((1,)))
+        case "constant":
+            text(model((1,), gain=3))
+        case "cores":
+            text(model((1,)), dataclasses.replace(H100, num_cores=114))
+        case "option":
+            with option("jax_pallas_enable_debug_checks", True):
+                text(model((1,)))
+        case "tuning":
+            monkeypatch.setenv("PALLAS_CONV_CACHE_DIR", str(tmp_path))
+            spec = built[0].spec
+            tuning.remember([ranked(spec.problem, "direct", program=spec.epilogue)[-1]])
+            text(model((1,)))
+        case "export":
+            with on_an_h100():
+                pallas = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+                jax.export.export(jax.jit(model((1,))), platforms=["cuda"], disabled_checks=pallas)(
+                    X
+                )
+    assert len(built) == len(entries(cache)) == 2
+
+
+def test_the_digest_covers_the_source_and_the_data(tmp_path, monkeypatch):
+    package = Path(remembered.__file__).parents[2]
+    copy = Path(shutil.copytree(package, tmp_path / "_src"))
+    monkeypatch.setattr(remembered, "__file__", copy / "primitive" / "building" / "remembered.py")
+    digests = [remembered._code_digest()]
+    for name in ("blocks/slide.py", "spec/data/h100/rates.json", "spec/data/cards.toml"):
+        (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
+        digests.append(remembered._code_digest())
+    monkeypatch.setattr(jax, "__version__", "9")
+    assert digests[0] == remembered.CODE_DIGEST
+    assert len({*digests, remembered._code_digest()}) == 5
+
+
+def test_a_damaged_entry_is_replaced(cache, built):
+    cold = text(model())
+    first, second, third = entries(cache)
+    whole = [path.read_bytes() for path in (first, second, third)]
+    first.write_bytes(whole[1])  # another kernel's
+    second.write_bytes(whole[1][:100])
+    third.write_bytes(b"")
+    as_in_a_new_process()
+    assert (text(model()), len(built)) == (cold, 6)
+    assert [path.read_bytes() for path in entries(cache)] == whole
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(cache):
+    cache.write_text("a file is in the way")
+    assert "@mosaic_gpu" in text(model((1,)))
+
+
+def test_a_kernel_does_not_depend_on_where_its_caller_lies():
+    texts = []
+    for blank_lines in (0, 1):
+        names = {"pallas_conv": pallas_conv, "jnp": jnp}
+        source = """def f(x):
+            x = jnp.where(x > 0, x, 0)
+            y = pallas_conv.conv(x, x[:, :1], groups=8, algorithm="direct", activation="gelu")
+            return pallas_conv.blocks.reorder(y, (0, 2, 1))"""
+        exec(compile("\n" * blank_lines + source, f"train{blank_lines}.py", "exec"), names)
+        as_in_a_new_process()
+        jax.clear_caches()
+        texts.append(text(names["f"]))
+    assert texts[0] == texts[1]
+    assert texts[0].count("@mosaic_gpu") == 2
+
+
+def test_the_nan_fallback_is_small():
+    problem = layer((32, 56, 56, 128), 128, groups=32)
+    types = [jax.ShapeDtypeStruct(shape, problem.dtype) for shape in problem.input_shapes]
+    with on_an_h100():
+        found = harness.lowered_for_cuda(lambda x, w: pallas_conv.conv(x, w, groups=32), *types)
+    main, fallback = (len(line) for line in found.as_text().splitlines() if "@mosaic_gpu" in line)
+    assert fallback < main / 2
+
+
+# In the background.
+
+
+@pytest.fixture
+def precompiled(monkeypatch):
+    """Makes the CPU stand for an attached H100. Compiling a kernel there fails."""
+    jobs, start = {}, precompile.start
+    monkeypatch.setattr(device, "attached_as", lambda target: jax.devices("cpu")[0])
+    monkeypatch.setattr(precompile, "start", lambda m, gpu: jobs.setdefault(m, start(m, gpu)))
+    return jobs
+
+
+@pytest.fixture
+def one_worker_goes_first(monkeypatch):
+    def start(requests, deliver):
+        jobs = real(requests, deliver)
+        futures.wait(jobs.values(), timeout=120)
+        return jobs
+
+    real = workers.start
+    monkeypatch.setattr(workers, "count_for", lambda requests: 1)
+    monkeypatch.setattr(workers, "start", start)
+
+
+def test_a_worker_gives_the_same_program(built, precompiled, one_worker_goes_first, monkeypatch):
+    threads = threading.active_count()
+    in_a_loop = jax.checkpoint(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: model()(x), x))
+    with option("jax_pallas_enable_debug_checks", True):
+        by_worker = text(lambda x: in_a_loop(x))
+        assert (len(built), len(precompiled)) == (0, 3)
+        monkeypatch.setattr(device, "attached_as", lambda target: None)
+        as_in_a_new_process()
+        jax.clear_caches()
+        assert (text(lambda x: in_a_loop(x)), len(built)) == (by_worker, 3)
+    assert all(job.exception() for job in precompiled.values())
+    others = [each for each in threading.enumerate() if not each.name.startswith("pallas_conv")]
+    assert len(others) <= threads  # the worker has gone
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "raise SystemExit(1)",
+        "print('noise')",
+        workers._COMMAND.replace("; ", "; import pickle; pickle.load = lambda _: 1 / 0; "),
+    ],
+    ids=["does_not_start", "prints", "dies_on_a_request"],
+)
+def test_a_worker_that_fails_changes_nothing(command, built, precompiled, monkeypatch):
+    def start(requests, deliver):
+        jobs = {request: futures.Future() for request in requests}
+        workers._feed_worker(list(jobs.items()), deliver)
+        return jobs
+
+    monkeypatch.setattr(workers, "_COMMAND", command)
+    monkeypatch.setattr(workers, "start", start)
+    assert (text(model((1, 2))).count("@mosaic_gpu"), len(built)) == (2, 2)
+
+
+def test_nothing_starts_for_a_gpu_that_is_not_attached(monkeypatch):
+    monkeypatch.setattr(workers, "start", None)
+    monkeypatch.setattr(precompile, "start", None)
+    assert text(model((1, 2)), dataclasses.replace(H100, num_cores=7)).count("@mosaic_gpu") == 2
+
+
+def test_a_kernel_alone_is_the_programs_kernel(built):
+    [line] = [line for line in text(model((1,))).splitlines() if "@mosaic_gpu" in line]
+    [alone] = precompile.kernels_alone(remembered.get(built[0]))
+    assert line[line.index("{") :] in alone
+
+
+EXITS_AT_ONCE = """
+import time, jax
+from pallas_conv._src.primitive.building import precompile
+precompile._compile = lambda *_: time.sleep(1)
+for number in range(1000):
+    precompile.start(bytes(number), None)
+raise KeyboardInterrupt
+"""
+
+
+def test_an_exit_does_not_wait_for_the_queue():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", EXITS_AT_ONCE]
+    ended = subprocess.run(command, env=environment, timeout=60, capture_output=True, text=True)
+    assert ended.stderr.endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.gpu
+def test_a_program_built_in_the_background_gives_xlas_values(built, monkeypatch):
+    def run(x, algorithm):
+        for taps in range(1, 13):
+            w = jnp.full((taps, 1, 8), 1 / taps, x.dtype)
+            x = pallas_conv.conv(x, w, groups=8, algorithm=algorithm)
+        return x
+
+    jobs, start = [], precompile.start
+    monkeypatch.setattr(precompile, "start", lambda *args: jobs.append(start(*args)))
+    x = np.random.default_rng(0).standard_normal((4, 300, 8), np.float32)
+    ours, theirs = (jax.jit(run, static_argnums=1)(x, each) for each in ("direct", "xla"))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert [job.exception() for job in set(jobs)] == [None] * 12
