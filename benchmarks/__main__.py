@@ -12,10 +12,11 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import chart, flags, measure, processes, table
-from benchmarks.layers import Layer
-from benchmarks.results import Results, Row
-from benchmarks.turns import Turns
+from benchmarks.common import processes, table
+from benchmarks.common.turns import Turns
+from benchmarks.layers import chart, flags, measure, report
+from benchmarks.layers.cases import Layer
+from benchmarks.layers.results import Results, Row
 
 
 def list_layers(layers: Sequence[Layer]) -> str:
@@ -43,7 +44,7 @@ def run(layers: Sequence[Layer], args: argparse.Namespace) -> Results:
             results.save(args.out / "layers.json")  # a run that is cut short keeps what it has
             position = f"[{number}/{len(layers)}, {time.perf_counter() - start:.0f} s]"
             for row in rows:
-                print(position, table.progress(row), file=sys.stderr, flush=True)
+                print(position, report.progress(row), file=sys.stderr, flush=True)
     return results
 
 
@@ -71,9 +72,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     args.out.mkdir(parents=True, exist_ok=True)
     results = Results.load(args.redraw) if args.redraw else run(layers, args)
-    report = table.report(results)
-    print(report)
-    (args.out / "layers.md").write_text(report, encoding="utf-8")
+    text = report.report(results)
+    print(text)
+    (args.out / "layers.md").write_text(text, encoding="utf-8")
     if any(row.speedup for row in results.rows):
         chart.draw(results, args.out / "layers.png")
     else:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_conv
-from benchmarks import table
+from benchmarks.common import table
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import reference
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from benchmarks import table
+from benchmarks.common import table
 from pallas_conv import blocks
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import accuracy, timing

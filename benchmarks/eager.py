@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 import pallas_conv
-from benchmarks import table
+from benchmarks.common import table
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import accuracy
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import processes, table
+from benchmarks.common import processes, table
+from benchmarks.common.turns import Turns
 from benchmarks.models.cases import CASES
 from benchmarks.models.measure import Row, measure
-from benchmarks.turns import Turns
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

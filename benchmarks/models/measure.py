@@ -16,8 +16,8 @@ import numpy as np
 from jax.stages import Compiled
 
 import pallas_conv
+from benchmarks.common.turns import Turns
 from benchmarks.models import cases
-from benchmarks.turns import Turns
 
 ROUNDS, ROUND_SECONDS = 7, 0.06
 ALLOWED_NOISES = 2  # how many times the effect of one more rounding the two sides may differ by

@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import processes
+from benchmarks.common import processes
+from benchmarks.common.turns import Turns
 from benchmarks.survey import cases, fit, measure, records, report, shipped, timed
-from benchmarks.turns import Turns
 from pallas_conv._src.spec import device
 
 _CASES_IN_A_PROCESS = 8

@@ -11,8 +11,8 @@ from typing import Any, Self
 import jax
 
 import pallas_conv
-from benchmarks import layers, passes
-from benchmarks.layers import Layer
+from benchmarks.layers import cases, passes
+from benchmarks.layers.cases import Layer
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
@@ -43,11 +43,11 @@ class Case:
 def load(which: str) -> list[Case]:
     """One of `SETS`."""
     if which == "benchmark":
-        usual = [_case(layer, name) for layer in layers.load() for name in passes.USUAL]
+        usual = [_case(layer, name) for layer in cases.load() for name in passes.USUAL]
         return usual + [
             _case(dataclasses.replace(layer, name=f"{prefix}_{layer.name}", dtype=dtype), name)
             for prefix, dtype, name in _IN_8_BITS
-            for layer in layers.select(["vae_[0-9]*"])
+            for layer in cases.select(["vae_[0-9]*"])
         ]
     if which == "models":
         return list(_of_models())

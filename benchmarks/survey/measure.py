@@ -4,10 +4,10 @@ import faulthandler
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.measure import load_cudnn
+from benchmarks.common.turns import Turns
+from benchmarks.layers.measure import load_cudnn
 from benchmarks.survey.cases import Case
 from benchmarks.survey.records import Record
-from benchmarks.turns import Turns
 from pallas_conv._src.planner import choose
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.spec import device

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from benchmarks import table
+from benchmarks.common import table
 from benchmarks.survey.timed import Timed
 
 _HEADER = ("set", "cases", "not timed", "on XLA", "over the best", "speed-up", "least speed-up")

@@ -4,7 +4,7 @@ import harness
 import pytest
 from absl.testing import parameterized
 
-from benchmarks import layers, passes
+from benchmarks.layers import cases, passes
 
 # The fused pass holds the whole of the plain one, which would only add time.
 PASSES = [name for name in passes.USUAL if name != "forward"]
@@ -13,7 +13,7 @@ PASSES = [name for name in passes.USUAL if name != "forward"]
 @pytest.mark.slow
 class LoweringTest(parameterized.TestCase):
     @parameterized.named_parameters(
-        (f"{layer.name}_{name}", layer, name) for layer in layers.load() for name in PASSES
+        (f"{layer.name}_{name}", layer, name) for layer in cases.load() for name in PASSES
     )
     def test_lowers_to_a_pallas_kernel(self, layer, name):
         call = passes.our_call(layer, name, "pallas")

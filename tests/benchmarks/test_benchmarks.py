@@ -12,9 +12,9 @@ from absl.testing import parameterized
 
 import pallas_conv
 from benchmarks import __main__ as command
-from benchmarks import check, flags, layers, limit, measure, passes, pytorch, table
-from benchmarks.results import Results, Row
-from benchmarks.turns import Turns
+from benchmarks.common.turns import Turns
+from benchmarks.layers import cases, check, flags, limit, measure, passes, pytorch, report
+from benchmarks.layers.results import Results, Row
 from pallas_conv._src.tools import reference, timing
 
 TINY = ["--input", "1,6,6,8"]
@@ -37,7 +37,7 @@ class LayersTest(parameterized.TestCase):
         (["grouped", "resnext_*", "vit_patch16"], 4),
     )
     def test_selection(self, patterns, count):
-        self.assertLen(layers.select(patterns), count)
+        self.assertLen(cases.select(patterns), count)
 
     @parameterized.parameters(
         ("resnet50_56x64", "forward", 36.3),  # bound by arithmetic
@@ -50,7 +50,7 @@ class LayersTest(parameterized.TestCase):
         ("f32_highest_28x128", "forward", 217.6),
     )
     def test_limit(self, name, pass_name, microseconds):
-        (layer,) = layers.select([name])
+        (layer,) = cases.select([name])
         self.assertAlmostEqual(limit.microseconds(layer, pass_name), microseconds, places=1)
 
     @parameterized.parameters(
@@ -186,7 +186,7 @@ def test_8_bit_rows_are_timed_beside_bfloat16_even_where_xla_cannot(dtype, timed
     monkeypatch.setattr(measure, "_tune_rivals", no_xla)
     rows = timed_rows(f"--input 1,6,6,8 --dtype {dtype}")
     assert [(row.pass_name, row.failure) for row in rows] == [("forward", None), ("fused", None)]
-    printed = " ".join(table.report(Results("H100", "0", "xla", rows)).split())
+    printed = " ".join(report.report(Results("H100", "0", "xla", rows)).split())
     assert "| custom | XLA | 2.0 | cannot | - | 1.50 |" in printed
 
 
@@ -213,7 +213,7 @@ def test_torch_computes_the_same(text, timed_rows):
 
 
 def test_pallas_is_the_planners_best_kernel_for_each_pass():
-    (layer,) = layers.select(["f32_highest_28x128"])
+    (layer,) = cases.select(["f32_highest_28x128"])
     for name in ("forward", "dw"):
         call, shapes = passes.our_call(layer, name, "pallas"), passes.operand_shapes(layer)
         assert pallas_conv.explain(call, shapes, device="H100")[0].algorithm == "implicit_gemm"

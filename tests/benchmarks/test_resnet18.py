@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import pallas_conv
-from benchmarks import pretrained, resnet18
+from benchmarks.resnet18 import __main__ as resnet18
+from benchmarks.resnet18 import pretrained
 from pallas_conv._src.tools import accuracy, reference
 
 CLASSES = 10

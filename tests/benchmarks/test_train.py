@@ -9,7 +9,8 @@ import pytest
 from transformations import passes
 
 import pallas_conv
-from benchmarks import autoencoder, train
+from benchmarks.train import __main__ as train
+from benchmarks.train import autoencoder
 from pallas_conv._src.spec import device
 
 

@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import topologies
 from random_programs import STEPS, Program
 
-from benchmarks import layers, passes
+from benchmarks.layers import cases, passes
 from pallas_conv import accelerate, blocks, conv
 
 pytestmark = [pytest.mark.filterwarnings("error:pallas_conv"), pytest.mark.usefixtures("never_xla")]
@@ -138,7 +138,7 @@ def assert_no_spills(capfd, monkeypatch, fn, *args):
     ],
 )
 def test_a_real_layer_spills_no_register(name, which, capfd, monkeypatch):
-    [layer] = layers.select([name])
+    [layer] = cases.select([name])
     assert_no_spills(
         capfd, monkeypatch, passes.our_call(layer, which, "auto"), passes.operand_shapes(layer)
     )

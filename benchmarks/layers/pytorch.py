@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.dlpack
 
-from benchmarks import passes
-from benchmarks.layers import Layer
+from benchmarks.layers import passes
+from benchmarks.layers.cases import Layer
 from pallas_conv._src.spec.problem import Axis, span
 from pallas_conv._src.tools import timing
 

@@ -17,7 +17,8 @@ import numpy as np
 import skimage
 
 import pallas_conv
-from benchmarks import pretrained, table
+from benchmarks.common import table
+from benchmarks.resnet18 import pretrained
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import timing
 

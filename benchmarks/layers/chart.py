@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from benchmarks.results import Results
+from benchmarks.layers.results import Results
 
 BAND = 0.8  # of the space between two layers, shared by their passes' bars
 

@@ -3,7 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.results import Results, Row
+from benchmarks.common import table
+from benchmarks.layers.results import Results, Row
 
 _RIVALS = {"XLA": "xla_us", "PyTorch": "torch_us", "our bfloat16": "bfloat16_us"}
 _FAILURES = {
@@ -52,26 +53,13 @@ def progress(row: Row) -> str:
     return "; ".join(parts)
 
 
-def markdown(header: Sequence[str], lines: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    """A table that also lines up in a terminal: text to the left, then numbers to the right."""
-    widths = [max(3, *map(len, column)) for column in zip(header, *lines, strict=True)]
-    rule = ["-" * (width - 1) + "-:"[i >= text_columns] for i, width in enumerate(widths)]
-
-    def join(cells: Sequence[str]) -> str:
-        padded = [
-            cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i])
-            for i, cell in enumerate(cells)
-        ]
-        return f"| {' | '.join(padded)} |"
-
-    return "\n".join(map(join, [header, rule, *lines]))
-
-
 def _layers(rows: Sequence[Row]) -> str:
     _, *others = _RIVALS
     timed = [rival for rival in others if any(getattr(row, _RIVALS[rival]) for row in rows)]
     columns = [_columns(row, timed) for row in rows]
-    return markdown(list(columns[0]), [list(cells.values()) for cells in columns], text_columns=2)
+    return table.markdown(
+        list(columns[0]), [list(cells.values()) for cells in columns], text_columns=2
+    )
 
 
 def _columns(row: Row, other_rivals: Sequence[str]) -> dict[str, str]:
@@ -104,7 +92,7 @@ def _means(rows: Sequence[Row], names: Sequence[str], field: str) -> str:
         [family, str(len({row.layer for row in members})), *(mean(members, name) for name in names)]
         for family, members in (families | {"all": list(rows)}).items()
     ]
-    return markdown(["family", "layers", *names], lines)
+    return table.markdown(["family", "layers", *names], lines)
 
 
 def _ran(row: Row) -> str:

@@ -18,10 +18,10 @@ import numpy as np
 from jax.stages import Compiled, Lowered
 
 import pallas_conv
-from benchmarks import check, limit, passes, pytorch
-from benchmarks.layers import Layer
-from benchmarks.results import Row
-from benchmarks.turns import Turns
+from benchmarks.common.turns import Turns
+from benchmarks.layers import check, limit, passes, pytorch
+from benchmarks.layers.cases import Layer
+from benchmarks.layers.results import Row
 from pallas_conv._src.tools import timing
 
 

@@ -4,8 +4,8 @@ import math
 
 import jax
 
-from benchmarks import passes
-from benchmarks.layers import Layer
+from benchmarks.layers import passes
+from benchmarks.layers.cases import Layer
 
 # The best rates measured on an H100 80GB: a large bfloat16 matrix product, and a large copy.
 FLOPS = 816e12

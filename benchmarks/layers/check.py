@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks import passes
-from benchmarks.layers import Layer
+from benchmarks.layers import passes
+from benchmarks.layers.cases import Layer
 from pallas_conv._src.spec.problem import Problem, span
 from pallas_conv._src.tools import accuracy
 

@@ -17,7 +17,8 @@ from jax import lax
 from matplotlib.figure import Figure
 
 import pallas_conv
-from benchmarks import autoencoder, table
+from benchmarks.common import table
+from benchmarks.train import autoencoder
 from pallas_conv._src.spec import device
 
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")  # these come with scikit-image

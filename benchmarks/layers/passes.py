@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_conv
-from benchmarks.layers import Layer
+from benchmarks.layers.cases import Layer
 
 _INT8_STEPS = 40  # in a standard deviation
 

@@ -7,9 +7,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import layers, passes
-from benchmarks.layers import Layer
-from benchmarks.passes import PASSES, USUAL
+from benchmarks.layers import cases, passes
+from benchmarks.layers.cases import Layer
+from benchmarks.layers.passes import PASSES, USUAL
 from pallas_conv._src.spec.problem import span
 
 
@@ -28,11 +28,11 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Layer]]:
 
 def _layers(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Layer]:
     if args.input:
-        return [*layers.select(args.layers), _custom_layer(args)]
+        return [*cases.select(args.layers), _custom_layer(args)]
     for flag in _LAYER_FLAGS:
         if getattr(args, flag) != parser.get_default(flag):
             raise ValueError(f"--{flag.replace('_', '-')} describes a layer given by --input")
-    return layers.select(args.layers or ["*"])
+    return cases.select(args.layers or ["*"])
 
 
 def _as_asked(layer: Layer, args: argparse.Namespace) -> Layer:

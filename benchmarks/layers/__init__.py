@@ -1,0 +1,1 @@
+"""`python -m benchmarks`: single layers of real models, beside XLA."""

@@ -1,0 +1,1 @@
+"""`python -m benchmarks.resnet18`: a pretrained network on the kernels."""

@@ -1,0 +1,1 @@
+"""`python -m benchmarks.train`: a network trained on the kernels."""
