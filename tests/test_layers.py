@@ -55,4 +55,4 @@ def test_one_module_imports_jaxs_private_names():
 
 def test_the_tests_folders_are_layers_or_other_subjects():
     folders = {path.parent.name for path in pathlib.Path(__file__).parent.glob("*/test_*.py")}
-    assert folders - set(LAYERS) == {"benchmarks", "manual", "programs"}
+    assert folders - set(LAYERS) == {"benchmarks", "examples", "manual", "programs"}

@@ -7,11 +7,18 @@ from concurrent import futures
 
 
 def as_they_finish[T, R](
-    work: Callable[[T], R], jobs: Sequence[T], at_once: int, crashed: Callable[[T, str], R]
+    work: Callable[[T], R],
+    jobs: Sequence[T],
+    at_once: int,
+    crashed: Callable[[T, str], R],
+    fresh: bool = False,
 ) -> Iterator[R]:
-    """`work(job)` for each job, or `crashed(job, why)` if its process failed."""
+    """`work(job)` for each job, or `crashed(job, why)` if its process failed.
+
+    Jobs that run one at a time stay in this process, unless each needs a `fresh` one.
+    """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared
-    if min(at_once, len(jobs)) == 1:
+    if min(at_once, len(jobs)) == 1 and not fresh:
         yield from map(work, jobs)
         return
     threads = futures.ThreadPoolExecutor(at_once)

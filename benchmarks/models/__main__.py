@@ -15,8 +15,10 @@ import jax
 
 from benchmarks.common import processes, table
 from benchmarks.common.turns import Turns
+from benchmarks.models import start_up
 from benchmarks.models.cases import CASES
-from benchmarks.models.measure import Row, measure
+from benchmarks.models.measure import SIDES, Row, measure
+from benchmarks.models.start_up import Start
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -26,7 +28,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("results"), help="the folder for models.json and .md")
     add("--tiny", action="store_true", help="small networks and inputs, which a CPU can run")
     add("--jobs", type=int, default=os.cpu_count(), help="models that are traced at once")
-    add("--tuners", type=int, default=1, help="models that XLA may autotune at once")
+    add("--tuners", type=int, default=1, help="models that may compile at once")
+    add(
+        "--start-up",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="time each side's cold and warm start too, in fresh processes",
+    )
     args = parser.parse_args(argv)
     if unknown := [name for name in args.names if name not in CASES]:
         parser.error(f"no model is named {unknown[0]}; there are {', '.join(CASES)}")
@@ -38,15 +46,42 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def run(args: argparse.Namespace) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        work = functools.partial(measure, tiny=args.tiny, turns=Turns(args.tuners, Path(folder)))
-        yield from processes.as_they_finish(
-            work, args.names, args.jobs, lambda name, why: Row(name, failure=why)
-        )
+        turns = Turns(args.tuners, Path(folder))
+        cold = start_up_seconds(args, turns, "cold") if args.start_up else {}
+        warm = start_up_seconds(args, turns, "warm") if args.start_up else {}
+        work = functools.partial(measure, tiny=args.tiny, turns=turns, cached=args.start_up)
+        for row in processes.as_they_finish(
+            work, args.names, args.jobs, lambda name, why: Row(name, failure=why), args.start_up
+        ):
+            for found, by_side in ((cold, row.compile_seconds), (warm, row.warm_seconds)):
+                for side in SIDES:
+                    match found.get(Start(row.name, side)):
+                        case float(seconds):
+                            by_side[side] = seconds
+                        case str(why):
+                            row.failure = row.failure or why
+            yield row
+
+
+def start_up_seconds(args: argparse.Namespace, turns: Turns, kind: str) -> dict[Start, float | str]:
+    """Or why it failed. While one process is timed, the next ones import and wait."""
+    starts = [Start(name, side) for name in args.names for side in SIDES]
+    work = functools.partial(start_up.seconds, tiny=args.tiny, turns=turns)
+    at_once, found = min(args.jobs, args.tuners + 2), {}
+    for start, result in processes.as_they_finish(work, starts, at_once, _crashed, fresh=True):
+        shown = f"{result:.1f} s" if isinstance(result, float) else result
+        print(f"{start.name}, {start.side}, {kind}: {shown}", flush=True)
+        found[start] = result
+    return found
+
+
+def _crashed(start: Start, why: str) -> tuple[Start, float | str]:
+    return start, why
 
 
 def cells(row: Row) -> dict[str, str]:
     def both(by_side: dict, form: str, unit: float = 1) -> str:
-        sides = [side for side in ("xla", "ours") if side in by_side]
+        sides = [side for side in SIDES if side in by_side]
         return " → ".join(format(by_side[side] / unit, form) for side in sides)
 
     def agreement(key: str) -> str:
@@ -62,7 +97,8 @@ def cells(row: Row) -> dict[str, str]:
         "output (noise)": agreement("output"),
         "gradient (noise)": agreement("gradient"),
         "peak MiB": both(row.peak_bytes, ".0f", 2**20),
-        "compile s": both(row.compile_seconds, ".0f"),
+        "cold s": both(row.compile_seconds, ".1f"),
+        "warm s": both(row.warm_seconds, ".1f"),
     }
 
 

@@ -1,13 +1,11 @@
 """Compiles, compares and times one case, in a process that shares the GPU with others."""
 
 import collections
-import contextlib
 import dataclasses
 import statistics
 import time
 import traceback
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,8 +15,9 @@ from jax.stages import Compiled
 
 import pallas_conv
 from benchmarks.common.turns import Turns
-from benchmarks.models import cases
+from benchmarks.models import cases, start_up
 
+SIDES = ("xla", "ours")
 ROUNDS, ROUND_SECONDS = 7, 0.06
 ALLOWED_NOISES = 2  # how many times the effect of one more rounding the two sides may differ by
 
@@ -32,15 +31,18 @@ class Row:
     input_shape: Sequence[int] = ()
     algorithms: dict[str, int] = dataclasses.field(default_factory=dict)
     milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)  # by side
-    compile_seconds: dict[str, float] = dataclasses.field(default_factory=dict)  # by side
+    compile_seconds: dict[str, float] = dataclasses.field(default_factory=dict)  # by side, cold
+    warm_seconds: dict[str, float] = dataclasses.field(default_factory=dict)  # by side
     peak_bytes: dict[str, int] = dataclasses.field(default_factory=dict)  # by side
     difference: dict[str, float] = dataclasses.field(default_factory=dict)  # by result
     noise: dict[str, float] = dataclasses.field(default_factory=dict)  # by result
     failure: str | None = None
 
 
-def measure(name: str, tiny: bool, turns: Turns) -> Row:
+def measure(name: str, tiny: bool, turns: Turns, cached: bool) -> Row:
     """What goes wrong is recorded in the row, and not raised."""
+    if cached:
+        start_up.use_persistent_cache(turns.folder / name)
     row = Row(name, jax.devices()[0].device_kind)
     try:
         _measure(row, cases.CASES[name].program(tiny), turns, 1 if tiny else ROUNDS)
@@ -52,41 +54,21 @@ def measure(name: str, tiny: bool, turns: Turns) -> Row:
 
 def _measure(row: Row, program: cases.Program, turns: Turns, rounds: int) -> None:
     row.input_shape = program.arguments[1].shape
-    accelerated = pallas_conv.accelerate(program.function)
-    # XLA's CPU back end can fuse a ResNet's last layers into their mean, and give NaNs.
-    options = {"xla_cpu_experimental_ynn_fusion_type": ""} if row.device == "cpu" else None
-
-    @contextlib.contextmanager
-    def compiling(side: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        row.compile_seconds[side] = row.compile_seconds.get(side, 0) + time.perf_counter() - start
-
-    def compile_xla() -> Compiled:
-        with turns.take(1), compiling("xla"):
-            return xla_lowered.compile(options)
-
-    with compiling("xla"):
-        xla_lowered = jax.jit(program.function).lower(*program.arguments)
-    with ThreadPoolExecutor(1) as pool:
-        xla = pool.submit(compile_xla)
-        with compiling("ours"):
-            lowered = jax.jit(accelerated).lower(*program.arguments)
-        plans = pallas_conv.explain(accelerated, *program.arguments)
-        row.algorithms = dict(collections.Counter(plan.algorithm for plan in plans))
-        on_host = cases.random_arguments(program)
-        nudged = _nudged(on_host, program.arguments[1].dtype)
-    # By now XLA has tuned the matrix products that both sides have, so this needs no turn.
-    with compiling("ours"):
-        sides = {"xla": xla.result(), "ours": lowered.compile(options)}
-        arguments = jax.device_put(on_host)
-        ours = jax.block_until_ready(sides["ours"](*arguments))  # this loads the kernels
+    functions = {side: start_up.jitted(program, side) for side in SIDES}
+    plans = pallas_conv.explain(functions["ours"], *program.arguments)
+    row.algorithms = dict(collections.Counter(plan.algorithm for plan in plans))
+    on_host = cases.random_arguments(program)
+    nudged, arguments = _nudged(on_host, program.arguments[1].dtype), jax.device_put(on_host)
+    lowered = {side: function.lower(*arguments) for side, function in functions.items()}
+    with turns.take(1):  # XLA autotunes, unless a start-up has left the program in the cache
+        sides = {side: each.compile() for side, each in lowered.items()}
     for side, compiled in sides.items():
         if memory := compiled.memory_analysis():
             parts = "argument", "output", "temp"
             row.peak_bytes[side] = sum(getattr(memory, f"{part}_size_in_bytes") for part in parts)
 
     with turns.take(turns.count):
+        ours = sides["ours"](*arguments)
         results = jax.device_get([sides["xla"](*arguments), sides["xla"](*nudged), ours])
         row.milliseconds = _milliseconds(sides, arguments, rounds)
     _compare(row, *results)

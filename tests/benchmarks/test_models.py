@@ -20,16 +20,17 @@ def test_every_convolution_is_reached(name):
     assert "xla" not in [plan.algorithm for plan in plans]
 
 
-def run(tmp_path):
-    status = models.main(["conformer_block", "--tiny", "--out", str(tmp_path)])
+def run(tmp_path, *flags):
+    status = models.main(["conformer_block", "--tiny", "--out", str(tmp_path), *flags])
     [row] = json.loads((tmp_path / "models.json").read_text())["rows"]
     return status, row
 
 
+@pytest.mark.slow
 def test_a_row_has_both_sides(tmp_path, capsys):
     status, row = run(tmp_path)
     assert (status, row["failure"]) == (0, None)
-    for key in ("milliseconds", "compile_seconds", "peak_bytes"):
+    for key in ("milliseconds", "compile_seconds", "warm_seconds", "peak_bytes"):
         assert set(row[key]) == {"xla", "ours"}
     assert "| conformer_block |" in capsys.readouterr().out
 
@@ -39,6 +40,6 @@ def test_a_wrong_output_fails(tmp_path, monkeypatch):
         return lambda *args: jax.tree.map(lambda y: y * 1.05, fn(*args))
 
     monkeypatch.setattr(pallas_conv, "accelerate", faulty)
-    status, row = run(tmp_path)
+    status, row = run(tmp_path, "--no-start-up")
     assert status == 1
     assert "outputs differ" in row["failure"]

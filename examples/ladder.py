@@ -1,0 +1,45 @@
+"""Checks a level of the ladder, and on a Hopper GPU times it beside pallas_conv and XLA.
+
+Every level computes `relu(conv(x, w) + bias)` for a 3×3 layer from 64 channels to 64, in bfloat16.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_conv
+from pallas_conv._src.tools import timing
+
+RESNET_SHAPE = (128, 56, 56, 64)
+INTERPRETED_SHAPE = (1, 30, 20, 64)  # six tiles, four of which cross the image's edge
+
+
+def main(conv: Callable[..., jax.Array]) -> None:
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    arrays = inputs(RESNET_SHAPE if on_hopper else INTERPRETED_SHAPE)
+    functions = {
+        "this level": jax.jit(functools.partial(conv, interpret=not on_hopper)),
+        "pallas_conv": jax.jit(functools.partial(library, algorithm="auto")),
+        "XLA": jax.jit(functools.partial(library, algorithm="xla")),
+    }
+    result, expected = (np.float32(functions[name](*arrays)) for name in ("this level", "XLA"))
+    np.testing.assert_allclose(result, expected, rtol=0.02, atol=0.02)
+    if not on_hopper:
+        print("The values are right, in the interpreter. Timing needs a Hopper GPU.")
+        return
+    times = timing.kernel_microseconds(list(functions.values()), *arrays)
+    for name, microseconds in zip(functions, times, strict=True):
+        print(f"{name}: {microseconds:.1f} µs")
+
+
+def library(x: jax.Array, w: jax.Array, bias: jax.Array, *, algorithm: str) -> jax.Array:
+    return pallas_conv.conv(x, w, bias, activation="relu", algorithm=algorithm)
+
+
+def inputs(shape: tuple[int, ...]) -> list[jax.Array]:
+    rng = np.random.default_rng(0)
+    x, w, bias = (rng.standard_normal(s, np.float32) for s in (shape, (3, 3, 64, 64), (64,)))
+    return [jnp.asarray(array, jnp.bfloat16) for array in (x, w / 24, bias)]
