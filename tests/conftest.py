@@ -83,8 +83,10 @@ class _FailuresAtOnce:
 def never_xla(monkeypatch):
     """The planner would leave a test's small layers to XLA."""
     from pallas_conv._src.planner import choose, xla_cost
+    from pallas_conv._src.primitive.building import remembered
 
+    monkeypatch.setattr(remembered, "_modules", {})
     monkeypatch.setattr(xla_cost, "is_faster", lambda *_: False)
-    choose.modelled.cache_clear()
+    choose._modelled.cache_clear()
     yield
-    choose.modelled.cache_clear()
+    choose._modelled.cache_clear()

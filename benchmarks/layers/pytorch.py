@@ -39,7 +39,9 @@ def prepare(torch: Any, layer: Layer, name: str, operands: passes.Operands) -> R
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = layer.precision != "highest"
     rank = len(layer.spatial)
-    axes = [Axis()] * (rank == 1) + list(layer.problem.axes)  # 1-D has no channels-last format
+    axes = list(layer.problem.axes)
+    if rank == 1:  # which has no channels-last format
+        axes.insert(0, Axis())
     memory_format = torch.channels_last_3d if rank == 3 else torch.channels_last
 
     def to_torch(array: jax.Array, role: str) -> Any:

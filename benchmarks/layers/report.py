@@ -36,7 +36,8 @@ def report(results: Results) -> str:
             for row in rows
             if (failure := getattr(row, field))
         ]
-        parts += [f"### {title}", "\n".join(lines)] * bool(lines)
+        if lines:
+            parts += [f"### {title}", "\n".join(lines)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -46,7 +47,9 @@ def progress(row: Row) -> str:
         return f"{label}: FAILED, {row.failure.splitlines()[0]}"
     if row.our_us is None:
         return f"{label}: {_ran(row)}, error {row.error:.1e}"
-    parts = [f"{label}: {_ran(row)} {row.our_us:.1f} µs", *["XLA cannot"] * bool(row.xla_failure)]
+    parts = [f"{label}: {_ran(row)} {row.our_us:.1f} µs"]
+    if row.xla_failure:
+        parts.append("XLA cannot")
     for rival, field in _RIVALS.items():
         if time := getattr(row, field):
             parts.append(f"{rival} {time:.1f} µs, {row.over(time):.2f}×")

@@ -54,9 +54,11 @@ class Call:
     @property
     def result_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The shape and dtype of the result, of each saved value, and of any stats."""
-        shape, count = self.shape(self.roles[-1]), self.epilogue.stat_count
-        stats = [((count, shape[-1]), np.dtype(np.float32))] * bool(count)
-        return [(shape, dtype) for dtype in self.result_dtypes] + stats
+        shape = self.shape(self.roles[-1])
+        types = [(shape, dtype) for dtype in self.result_dtypes]
+        if self.epilogue.stats:
+            types.append(((self.epilogue.stat_count, shape[-1]), np.dtype(np.float32)))
+        return types
 
     @property
     def is_bilinear(self) -> bool:

@@ -150,7 +150,7 @@ class Xla:
     matrix_start: float  # cycles, like the next three
     start: float
     dw_start: float
-    deep_step: float  # for each 64 terms of a sum, which one CTA adds in turn
+    deep_step: float  # for each 64 terms of a sum, which one CTA adds one after another
     matrix: float
     matrix_dw: float
     dense: float

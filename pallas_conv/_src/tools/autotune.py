@@ -109,4 +109,4 @@ class _Progress:
         self.done += 1
         bar = "#" * (_BAR * self.done // self.total)
         line = f"\rautotune [{bar:.<{_BAR}}] {self.done}/{self.total} candidates"
-        print(line, end="\n" * (self.done == self.total), file=sys.stderr, flush=True)
+        print(line, end="\n" if self.done == self.total else "", file=sys.stderr, flush=True)

@@ -16,7 +16,9 @@ _IDIOMS = {
 
 def summary(epilogue: Epilogue) -> str:
     """Such as "batch norm, residual, relu". Conversions and work on the operands go unsaid."""
-    sources: list[Step | None] = [None]  # each value's operand or constant, if not from the sums
+    sources: list[Step | None] = [
+        None
+    ]  # each value's operand or constant, if not from the accumulator
     words = []
     for step in epilogue.steps:
         others = [source for i in step.inputs if (source := sources[i])]
@@ -26,8 +28,9 @@ def summary(epilogue: Epilogue) -> str:
         sources.append(None)
         if step.operation != "convert_element_type":
             words.append(_word(epilogue, step.operation, others[0] if others else None))
-    count = epilogue.stat_count
-    text = ", ".join(words + [f"{count} sum{'s' * (count > 1)} over the pixels"] * bool(count))
+    if count := epilogue.stat_count:
+        words.append("1 sum over the pixels" if count == 1 else f"{count} sums over the pixels")
+    text = ", ".join(words)
     for run, name in _IDIOMS.items():
         text = re.sub(rf"\b{run}\b", name, text)
     return text
