@@ -1,6 +1,6 @@
 """Fast, fused convolutions for JAX, written in Pallas."""
 
-import contextlib
+import contextlib as _contextlib
 
 from pallas_conv._src.accelerate import accelerate
 from pallas_conv._src.api.conv import conv, conv_general_dilated, conv_transpose
@@ -9,7 +9,7 @@ from pallas_conv._src.tools.autotune import autotune
 from pallas_conv._src.tools.explain import explain
 
 # If this JAX lacks something that the blocks need, the kernels are off, and a warning has said so.
-with contextlib.suppress(ImportError, AttributeError):
+with _contextlib.suppress(ImportError, AttributeError):
     from pallas_conv import blocks
 
 __version__ = "0.1.0"

@@ -419,7 +419,7 @@ def test_the_table_names_the_layer_and_what_was_fused():
             y = layer(x, w, b)
         return y, y + 1
 
-    header, row = str(plans_of(accelerate(fn), X, W, B)).splitlines()
+    header, row, _ = str(plans_of(accelerate(fn), X, W, B)).splitlines()
     assert header.split() == ["#", "layer", "pass", "x", "w", "algorithm", "fused", "reason"]
     assert row.startswith("0  stem ")
     assert "  bias, relu  " in row

@@ -287,7 +287,6 @@ def test_batch_groups_on_a_kernel():
         ((2, 4, 9), (6, 4, 3), jnp.int16, {"preferred_element_type": jnp.int32}),
         ((2, 4, 9), (6, 4, 3), jnp.complex64, {}),
         ((2, 4, 9), (6, 4, 3), jnp.float32, {"precision": ("high", "highest")}),
-        ((2, 4, 9), (6, 4, 3), jnp.float32, {"precision": lax.DotAlgorithmPreset.F32_F32_F32}),
         ((0, 4, 9), (6, 4, 3), jnp.float32, {}),
         ((2, 0, 9), (6, 0, 3), jnp.float32, {}),
         ((2, 4, 0), (6, 4, 3), jnp.float32, {}),

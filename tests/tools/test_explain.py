@@ -58,7 +58,7 @@ def test_says_when_the_activation_runs_after_the_kernel(activation, after):
 
 def test_prints_a_table():
     layer = functools.partial(depthwise, stride=2, algorithm="xla")
-    header, row = str(pallas_conv.explain(layer, X, W)).splitlines()
+    header, row, _ = str(pallas_conv.explain(layer, X, W)).splitlines()
     assert header.split() == ["#", "pass", "x", "w", "options", "algorithm", "reason"]
     assert row.startswith("0  forward  bfloat16 8×32×32×64  3×3×1×64  stride 2×2, groups 64  xla")
     assert str(pallas_conv.explain(jnp.sin, X)) == "no convolutions"

@@ -1,5 +1,6 @@
 """Runs a kernel's plan, on channels-last arrays."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -7,8 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
-from pallas_conv._src.planner.plan import Plan, setups
+from pallas_conv._src.planner import search
+from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.util.warnings import warn
+
+_FALLBACK_COLUMNS = 2  # the direct kernel's code is unrolled over its columns
 
 
 def run(plan: Plan, inputs: Inputs) -> Outputs:
@@ -35,14 +39,14 @@ def _launch(plan: Plan, inputs: Inputs) -> Outputs:
 
 
 def _nan_fallback(plan: Plan) -> Plan:
-    """It almost never has work to do, so it is the smallest code that the direct kernel has."""
+    """It almost never has work to do, so it must be quick to compile and quick to skip."""
     spec = plan.spec
     if plan.separate_stats:
         spec = spec.replace(epilogue=spec.epilogue.without_stats())
-    [direct] = setups(spec, "direct")
-    persistent = (each for each in direct.kernel.candidates(direct.spec) if not each.tiles_per_cta)
-    by_code_size = sorted(persistent, key=lambda each: each.columns * each.tap_columns)
-    return next(filter(None, map(direct.plan, by_code_size))).replace(interpret=plan.interpret)
+    best = next(each for each in search.ranked(spec, ["direct"]) if not each.config.tiles_per_cta)
+    columns = min(best.config.columns, _FALLBACK_COLUMNS)
+    narrow = dataclasses.replace(best.config, columns=columns)
+    return best.replace(config=narrow, interpret=plan.interpret)
 
 
 def input_types(plan: Plan) -> Sequence[jax.ShapeDtypeStruct]:

@@ -4,7 +4,6 @@ Its other rules are in the modules beside this one.
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -24,9 +23,13 @@ conv_p = core.Primitive("pallas_conv")
 conv_p.multiple_results = True
 
 
-@functools.partial(jax.jit, static_argnames="call")
-def _compiled(*arrays: jax.Array, call: Call) -> list[jax.Array]:
+def pallas_conv(*arrays: jax.Array, call: Call) -> list[jax.Array]:
     return conv_p.bind(*arrays, call=call)
+
+
+# With this mark, `jax_debug_nans` blames the function, and does not run it again without `jit`.
+vars(pallas_conv)["_apply_primitive"] = True
+_compiled = jax.jit(pallas_conv, static_argnames="call")
 
 
 @conv_p.def_impl
