@@ -16,6 +16,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.interpreters import mlir
 
 LOOP_ANNOTATION = "loop_annotation"
+_DUMP_NAME = "mosaic_gpu.dump_basename"  # which counts the kernels that came before
 
 
 def canonical(result: jax.Array) -> jax.Array:
@@ -47,6 +48,8 @@ def _rewritten(kernel: bytes) -> bytes:
         context.allow_unregistered_dialects = True  # Mosaic's versioned names for its operations
         module, stream = ir.Module.parse(kernel), io.BytesIO()
         module.operation.walk(to_text)
+        if _DUMP_NAME in module.operation.attributes:  # the compiler then makes one up
+            del module.operation.attributes[_DUMP_NAME]
         if not jax.config.values["jax_compilation_cache_include_metadata_in_key"]:
             passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
         module.operation.write_bytecode(stream, desired_version=0)
