@@ -253,7 +253,7 @@ def test_nothing_starts_for_a_gpu_that_is_not_attached(monkeypatch):
 def test_a_kernel_alone_is_the_programs_kernel(built):
     [line] = [line for line in text(model((1,))).splitlines() if "@mosaic_gpu" in line]
     [alone] = precompile.kernels_alone(remembered.get(built[0]))
-    assert line[line.index("{") :] in alone
+    assert line[line.index("{") :] in str(alone)
 
 
 EXITS_AT_ONCE = """

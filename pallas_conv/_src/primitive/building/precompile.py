@@ -25,7 +25,7 @@ def start(module: bytes, device: Any) -> Future[None]:
     return _threads().submit(_compile, module, device)
 
 
-def kernels_alone(module: bytes) -> list[str]:
+def kernels_alone(module: bytes) -> list[ir.Module]:
     """A module for each Mosaic GPU call in this one."""
     found = []
 
@@ -40,7 +40,7 @@ def kernels_alone(module: bytes) -> list[str]:
     return found
 
 
-def _alone(call: ir.Operation) -> str:
+def _alone(call: ir.Operation) -> ir.Module:
     module = ir.Module.create()
     inputs, outputs = ([value.type for value in values] for values in (call.operands, call.results))
     with ir.InsertionPoint(module.body):
@@ -49,7 +49,7 @@ def _alone(call: ir.Operation) -> str:
         attributes = {name: call.attributes[name] for name in call.attributes}
         copy = ir.Operation.create(call.name, outputs, list(body.arguments), attributes)
         func.ReturnOp(list(copy.results))
-    return str(module)
+    return module
 
 
 def _compile(module: bytes, device: Any) -> None:
