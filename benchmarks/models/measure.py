@@ -55,7 +55,7 @@ def measure(name: str, tiny: bool, turns: Turns, cached: bool) -> Row:
 def _measure(row: Row, program: cases.Program, turns: Turns, rounds: int) -> None:
     row.input_shape = program.arguments[1].shape
     functions = {side: start_up.jitted(program, side) for side in SIDES}
-    plans = pallas_conv.explain(functions["ours"], *program.arguments)
+    plans = pallas_conv.explain(pallas_conv.accelerate(program.function), *program.arguments)
     row.algorithms = dict(collections.Counter(plan.algorithm for plan in plans))
     on_host = cases.random_arguments(program)
     nudged, arguments = _nudged(on_host, program.arguments[1].dtype), jax.device_put(on_host)

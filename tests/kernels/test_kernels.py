@@ -244,8 +244,8 @@ LARGE |= {
             {"groups": 3},
         ),
         (
-            "deep_resident",
-            Having(GEMM, weights=Weights.RESIDENT),
+            "deep_stationary",
+            Having(GEMM, weights=Weights.STATIONARY),
             (4, 14, 15, 384),
             320,
             {"taps": [2, 1]},
