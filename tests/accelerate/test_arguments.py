@@ -37,7 +37,9 @@ TRACEABLE = {
     "index": lambda x, n: conv(x, W)[:, n],
     "power": lambda x, n: conv(x, W) ** n,
     "key": lambda x, n: conv(x, W) + jax.random.normal(jax.random.fold_in(jax.random.key(0), n)),
-    "unused": lambda x, n: conv(x, W),
+    "schedule": lambda x, n: conv(x, W) * (1 - 0.9**n) * jnp.cos(np.pi * (n % 4) / 8),
+    "in_a_loop": lambda x, n: lax.fori_loop(0, 2, lambda _, x: conv(x, W) / (n + 1), x),
+    "sixteen_bits": lambda x, n: x.astype(jnp.bfloat16) * (n / 10),
 }
 
 
@@ -70,6 +72,52 @@ def test_a_number_that_is_needed_as_a_constant_stays_one(name):
         assert_close(value_and_slope(fast, n), value_and_slope(CONSTANT[name], n))
 
 
+AS_IN_PYTHON = {  # a factor, and the values that it is called with
+    "in_a_key": (lambda n: {"block1": 2.0, "block2": 3.0}.get(f"block{n}", 1.0), (0, 1, 2, 1)),
+    "type_test": (lambda n: n if isinstance(n, float) else 1.0, (2.0, 3.0, 2.0)),
+    "negative_power": (lambda n: 2**-n, (1, 2, 3)),
+    "power_that_turns_negative": (lambda n: 10**n, (1, 2, -1)),
+    "overflow": (lambda n: n * 4096 * 1024 / 1e10, (1, 2, 600, 3)),
+    "hash": (lambda n: n * 1000003 % 11, (1, 2, 5000)),
+    "cancellation": (lambda n: 1e-8 / (1 - n), (0.9, 0.99, 1 - 1e-8)),
+    "int_then_float": (lambda n: n / 4, (0, 1, 0.5, 0.75, 2)),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_PYTHON)
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_pythons_arithmetic_on_a_changing_number_keeps_its_result(name, in_a_loop):
+    factor, values = AS_IN_PYTHON[name]
+
+    def fn(x, n):
+        return lax.map(lambda x: x * factor(n), x) if in_a_loop else x * factor(n)
+
+    fast = accelerate(fn)
+    for n in values:
+        np.testing.assert_allclose(fast(X, n), X * factor(n), rtol=1e-5)
+
+
+def test_a_number_that_is_not_used_stops_tracing():
+    fast, traces = counted(lambda x, step: conv(x, W))
+    for step in range(8):
+        fast(X, step)
+    assert len(traces) == 3
+
+
+def test_a_decay_stays_traced_when_it_underflows():
+    fast, traces = counted(lambda x, step: x / (1 - 0.9**step) + 0.9**step)
+    for step in (1, 2, 1000, 2000, 10**6):
+        np.testing.assert_allclose(fast(X, step), X / (1 - 0.9**step) + 0.9**step, atol=1e-4)
+    assert len(traces) == 2
+
+
+def test_a_compiled_function_refuses_a_number_that_would_overflow():
+    compiled = accelerate(lambda x, step: x * (step * 2**20 / 1e6)).lower(X, 1).compile()
+    assert_close(compiled(X, 2), X * (2**21 / 1e6))
+    with pytest.raises(ValueError, match="step is 4096, and this program's 32-bit arithmetic"):
+        compiled(X, 4096)
+
+
 def test_of_two_numbers_that_change_together_one_can_be_traced():
     fast, traces = counted(lambda x, rows, scale: conv(x, W)[:, :rows] * scale)
     fast(X, 1, 0.5), fast(X, 2, 1.5), fast(X, 1, 2.5), traces.clear()
@@ -77,10 +125,11 @@ def test_of_two_numbers_that_change_together_one_can_be_traced():
     assert not traces
 
 
-def test_a_number_that_outgrows_int32_is_a_constant_again():
-    fast = accelerate(lambda x, n: x * (n % 7))
-    for n in (1, 2, 2**40 + 1):
-        assert_close(fast(X, n), X * (n % 7))
+def test_a_number_that_outgrows_int32_is_a_constant_again_and_the_others_are_not():
+    fast, traces = counted(lambda x, step, seed: x * step + seed % 7)
+    for step, seed in enumerate((1, 2, *[2**40 + 1] * 6)):
+        assert_close(fast(X, step, seed), X * step + seed % 7)
+    assert len(traces) == 3
 
 
 def test_what_still_traces_again_is_named_once():
@@ -134,6 +183,37 @@ def test_a_changed_object_is_seen(kind, holder):
     for config.train in (True, False, True, False):
         assert_close(fast(X, held), X * 2 if config.train else X)
     assert len(traces) == 2
+
+
+@dataclasses.dataclass
+class WithProperty:
+    train = property(lambda self: self._train, lambda self, value: setattr(self, "_train", value))
+
+
+class DictWithAttributes(dict):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        WithProperty,
+        DictWithAttributes,
+        lambda: type("Config", (), {}),
+        lambda: types.ModuleType("c"),
+    ],
+    ids=["private_attribute", "dict_with_attributes", "class", "module"],
+)
+def test_a_setting_is_seen_wherever_it_is_kept(make):
+    config, fast = make(), accelerate(lambda x, config: x * 2 if config.train else x)
+    for config.train in (True, False):
+        assert_close(fast(X, config), X * 2 if config.train else X)
+
+
+def test_a_returned_object_is_the_one_that_was_passed():
+    fast = accelerate(lambda x, config: (x, config))
+    for config in (types.SimpleNamespace(train=True), types.SimpleNamespace(train=True)):
+        assert fast(X, config)[1] is config
 
 
 def test_a_change_to_the_model_itself_or_inside_its_array_is_seen():

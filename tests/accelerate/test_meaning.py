@@ -207,3 +207,31 @@ def test_jaxs_coming_defaults_change_nothing(name, upgrade):
     upgrade()
     assert (fused(fn, *args), passes(with_gradients(accelerate(fn)), *args)) == usual
     assert_same(fn, *args)
+
+
+LATER_OBSERVERS = {  # which no kernel can store, so they follow the epilogue
+    "isfinite": lambda y: jnp.isfinite(y / 2).all(),
+    "isfinite_of_a_slice": lambda y: jnp.isfinite((y / 2)[..., 1]),
+    "widening": lambda y: (y / 2).astype(jnp.float32),
+    "comparison": lambda y: y + 1 > 2048,
+    "to_integer": lambda y: (y + 1).clip(0, 4000).astype(jnp.int32),
+}
+
+
+@pytest.mark.parametrize("name", LATER_OBSERVERS)
+def test_what_follows_the_epilogue_sees_the_stored_value_too(name):
+    def fn(x, w):
+        return LATER_OBSERVERS[name](conv(x, w))
+
+    x, w = float16_sums()
+    assert fused(fn, x, w) != [""]
+    stored = jnp.asarray(np.float32(x) @ np.float32(w[0, 0])).astype(np.float16)
+    np.testing.assert_array_equal(accelerate(fn)(x, w), LATER_OBSERVERS[name](stored), strict=True)
+
+
+def test_a_checked_gradient_can_be_accelerated():
+    checked = checkify.checkify(jax.grad(lambda x: layer(x, W, B).sum()), checkify.nan_checks)
+    error, slope = accelerate(checked)(X)
+    assert error.get() is None
+    assert_close(slope, checked(X)[1])
+    assert "nan" in accelerate(checked)(X * np.nan)[0].get()

@@ -82,6 +82,36 @@ def test_keras_traces_no_more_for_new_weights_but_sees_new_settings():
     assert_close(fast(model, X), model(X))
 
 
+def in_a_scope_of_its_own(model):
+    def fn(x):
+        with keras.StatelessScope():
+            return model(x)
+
+    return fn
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, in_a_scope_of_its_own])
+def test_new_keras_weights_reach_an_inner_function(wrap):
+    model = keras_model()
+    fast = accelerate(wrap(lambda x: model(x)))
+    fast(X)
+    model.set_weights([2 * weight for weight in model.get_weights()])
+    assert_close(fast(X), model(X))
+
+
+def test_a_keras_models_losses_are_those_of_its_present_weights():
+    layer = keras.layers.Conv2D(8, 3, kernel_regularizer="l2", activity_regularizer="l1")
+    layer.build(X.shape)
+
+    def loss(x):
+        return layer(x).mean() + sum(layer.losses)
+
+    fast = accelerate(loss)
+    for _ in range(2):
+        assert_close(fast(X), loss(X))
+        layer.set_weights([2 * weight for weight in layer.get_weights()])
+
+
 def test_a_keras_model_is_built_by_its_first_call():
     model = keras_model(built=False)
     assert_close(accelerate(model)(X), model(X))

@@ -1,5 +1,6 @@
 """A kernel that cannot be built, or a JAX that lacks a private name, is not the user's problem."""
 
+import concurrent.futures
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import pallas_conv
 from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.kernels import registry
+from pallas_conv._src.planner import execute
 
 H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
 
@@ -56,6 +58,43 @@ def test_if_none_can_be_built_auto_takes_xla_and_a_named_kernel_raises(monkeypat
     assert ("@mosaic_gpu" in text, "stablehlo.convolution" in text) == (False, True)
     with pytest.raises(Exception, match="no such layout"):
         lowered(13, algorithm="implicit_gemm")
+
+
+def test_if_planning_fails_auto_takes_xla(monkeypatch):
+    monkeypatch.setattr(execute, "can_launch", lambda plan: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="XLA runs in place of a kernel.*ZeroDivisionError"):
+        assert "stablehlo.convolution" in lowered(16)
+
+
+@pytest.mark.filterwarnings("error:pallas_conv")
+@pytest.mark.parametrize(
+    ("batch", "name", "value"),
+    [
+        (17, "jax_numpy_rank_promotion", "raise"),
+        (18, "jax_numpy_dtype_promotion", "strict"),
+        (19, "jax_check_tracer_leaks", True),
+    ],
+)
+def test_a_callers_strict_settings_do_not_reach_the_kernels(batch, name, value):
+    x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((batch, 32, 32, 64), (3, 3, 8, 64)))
+    before = getattr(jax.config, name)
+    jax.config.update(name, value)
+    try:
+        with jax.sharding.use_abstract_mesh(
+            jax.sharding.AbstractMesh((), (), abstract_device=H100)
+        ):
+            found = harness.lowered_for_cuda(lambda x, w: pallas_conv.conv(x, w, groups=8), x, w)
+    finally:
+        jax.config.update(name, before)
+    assert "@mosaic_gpu" in found.as_text()
+
+
+def test_a_kernel_is_built_when_python_starts_no_more_threads(monkeypatch):
+    def refuse(*args):
+        raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+
+    monkeypatch.setattr(concurrent.futures.ThreadPoolExecutor, "submit", refuse)
+    assert "@mosaic_gpu" in lowered(20)
 
 
 def test_a_name_that_is_missed_only_while_lowering_turns_the_kernels_off(monkeypatch):

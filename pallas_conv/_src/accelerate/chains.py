@@ -11,7 +11,7 @@ from pallas_conv._src.accelerate import layers, operands, program, stats
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.accelerate.recompute import Recomputer
 from pallas_conv._src.primitive import primitive
-from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec.epilogue import roundings, tracing
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.util import jaxprs
 
@@ -174,4 +174,31 @@ def _layer(flat: Program, chain: _Chain, taken: set[int]) -> layers.Layer:
     recipe = recomputer.recipe(wanted, {*arrays, *chain.last.outvars})
     eqns += recipe.eqns if recipe else []
     eqns = sorted({id(eqn): eqn for eqn in eqns}.values(), key=flat.place)
-    return layers.Layer(chain.convolution, eqns, chain.last.outvars[0], sums, chain.stopped_by)
+    [stored] = chain.last.outvars
+    is_observed = bool(chain.steps) and _is_observed(flat, stored, taken)
+    return layers.Layer(chain.convolution, eqns, stored, sums, chain.stopped_by, is_observed)
+
+
+def _is_observed(flat: Program, stored: Any, taken: set[int]) -> bool:
+    """Whether a comparison, a conversion or the like follows from it, before the next layers."""
+    waiting, seen = [stored], {stored}
+    while waiting:
+        for eqn in filter(None, flat.readers[waiting.pop()]):
+            if eqn.primitive in (primitive.conv_p, lax.dot_general_p):
+                continue
+            if any(map(_observes, (eqn, *jaxprs.equations(*jaxprs.callees(eqn))))):
+                return True
+            if id(eqn) not in taken:
+                waiting += set(eqn.outvars) - seen
+                seen.update(eqn.outvars)
+    return False
+
+
+def _observes(eqn: Any) -> bool:
+    if not (sources := variables(eqn.invars)) or len(eqn.outvars) != 1:
+        return False
+    source: Any = sources[0].aval
+    result = eqn.outvars[0].aval
+    if getattr(source, "dtype", None) not in FLOATS or not hasattr(result, "dtype"):
+        return False
+    return roundings.observes(eqn.primitive.name, source.dtype, result.dtype)

@@ -66,8 +66,9 @@ class Accelerated[**P, R]:
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """Traces the function. A `jax.ShapeDtypeStruct` can stand for an array."""
         inputs = Inputs.of(self._fn, args, kwargs)
-        traced, convention = self._specialisation(inputs.key).trace(inputs)
-        return stages.Traced(traced, stages.Signature(self._fn, inputs, convention))
+        specialisation = self._specialisation(inputs.key)
+        traced, convention = specialisation.trace(inputs)
+        return stages.Traced(traced, stages.Signature(self._fn, inputs, convention, specialisation))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The same as `trace(*args, **kwargs).lower()`."""

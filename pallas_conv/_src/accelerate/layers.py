@@ -29,6 +29,7 @@ class Layer:
     result: Any  # the variable that the kernel stores
     reductions: Sequence[Any]  # the equations that become stats
     stopped_by: str | None
+    is_observed: bool  # whether later operations could tell how the result was rounded
 
     def run(self, values: Values) -> Values:
         """The values of the result and of the reductions."""
@@ -105,7 +106,11 @@ class Layer:
         call = self.convolution.params["call"].with_problem(out_dtype=self.result.aval.dtype)
         wide = np.dtype(np.float32)
         return dataclasses.replace(
-            call, acc_dtype=wide, excess_precision=True, stopped_by=self.stopped_by
+            call,
+            acc_dtype=wide,
+            excess_precision=True,
+            result_is_observed=self.is_observed,
+            stopped_by=self.stopped_by,
         )
 
     def _activate(self, known: Values, sums: Any) -> Any:

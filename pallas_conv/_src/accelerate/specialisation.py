@@ -1,7 +1,8 @@
 """A function, specialised for all of its arguments that are neither arrays nor numbers.
 
 It learns from its traces how it must be called: which numbers can be traced, which Keras variables
-it uses, and which arrays it donates.
+it uses, and which arrays it donates. The last two show only while the function is traced, when
+`jax.jit` has its arguments already. So such a trace is given up, and the call is made again.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import jax
 from jax.extend import core
 
 from pallas_conv._src.accelerate import numbers, retracing, rewrite, state
+from pallas_conv._src.accelerate.scalars import Scalars
 from pallas_conv._src.util.pytrees import Rest, Split, is_array
 from pallas_conv._src.util.snapshots import snapshot
 
@@ -78,6 +80,8 @@ class Outputs:
     result: Split
     nnx_updates: dict[int, Split]  # by the variable's place, like the next
     keras_updates: dict[int, Any]
+    # The places of the objects that it returns as it got them, among the results and the inputs.
+    echoes: tuple[tuple[int, int], ...] = dataclasses.field(metadata={"static": True})
     outline: numbers.Outline | None = dataclasses.field(default=None, metadata={"static": True})
 
     def finish(self, inputs: Inputs, convention: Convention) -> Any:
@@ -86,7 +90,9 @@ class Outputs:
             inputs.nnx_variables[i].set_raw_value(value.join())
         for i, value in self.keras_updates.items():
             convention.keras_variables[i].assign(value)
-        return self.result.join()
+        rest = self.result.rest
+        echoed = {i: inputs.leaves[source] for i, source in self.echoes}
+        return Rest(rest.tree, rest.others | echoed).join(self.result.arrays)
 
 
 class _OtherConventionError(Exception):
@@ -98,50 +104,81 @@ class Ran[T](NamedTuple):
     convention: Convention
 
 
+class _Slot(NamedTuple):
+    """A function may take a float where it needs an int as a constant."""
+
+    place: int
+    kind: type
+
+
+def _slots(by_place: dict[int, Any]) -> dict[_Slot, Any]:
+    return {_Slot(i, type(number)): number for i, number in by_place.items()}
+
+
 class Specialisation:
     def __init__(self, interpret: bool, watch: retracing.Watch) -> None:
         self._interpret, self._watch = interpret, watch
-        self._last_numbers: dict[int, Any] = {}
-        self._can_trace: dict[int, bool] = {}  # of the numbers that have been tried
+        self._last_numbers: dict[_Slot, Any] = {}
+        self._tried: set[_Slot] = set()
+        self._traceable: dict[_Slot, Scalars] = {}  # with those of the trace that showed it
         self._keras_variables: dict[int, Any] = {}  # by id
         self._donated: frozenset[int] = frozenset()
         self._jit = functools.cache(self._new_jit)
 
     def call(self, inputs: Inputs) -> Any:
-        last = self._last_numbers
+        last, slots = self._last_numbers, _slots(inputs.numbers)
         changed = {
-            i: last[i]
-            for i, number in inputs.numbers.items()
-            if i in last and i not in self._can_trace and repr(number) != repr(last[i])
+            slot.place: last[slot]
+            for slot, number in slots.items()
+            if slot in last and slot not in self._tried and repr(number) != repr(last[slot])
         }
         self._try_tracing(inputs, changed)
-        self._last_numbers = inputs.numbers
+        last.update(slots)
         outputs, convention = self._run(inputs, lambda jitted: jitted)
         return outputs.finish(inputs, convention)
 
     def trace(self, inputs: Inputs) -> Ran[jax.stages.Traced]:
         """A compiled program cannot trace again, so it takes every number that it can."""
-        untried = {i: n for i, n in inputs.numbers.items() if i not in self._can_trace}
-        self._try_tracing(inputs, untried)
+        slots = _slots(inputs.numbers)
+        self._try_tracing(inputs, {s.place: n for s, n in slots.items() if s not in self._tried})
         return self._run(inputs, lambda jitted: jitted.trace)
 
-    @property
-    def _traced(self) -> set[int]:
-        return {i for i, can in self._can_trace.items() if can}
+    def inexact(self, inputs: Inputs) -> set[int]:
+        """The traceable numbers whose present values are too much for 32-bit arithmetic."""
+        slots = _slots(inputs.numbers).keys() & self._traceable.keys()
+        present = {slot.place: inputs.numbers[slot.place] for slot in slots}
+        traces = {self._traceable[slot] for slot in slots}
+        return {i for scalars in traces for i in scalars.inexact(present)}
+
+    def _traced(self, inputs: Inputs) -> set[int]:
+        places = {slot.place for slot in _slots(inputs.numbers) if slot in self._traceable}
+        return places - self.inexact(inputs)
 
     def _try_tracing(self, inputs: Inputs, earlier: dict[int, Any]) -> None:
         """Finds which of these numbers can be traced, by comparing with their `earlier` values."""
         if not earlier:
             return
-        inputs = inputs.with_numbers(earlier)  # of which JAX still has the trace
-        wanted = self._outline(inputs, self._traced)
+        self._tried.update(_slots(earlier))
+        if not self._take(inputs, earlier, set(earlier)) and len(earlier) > 1:
+            for i in earlier:
+                self._take(inputs, earlier, {i})
 
-        def can_trace(places: Collection[int]) -> bool:
-            return wanted is not None and self._outline(inputs, {*self._traced, *places}) == wanted
-
-        together = can_trace(earlier)
-        for i in earlier:
-            self._can_trace[i] = together or (len(earlier) > 1 and can_trace([i]))
+    def _take(self, inputs: Inputs, earlier: dict[int, Any], places: set[int]) -> bool:
+        """Makes these numbers traceable, if the function does the same with them traced."""
+        before = inputs.with_numbers(earlier)  # of which JAX still has the trace
+        traced = self._traced(before) - earlier.keys()
+        outline = self._outline(before, self._traced(before) | places)
+        if outline is None:
+            return False
+        samples = [before]
+        if not all(map(outline.scalars.is_read, places)):  # unless a string or a type test read it
+            samples.append(before.with_numbers({i: inputs.numbers[i] for i in places}))
+        for sample in samples:
+            constant = self._outline(sample, traced)
+            if constant is None or not outline.stands_for(constant, sample.numbers):
+                return False
+        self._traceable |= dict.fromkeys(_slots({i: earlier[i] for i in places}), outline.scalars)
+        return True
 
     def _outline(self, inputs: Inputs, traced: set[int]) -> numbers.Outline | None:
         try:
@@ -151,15 +188,15 @@ class Specialisation:
         return staged.out_tree.unflatten([None] * staged.out_tree.num_leaves).outline
 
     def _run(self, inputs: Inputs, method: Callable[[Any], Any]) -> Ran[Any]:
-        traced = self._traced & inputs.numbers.keys()
+        traced = self._traced(inputs)
         try:
             return self._run_with(inputs, traced, method)
         except Exception as error:
             if not traced or isinstance(error, jax.errors.JaxRuntimeError):
                 raise
-        # An int has outgrown int32, or other shapes have led to code that needs a constant.
+        # Other shapes have led to code that needs a constant.
         ran = self._run_with(inputs, set(), method)
-        self._can_trace |= dict.fromkeys(traced, False)
+        self._traceable = {s: x for s, x in self._traceable.items() if s.place not in traced}
         return ran
 
     def _run_with(self, inputs: Inputs, traced: set[int], method: Callable[[Any], Any]) -> Ran[Any]:
@@ -202,12 +239,13 @@ class Specialisation:
             keras_used.update(access.used)
             ids = enumerate(map(id, convention.keras_variables))
             keras_updates = {i: access.assigned[key] for i, key in ids if key in access.assigned}
-            return Outputs(Split.of(result), nnx_updates, keras_updates)
+            split = Split.of(result)
+            return Outputs(split, nnx_updates, keras_updates, _echoes(convention.rest, split.rest))
 
         jaxpr, types = jax.make_jaxpr(as_written, return_shape=True)()
         given_away = set(map(id, _donated_constants(jaxpr)))
-        leaves = zip(convention.places, arrays, strict=True)
-        donated = frozenset(i for i, array in leaves if id(array) in given_away)
+        leaves = dict(zip(convention.places, arrays, strict=True))
+        donated = frozenset(i for i, array in leaves.items() if id(array) in given_away)
         is_known = (
             donated == convention.donated and keras_used.keys() <= self._keras_variables.keys()
         )
@@ -218,7 +256,8 @@ class Specialisation:
 
         results = rewrite.evaluate(jaxpr, self._interpret)
         outputs = jax.tree.unflatten(jax.tree.structure(types), results)
-        return dataclasses.replace(outputs, outline=numbers.Outline.of(jaxpr, types.result))
+        outline = numbers.Outline.of(jaxpr, types.result, _weak_scalars(jaxpr, leaves))
+        return dataclasses.replace(outputs, outline=outline)
 
 
 def _call_with_nnx_updates(whole: Any, places: Collection[int]) -> tuple[Any, dict[int, Split]]:
@@ -228,6 +267,22 @@ def _call_with_nnx_updates(whole: Any, places: Collection[int]) -> tuple[Any, di
     result = fn(*args, **kwargs)
     after = {i: variables[i].get_raw_value() for i in places}
     return result, {i: Split.of(value) for i, value in after.items() if value is not before[i]}
+
+
+def _echoes(inputs: Rest, results: Rest) -> tuple[tuple[int, int], ...]:
+    """A later call has an equal object in its place, and this one may have changed by then."""
+    places = {id(leaf): i for i, leaf in inputs.others.items() if not numbers.is_number(leaf)}
+    return tuple((i, places[id(leaf)]) for i, leaf in results.others.items() if id(leaf) in places)
+
+
+def _weak_scalars(jaxpr: Any, leaves: dict[int, Any]) -> dict[int, Any]:
+    """The jaxpr's variables for the leaves that look as a traced Python number does."""
+    variables = dict(zip(map(id, jaxpr.consts), jaxpr.constvars, strict=True))
+    return {
+        i: variables.get(id(leaf)) or core.Var(jax.typeof(leaf))
+        for i, leaf in leaves.items()
+        if getattr(leaf, "weak_type", False) and not leaf.shape
+    }
 
 
 def _donated_constants(jaxpr: Any) -> list[Any]:

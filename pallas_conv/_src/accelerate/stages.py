@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from pallas_conv._src.accelerate import retracing
-from pallas_conv._src.accelerate.specialisation import Convention, Inputs, Outputs
+from pallas_conv._src.accelerate.specialisation import Convention, Inputs, Outputs, Specialisation
 from pallas_conv._src.util.pytrees import Rest
 from pallas_conv._src.util.snapshots import snapshot
 
@@ -18,13 +18,16 @@ from pallas_conv._src.util.snapshots import snapshot
 class Signature:
     """What a stage was traced for."""
 
-    def __init__(self, fn: Any, inputs: Inputs, convention: Convention) -> None:
-        self.fn, self.convention = fn, convention
+    def __init__(
+        self, fn: Any, inputs: Inputs, convention: Convention, specialisation: Specialisation
+    ) -> None:
+        self.fn, self.convention, self._specialisation = fn, convention, specialisation
         self._key, self._described = self._key_of(inputs), self._describe(inputs)
 
     def check(self, inputs: Inputs) -> None:
         """Compares the constants. JAX itself checks the leaves that are traced."""
         if self._key_of(inputs) == self._key:
+            self._check_numbers(inputs)
             return
         old, new = self._described, self._describe(inputs)
         name = next((name for name in old | new if old.get(name) != new.get(name)), "an argument")
@@ -32,6 +35,16 @@ class Signature:
             f"{name} is not what this program was compiled for. Only arrays, and numbers that the "
             "function can take as arrays, may change. Lower it again, or call the function itself"
         )
+
+    def _check_numbers(self, inputs: Inputs) -> None:
+        for i in self._specialisation.inexact(inputs) - self.convention.rest.others.keys():
+            other = inputs.with_numbers({i: object()})
+            old, new = (retracing.describe(*x.tree.unflatten(x.leaves)) for x in (inputs, other))
+            name = next(name for name in old if old[name] != new[name])
+            raise ValueError(
+                f"{name} is {inputs.leaves[i]}, and this program's 32-bit arithmetic on it "
+                "would not give Python's result. Lower it again, or call the function itself"
+            )
 
     def _key_of(self, inputs: Inputs) -> Any:
         return snapshot((inputs.tree, self._constants(inputs)))

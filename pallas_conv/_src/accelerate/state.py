@@ -1,8 +1,9 @@
 """Variables that a model changes in place: Flax NNX's, and Keras's."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -46,6 +47,10 @@ class KerasAccess:
         self.assigned: dict[int, Any] = {}
 
 
+# It keeps an inner `jit` or `scan` from using a trace that has a variable's older value in it.
+_keras_trace = jax.make_user_context()
+
+
 @contextlib.contextmanager
 def keras_values(
     variables: Sequence[Any] = (), values: Sequence[Any] = ()
@@ -55,19 +60,41 @@ def keras_values(
     if keras is None:
         yield access
         return
-
-    class Scope(keras.StatelessScope):  # type: ignore[name-defined]
-        def get_current_value(self, variable: Any) -> Any:
-            access.used[id(variable)] = variable
-            return super().get_current_value(variable)
-
-        def add_update(self, update: tuple[Any, Any]) -> None:
-            variable, access.assigned[id(update[0])] = update
-            access.used[id(variable)] = variable
-            super().add_update(update)
-
-    pairs = list(zip(variables, values, strict=True))
-    with Scope(pairs, collect_losses=True, initialize_variables=False):
+    with contextlib.ExitStack() as stack:
+        if variables:
+            stack.enter_context(_keras_trace(object()))
+        stack.enter_context(_scope_class(keras)(zip(variables, values, strict=True), access))
         yield access
     with jax.core.eval_context(), keras.StatelessScope():
         pass  # leaving it initialises the variables of any layer that was built just now
+
+
+@functools.cache
+def _scope_class(keras: Any) -> Any:
+    own_value = keras.StatelessScope.get_current_value
+
+    class Scope(keras.StatelessScope):  # type: ignore[misc]
+        def __init__(self, pairs: Iterable[tuple[Any, Any]], access: KerasAccess) -> None:
+            super().__init__(list(pairs), collect_losses=True, initialize_variables=False)
+            self.access = access
+
+        def get_current_value(self, variable: Any) -> Any:
+            self.access.used[id(variable)] = variable
+            value = own_value(self, variable)
+            return variable._value if value is None else value
+
+        def add_update(self, update: tuple[Any, Any]) -> None:
+            variable, self.access.assigned[id(update[0])] = update
+            self.access.used[id(variable)] = variable
+            super().add_update(update)
+
+    def get_current_value(scope: Any, variable: Any) -> Any:
+        """A scope inside ours would read a variable that it lacks from the variable itself."""
+        if (value := own_value(scope, variable)) is not None:
+            return value
+        while scope is not None and not isinstance(scope, Scope):
+            scope = getattr(scope, "original_scope", None)
+        return scope.get_current_value(variable) if scope else None
+
+    keras.StatelessScope.get_current_value = get_current_value
+    return Scope

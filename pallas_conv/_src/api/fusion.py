@@ -84,7 +84,8 @@ def fuse_with_stats(
         raise epilogue.NotFusableError("it has a stop_gradient or a custom_vjp")
     result_is_narrow = call.problem.out_dtype == call.final_dtype
     program, operands = epilogue.tracing.with_stats(
-        *_program(call, traced[0]), *_program(call, traced[1], input_is_rounded=result_is_narrow)
+        *_program(call, traced[0], is_observed=call.result_is_observed),
+        *_program(call, traced[1], input_is_rounded=result_is_narrow),
     )
     return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
 
@@ -94,11 +95,11 @@ def _has_own_derivative(jaxpr: Any) -> bool:
 
 
 def _program(
-    call: Call, jaxpr: Any, input_is_rounded: bool = False
+    call: Call, jaxpr: Any, *, input_is_rounded: bool = False, is_observed: bool = False
 ) -> tuple[epilogue.Epilogue, Arrays]:
     program, operands = epilogue.from_jaxpr(jaxpr)
     if call.excess_precision:
-        program = without_roundings(program, call.final_dtype, input_is_rounded)
+        program = without_roundings(program, call.final_dtype, input_is_rounded, is_observed)
     return program, operands
 
 
@@ -119,7 +120,8 @@ def _layer(
         saved = [z.astype(call.derivative_dtype)] if saves else []
         return [*core.jaxpr_as_fun(activation)(*closed_over, z), *saved]
 
-    program, operands = _program(call, jax.make_jaxpr(finish)(_sums(call, x)))
+    traced = jax.make_jaxpr(finish)(_sums(call, x))
+    program, operands = _program(call, traced, is_observed=call.result_is_observed)
     return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
 
 
@@ -229,7 +231,8 @@ def _ends_in_relu(jaxpr: Any) -> bool:
 
 def is_relu(eqn: Any) -> bool:
     """Whether this calls `jax.nn.relu`, whose slope at zero `jnp.maximum` lacks."""
-    return jaxprs.name(eqn) == "custom_jvp_call" and _source(eqn) == _relu_source()
+    is_unary = len(eqn.invars) == len(eqn.outvars) == 1  # `checkify` adds its errors to both
+    return is_unary and jaxprs.name(eqn) == "custom_jvp_call" and _source(eqn) == _relu_source()
 
 
 @functools.cache

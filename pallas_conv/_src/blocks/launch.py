@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import interpreter
 from pallas_conv._src.blocks.canonical import canonical
+from pallas_conv._src.util.settings import kernel_settings
 
 CTA_AXIS = "block"
 WARPGROUP_AXIS = "warpgroup"
@@ -174,7 +175,7 @@ def _own_buffers(arrays: Iterable[jax.Array]) -> tuple[jax.Array, ...]:
 def _tracing(interpret: bool) -> Iterator[None]:
     token = _interpreting.set(interpret)
     try:
-        with jax.enable_x64(False):  # indices are int32, whatever the caller's default
+        with kernel_settings():
             yield
     finally:
         _interpreting.reset(token)

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.planner.plan import ALGORITHMS, Plan
 from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.spec.spec import Spec
 
@@ -42,7 +42,9 @@ class Choice:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         decisions = tuple({**fields.get("decisions", {})}.items())
-        kernel = str(fields["kernel"])
+        kernel = fields["kernel"]
+        if kernel.partition(".")[0] not in ALGORITHMS:
+            raise ValueError(f"there is no kernel {kernel!r}")
         choice = cls(kernel, fields.get("revision", 0), decisions, fields.get("separate_stats"))
         hash(choice)  # which refuses a list or an object in place of a value
         return choice
@@ -96,7 +98,8 @@ def _key(entry: Entry) -> str:
     """The same however an entry is spelled. Where an epilogue rounds differs between releases."""
     problem = _without_defaults(Problem, entry["problem"])
     problem["axes"] = [_without_defaults(Axis, axis) for axis in problem["axes"]]
-    epilogue = {"operands": [], "steps": [], "saved": [], **entry["epilogue"]}
+    epilogue: Entry = {"operands": [], "steps": [], "saved": []}
+    epilogue |= {part: value for part, value in entry["epilogue"].items() if value is not None}
     for part in ("steps", "stats"):
         if part in epilogue:
             epilogue[part] = [step for step in epilogue[part] if step != "convert_element_type"]

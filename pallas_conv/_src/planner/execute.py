@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
 from pallas_conv._src.planner import search
 from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.util.settings import kernel_settings
 from pallas_conv._src.util.warnings import warn
 
 _FALLBACK_COLUMNS = 2  # the direct kernel's code is unrolled over its columns
@@ -65,7 +66,7 @@ def can_launch(plan: Plan) -> bool:
         _launch(plan, Inputs(lhs, rhs, operands))
 
     try:
-        with rehearsal(), jax.enable_x64(False):
+        with rehearsal(), kernel_settings():
             jax.eval_shape(call, *input_types(plan))
     except DescriptorError as error:
         warn(f"leaving out {plan}: {error}")

@@ -89,7 +89,7 @@ def distance(a: Mapping[str, Any], b: Mapping[str, Any]) -> float:
 
     def difference(x: Any, y: Any) -> float:
         if isinstance(x, int) and isinstance(y, int) and min(x, y) >= 0:
-            return min(1, abs(math.log2((x + 0.5) / (y + 0.5))))
+            return min(1, abs(math.log2(2 * x + 1) - math.log2(2 * y + 1)))
         return float(x != y)
 
     return sum(difference(value, b[name]) for name, value in a.items() if name in b)

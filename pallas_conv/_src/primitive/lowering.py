@@ -5,7 +5,6 @@ import functools
 import itertools
 from typing import Any
 
-import jax
 from jax.interpreters import mlir
 
 from pallas_conv._src.kernels import registry
@@ -17,6 +16,7 @@ from pallas_conv._src.primitive.building.modules import Request
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import device
+from pallas_conv._src.util.settings import kernel_settings
 from pallas_conv._src.util.warnings import warn
 
 _MAX_ALTERNATIVES = 2  # each takes a second or so to fail, and plans that are alike fail alike
@@ -42,8 +42,7 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
         plan = choose.plan(spec, call.algorithm, call.interpret)
         if not plan.kernel:
             return inline(ctx, plan)
-        # A kernel knows of no mesh, and its indices are int32 whatever its caller's default.
-        with sharding.without_mesh(ctx) as alone, jax.enable_x64(False):
+        with sharding.without_mesh(ctx) as alone, kernel_settings():  # a kernel knows of none
             return inline(alone, plan)
 
     request = Request.of(call, spec, ctx.avals_in, ctx.module_context.lowering_parameters)
@@ -65,19 +64,22 @@ def _instead(request: Request, error: Exception) -> bytes:
         registry.turn_off(error)
         return modules.ON_XLA
 
-    chosen = request.plan()
-    others = (p for p in choose.by_estimate(request.spec, request.call.algorithm) if p != chosen)
-    taken, module = Plan(request.spec), modules.ON_XLA
-    for plan in itertools.islice(others, _MAX_ALTERNATIVES):
-        with contextlib.suppress(Exception):
-            taken, module = plan, modules.build(request, plan)
-            break
+    chosen, taken, module = None, Plan(request.spec), modules.ON_XLA
+    with contextlib.suppress(Exception):  # it may be the planning that failed
+        chosen = request.plan()
+        ranked = choose.by_estimate(request.spec, request.call.algorithm)
+        for plan in itertools.islice(
+            (each for each in ranked if each != chosen), _MAX_ALTERNATIVES
+        ):
+            with contextlib.suppress(Exception):
+                taken, module = plan, modules.build(request, plan)
+                break
     if not taken.kernel and not is_auto:
         raise error
     shapes = " and ".join(map(str, request.spec.problem.input_shapes))
     warn(
-        f"on {shapes}, {taken if taken.kernel else 'XLA'} runs in place of {chosen}, which cannot "
-        f"be built. This is a bug in pallas_conv. {type(error).__name__}: {error}"
+        f"on {shapes}, {taken if taken.kernel else 'XLA'} runs in place of {chosen or 'a kernel'}, "
+        f"which cannot be built. This is a bug in pallas_conv. {type(error).__name__}: {error}"
     )
     return module
 

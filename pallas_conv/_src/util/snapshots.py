@@ -13,10 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 
-_ATOMS = frozenset({type(None), bool, int, str, bytes, type, types.FunctionType})
+_ATOMS = frozenset({type(None), bool, int, str, bytes, types.FunctionType})
+_SETTINGS = (type(None), int, float, str, tuple, list, dict, enum.Enum)  # of a class or a module
 # Their objects hold caches, locks and the like, so a hashable one counts as a value.
 _OPAQUE_PACKAGES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy", "pallas_conv"}
-_KERAS_SETTINGS = ("_trainable", "_layers")  # its other private attributes change as it runs
+# Their models keep records as they run, in private attributes and in Keras's `history`.
+_MODEL_PACKAGES = {"flax", "keras"}
+_KERAS_SETTINGS = {"_trainable", "_layers"}
 
 
 def snapshot(value: Any) -> tuple[Hashable, ...]:
@@ -50,8 +53,10 @@ def snapshot(value: Any) -> tuple[Hashable, ...]:
 
 def _token_and_parts(item: Any) -> tuple[Hashable, Iterable[Any]]:
     kind = type(item)
-    if isinstance(item, jax.Array | type | enum.Enum | types.ModuleType):
+    if isinstance(item, jax.Array | enum.Enum):
         return _Same(item), ()
+    if isinstance(item, type | types.ModuleType):
+        return _Same(item), _settings(item)
     if isinstance(item, np.ndarray):
         if item.dtype.hasobject:
             return item.shape, item.flat
@@ -62,15 +67,14 @@ def _token_and_parts(item: Any) -> tuple[Hashable, Iterable[Any]]:
         return None, (item.func, item.args, item.keywords)
     if isinstance(item, types.MethodType):
         return None, (item.__func__, item.__self__)
-    if isinstance(item, dict):
-        return None, item.items()
+    if isinstance(item, dict | types.MappingProxyType):
+        return None, [*item.items(), *_attributes(item)]
     if isinstance(item, list | set | bytearray | collections.deque):
-        return None, item
+        return None, [*item, *_attributes(item)]
     if dataclasses.is_dataclass(item):
-        fields = {field.name for field in dataclasses.fields(item)}
-        return None, _attributes(item, private=fields)
-    if "keras" in map(_package, kind.__mro__):
-        return _Same(item), _attributes(item, private=_KERAS_SETTINGS)
+        return None, _attributes(item)
+    if "keras" in _packages(kind):
+        return _Same(item), _attributes(item)
     if not _is_hashable(item):
         if isinstance(item, collections.abc.Buffer):
             return bytes(item), ()
@@ -79,15 +83,33 @@ def _token_and_parts(item: Any) -> tuple[Hashable, Iterable[Any]]:
     return _Equal(item), () if _package(kind) in _OPAQUE_PACKAGES else _attributes(item)
 
 
-def _attributes(item: Any, private: Iterable[str] | None = None) -> list[tuple[str, Any]]:
-    """Those in its dict and its slots. Of the private ones, only any that are named."""
+def _attributes(item: Any) -> list[Any]:
+    """Those in its dict and its slots, and its class for those that it shares."""
+    kind = type(item)
+    if kind in (dict, list, set, types.MappingProxyType):
+        return []
     state = object.__getstate__(item)
     groups = state if isinstance(state, tuple) else (state,)
+    attributes = [pair for group in filter(None, groups) for pair in group.items()]
+    if _MODEL_PACKAGES.isdisjoint(_packages(kind)):
+        return [*attributes, kind] if attributes or _settings(kind) else []
+    kept = _KERAS_SETTINGS | set(getattr(kind, "__dataclass_fields__", ()))
     return [
         (name, value)
-        for group in filter(None, groups)
-        for name, value in group.items()
-        if private is None or not name.startswith("_") or name in private
+        for name, value in attributes
+        if name in kept or not (name.startswith("_") or name == "history")
+    ]
+
+
+def _settings(holder: type | types.ModuleType) -> list[tuple[str, Any]]:
+    """The public plain values in a user's module or class, which may serve as a config."""
+    holders = holder.__mro__ if isinstance(holder, type) else [holder]
+    return [
+        (name, value)
+        for each in holders
+        if _package(each) not in _OPAQUE_PACKAGES and _package(each) not in _MODEL_PACKAGES
+        for name, value in vars(each).items()
+        if isinstance(value, _SETTINGS) and not name.startswith("_")
     ]
 
 
@@ -97,8 +119,13 @@ def _static_fields(tree: Any) -> list[Any]:
     return fields
 
 
-def _package(kind: type) -> str:
-    return (kind.__module__ or "").partition(".")[0]
+def _package(holder: type | types.ModuleType) -> str:
+    name = holder.__module__ if isinstance(holder, type) else holder.__name__
+    return str(name).partition(".")[0]
+
+
+def _packages(kind: type) -> set[str]:
+    return set(map(_package, kind.__mro__))
 
 
 def _is_hashable(item: Any) -> bool:

@@ -1,5 +1,6 @@
 """Gives a request's module. For the attached GPU, it also starts on the rest of the program."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
@@ -57,7 +58,8 @@ def _deliver(gpu: Any, request: Request, built: bytes) -> None:
 
 def _precompile(built: bytes, gpu: Any) -> None:
     if built != modules.ON_XLA:
-        precompile.start(built, gpu)
+        with contextlib.suppress(RuntimeError):  # no thread starts once the main one has ended
+            precompile.start(built, gpu)
 
 
 def _requests(program: Any, module_context: Any, target: devices.Device) -> Iterator[Request]:

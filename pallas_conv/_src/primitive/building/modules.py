@@ -23,6 +23,7 @@ from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.settings import kernel_settings
 
 ON_XLA = b""  # in place of a module, where the plan has no kernel
 
@@ -88,7 +89,7 @@ def _lower(request: Request, plan: Plan) -> bytes:
     types = [jax.ShapeDtypeStruct(*each) for each in request.types]
     device = AbstractDevice(plan.spec.device.name, plan.spec.device.cores, "cuda")
     mesh = AbstractMesh((), (), abstract_device=device)
-    with jax.sharding.use_abstract_mesh(mesh), jax.enable_x64(False), jax.disable_jit(False):
+    with jax.sharding.use_abstract_mesh(mesh), kernel_settings(), jax.disable_jit(False):
         traced = jax.jit(pallas_conv, keep_unused=True).trace(*types)
         lowered = traced.lower(lowering_platforms=("cuda",), _private_parameters=parameters)
     module, stream = lowered.compiler_ir(), io.BytesIO()
@@ -107,4 +108,8 @@ def _options() -> tuple[tuple[str, Any], ...]:
 def _out_of_context[T](function: Callable[[], T]) -> T:
     """JAX keeps meshes, traces and `with` settings for each thread, so a new one has none."""
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function).result()
+        try:
+            future = thread.submit(function)
+        except RuntimeError:  # Python starts none once the main thread has ended
+            return function()
+        return future.result()

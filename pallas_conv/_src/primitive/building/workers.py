@@ -32,8 +32,9 @@ def start(
     """Works from the last request back. The caller can cancel one, to lower it sooner itself."""
     futures = {request: Future[None]() for request in requests}
     jobs = list(futures.items())
-    for _ in range(count_for(len(jobs))):
-        threading.Thread(target=_feed_worker, args=(jobs, deliver), daemon=True).start()
+    with contextlib.suppress(RuntimeError):  # no thread starts once the main one has ended
+        for _ in range(count_for(len(jobs))):
+            threading.Thread(target=_feed_worker, args=(jobs, deliver), daemon=True).start()
     return futures
 
 

@@ -16,12 +16,14 @@ _CONVERT = "convert_element_type"
 _DISCONTINUOUS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "sign", "round", "floor", "ceil"}
 
 
-def without_roundings(program: Epilogue, dtype: np.dtype, input_is_rounded: bool) -> Epilogue:
+def without_roundings(
+    program: Epilogue, dtype: np.dtype, input_is_rounded: bool, result_is_observed: bool
+) -> Epilogue:
     """The program with float32 in place of `dtype`, but for what it loads, stores and observes.
 
     If the program's float32 `input_is_rounded` to `dtype` already, it need not be rounded again.
     """
-    observed = _observed(program)
+    observed = _observed(program, result_is_observed)
     steps: list[Step] = []
     places = [0]  # of each of the program's values
 
@@ -57,12 +59,17 @@ def without_roundings(program: Epilogue, dtype: np.dtype, input_is_rounded: bool
     return Epilogue(program.operands, tuple(steps), saved)
 
 
-def _observed(program: Epilogue) -> set[int]:
+def observes(operation: str, input_dtype: np.dtype, dtype: np.dtype) -> bool:
+    """Whether an operation can tell how its input was rounded."""
+    return operation in _DISCONTINUOUS or (operation == _CONVERT and input_dtype != dtype)
+
+
+def _observed(program: Epilogue, result_is_observed: bool) -> set[int]:
     """The values whose roundings the program can see, and all that they are computed from."""
-    observed: set[int] = set()
+    observed = {len(program.steps)} if result_is_observed else set()
     for number, step in reversed(list(enumerate(program.steps, start=1))):
-        converts = step.operation == _CONVERT and _dtype_of(program, *step.inputs) != step.dtype
-        if number in observed or converts or step.operation in _DISCONTINUOUS:
+        dtypes = (_dtype_of(program, source) for source in step.inputs)
+        if number in observed or any(observes(step.operation, d, step.dtype) for d in dtypes):
             observed.update(step.inputs)
     return observed
 

@@ -1,0 +1,18 @@
+"""The JAX settings that this package's own array code is written for."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+
+@contextlib.contextmanager
+def kernel_settings() -> Iterator[None]:
+    """A caller's settings are for its own code. A kernel's indices, for one, are always int32."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.check_tracer_leaks(False),
+    ):
+        yield
