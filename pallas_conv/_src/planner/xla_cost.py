@@ -60,8 +60,8 @@ def cycles(spec: Spec) -> float:
         if not is_matrix:  # cuDNN's tiles are 64 channels deep
             multiply *= (round_up(problem.channels, 64) / problem.channels) ** rate.ragged
         multiply *= _waste(problem, cores) ** (rate.matrix_waves if is_matrix else rate.waves)
-        if problem.dtype.itemsize == 4:
-            multiply *= rate.float32_dw if is_dw else rate.float32
+        if problem.dtype.itemsize == 4 and is_dw:
+            multiply *= rate.float32_dw
     terms = 0 if is_dw else products / math.prod(problem.result_shape)
     finish = _epilogue_cycles(spec)
     memory = cost.memory_cycles(spec.replace(epilogue=Epilogue()) if finish else spec)
@@ -86,7 +86,7 @@ def _copies(spec: Spec) -> float:
     unaligned = [shape for shape in arrays if shape[-1] * problem.dtype.itemsize % alignment]
     total = 0.0
     if not problem.is_depthwise:
-        total += rate.padding * sum(map(copy, unaligned))
+        total += sum(map(copy, unaligned))
     if len(problem.axes) == 3:
         total += rate.volume_copy * sum(map(copy, arrays))
     if not _is_matrix_product(problem):

@@ -65,7 +65,6 @@ class Fprop:
     traffic: float  # its time over that of a copy
     narrow_traffic: float
     split_sector_traffic: float
-    operand_traffic: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +74,6 @@ class Wgrad:
     right_column: float
     step: float
     serialised: float  # the time of such products over that of others
-    promotion: float
     ragged_row: float  # bytes, like the next two
     ragged_dy_row: float
     straddled_row: float
@@ -92,8 +90,7 @@ class Wgrad:
 @dataclasses.dataclass(frozen=True)
 class Direct:
     start: float
-    gather: float  # instructions, like the next five
-    weight: float
+    weight: float  # instructions, like the next four
     tap_row: float
     finish: float
     instruction: float
@@ -117,11 +114,9 @@ class Direct:
 @dataclasses.dataclass(frozen=True)
 class DirectWgrad:
     start: float
-    read: float  # instructions, like the next two
-    column: float
+    read: float  # instructions, like the next
     step: float
     copy: float
-    tap_row: float
     shared_line: float  # bytes, like the next
     straddled_line: float
     partial_traffic: float
@@ -162,7 +157,6 @@ class Xla:
     traffic: float
     grouped_traffic: float
     thin_traffic: float
-    float32: float
     float32_dw: float
     waves: float  # the power of what its tiles waste, like the next
     matrix_waves: float
@@ -173,8 +167,7 @@ class Xla:
     thin: float
     grouped: float
     volume: float
-    finish: float  # the time of one more kernel over `pass_cycles`, like the next three
-    padding: float
+    finish: float  # the time of one more kernel over `pass_cycles`, like the next two
     volume_copy: float
     weight_copy: float
 

@@ -53,7 +53,7 @@ def reorder(
     only_moves_bytes = op is None and x.dtype in _BYTES
     if not only_moves_bytes:
         check_dtype("x", x.dtype)
-    order = tuple(axis + x.ndim * (axis < 0) for axis in axes)
+    order = tuple(axis + x.ndim if axis < 0 else axis for axis in axes)
     if sorted(order) != list(range(x.ndim)):
         raise ValueError(f"axes must be a permutation of the {x.ndim} axes of x; got {axes}")
     if others and op is None:

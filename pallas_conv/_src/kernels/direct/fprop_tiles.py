@@ -124,7 +124,7 @@ def _total(spec: Spec, config: Config, compute: float) -> float:
 def _mainloop_instructions(spec: Spec, config: Config) -> float:
     problem, rate = spec.problem, spec.rates.direct
     products = config.columns * config.tap_columns
-    reads = min(config.x_columns(problem), products) * (2 if problem.is_depthwise else rate.gather)
+    reads = min(config.x_columns(problem), products) * (2 if problem.is_depthwise else 1)
     row = 2 * products + reads + rate.weight * config.tap_columns + rate.tap_row
     return math.prod(config.steps(problem)) * config.tap_rows * config.group_channels * row
 

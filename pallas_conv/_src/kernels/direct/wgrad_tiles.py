@@ -85,12 +85,12 @@ def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
 def _step_instructions(spec: Spec, config: Config) -> float:
     rate, products = spec.rates.direct_wgrad, config.columns * config.tap_columns
     row = 2 * products + rate.read * min(config.x_columns(spec.problem), products)
-    return config.tap_rows * row + rate.column * config.columns + rate.step
+    return config.tap_rows * row + rate.step
 
 
 def _total(spec: Spec, config: Config, step: float) -> float:
     problem, rate, memory = spec.problem, spec.rates.direct_wgrad, cost.memory_cycles(spec)
-    tile = cdiv(config.pixel_tiles(problem), config.split_k) * step + rate.tap_row * config.tap_rows
+    tile = cdiv(config.pixel_tiles(problem), config.split_k) * step
     tiles = max(cdiv(math.prod(config.grid(problem)), spec.device.cores), config.consumers)
     if problem.features > config.features:  # CTAs far apart in time share lines of memory
         straddles = problem.features * problem.dtype.itemsize % 128 > 0

@@ -108,8 +108,8 @@ def _work(spec: Spec, config: Config) -> _Work:
     epilogue += spec.epilogue.stat_count * (rate.stat_across_warps if config.swap_ab else rate.stat)
     store = rate.stored_byte * _phases(problem) * m * n * problem.out_dtype.itemsize
 
-    traffic = rate.traffic + rate.operand_traffic * cost.tiles_read(spec.epilogue)
-    traffic += rate.narrow_traffic / config.columns  # wide tiles touch longer runs of addresses
+    # Wide tiles touch longer runs of addresses.
+    traffic = rate.traffic + rate.narrow_traffic / config.columns
     if _splits_sectors(problem, config):
         traffic += rate.split_sector_traffic
 

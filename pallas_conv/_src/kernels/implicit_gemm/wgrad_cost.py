@@ -51,7 +51,7 @@ def _multiply_cycles(spec: Spec, config: Config) -> float:
     if _is_serialised(problem, config):
         total *= rate.serialised
     if problem.exact_float32:
-        total += rate.promotion * n / config.consumers
+        total += n / config.consumers  # promoting the accumulator
     return total
 
 
