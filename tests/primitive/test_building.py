@@ -210,7 +210,6 @@ def one_worker_goes_first(monkeypatch):
 
 
 def test_a_worker_gives_the_same_program(built, precompiled, one_worker_goes_first, monkeypatch):
-    threads = threading.active_count()
     in_a_loop = jax.checkpoint(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: model()(x), x))
     with option("jax_pallas_enable_debug_checks", True):
         by_worker = text(lambda x: in_a_loop(x))
@@ -220,8 +219,10 @@ def test_a_worker_gives_the_same_program(built, precompiled, one_worker_goes_fir
         jax.clear_caches()
         assert (text(lambda x: in_a_loop(x)), len(built)) == (by_worker, 3)
     assert all(job.exception() for job in precompiled.values())
-    others = [each for each in threading.enumerate() if not each.name.startswith("pallas_conv")]
-    assert len(others) <= threads  # the worker has gone
+    for thread in threading.enumerate():
+        if workers._feed_worker.__name__ in thread.name:
+            thread.join(timeout=120)
+            assert not thread.is_alive()  # it ends with its worker
 
 
 @pytest.mark.parametrize(
