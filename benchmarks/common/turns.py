@@ -34,3 +34,17 @@ class Turns:
                         wanted = wanted[1:] + wanted[:1]
                         time.sleep(0.002)
             yield
+
+    def busy(self) -> contextlib.AbstractContextManager[None]:
+        """For work that would disturb a wall clock, on the GPU or on the cores."""
+        return self._machine(fcntl.LOCK_SH)
+
+    def quiet(self) -> contextlib.AbstractContextManager[None]:
+        """Waits until nobody is busy, and keeps it so."""
+        return self._machine(fcntl.LOCK_EX)
+
+    @contextlib.contextmanager
+    def _machine(self, lock: int) -> Iterator[None]:
+        with (self.folder / "machine").open("w") as file:
+            fcntl.flock(file, lock)
+            yield

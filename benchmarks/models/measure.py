@@ -45,33 +45,41 @@ def measure(name: str, tiny: bool, turns: Turns, cached: bool) -> Row:
         start_up.use_persistent_cache(turns.folder / name)
     row = Row(name, jax.devices()[0].device_kind)
     try:
-        _measure(row, cases.CASES[name].program(tiny), turns, 1 if tiny else ROUNDS)
+        _measure(row, tiny, turns)
     except Exception as error:
         traceback.print_exception(error, limit=-5, chain=False)
         row.failure = f"{type(error).__name__}: {error}"
     return row
 
 
-def _measure(row: Row, program: cases.Program, turns: Turns, rounds: int) -> None:
+def _measure(row: Row, tiny: bool, turns: Turns) -> None:
+    with turns.busy():
+        program = cases.CASES[row.name].program(tiny)
+        on_host = cases.random_arguments(program)
+        nudged = _nudged(on_host, program.arguments[1].dtype)
+        with turns.take(1):
+            arguments = jax.block_until_ready(jax.device_put(on_host))
+        sides = _compile(row, program, arguments, turns)
+        with turns.take(1):
+            ours = sides["ours"](*arguments)
+            results = jax.device_get([sides["xla"](*arguments), sides["xla"](*nudged), ours])
+        _compare(row, *results)
+    with turns.quiet():
+        row.milliseconds = _milliseconds(sides, arguments, 1 if tiny else ROUNDS)
+
+
+def _compile(row: Row, program: cases.Program, arguments: Any, turns: Turns) -> dict[str, Compiled]:
     row.input_shape = program.arguments[1].shape
-    functions = {side: start_up.jitted(program, side) for side in SIDES}
     plans = pallas_conv.explain(pallas_conv.accelerate(program.function), *program.arguments)
     row.algorithms = dict(collections.Counter(plan.algorithm for plan in plans))
-    on_host = cases.random_arguments(program)
-    nudged, arguments = _nudged(on_host, program.arguments[1].dtype), jax.device_put(on_host)
-    lowered = {side: function.lower(*arguments) for side, function in functions.items()}
+    lowered = {side: start_up.jitted(program, side).lower(*arguments) for side in SIDES}
     with turns.take(1):  # XLA autotunes, unless a start-up has left the program in the cache
         sides = {side: each.compile() for side, each in lowered.items()}
     for side, compiled in sides.items():
         if memory := compiled.memory_analysis():
             parts = "argument", "output", "temp"
             row.peak_bytes[side] = sum(getattr(memory, f"{part}_size_in_bytes") for part in parts)
-
-    with turns.take(turns.count):
-        ours = sides["ours"](*arguments)
-        results = jax.device_get([sides["xla"](*arguments), sides["xla"](*nudged), ours])
-        row.milliseconds = _milliseconds(sides, arguments, rounds)
-    _compare(row, *results)
+    return sides
 
 
 def _nudged(arguments: Any, dtype: np.dtype) -> Any:

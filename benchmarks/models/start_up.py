@@ -20,9 +20,9 @@ def seconds(start: Start, tiny: bool, turns: Turns) -> tuple[Start, float | str]
     """It is cold the first time, and warm after that."""
     use_persistent_cache(turns.folder / start.name)
     program = cases.CASES[start.name].program(tiny)
-    arguments = jax.block_until_ready(jax.device_put(cases.random_arguments(program)))
-    function = jitted(program, start.side)
+    on_host, function = cases.random_arguments(program), jitted(program, start.side)
     with turns.take(1):
+        arguments = jax.block_until_ready(jax.device_put(on_host))
         began = time.perf_counter()
         jax.block_until_ready(function(*arguments))
         return start, time.perf_counter() - began

@@ -234,6 +234,21 @@ def test_timing_waits_for_every_tuner(tmp_path):
     assert events == ["tuned", "timed"]
 
 
+def test_a_wall_clock_waits_until_nobody_is_busy(tmp_path):
+    turns, events = Turns(1, tmp_path), []
+
+    def time_alone():
+        with turns.quiet():
+            events.append("timed")
+
+    with ThreadPoolExecutor(1) as thread, turns.busy(), turns.busy():
+        waiting = thread.submit(time_alone)
+        with pytest.raises(TimeoutError):
+            waiting.result(timeout=0.05)
+        events.append("prepared")
+    assert events == ["prepared", "timed"]
+
+
 def test_redraw(tmp_path, capsys):
     rows = [
         Row("a", "dense", "forward", 5.0, "implicit_gemm", our_us=10.0, xla_us=40.0),
