@@ -245,6 +245,25 @@ def test_a_worker_that_fails_changes_nothing(command, built, precompiled, monkey
     assert (text(model((1, 2))).count("@mosaic_gpu"), len(built)) == (2, 2)
 
 
+@pytest.mark.parametrize(("is_hit", "compiles"), [(True, 0), (False, 3)])
+def test_known_kernels_are_compiled_only_if_the_program_is_not_cached(
+    is_hit, compiles, cache, precompiled, monkeypatch
+):
+    text(model())
+    assert len(precompiled) == 3
+    precompiled.clear()
+    as_in_a_new_process()
+    timers = []
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: timers.append(timer))
+    text(model())
+    assert not precompiled
+    if is_hit:
+        jax.monitoring.record_event("/jax/compilation_cache/cache_hits")
+    [timer] = timers
+    timer.function(*timer.args)
+    assert len(precompiled) == compiles
+
+
 def test_nothing_starts_for_a_gpu_that_is_not_attached(monkeypatch):
     monkeypatch.setattr(workers, "start", None)
     monkeypatch.setattr(precompile, "start", None)

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent import futures
-from typing import Any
+from typing import Any, NamedTuple
 
 from pallas_conv._src.planner import choose
 from pallas_conv._src.primitive import primitive
@@ -16,8 +16,13 @@ from pallas_conv._src.util import jaxprs, private
 
 _PATIENCE_SECONDS = 20  # with a worker, which needs about one
 
-# For each program that is being lowered: its requests, and those that workers were given.
-_started = weakref.WeakKeyDictionary[Any, dict[Request, futures.Future[None] | None]]()
+
+class _Started(NamedTuple):
+    jobs: dict[Request, futures.Future[None]]  # that workers were given
+    not_precompiled: Collection[Request]
+
+
+_started = weakref.WeakKeyDictionary[Any, _Started]()  # for each program that is being lowered
 
 
 def module(request: Request, module_context: Any) -> bytes:
@@ -28,11 +33,11 @@ def module(request: Request, module_context: Any) -> bytes:
 
     if program not in _started:
         _started[program] = _start(program, module_context, request.spec.device, gpu)
-    jobs = _started[program]
-    if (job := jobs.get(request)) and not job.cancel():
+    started = _started[program]
+    if (job := started.jobs.get(request)) and not job.cancel():
         futures.wait([job], _PATIENCE_SECONDS)
     found = _recall_or_build(request)
-    if jobs.keys() != {request}:  # a program's only kernel is compiled as soon by XLA
+    if request not in started.not_precompiled:
         _precompile(found, gpu)
     return found
 
@@ -43,12 +48,20 @@ def _recall_or_build(request: Request) -> bytes:
     return found
 
 
-def _start(
-    program: Any, module_context: Any, target: devices.Device, gpu: Any
-) -> dict[Request, futures.Future[None] | None]:
-    requests = dict.fromkeys(_requests(program, module_context, target))
-    missing = [request for request in requests if remembered.get(request) is None]
-    return requests | workers.start(missing, functools.partial(_deliver, gpu))
+def _start(program: Any, module_context: Any, target: devices.Device, gpu: Any) -> _Started:
+    known = {each: remembered.get(each) for each in _requests(program, module_context, target)}
+    if len(known) <= 1:  # a program's only kernel is compiled as soon by XLA
+        return _Started({}, not_precompiled=known)
+    if missing := [request for request, found in known.items() if found is None]:
+        return _Started(workers.start(missing, functools.partial(_deliver, gpu)), ())
+
+    # With no new layer, the whole program is probably in JAX's cache, compiled kernels and all.
+    def precompile_all() -> None:
+        for found in filter(None, known.values()):
+            _precompile(found, gpu)
+
+    remembered.unless_program_is_cached(precompile_all)
+    return _Started({}, not_precompiled=known)
 
 
 def _deliver(gpu: Any, request: Request, built: bytes) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import sys
+import threading
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from pallas_conv._src.primitive.building.modules import Request
 from pallas_conv._src.util import private
 
 _CHECKSUM_BYTES = 32
+_LOOKUP_SECONDS = 4.0  # in which JAX lowers a large program, and loads it from the cache
 
 
 def _code_digest() -> str:
@@ -28,6 +31,7 @@ def _code_digest() -> str:
 CODE_DIGEST = _code_digest()  # taken on import, since the files may be edited afterwards
 
 _modules: dict[Request, bytes] = {}
+_program_hits = 0
 
 
 def get(request: Request) -> bytes | None:
@@ -44,6 +48,34 @@ def put(request: Request, module: bytes) -> None:
         if cache := _persistent_cache():
             key, packed = _key(request), zlib.compress(module)
             cache.put(key, _checksum(key, packed) + packed)
+
+
+def unless_program_is_cached(work: Callable[[], None]) -> None:
+    """Does `work` in a thread, if JAX does not soon find a program in its persistent cache.
+
+    JAX announces a hit at once, but a miss only when it has compiled the program.
+    """
+    if not _folder():
+        work()
+        return
+
+    def after_lookup(hits_before: int) -> None:
+        if _program_hits == hits_before:
+            work()
+
+    timer = threading.Timer(_LOOKUP_SECONDS, after_lookup, [_program_hits])
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # no thread starts once the main one has ended
+        timer.start()
+
+
+def _count_hit(event: str, **_: str | int) -> None:
+    global _program_hits
+    if event == "/jax/compilation_cache/cache_hits":
+        _program_hits += 1
+
+
+jax.monitoring.register_event_listener(_count_hit)
 
 
 def _read(key: str) -> bytes | None:
@@ -65,8 +97,13 @@ def _checksum(key: str, packed: bytes) -> bytes:
 
 
 def _persistent_cache() -> Any:
+    size = jax.config.values["jax_compilation_cache_max_size"]
+    return private.lru_cache.LRUCache(folder, max_size=size) if (folder := _folder()) else None
+
+
+def _folder() -> str | None:
+    """That of JAX's persistent cache, if it is on."""
     options = jax.config.values
-    folder, size = options["jax_compilation_cache_dir"], options["jax_compilation_cache_max_size"]
-    if folder and size != 0 and options["jax_enable_compilation_cache"]:
-        return private.lru_cache.LRUCache(folder, max_size=size)
+    if options["jax_enable_compilation_cache"] and options["jax_compilation_cache_max_size"] != 0:
+        return options["jax_compilation_cache_dir"]
     return None
