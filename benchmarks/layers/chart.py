@@ -26,8 +26,8 @@ def draw(results: Results, path: Path) -> None:
             continue
         color = f"C{slot}"
         bar = speed.barh(place, row.speedup - 1, height, left=1, color=color, label=row.pass_name)
-        note = " (ran XLA)" if row.algorithm == "xla" else ""
-        speed.bar_label(bar, [f"{row.speedup:.2f}{note}"], padding=2, fontsize=7)
+        label = "ran XLA" if row.algorithm == "xla" else f"{row.speedup:.3g}"
+        speed.bar_label(bar, [label], padding=2, fontsize=6)
         limit.barh(place, row.limit_us / row.our_us, height, color=color)
 
     speedups = [1.0, *(row.speedup for row in results.rows if row.speedup)]
