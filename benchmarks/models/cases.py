@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.models import networks
+from benchmarks.models.networks import classifiers, detector, images, sequences
+from benchmarks.models.networks.common import CLASSES
 
 LEARNING_RATE = 0.01
 
@@ -48,27 +49,51 @@ def _inference(network: Any, shape: tuple[int, ...], **options: Any) -> Program:
 
 
 def _training(network: Any, shape: tuple[int, ...], **options: Any) -> Program:
-    """A step of gradient descent on the cross-entropy, with batch statistics."""
+    """A step on the cross-entropy of each image's or each voxel's label, with batch statistics."""
     model, x = network(**options), jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    variables = _variables(model, x)
 
-    def step(variables: Any, x: jax.Array, labels: jax.Array) -> dict[str, Any]:
-        def loss(params: Any) -> Any:
-            logits, statistics = model.apply(
-                variables | {"params": params}, x, train=True, mutable="batch_stats"
-            )
-            scores = jax.nn.log_softmax(logits.astype(jnp.float32))
-            return -jnp.take_along_axis(scores, labels[:, None], 1).mean(), (logits, statistics)
+    def loss(variables: Any, x: jax.Array, labels: jax.Array) -> Any:
+        logits, statistics = model.apply(variables, x, train=True, mutable="batch_stats")
+        scores, classes = jax.nn.log_softmax(logits.astype(jnp.float32)), logits.shape[-1]
+        chosen = (scores * jax.nn.one_hot(labels % classes, classes)).sum(-1)
+        return -chosen.mean(), (logits, statistics)
 
-        gradient, (logits, statistics) = jax.grad(loss, has_aux=True)(variables["params"])
+    logits = jax.eval_shape(functools.partial(model.apply, train=False), variables, x)
+    labels = jax.ShapeDtypeStruct(logits.shape[:-1], jnp.int32)
+    return Program(_descent(loss), (variables, x, labels), trains=True)
+
+
+def _denoising(shape: tuple[int, ...], trains: bool, **options: Any) -> Program:
+    """The prediction of each image's noise, or a step on its squared error."""
+    model, x = images.DiffusionUNet(**options), jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    steps = jax.ShapeDtypeStruct(shape[:1], jnp.int32)
+    variables = jax.eval_shape(lambda *args: model.init(jax.random.key(0), *args), x, steps)
+
+    def loss(variables: Any, x: jax.Array, steps: jax.Array, noise: jax.Array) -> Any:
+        predicted = model.apply(variables, x, steps)
+        return jnp.square((predicted - noise).astype(jnp.float32)).mean(), (predicted, {})
+
+    if trains:
+        return Program(_descent(loss), (variables, x, steps, x), trains=True)
+    return Program(lambda *args: {"output": model.apply(*args)}, (variables, x, steps))
+
+
+def _descent(loss: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
+    """A step of gradient descent. `loss` also gives the network's output and its new statistics."""
+
+    def step(variables: Any, *batch: jax.Array) -> dict[str, Any]:
+        gradient, (output, statistics) = jax.grad(
+            lambda params: loss(variables | {"params": params}, *batch), has_aux=True
+        )(variables["params"])
         params = jax.tree.map(lambda p, g: p - LEARNING_RATE * g, variables["params"], gradient)
-        return {"output": logits, "gradient": gradient, "state": statistics | {"params": params}}
+        return {"output": output, "gradient": gradient, "state": statistics | {"params": params}}
 
-    labels = jax.ShapeDtypeStruct(shape[:1], jnp.int32)
-    return Program(step, (_variables(model, x), x, labels), trains=True)
+    return step
 
 
 def _equinox(shape: tuple[int, ...], **options: Any) -> Program:
-    model = eqx.filter_eval_shape(lambda: networks.equinox_cnn(jax.random.key(0), **options))
+    model = eqx.filter_eval_shape(lambda: classifiers.equinox_cnn(jax.random.key(0), **options))
     arrays, rest = eqx.partition(model, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
 
     def infer(arrays: Any, x: jax.Array) -> dict[str, Any]:
@@ -89,22 +114,42 @@ def _classifier(name: str, network: Any, **tiny_options: Any) -> dict[str, Case]
     }
 
 
+_DIFFUSION_SIZES = (64, 64, 64, 3), (2, 8, 8, 3), {"widths": (32, 64), "blocks": 1}
+
 CASES = {
-    **_classifier("resnet50", networks.ResNet, depths=(1,)),
-    **_classifier("convnext_t", networks.ConvNeXt, depths=(1, 1)),
-    **_classifier("mobilenet_v2", networks.MobileNetV2, stages=((1, 16, 1, 1), (6, 16, 1, 1))),
+    **_classifier("resnet50", classifiers.ResNet, depths=(1,)),
+    **_classifier("convnext_t", classifiers.ConvNeXt, depths=(1, 1)),
+    **_classifier("mobilenet_v2", classifiers.MobileNetV2, stages=((1, 16, 1, 1), (6, 16, 1, 1))),
+    "efficientnet_b0": Case(
+        functools.partial(_inference, classifiers.EfficientNet),
+        *((128, 224, 224, 3), (2, 16, 16, 3), {"stages": ((1, 16, 3, 1, 1), (6, 16, 5, 1, 1))}),
+    ),
+    "impala_train": Case(
+        functools.partial(_training, classifiers.Impala),
+        *((2048, 64, 64, 3), (2, 8, 8, 3), {"widths": (16,)}),
+    ),
+    "detector": Case(
+        functools.partial(_inference, detector.Detector),
+        *((32, 640, 640, 3), (1, 32, 32, 3), {"width": 8, "depths": (1, 1, 1)}),
+    ),
+    "ddpm_unet": Case(functools.partial(_denoising, trains=False), *_DIFFUSION_SIZES),
+    "ddpm_unet_train": Case(functools.partial(_denoising, trains=True), *_DIFFUSION_SIZES),
+    "unet_3d_train": Case(
+        functools.partial(_training, images.VolumeUNet),
+        *((2, 128, 128, 128, 1), (2, 4, 4, 4, 1), {"widths": (16, 32)}),
+    ),
     "vae_decoder": Case(
-        functools.partial(_inference, networks.VaeDecoder),
+        functools.partial(_inference, images.VaeDecoder),
         *((4, 64, 64, 4), (1, 4, 4, 4), {"widths": (64, 32)}),
     ),
     "mamba_block": Case(
-        functools.partial(_inference, networks.MambaConv), (8, 2048, 1024), (2, 16, 16)
+        functools.partial(_inference, sequences.MambaConv), (8, 2048, 1024), (2, 16, 16)
     ),
     "conformer_block": Case(
-        functools.partial(_inference, networks.ConformerConv), (32, 1024, 512), (2, 40, 16)
+        functools.partial(_inference, sequences.ConformerConv), (32, 1024, 512), (2, 40, 16)
     ),
     "hifi_gan": Case(
-        functools.partial(_inference, networks.HifiGan),
+        functools.partial(_inference, sequences.HifiGan),
         *((16, 256, 80), (1, 8, 16), {"width": 32, "upsampling": (2,), "taps": (3,)}),
     ),
     "equinox_cnn": Case(_equinox, (128, 3, 128, 128), (2, 3, 8, 8), {"widths": (8, 16)}),
@@ -117,7 +162,7 @@ def random_arguments(program: Program) -> Any:
 
     def fill(path: Any, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         if leaf.dtype == jnp.int32:
-            return rng.integers(networks.CLASSES, size=leaf.shape, dtype=np.int32)
+            return rng.integers(CLASSES, size=leaf.shape, dtype=np.int32)
         values = rng.standard_normal(leaf.shape, np.float32)
         match jax.tree_util.keystr(path[-1:], simple=True):
             case "kernel":

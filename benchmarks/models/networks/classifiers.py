@@ -1,7 +1,4 @@
-"""The networks, written as they would be without pallas_conv: nothing here knows of it.
-
-The Flax ones compute in bfloat16 and keep float32 parameters.
-"""
+"""Networks from an image to scores."""
 
 import functools
 from collections.abc import Sequence
@@ -11,21 +8,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-Conv = functools.partial(nn.Conv, dtype=jnp.bfloat16)
-Dense = functools.partial(nn.Dense, dtype=jnp.bfloat16)
-LayerNorm = functools.partial(nn.LayerNorm, dtype=jnp.bfloat16)
-GroupNorm = functools.partial(nn.GroupNorm, dtype=jnp.bfloat16)
-BatchNorm = functools.partial(nn.BatchNorm, momentum=0.9, dtype=jnp.bfloat16)
-CLASSES = 1000
-
-
-def conv_norm(
-    x: jax.Array, train: bool, features: int, size: int = 1, stride: int = 1, groups: int = 1
-) -> jax.Array:
-    conv = Conv(
-        features, (size, size), stride, size // 2, feature_group_count=groups, use_bias=False
-    )
-    return BatchNorm(use_running_average=not train)(conv(x))
+from benchmarks.models.networks.common import (
+    CLASSES,
+    Conv,
+    Dense,
+    LayerNorm,
+    conv_norm,
+)
 
 
 class Bottleneck(nn.Module):
@@ -112,86 +101,57 @@ class MobileNetV2(nn.Module):
         return Dense(CLASSES)(x.mean((1, 2)))
 
 
-class DecoderBlock(nn.Module):
+class MobileBlock(nn.Module):
+    """An inverted residual with a squeeze-excite gate."""
+
+    expansion: int
     features: int
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = Conv(self.features, (3, 3))(nn.silu(GroupNorm()(x)))
-        y = Conv(self.features, (3, 3))(nn.silu(GroupNorm()(y)))
-        return y + (x if x.shape == y.shape else Conv(self.features, (1, 1))(x))
-
-
-class VaeDecoder(nn.Module):
-    """Stable Diffusion's, from 4 latent channels to an image of eight times the side."""
-
-    widths: Sequence[int] = (512, 512, 256, 128)
+    size: int
+    stride: int
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = Conv(self.widths[0], (3, 3))(Conv(4, (1, 1))(x))
-        x = DecoderBlock(self.widths[0])(x)
-        tokens = GroupNorm()(x).reshape(len(x), -1, x.shape[-1])
-        x += nn.MultiHeadDotProductAttention(1, dtype=jnp.bfloat16)(tokens).reshape(x.shape)
-        x = DecoderBlock(self.widths[0])(x)
-        for stage, width in enumerate(self.widths):
-            if stage:
-                x = Conv(x.shape[-1], (3, 3))(x.repeat(2, axis=1).repeat(2, axis=2))
-            for _ in range(3):
-                x = DecoderBlock(width)(x)
-        return Conv(3, (3, 3))(nn.silu(GroupNorm()(x)))
+        width = self.expansion * x.shape[-1]
+        y = nn.silu(conv_norm(x, train, width)) if self.expansion > 1 else x
+        y = nn.silu(conv_norm(y, train, width, self.size, self.stride, groups=width))
+        squeezed = nn.silu(Dense(x.shape[-1] // 4)(y.mean((1, 2), keepdims=True)))
+        y = conv_norm(y * nn.sigmoid(Dense(width)(squeezed)), train, self.features)
+        return x + y if x.shape == y.shape else y
 
 
-class MambaConv(nn.Module):
-    """A Mamba block without its scan: projections and a gate around a causal convolution."""
+class EfficientNet(nn.Module):
+    """B0."""
 
-    @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        width = 2 * x.shape[-1]
-        y, gate = Dense(width, use_bias=False)(x), Dense(width, use_bias=False)(x)
-        y = nn.silu(Conv(width, (4,), padding="CAUSAL", feature_group_count=width)(y))
-        return x + Dense(x.shape[-1], use_bias=False)(y * nn.silu(gate))
-
-
-class ConformerConv(nn.Module):
-    """A Conformer's convolution module."""
+    # Each stage's expansion, features, filter size, blocks and stride.
+    stages: Sequence[tuple[int, int, int, int, int]] = (
+        *((1, 16, 3, 1, 1), (6, 24, 3, 2, 2), (6, 40, 5, 2, 2), (6, 80, 3, 3, 2)),
+        *((6, 112, 5, 3, 1), (6, 192, 5, 4, 2), (6, 320, 3, 1, 1)),
+    )
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        width = x.shape[-1]
-        y = nn.glu(Conv(2 * width, (1,))(LayerNorm()(x)))
-        y = Conv(width, (31,), feature_group_count=width)(y)
-        y = nn.silu(BatchNorm(use_running_average=not train)(y))
-        return x + Conv(width, (1,))(y)
+        x = nn.silu(conv_norm(x, train, 32, 3, 2))
+        for expansion, features, size, blocks, stride in self.stages:
+            for block in range(blocks):
+                x = MobileBlock(expansion, features, size, 1 if block else stride)(x, train)
+        x = nn.silu(conv_norm(x, train, 1280))
+        return Dense(CLASSES)(x.mean((1, 2)))
 
 
-class VocoderBlock(nn.Module):
-    taps: int
+class Impala(nn.Module):
+    """The residual network of many reinforcement learning agents. It has no norms."""
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for dilation in (1, 3, 5):
-            y = Conv(x.shape[-1], self.taps, kernel_dilation=dilation)(nn.leaky_relu(x, 0.1))
-            x += Conv(x.shape[-1], self.taps)(nn.leaky_relu(y, 0.1))
-        return x
-
-
-class HifiGan(nn.Module):
-    """The generator of version 1, from mel frames to samples. Few of its 78 layers are alike."""
-
-    width: int = 512
-    upsampling: Sequence[int] = (8, 8, 2, 2)
-    taps: Sequence[int] = (3, 7, 11)
+    widths: Sequence[int] = (16, 32, 32)
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = Conv(self.width, 7)(x)
-        for factor in self.upsampling:
-            upsample = nn.ConvTranspose(x.shape[-1] // 2, 2 * factor, [factor], dtype=jnp.bfloat16)
-            x = upsample(nn.leaky_relu(x, 0.1))
-            branches = [VocoderBlock(taps)(x) for taps in self.taps]
-            x = functools.reduce(jnp.add, branches) / len(branches)
-        return jnp.tanh(Conv(1, 7)(nn.leaky_relu(x)))
+        for width in self.widths:
+            x = nn.max_pool(Conv(width, (3, 3))(x), (3, 3), (2, 2), "SAME")
+            for _ in range(2):
+                y = Conv(width, (3, 3))(nn.relu(x))
+                x += Conv(width, (3, 3))(nn.relu(y))
+        x = nn.relu(Dense(256)(nn.relu(x).reshape(len(x), -1)))
+        return Dense(CLASSES)(x)
 
 
 def equinox_cnn(key: jax.Array, widths: Sequence[int] = (64, 128, 256, 512)) -> eqx.Module:
