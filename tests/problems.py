@@ -89,6 +89,8 @@ def inputs(problem, rng):
 
 
 def expected(problem, a, b):
+    if problem.is_upsampled:
+        return _expected_with_upsampling(problem, a, b)
     options = {
         name: [getattr(axis, name) for axis in problem.axes]
         for name in ("stride", "dilation", "lhs_dilation")
@@ -100,3 +102,13 @@ def expected(problem, a, b):
     if problem.computes == "dw":
         return reference.gradients(a, np.zeros(problem.w_shape), b, **options)[1]
     return reference.conv(a, b, **options)
+
+
+def _expected_with_upsampling(problem, a, b):
+    if problem.computes != "dx":
+        for index, axis in enumerate(problem.axes, start=1):
+            a = np.repeat(a, axis.upsampling, index)
+        return expected(problem.after_upsampling(), a, b)
+    split = [n for axis in problem.axes for n in (axis.size, axis.upsampling)]
+    larger = expected(problem.after_upsampling(), a, b).reshape(problem.batch, *split, -1)
+    return larger.sum(tuple(range(2, larger.ndim - 1, 2)))

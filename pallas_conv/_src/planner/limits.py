@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 
+from pallas_conv._src.kernels.rewrites import upsampling
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis
 from pallas_conv._src.spec.spec import Spec
@@ -37,10 +38,13 @@ def why_no_kernel(spec: Spec) -> str | None:
         return "an array is empty"
     if max(elements) > MAX_ELEMENTS:
         return "an array has 2³¹ elements or more"
-    if max(map(_reach, problem.axes)) > MAX_ELEMENTS:
+    if reason := upsampling.why_not(problem):
+        return reason
+    axes = list(map(upsampling.folded_axis, problem.axes))
+    if max(map(_reach, axes)) > MAX_ELEMENTS:
         return "an axis with its padding, its window and its stride is 2³¹ long or more"
     spacing = {"y": "lhs_dilation", "dx": "stride"}.get(problem.computes)
-    if spacing and max(getattr(axis, spacing) for axis in problem.axes) > _MAX_PHASES:
+    if spacing and max(getattr(axis, spacing) for axis in axes) > _MAX_PHASES:
         return f"the {spacing} is over {_MAX_PHASES}"
     return None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pallas_conv._src.kernels import cost, registry
 from pallas_conv._src.kernels.kernel import AnyKernel
-from pallas_conv._src.kernels.rewrites import rewrite
+from pallas_conv._src.kernels.rewrites import rewrite, upsampling
 from pallas_conv._src.spec.problem import MAX_ELEMENTS
 from pallas_conv._src.spec.spec import Spec
 
@@ -56,7 +56,8 @@ class Setup:
     def __init__(self, original: Spec, kernel: AnyKernel, separate_stats: bool) -> None:
         self.original, self.kernel, self.separate_stats = original, kernel, separate_stats
         epilogue = original.epilogue.without_stats() if separate_stats else original.epilogue
-        self._three_axes = rewrite.three_axes(original.problem, kernel.signal_axis)
+        folded = upsampling.fold_upsampling(original.problem)
+        self._three_axes = folded.then(rewrite.three_axes, kernel.signal_axis)
         epilogue = rewrite.with_three_axes(epilogue, kernel.signal_axis)
         self._lifted = Spec(self._three_axes.problem, epilogue, original.device)
 

@@ -38,6 +38,8 @@ def _margin(spec: Spec) -> float:
 
 def cycles(spec: Spec) -> float:
     """Its libraries are near the limit on ordinary dense layers, and far off it on the others."""
+    if spec.problem.is_upsampled:
+        return _upsampled_cycles(spec)
     problem, cores, rate, physical = (
         spec.problem,
         spec.device.cores,
@@ -72,6 +74,17 @@ def cycles(spec: Spec) -> float:
     )
     start = rate.matrix_start if is_matrix else rate.dw_start if is_dw else rate.start
     return start + limit + finish + _copies(spec)
+
+
+def _upsampled_cycles(spec: Spec) -> float:
+    """One more pass repeats `x`, or adds up the larger `dx` and runs the epilogue."""
+    problem, larger = spec.problem, spec.problem.after_upsampling()
+    traffic = (math.prod(problem.x_shape) + math.prod(larger.x_shape)) * problem.dtype.itemsize
+    if problem.computes == "dx":
+        traffic += sum(operand.bytes for operand in spec.epilogue.operands)
+        after = cost.pass_cycles(spec, traffic) + cost.separate_stats_cycles(spec)
+        return cycles(spec.replace(problem=larger, epilogue=Epilogue())) + after
+    return cost.pass_cycles(spec, traffic) + cycles(spec.replace(problem=larger))
 
 
 def _copies(spec: Spec) -> float:

@@ -66,6 +66,7 @@ def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array
 
 
 def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
+    call, x = _upsampled(call, x)
     problem = call.problem
     if x.dtype != w.dtype:  # int8 with uint8
         x, w = x.astype(call.acc_dtype), w.astype(call.acc_dtype)
@@ -87,6 +88,17 @@ def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
     )
 
 
+def _upsampled(call: Call, x: jax.Array) -> tuple[Call, jax.Array]:
+    """Repeats the pixels, as the model did. XLA is slow on the `lhs_dilation` that they fold to."""
+    if not call.problem.is_upsampled:
+        return call, x
+    pixels = zip(call.layout.lhs_spec[2:], call.problem.axes, strict=True)
+    factors = {dimension: axis.upsampling for dimension, axis in pixels}
+    spread = [n for i, size in enumerate(x.shape) for n in (size, factors.get(i, 1))]
+    call = dataclasses.replace(call, problem=call.problem.after_upsampling())
+    return call, lax.broadcast_in_dim(x, spread, range(0, len(spread), 2)).reshape(call.shape("x"))
+
+
 def _from_float8(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array:
     """cuDNN refuses many float8 layers. Without a barrier XLA would undo the widening."""
     a, b = lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)))
@@ -103,6 +115,7 @@ def _sums_bytes(call: Call) -> bool:
 
 def _tap_by_tap(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
     """XLA has no GPU convolution with integer sums, and its int8 matrix product can abort."""
+    call, x = _upsampled(call, x)
     problem, axes = call.problem, call.problem.axes
     x, w = x.transpose(call.order("x")), w.transpose(call.order("w"))
     edges = [(axis.low, axis.high, axis.lhs_dilation - 1) for axis in axes]

@@ -21,19 +21,26 @@ class Axis:
     low: int = 0
     high: int = 0
     lhs_dilation: int = 1
+    upsampling: int = 1  # each pixel is first repeated so many times. No kernel sees more than 1
+
+    @property
+    def extent(self) -> int:
+        """The input's length as the taps see it, without its padding."""
+        return span(self.size * self.upsampling, self.lhs_dilation)
 
     @property
     def outputs(self) -> int:
-        padded = span(self.size, self.lhs_dilation) + self.low + self.high
+        padded = self.extent + self.low + self.high
         return max(0, (padded - span(self.taps, self.dilation)) // self.stride + 1)
 
     def exact_high(self, outputs: int) -> int:
         """The high padding with which the last of so many outputs reads the very last element."""
         read = span(outputs, self.stride) + span(self.taps, self.dilation) - 1
-        return read - self.low - span(self.size, self.lhs_dilation)
+        return read - self.low - self.extent
 
     def adjoint(self) -> "Axis":
         """The axis of the convolution from the outputs back to the inputs, with reversed taps."""
+        assert self.upsampling == 1
         low = span(self.taps, self.dilation) - 1 - self.low
         back = Axis(self.outputs, self.taps, self.lhs_dilation, self.dilation, low, 0, self.stride)
         return dataclasses.replace(back, high=back.exact_high(self.size))
@@ -84,6 +91,15 @@ class Problem:
     @property
     def is_depthwise(self) -> bool:
         return self.channels == self.features == self.groups
+
+    @property
+    def is_upsampled(self) -> bool:
+        return any(axis.upsampling > 1 for axis in self.axes)
+
+    def after_upsampling(self) -> "Problem":
+        """The convolution alone, on an `x` whose pixels have been repeated."""
+        axes = (dataclasses.replace(a, size=a.size * a.upsampling, upsampling=1) for a in self.axes)
+        return dataclasses.replace(self, axes=tuple(axes))
 
     @functools.cached_property
     def x_shape(self) -> tuple[int, ...]:

@@ -133,7 +133,7 @@ def _cells(problem: Problem) -> tuple[str, ...]:
     """The pass, then its forward convolution's input, weights and unusual options."""
     options = [
         f"{name} {_by(values)}"
-        for name in ("stride", "dilation", "lhs_dilation")
+        for name in ("upsampling", "stride", "dilation", "lhs_dilation")
         if set(values := [getattr(axis, name) for axis in problem.axes]) - {1}
     ]
     if problem.groups != 1:
