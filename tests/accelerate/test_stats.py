@@ -10,11 +10,12 @@ import numpy as np
 import problems
 import pytest
 from harness import on_gpu
-from plans import DIRECT, GEMM, call_of, ranked, several
+from plans import DIRECT, GEMM, WINOGRAD, call_of, ranked, several
 from problems import BF16, F32, layer
 from test_accelerate import B, W, X, assert_close, assert_same, conv, exact_float32, fused, normal
 
 from pallas_conv import accelerate, explain
+from pallas_conv._src.kernels import tiling
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import device, epilogue
 from pallas_conv._src.tools.explain import convolutions
@@ -30,17 +31,18 @@ def terms_of(xp, stored, skip, scale):
     return [stored, stored * (skip - scale), 1 + 0 * stored]  # the last counts the pixels
 
 
-def program(problem, arrays):
+def program(problem, arrays, per_image):
     def traced(function):
         sums = jax.ShapeDtypeStruct(problem.result_shape, F32)
         return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: function(jnp, y, *arrays))(sums))
 
-    return epilogue.tracing.with_stats(*traced(result_of), *traced(terms_of))
+    return epilogue.tracing.with_stats(*traced(result_of), *traced(terms_of), per_image)
 
 
-def arrays_for(problem):
+def arrays_for(problem, per_image):
     rng, shape = np.random.default_rng(0), problem.result_shape
-    shapes = (*problem.input_shapes, shape, shape[-1:])
+    vectors = (shape[0], *[1] * len(problem.axes), shape[-1]) if per_image else shape[-1:]
+    shapes = (*problem.input_shapes, shape, vectors)
     dtypes = [problem.dtype] * 3 + [F32]
     return [
         jnp.asarray(harness.integers(rng, *pair, 2)) for pair in zip(shapes, dtypes, strict=True)
@@ -48,12 +50,14 @@ def arrays_for(problem):
 
 
 def check(plan):
+    per_image = plan.spec.epilogue.stats_per_image
+
     def call(a, b, *arrays, interpret):
-        _, operands = program(plan.spec.problem, arrays)
+        _, operands = program(plan.spec.problem, arrays, per_image)
         return run(plan.replace(interpret=interpret), ["cuda"], call_of(plan), a, b, *operands)
 
     print(plan.spec.problem, plan)  # pytest shows it if the test fails
-    a, b, *arrays = arrays_for(plan.spec.problem)
+    a, b, *arrays = arrays_for(plan.spec.problem, per_image)
     result, stats = harness.run(call, a, b, *arrays)
     arrays = list(map(np.float64, arrays))
     expected = result_of(
@@ -61,11 +65,12 @@ def check(plan):
     )
     harness.assert_exact(result, expected, plan.spec.problem.out_dtype)
     terms = terms_of(np, np.float64(result), *arrays)
-    harness.assert_exact(stats, [t.reshape(-1, t.shape[-1]).sum(0) for t in terms], F32)
+    pixels = tuple(range(1 if per_image else 0, result.ndim - 1))
+    harness.assert_exact(stats, [term.sum(pixels) for term in terms], F32)
 
 
-def plans(problem, algorithm, cores):
-    joined, _ = program(problem, arrays_for(problem)[2:])
+def plans(problem, algorithm, cores, per_image=False):
+    joined, _ = program(problem, arrays_for(problem, per_image)[2:], per_image)
     return ranked(problem, algorithm, joined, cores)
 
 
@@ -92,7 +97,32 @@ def test_a_kernel_sums_what_it_stores(name):
     check(next(plan for plan in inside if wanted(plan.config)))
 
 
+def is_ragged(plan):
+    problem, block = plan.setup.spec.problem, plan.config.y_block
+    return tiling.ragged_axes(problem, block(problem) if callable(block) else block)
+
+
+RAGGED = {
+    "gemm": (layer((3, 5, 11, 16), 72), GEMM, False, [0, 3]),
+    "gemm_images": (layer((2, 7, 11, 16), 24, taps=1), GEMM, True, [2, 3]),
+    "gemm_phases": (layer((2, 3, 5, 5, 16), 16, "dx", stride=2), GEMM, True, [1, 2, 3]),
+    "winograd": (layer((3, 5, 3, 16), 72), WINOGRAD, False, [0, 2, 3]),
+    "winograd_images": (layer((2, 5, 11, 32), 16, groups=2), WINOGRAD, True, [2, 3]),
+    "direct": (layer((3, 5, 9, 24), 24, groups=24), DIRECT, False, [0, 2, 3]),
+    "direct_images": (layer((2, 5, 9, 24), 24, groups=24, stride=2), DIRECT, True, [2]),
+}
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", RAGGED)
+def test_what_lies_past_the_output_is_not_summed(name):
+    problem, algorithm, per_image, axes = RAGGED[name]
+    inside = (p for p in plans(problem, algorithm, 2, per_image) if not p.separate_stats)
+    check(next(plan for plan in inside if set(axes) <= set(is_ragged(plan))))
+
+
 LARGE = [
+    (layer((5, 27, 29, 136), 136), WINOGRAD),
     (layer((8, 14, 14, 64), 136), GEMM),
     (layer((4, 28, 28, 24), 144, "dx", taps=1), GEMM),
     (layer((4, 28, 28, 72), 64, "dx", stride=2), GEMM),
@@ -102,15 +132,17 @@ LARGE = [
 ]
 
 
-@pytest.mark.parametrize("seed", [on_gpu(seed) for seed in range(24)])
+@pytest.mark.parametrize("seed", [on_gpu(seed) for seed in range(42)])
 def test_a_random_tile_sums_what_it_stores(seed):
-    inside = [plan for plan in plans(*LARGE[seed % len(LARGE)], cores=5) if not plan.separate_stats]
+    every = plans(*LARGE[seed % len(LARGE)], cores=5, per_image=seed % 2 == 1)
+    inside = [plan for plan in every if not plan.separate_stats]
     check(inside[np.random.default_rng(seed).integers(len(inside))])
 
 
-def test_xla_sums_where_no_good_tile_divides_the_output():
+def test_xla_sums_where_a_kernel_would_be_slow_to():
     assert not plans(layer((64, 28, 28, 64), 256, taps=1), GEMM, 132)[0].separate_stats
-    assert plans(layer((1, 307, 311, 64), 64), GEMM, 132)[0].separate_stats
+    assert not plans(layer((1, 307, 311, 64), 64), GEMM, 132)[0].separate_stats
+    assert plans(layer((512, 2, 2, 512), 512), GEMM, 132, per_image=True)[0].separate_stats
     merged = plans(layer((128, 28, 28, 128), 128, groups=8), GEMM, 132)
     assert all(plan.separate_stats for plan in merged)
     check(next(plan for plan in plans(layer((1, 3, 5, 16), 16), GEMM, 2) if plan.separate_stats))

@@ -234,7 +234,7 @@ WITH_STATS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize("kernel", [k for k in registry.KERNELS if k.fuses_stats], ids=repr)
+@pytest.mark.parametrize("kernel", [k for k in registry.KERNELS if k.name in WITH_STATS], ids=repr)
 def test_every_width_of_tile_lowers_with_an_epilogue_and_stats(kernel, dtype):
     by_width = {}
     for channels, features, groups in WITH_STATS[kernel.name]:

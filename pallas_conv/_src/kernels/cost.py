@@ -41,20 +41,21 @@ def pass_cycles(spec: Spec, traffic: float) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def epilogue_instructions(spec: Spec) -> float:
-    """Roughly, for each output."""
+def epilogue_instructions(spec: Spec, images: int, is_ragged: bool) -> float:
+    """Roughly, for each output of a tile of so many images."""
     epilogue, rate = spec.epilogue, spec.rates.common
     steps = [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
     slow = sum(step.operation in _SLOW_STEPS for step in steps)
     plain = sum(step.operation not in _FREE_STEPS for step in steps) - slow + epilogue.stat_count
-    return (
-        rate.store + rate.step * plain + rate.slow_step * slow + rate.operand * tiles_read(epilogue)
-    )
+    if is_ragged and epilogue.stats:  # each term is masked
+        plain += epilogue.stat_count + 1
+    operands = rate.operand * tiles_read(epilogue, images)
+    return rate.store + rate.step * plain + rate.slow_step * slow + operands
 
 
-def tiles_read(epilogue: Epilogue) -> int:
+def tiles_read(epilogue: Epilogue, images: int = 1) -> int:
     """The operands that are more than a value for each feature."""
-    return sum(math.prod(operand.shape[1:-1]) > 1 for operand in epilogue.operands)
+    return sum(not operand.is_vector(images) for operand in epilogue.operands)
 
 
 def partials_cycles(spec: Spec, tile: Sequence[int]) -> float:

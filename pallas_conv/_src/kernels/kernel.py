@@ -67,7 +67,6 @@ class Kernel[C, A: Allocation]:
     cycles: Callable[[Spec, C, A], float]
     run: Run[C, A]
     why_not: Callable[[Spec], str | None] = _always
-    fuses_stats: bool = False
     reads_channels_first: bool = False  # so that XLA need not transpose such arrays
 
     @functools.cached_property

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
 
 SCRATCH_BYTES = 64 * 2**20  # for a weight gradient's partial sums
@@ -24,10 +25,22 @@ def row_bytes(size: int) -> int:
     return next((width for width in (32, 64) if size <= width), 128)
 
 
-def divides(problem: Problem, block: Sequence[int]) -> bool:
-    """Whether tiles of (image, plane, row, column) end where the output ends, as stats need."""
+def ragged_axes(problem: Problem, block: Sequence[int]) -> list[int]:
+    """Those of (image, plane, row, column) along which such tiles reach past the output's end."""
     phases = (1, *(taps.phases for taps in taps_of(problem)))
-    return not any(n % (a * b) for n, a, b in zip(problem.y_shape, block, phases, strict=False))
+    return [axis for axis in range(4) if problem.y_shape[axis] % (block[axis] * phases[axis])]
+
+
+def keeps_images_apart(spec: Spec, images: int) -> bool:
+    """Whether a tile of so many images can do what is asked of it for each image."""
+    return images == 1 or not spec.epilogue.stats_per_image
+
+
+def prefers_one_image(spec: Spec) -> bool:
+    """In a tile of several, an operand for each image takes as much room as a whole one."""
+    operands = spec.epilogue.operands
+    has_vectors = any(not each.varies_by_pixel and each.shape[0] > 1 for each in operands)
+    return has_vectors or not keeps_images_apart(spec, images=2)
 
 
 def split_k_choices(tiles: int, steps: int, workers: int, partial_bytes: int) -> list[int]:

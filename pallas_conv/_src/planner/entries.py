@@ -90,6 +90,8 @@ def _subject(spec: Spec) -> Entry:
     }
     if epilogue.stats:
         program["stats"] = [step.operation for step in epilogue.stats.steps]
+    if epilogue.stats_per_image:
+        program["stats_per_image"] = True
     device = {"device": spec.device.name, "cores": spec.device.cores}
     return device | {"problem": _plain(spec.problem), "epilogue": program}
 

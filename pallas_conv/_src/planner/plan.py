@@ -68,9 +68,7 @@ class Setup:
             return reason
         if self.rewrite.largest > MAX_ELEMENTS:  # the caller's arrays are within the limit
             return f"an array has 2³¹ elements or more once {' and '.join(self._copy_notes)}"
-        if self.spec.epilogue.stats and (
-            self.spec.problem.spreads_nan or not self.kernel.fuses_stats
-        ):
+        if self.spec.epilogue.stats and self.spec.problem.spreads_nan:
             return "it makes no stats"
         return None
 
@@ -140,7 +138,7 @@ def kernels_for(spec: Spec, algorithm: str | None = None) -> list[AnyKernel]:
 
 def setups(spec: Spec, algorithm: str | None = None) -> list[Setup]:
     """Every way in which a kernel can take a convolution."""
-    # A kernel makes stats only on tiles that divide the output, which may all be poor.
+    # Stats cost registers and instructions, and for each image they leave only some tiles.
     choices = (False, True) if spec.epilogue.stats else (False,)
     every = (
         setup(spec, kernel, each) for kernel in kernels_for(spec, algorithm) for each in choices

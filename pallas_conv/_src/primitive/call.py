@@ -58,7 +58,7 @@ class Call:
         shape = self.shape(self.roles[-1])
         types = [(shape, dtype) for dtype in self.result_dtypes]
         if self.epilogue.stats:
-            types.append(((self.epilogue.stat_count, shape[-1]), np.dtype(np.float32)))
+            types.append((self.epilogue.stats_shape(shape), np.dtype(np.float32)))
         return types
 
     @property

@@ -1,7 +1,7 @@
 """The end of every kernel: the epilogue on the accumulator, and the store."""
 
 import itertools
-import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,9 +16,9 @@ from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
-from pallas_conv._src.blocks.sm90 import stats
+from pallas_conv._src.blocks.sm90 import masks, stats
 from pallas_conv._src.blocks.sm90.gemm import Matrix
-from pallas_conv._src.blocks.sm90.window import Window, align_channels, channel_multiple
+from pallas_conv._src.blocks.sm90.window import Window, align_channels, bounds, channel_multiple
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.util.integers import round_up
 
@@ -49,12 +49,12 @@ class Staging(NamedTuple):
             return Box(block, order, dtype, _swizzle(block[-1], dtype) if swizzled else None)
 
         operands: list[Box | None] = [
-            Box((1, block[-1]), (0, 1), kind.dtype, None)
-            if _per_channel(kind)
+            Box((1, 1, block[-1]), (0, 1, 2), kind.dtype, None)
+            if kind.is_vector(images=block[0])
             else tile(kind.dtype)
             for kind in epilogue.operands
         ]
-        if (in_place := _in_place_operand(epilogue, dtype)) is not None:
+        if (in_place := _in_place_operand(epilogue, dtype, block[0])) is not None:
             operands[in_place] = None
         results = [tile(each) for each in (dtype, *epilogue.saved_dtypes)]
         return cls(results, operands, epilogue.stats is not None)
@@ -70,6 +70,7 @@ class Output(Resource):
     """The output array, the epilogue's operands, and a tile of each for every consumer.
 
     `y` is the output in the kernel's shape, and each operand has its rank and broadcasts to it.
+    Tiles may reach past its end along the `ragged` axes, which the stats must know.
     """
 
     parts = ("_results", "_staging", "_windows", "_buffers", "_arrived")
@@ -83,10 +84,11 @@ class Output(Resource):
         *,
         consumers: int,
         swizzled: bool = False,
+        ragged: Sequence[int] = (),
         **placement: Any,
     ) -> None:
         self._features = y.shape[-1]
-        self._epilogue = epilogue
+        self._epilogue, self._ragged = epilogue, ragged
         width: Any = spec.block_shape and spec.block_shape[-1]
 
         def aligned(dtype: np.dtype) -> tuple[int, ...]:
@@ -103,16 +105,18 @@ class Output(Resource):
         box = self._results[0].box
         staging = Staging.of(box.block, box.order, y.dtype, epilogue, swizzled)
         self._staging = [Buffer(box, consumers) for box in staging.results]
-        self._in_place = _in_place_operand(epilogue, y.dtype)
+        self._in_place = _in_place_operand(epilogue, y.dtype, box.block[0])
+        self._is_vector = [kind.is_vector(images=box.block[0]) for kind in epilogue.operands]
 
         index_map: Any = spec.index_map
-        vector_spec = pl.BlockSpec((None, width), lambda *i: index_map(*i)[-2:])
+        vector_axes = operator.itemgetter(0, -2, -1)  # the image, any group, and the feature
+        vector_spec = pl.BlockSpec((None, None, width), lambda *i: vector_axes(index_map(*i)))
         self._windows = []
-        for operand, kind in zip(operands, epilogue.operands, strict=True):
+        for operand, is_vector in zip(operands, self._is_vector, strict=True):
             array = align_channels(jnp.broadcast_to(operand, (*operand.shape[:-1], self._features)))
-            if _per_channel(kind):
-                shape = aligned(array.dtype)[-2:]
-                self._windows += [Window(array.reshape(array.shape[-2:]), vector_spec, shape=shape)]
+            if is_vector:
+                vectors, shape = array.reshape(vector_axes(array.shape)), aligned(array.dtype)
+                self._windows += [Window(vectors, vector_spec, shape=vector_axes(shape))]
             else:
                 self._windows += [window(array)]
         self._buffers = [box and Buffer(box, consumers) for box in staging.operands]
@@ -145,13 +149,13 @@ class Output(Resource):
         if self._windows:
             plgpu.barrier_wait(self._arrived.at[consumer])
         tiles, staging = self._tiles(consumer), [buffer[consumer] for buffer in self._staging]
-        pixels_left = self._results[0].box.rows
+        in_array = bounds(self._results[0], index, self._ragged if self._epilogue.stats else ())
         for acc, view in pieces:
             operands = [
                 _spread(tile, acc.shape, layout, feature_axis)
-                if _per_channel(kind)
+                if is_vector
                 else view(tile).read(layout)
-                for tile, kind in zip(tiles, self._epilogue.operands, strict=True)
+                for tile, is_vector in zip(tiles, self._is_vector, strict=True)
             ]
             values = pointwise.apply(self._epilogue, layout, acc, *operands)
             for tile, value in zip(staging, values, strict=True):
@@ -159,8 +163,9 @@ class Output(Resource):
             if self._epilogue.stats:
                 stored = stats.rounded(values[0], staging[0].dtype, layout)
                 new = pointwise.terms(self._epilogue, layout, stored, *operands)
-                terms = stats.gather(terms, new, layout, feature_axis, pixels_left)
-                pixels_left -= acc.shape[1]
+                mask = masks.inside(view(staging[0]), in_array, layout)
+                new = [masks.masked(term, mask, layout) for term in new]
+                terms = stats.gather(terms, new, feature_axis)
         for window, tile in zip(self._results, staging, strict=True):
             window.store(index, tile)
         return terms
@@ -195,13 +200,9 @@ def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.select(abs(value) > _FLOAT8_OVERFLOW, value * np.nan, value)
 
 
-def _per_channel(operand: Any) -> bool:
-    return math.prod(operand.shape[:-1]) == 1
-
-
-def _in_place_operand(epilogue: Epilogue, dtype: np.dtype) -> int | None:
+def _in_place_operand(epilogue: Epilogue, dtype: np.dtype, images: int) -> int | None:
     """One operand, usually the residual, can arrive where the result will be written."""
-    fits = (not _per_channel(kind) and kind.dtype == dtype for kind in epilogue.operands)
+    fits = (not kind.is_vector(images) and kind.dtype == dtype for kind in epilogue.operands)
     return next((i for i, fit in enumerate(fits) if fit), None)
 
 

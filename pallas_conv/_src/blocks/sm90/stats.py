@@ -1,21 +1,19 @@
-"""An epilogue's stats: sums over every pixel, for each feature, such as a batch norm needs."""
+"""An epilogue's stats: sums over the pixels, for each feature, such as a norm needs."""
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.registers import LANES, zeros
+from pallas_conv._src.blocks.registers import LANES
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Region, inline
 from pallas_conv._src.spec.epilogue import Epilogue
 
@@ -26,7 +24,7 @@ SCRATCH = Box((LANES,), (0,), _FLOAT32, None)  # where a consumer's warps meet
 class Stats(Resource):
     """Each tile stores its partial sums, and the partials are added afterwards in a fixed order.
 
-    `tiles` is a grid of (*pixels, group, feature). No tile may reach past the last pixel.
+    `tiles` is a grid of (image, *pixels, group, feature). Stats for each image need tiles of one.
     """
 
     parts = ("_partials", "_scratch")
@@ -98,32 +96,24 @@ def rounded(result: jax.Array, dtype: np.dtype, layout: Layout) -> jax.Array:
 
 
 def gather(
-    stats: Sequence[jax.Array],
-    terms: Sequence[jax.Array],
-    layout: Layout,
-    feature_axis: int,
-    pixels: int,
+    stats: Sequence[jax.Array], terms: Sequence[jax.Array], feature_axis: int
 ) -> list[jax.Array]:
     """Adds one piece's terms to those so far, if any, within each thread.
 
-    A `features × pixels` piece is folded to 8 columns. Those past `pixels` hold anything.
+    A `features × pixels` piece is folded to 8 columns.
     """
 
-    def parts(term: jax.Array) -> Iterator[jax.Array]:
-        for first in range(0, term.shape[1], SWIZZLE_ROWS):
-            part = term[:, first : first + SWIZZLE_ROWS]
-            if first + SWIZZLE_ROWS > pixels:
-                column = plgpu.broadcasted_iota(jnp.int32, part.shape, 1, layout=layout)
-                part = lax.select(column < pixels - first, part, zeros(part.shape, layout))
-            yield part
+    def parts(term: jax.Array) -> list[jax.Array]:
+        firsts = range(0, term.shape[1], SWIZZLE_ROWS)
+        return [term[:, first : first + SWIZZLE_ROWS] for first in firsts]
 
-    addends = [[term] if feature_axis else list(parts(term)) for term in terms]
+    addends = [[term] if feature_axis else parts(term) for term in terms]
     return [functools.reduce(operator.add, [*stats[i : i + 1], *a]) for i, a in enumerate(addends)]
 
 
-def reduce_partials(partials: jax.Array, group_features: int) -> jax.Array:
-    """From what `launch` returned for a `Stats`, to `(count, features)`."""
-    count, *_, groups, width = partials.shape
-    return (
-        partials.reshape(count, -1, groups, width).sum(1)[..., :group_features].reshape(count, -1)
-    )
+def reduce_partials(partials: jax.Array, epilogue: Epilogue, group_features: int) -> jax.Array:
+    """From what `launch` returned for a `Stats`, to the epilogue's `stats_shape`."""
+    *kept, _, groups, width = partials.shape
+    kept = kept[: 2 if epilogue.stats_per_image else 1]
+    sums = partials.reshape(*kept, -1, groups, width).sum(-3)
+    return sums[..., :group_features].reshape(*kept, -1)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import Resource, interpreting
-from pallas_conv._src.blocks.loops import Index, divide, where
+from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, where
 from pallas_conv._src.blocks.shared import Box, Tile
 from pallas_conv._src.blocks.sm90 import tma
+from pallas_conv._src.blocks.sm90.masks import Bounds, Interval
 from pallas_conv._src.util.integers import cdiv, round_up
 
 
@@ -97,7 +98,7 @@ class Window(Resource):
 
     def store(self, index: Sequence[Any], tile: Tile) -> None:
         """Starts to copy `tile` to block `index`. `plgpu.wait_smem_to_gmem` waits for it."""
-        starts = [start - low for start, low in zip(self._start(index), self._low, strict=True)]
+        starts = origin(self, index)
         for start, low, size in zip(starts, self._low, self.box.block, strict=True):
             if size > 1 and (start < 0 if isinstance(start, int) else low > 0):
                 raise ValueError(
@@ -206,6 +207,28 @@ class Window(Resource):
                 f"spec's block may be up to {tma.MAX_EXTENT} long along {tma.MAX_RANK} axes, where"
                 f" all axes of length 1 count as one; got {box.block}"
             )
+
+
+def origin(window: Window, index: Sequence[Any]) -> list[Index]:
+    """Where block `index` starts in the array."""
+    return [start - low for start, low in zip(window._start(index), window._low, strict=True)]
+
+
+def bounds(window: Window, index: Sequence[Any], axes: Iterable[int]) -> Bounds:
+    """The part of block `index` that lies inside the array, along each of these axes."""
+    starts = origin(window, index)
+
+    def positions_before(axis: int, coordinate: int) -> Index:
+        count = ceil_divide(jnp.maximum(coordinate - starts[axis], 0), window._step[axis])
+        return jnp.minimum(count, window.box.block[axis])
+
+    return {
+        axis: Interval(
+            positions_before(axis, 0) if window._low[axis] > 0 else 0,
+            positions_before(axis, window.shape[axis]),
+        )
+        for axis in axes
+    }
 
 
 class OverlappingWindow(Window):

@@ -16,7 +16,7 @@ from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
-from pallas_conv._src.kernels import nan_fallback
+from pallas_conv._src.kernels import nan_fallback, tiling
 from pallas_conv._src.kernels.direct import fprop_tiles as tiles
 from pallas_conv._src.kernels.direct.fprop_tiles import Config
 from pallas_conv._src.kernels.direct.geometry import (
@@ -175,6 +175,7 @@ def run(
         spec.epilogue,
         inputs.operands,
         consumers=config.consumers,
+        ragged=tiling.ragged_axes(problem, config.y_block),
         step=(1, *body.phase_counts, 1),
         order=SMEM_ORDER,
     )
@@ -186,9 +187,9 @@ def run(
     )
     results = iter(launch_with(body.run, request, KERNEL.name, interpret, overwrite=overwrite))
     y, *saved = output.take(results)
-    return Outputs(
-        y, saved, stats=reduce_partials(next(results), problem.features) if stats else None
-    )
+    if not stats:
+        return Outputs(y, saved)
+    return Outputs(y, saved, reduce_partials(next(results), spec.epilogue, problem.features))
 
 
 KERNEL: Kernel[Config, Allocation] = Kernel(
@@ -204,5 +205,4 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     min_cycles=tiles.min_cycles,
     cycles=tiles.cycles,
     run=run,
-    fuses_stats=True,
 )

@@ -34,8 +34,8 @@ def candidates(spec: Spec) -> Iterator[Config]:
     problem = spec.problem
     # A step's channels divide a group's: past its end lie the next group's, which may hold a NaN.
     divisors = [n for n in range(1, 33) if problem.group_channels % n == 0]
-    for shape in geometry.tile_shapes(problem, dict.fromkeys((1, divisors[-1])), (1, 2, 3)):
-        if spec.epilogue.stats and not tiling.divides(problem, shape.y_block[:4]):
+    for shape in geometry.tile_shapes(spec, dict.fromkeys((1, divisors[-1])), (1, 2, 3)):
+        if not tiling.keeps_images_apart(spec, shape.images):
             continue
         if shape.consumers > 1:
             yield Config(*shape.fields)
@@ -87,7 +87,7 @@ def min_cycles(spec: Spec, config: Config) -> float:
 
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     problem, epilogue, rate = spec.problem, spec.epilogue, spec.rates.direct
-    steps, tiles_read = math.prod(config.steps(problem)), cost.tiles_read(epilogue)
+    steps, tiles_read = math.prod(config.steps(problem)), cost.tiles_read(epilogue, config.images)
     finish = _epilogue_instructions(spec, config)
     instructions = _mainloop_instructions(spec, config) + finish
     y_box = Box(config.y_block, SMEM_ORDER, problem.out_dtype, None)
@@ -131,7 +131,9 @@ def _mainloop_instructions(spec: Spec, config: Config) -> float:
 
 def _epilogue_instructions(spec: Spec, config: Config) -> float:
     rate = spec.rates.direct
-    each = rate.instruction * config.columns * cost.epilogue_instructions(spec)
+    is_ragged = bool(tiling.ragged_axes(spec.problem, config.y_block))
+    each_output = cost.epilogue_instructions(spec, config.images, is_ragged)
+    each = rate.instruction * config.columns * each_output
     return rate.finish + each + rate.stat * spec.epilogue.stat_count
 
 

@@ -12,6 +12,7 @@ from pallas_conv._src.blocks.sm90.window import channel_multiple
 from pallas_conv._src.kernels import kernel, tiling
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
 
 # Arrays are (image, plane, row, column, channel). Tiles are (plane, column, row, image, channel),
@@ -83,9 +84,10 @@ class Allocation(kernel.Allocation):
 
 
 def tile_shapes(
-    problem: Problem, group_channels: Iterable[int], consumers: Iterable[int]
+    spec: Spec, group_channels: Iterable[int], consumers: Iterable[int]
 ) -> Iterator[TileShape]:
     """Every tile worth a thought, whether or not it fits."""
+    problem = spec.problem
     _, rows, columns = taps_of(problem)
     narrowest = max(channel_multiple(problem.dtype, problem.out_dtype), 8)
     if problem.features > 16:
@@ -96,6 +98,8 @@ def tile_shapes(
             pixels = LANES // features
             ways = [(images, pixels // images) for images in tiling.powers_of_two(pixels)]
             ways.sort(key=lambda way: cdiv(problem.batch, way[0]) * cdiv(rows.outputs, way[1]))
+            if tiling.prefers_one_image(spec) and (1, pixels) not in ways[:2]:
+                ways.insert(1, (1, pixels))
             lanes += [(*way, features) for way in ways[:2]]
     widths = tiling.even_sizes(columns.outputs, (8, 16, 24, 32))
     tap_rows = tiling.even_sizes(rows.most, (4, 8))

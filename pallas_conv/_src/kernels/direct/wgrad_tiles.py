@@ -38,7 +38,7 @@ class Config(TileShape):
 
 def candidates(spec: Spec) -> Iterator[Config]:
     problem = spec.problem
-    for shape in geometry.tile_shapes(problem, group_channels=[1], consumers=(2, 3)):
+    for shape in geometry.tile_shapes(spec, group_channels=[1], consumers=(2, 3)):
         taps = shape.tap_rows * shape.tap_columns
         registers = 2 * (taps + shape.columns) + 48
         if (

@@ -14,6 +14,7 @@ from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.gemm import Matrix
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
 from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
@@ -157,6 +158,7 @@ class Arrays:
             [by_group(operand, problem.groups) for operand in operands],
             consumers=tiles.CONSUMERS,
             swizzled=True,
+            ragged=tiling.ragged_axes(problem, config.y_block),
             step=(1, *(taps.phases for taps in self.taps), 1, 1),
             order=SMEM_ORDER,
         )

@@ -104,7 +104,9 @@ def _work(spec: Spec, config: Config) -> _Work:
     instructions = (2 * tiles.accumulator_type(problem).parts - 1) * m // wgmma.M * k_instructions
     products = rate.product * instructions * max(n / 2, rate.left_operand + rate.right_column * n)
 
-    epilogue = rate.finish + rate.instruction * m * n * cost.epilogue_instructions(spec)
+    is_ragged = bool(tiling.ragged_axes(problem, config.y_block))
+    each_output = cost.epilogue_instructions(spec, config.images, is_ragged)
+    epilogue = rate.finish + rate.instruction * m * n * each_output
     epilogue += spec.epilogue.stat_count * (rate.stat_across_warps if config.swap_ab else rate.stat)
     store = rate.stored_byte * _phases(problem) * m * n * problem.out_dtype.itemsize
 

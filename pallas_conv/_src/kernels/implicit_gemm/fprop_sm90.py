@@ -158,7 +158,7 @@ class _Body:
                 (work, subtile), work.consumer, pieces, MATRIX_LAYOUT, feature_axis, terms
             )
         if self.stats:
-            index = (*work.first_output, *work.tile)
+            index = _with_phases(work.tile, work.first_output)
             self.stats.store(index, work.consumer, terms, MATRIX_LAYOUT, feature_axis)
 
     # The producer.
@@ -243,6 +243,12 @@ class _Body:
         return Spatial(*counts)
 
 
+def _with_phases[T](tile: Sequence[T], phases: Sequence[T]) -> tuple[T, ...]:
+    """For `Stats`, the phases count among the pixels."""
+    image, *rest = tile
+    return (image, *phases, *rest)
+
+
 def _for_each_tap(
     counts: Spatial,
     body: Callable[[Spatial, Any, Index], tuple[Any, Index]],
@@ -291,7 +297,7 @@ def run(
         output,
         x_ring_type.of(allocation.x, readers=CONSUMERS),
         Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights),
-        stats := Stats.of(spec.epilogue, (*phases, *grid), config.features, CONSUMERS),
+        stats := Stats.of(spec.epilogue, _with_phases(grid, phases), config.features, CONSUMERS),
         checksums := Checksums.of(problem, (*grid, *phases), config.features),
     )
     launched = launch_with(
@@ -303,12 +309,8 @@ def run(
     )
     results = iter(launched)  # in the order of the resources
     y, *saved = (array.reshape(problem.y_shape) for array in output.take(results))
-    return Outputs(
-        y,
-        saved,
-        stats=reduce_partials(next(results), problem.group_features) if stats else None,
-        met_nan=Checksums.met_nan(next(results)) if checksums else None,
-    )
+    sums = reduce_partials(next(results), spec.epilogue, problem.group_features) if stats else None
+    return Outputs(y, saved, sums, met_nan=Checksums.met_nan(next(results)) if checksums else None)
 
 
 KERNEL: Kernel[Config, Allocation] = Kernel(
@@ -324,5 +326,4 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     min_cycles=fprop_cost.min_cycles,
     cycles=fprop_cost.cycles,
     run=run,
-    fuses_stats=True,
 )

@@ -111,7 +111,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
     for features, tile_k in itertools.product(_features(problem), _tile_ks(problem)):
         placements = _weight_placements(spec, features, tile_k)
         for images, rows, columns in _pixel_shapes(problem, features):
-            if spec.epilogue.stats and not tiling.divides(problem, (images, 1, rows, columns)):
+            if not tiling.keeps_images_apart(spec, images):
                 continue
             halos = _halos(problem, images * columns)
             subtiles = _subtile_counts(features, rows, images * columns)
@@ -228,7 +228,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     x = Box(x_block, SMEM_ORDER, problem.dtype, config.tile_k * problem.dtype.itemsize)
     w = w_box(problem, config)
     room = buffer_room(spec.architecture) - nan_fallback.smem_bytes(problem)
-    room -= _staging_bytes(spec, math.prod(config.subtile_block[:-1]), config.features)
+    room -= _staging_bytes(spec, config.subtile_block)
 
     choices = []
     for x_stages in _X_STAGES:
@@ -249,10 +249,8 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _staging_bytes(spec: Spec, pixels: int, features: int) -> int:
-    staging = Staging.of(
-        (pixels, features), (), spec.problem.out_dtype, spec.epilogue, swizzled=True
-    )
+def _staging_bytes(spec: Spec, block: tuple[int, ...]) -> int:
+    staging = Staging.of(block, (), spec.problem.out_dtype, spec.epilogue, swizzled=True)
     return staging.bytes(CONSUMERS)
 
 

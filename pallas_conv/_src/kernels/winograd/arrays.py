@@ -12,6 +12,7 @@ from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.winograd.tiles import FEATURES, Config
 from pallas_conv._src.spec.epilogue import Epilogue
@@ -102,6 +103,7 @@ class Arrays:
             [by_group(operand, problem.groups) for operand in operands],
             consumers=config.consumers,
             swizzled=True,
+            ragged=tiling.ragged_axes(problem, config.y_block(problem)),
             step=(1, *self.spatial(1, 2, 1), 1, 1),
             order=self.order,
         )

@@ -6,6 +6,7 @@ a tile's boxes twice: for the two products that both outputs share, and then for
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -31,6 +32,7 @@ from pallas_conv._src.blocks.sm90.gemm import (
 )
 from pallas_conv._src.blocks.sm90.output import Output, transposed_pieces
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
+from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import (
@@ -60,6 +62,7 @@ class _Body:
     output: Output
     operand_ring: TransformRing
     w_ring: Ring
+    stats: Stats | None
 
     def __post_init__(self) -> None:
         self.schedule = Schedule(self.config.grid(self.problem))
@@ -82,8 +85,7 @@ class _Body:
             zeros = [accumulator(FEATURES, config.pixels) for _ in range(2)]
             shared = winograd.transform_output(*self.sweep(consumer, 2 * number, zeros))
             even, odd = self.sweep(consumer, 2 * number + 1, list(map(as_accumulator, shared)))
-            self.epilogue(work, consumer, 0, even)
-            self.epilogue(work, consumer, 1, odd)
+            self.epilogue(work, consumer, (even, odd))
 
     def sweep(self, consumer: Index, number: Index, accs: list[jax.Array]) -> list[jax.Array]:
         """The CTA's sweep `number`, which adds one product to each of the two accumulators."""
@@ -118,14 +120,20 @@ class _Body:
         release_previous(first + 2 * self.boxes_per_sweep, 0)
         return results
 
-    def epilogue(self, work: WorkTile, consumer: Index, parity: int, acc: jax.Array) -> None:
-        width = round_up(math.prod(self.config.subtile_block[:-1]), SWIZZLE_ROWS)
-        for subtile in range(self.config.epilogue_subtiles):
+    def epilogue(self, work: WorkTile, consumer: Index, accs: Sequence[jax.Array]) -> None:
+        """`accs` has the even outputs, and the odd."""
+        config = self.config
+        width = round_up(math.prod(config.subtile_block[:-1]), SWIZZLE_ROWS)
+        terms: Sequence[jax.Array] = ()  # of the stats
+        for parity, subtile in itertools.product(range(2), range(config.epilogue_subtiles)):
             index = (work, consumer, parity, subtile)
             if parity or subtile:
                 self.output.prefetch(index, consumer)
-            pieces = transposed_pieces(acc[:, subtile * width : (subtile + 1) * width])
-            self.output.store(index, consumer, pieces, MATRIX_LAYOUT, feature_axis=0)
+            pieces = transposed_pieces(accs[parity][:, subtile * width : (subtile + 1) * width])
+            terms = self.output.store(index, consumer, pieces, MATRIX_LAYOUT, 0, terms)
+        if self.stats:
+            own = work._replace(feature=work.feature * config.consumers + consumer)
+            self.stats.store(own, consumer, terms, MATRIX_LAYOUT, feature_axis=0)
 
     # The producer.
 
@@ -232,6 +240,8 @@ def run(
 ) -> Outputs:
     problem, arrays = spec.problem, Arrays(spec.problem, config)
     x = align_channels(by_group(inputs.lhs, problem.groups))
+    *pixel_tiles, feature_tiles = config.grid(problem)
+    stats_grid = (*pixel_tiles, feature_tiles * config.consumers)
     shared = {"readers": config.consumers, "together": True}
     resources = (
         [arrays.x_window(x, box, parity) for parity, box in enumerate(allocation.inputs.boxes)],
@@ -239,6 +249,7 @@ def run(
         output := arrays.output(spec.epilogue, inputs.operands),
         TransformRing.of(allocation.operands, loaded=Ring.of(allocation.inputs), **shared),
         Ring.of(allocation.weights, **shared),
+        stats := Stats.of(spec.epilogue, stats_grid, FEATURES, config.consumers),
     )
     launched = launch_with(
         lambda *resources: _Body(problem, config, *resources).run(),
@@ -246,8 +257,11 @@ def run(
         KERNEL.name,
         interpret,
     )
-    y, *saved = (array.reshape(problem.y_shape) for array in output.take(launched))
-    return Outputs(y, saved)
+    results = iter(launched)  # in the order of the resources
+    y, *saved = (array.reshape(problem.y_shape) for array in output.take(results))
+    if not stats:
+        return Outputs(y, saved)
+    return Outputs(y, saved, reduce_partials(next(results), spec.epilogue, problem.group_features))
 
 
 KERNEL: Kernel[Config, Allocation] = Kernel(

@@ -84,6 +84,10 @@ class Config:
     def subtile_block(self) -> tuple[int, ...]:
         return (self.images, 1, self.pairs // self.epilogue_subtiles, self.width, 1, FEATURES)
 
+    def y_block(self, problem: Problem) -> tuple[int, ...]:
+        """A tile's outputs, along (image, plane, row, column)."""
+        return (self.images, *self.spatial(problem, 1, 2 * self.pairs, self.width))
+
     def smem_order(self, problem: Problem) -> tuple[int, ...]:
         return (*(1 + axis for axis in self.axes(problem)), 0, 4, 5)
 
@@ -106,6 +110,8 @@ def candidates(spec: Spec) -> Iterator[Config]:
     consumers = 2 if problem.group_features > FEATURES else 1
     for _, paired, across in axis_choices(problem):
         for images, pairs, width in _shapes(problem.axes[paired], problem.axes[across]):
+            if not tiling.keeps_images_apart(spec, images):
+                continue
             halos = [False]
             if images * width == SWIZZLE_ROWS and problem.axes[across].stride == 1:
                 halos.append(True)
@@ -180,11 +186,16 @@ def _cycles(spec: Spec, config: Config, input_stages: int, weight_stages: int) -
     if problem.dtype.itemsize == 4:
         product *= rate.float32
     subtile = rate.subtile_with_operands if spec.epilogue.operands else rate.subtile
-    epilogue = rate.finish + rate.instruction * config.pixels * cost.epilogue_instructions(spec)
+    y_block = config.y_block(problem)
+    is_ragged = bool(tiling.ragged_axes(problem, y_block))
+    each_output = cost.epilogue_instructions(spec, config.images, is_ragged)
+    epilogue = rate.finish + rate.instruction * config.pixels * each_output
+    epilogue += spec.epilogue.stat_count * spec.rates.fprop.stat
     epilogue += config.epilogue_subtiles * subtile
     tile = 4 * math.prod(config.boxes(problem)) * product + epilogue
     total = cdiv(math.prod(config.grid(problem)), spec.device.cores) * tile
     weight_transform = cost.pass_cycles(
         spec, 2 * math.prod(problem.w_shape) * problem.dtype.itemsize
     )
-    return cost.smooth_max(total, cost.memory_cycles(spec)) + weight_transform + rate.start
+    fixed = weight_transform + rate.start + cost.partials_cycles(spec, y_block)
+    return cost.smooth_max(total, cost.memory_cycles(spec)) + fixed

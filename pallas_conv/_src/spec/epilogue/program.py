@@ -42,6 +42,14 @@ class Operand:
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def varies_by_pixel(self) -> bool:
+        return math.prod(self.shape[1:-1]) > 1
+
+    def is_vector(self, images: int) -> bool:
+        """Whether it has one value for each channel, on a tile of so many images."""
+        return not self.varies_by_pixel and 1 in (images, self.shape[0])
+
 
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -94,12 +102,17 @@ class Epilogue:
     steps: tuple[Step, ...] = ()
     saved: tuple[int, ...] = ()  # values that a kernel stores beside the result, for a gradient
     # A second program, on the stored result and the same operands. Each value that it gives is
-    # summed over all axes but the last.
+    # summed over all axes but the last, or if `stats_per_image` but the first and the last.
     stats: "Epilogue | None" = None
+    stats_per_image: bool = False
 
     @property
     def stat_count(self) -> int:
         return 1 + len(self.stats.saved) if self.stats else 0
+
+    def stats_shape(self, result_shape: Sequence[int]) -> tuple[int, ...]:
+        images = result_shape[:1] if self.stats_per_image else ()
+        return (self.stat_count, *images, result_shape[-1])
 
     def without_stats(self) -> "Epilogue":
         """The operands that only the stats read come last, and go too."""
@@ -119,7 +132,7 @@ class Epilogue:
         """The results of `run(epilogue, *operands)` without stats, then those in plain JAX."""
         rest = self.without_stats()
         result, *saved = run(rest, *operands[: len(rest.operands)])
-        pixels = tuple(range(result.ndim - 1))
+        pixels = tuple(range(1 if self.stats_per_image else 0, result.ndim - 1))
         terms = self.terms(Step.__call__, result, operands)
         return [result, *saved, jnp.stack([term.sum(pixels) for term in terms])]
 

@@ -29,7 +29,8 @@ def summary(epilogue: Epilogue) -> str:
         if step.operation != "convert_element_type":
             words.append(_word(epilogue, step.operation, others[0] if others else None))
     if count := epilogue.stat_count:
-        words.append("1 sum over the pixels" if count == 1 else f"{count} sums over the pixels")
+        pixels = "each image" if epilogue.stats_per_image else "the pixels"
+        words.append(f"1 sum over {pixels}" if count == 1 else f"{count} sums over {pixels}")
     text = ", ".join(words)
     for run, name in _IDIOMS.items():
         text = re.sub(rf"\b{run}\b", name, text)

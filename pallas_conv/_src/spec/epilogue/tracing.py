@@ -91,7 +91,11 @@ def as_operands(program: Epilogue, arrays: Sequence[ArrayLike]) -> tuple[jax.Arr
 
 
 def with_stats(
-    program: Epilogue, arrays: Sequence[jax.Array], stats: Epilogue, others: Sequence[jax.Array]
+    program: Epilogue,
+    arrays: Sequence[jax.Array],
+    stats: Epilogue,
+    others: Sequence[jax.Array],
+    per_image: bool = False,
 ) -> tuple[Epilogue, list[jax.Array]]:
     """Joins two programs and their operands' arrays. One that both read is loaded once."""
     operands, arrays, numbers = list(program.operands), list(arrays), []
@@ -104,10 +108,8 @@ def with_stats(
         dataclasses.replace(s, detail=numbers[int(s.detail)]) if s.operation == "operand" else s
         for s in stats.steps
     )
-    joined = Epilogue(
-        tuple(operands), program.steps, program.saved, Epilogue((), steps, stats.saved)
-    )
-    return joined, arrays
+    terms = Epilogue((), steps, stats.saved)
+    return Epilogue(tuple(operands), program.steps, program.saved, terms, per_image), arrays
 
 
 def is_elementwise(eqn: Any) -> bool:
