@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_conv._src.accelerate import factors
 from pallas_conv._src.accelerate.view import View
 from pallas_conv._src.api import equations
 from pallas_conv._src.primitive import primitive
@@ -23,6 +24,12 @@ from pallas_conv._src.util import mesh_types
 def can_replace(eqn: Any) -> bool:
     x, w = (atom.aval for atom in eqn.invars)
     return x.dtype == w.dtype and (eqn.params["batch_group_count"] == 1 or _may_be_gradient(eqn))
+
+
+def image_order(eqn: Any) -> tuple[int, ...]:
+    """The axes of the equation's first input, in the order of channels-last."""
+    first, second, *pixels = map(int, eqn.params["dimension_numbers"].lhs_spec)
+    return (second, *pixels, first) if _is_weight_gradient(eqn) else (first, *pixels, second)
 
 
 def replace(
@@ -38,7 +45,7 @@ def replace(
     elif unflipped and _is_input_gradient(eqn, unflipped[1]):
         call, a, b = _input_gradient(call, lhs, unflipped[0])
     else:
-        call, a = _without_pad(call, lhs, call.order("x"))
+        call, a = _without_pad(call, lhs, image_order(eqn))
         b = rhs.arranged(call.order("w"))
 
     rank = len(lhs_spec)
@@ -74,7 +81,7 @@ def _is_input_gradient(eqn: Any, flipped_axes: Sequence[int]) -> bool:
 
 
 def _weight_gradient(call: Call, eqn: Any, lhs: View, rhs: View) -> tuple[Call, Any, Any]:
-    (channels, images, *pixels), (features, dy_images, *outputs), _ = call.layout
+    (channels, *_), (features, dy_images, *outputs), _ = call.layout
     axes = [
         _with_outputs(
             dataclasses.replace(a, taps=a.outputs, stride=a.dilation, dilation=a.stride), a.taps
@@ -88,7 +95,7 @@ def _weight_gradient(call: Call, eqn: Any, lhs: View, rhs: View) -> tuple[Call, 
         batch=rhs.shape[dy_images],
         channels=lhs.shape[channels] * count,
     )
-    call, x = _without_pad(call, lhs, (images, *pixels, channels))
+    call, x = _without_pad(call, lhs, image_order(eqn))
     if count > 1:
         x = jnp.moveaxis(x.reshape(count, -1, *x.shape[1:]), 0, -2).reshape(call.problem.x_shape)
     return call, x, rhs.arranged((dy_images, *outputs, features))
@@ -118,15 +125,17 @@ def _without_pad(call: Call, x: View, order: Sequence[int]) -> tuple[Call, Any]:
     if x.unpadded is None or any(axis.lhs_dilation != 1 for axis in call.problem.axes):
         return call, x.arranged(order)
     array, edges = x.unpadded
-    added = {axis: tuple(map(int, pair)) for axis, pair in zip(x.axes, edges, strict=True)}
-    if any(any(pair) for axis, pair in added.items() if axis not in order[1:-1]):
+    pixels = {factors.of_axis(axis, x.shape): axis for axis in order[1:-1]}
+    padded = {each: pair for each, pair in zip(x.axes, edges, strict=True) if any(pair)}
+    if not padded.keys() <= pixels.keys():
         return call, x.arranged(order)
 
+    added = {pixels[each]: pair for each, pair in padded.items()}
     shape, axes = list(x.shape), []
     for index, axis in zip(order[1:-1], call.problem.axes, strict=True):
         low, high = added.get(index, (0, 0))
         shape[index] -= low + high
         low, high = axis.low + low, axis.high + high
         axes.append(dataclasses.replace(axis, size=shape[index], low=low, high=high))
-    inner = View.of(array, x.axes, shape=tuple(shape))
+    inner = View.laid_out(array, [pixels[a] if a in padded else a for a in x.axes], shape)
     return call.with_problem(axes=tuple(axes)), inner.arranged(order)

@@ -1,11 +1,12 @@
 """The first pass: every convolution becomes the primitive's, channels-last.
 
-Its result stays channels-last through all that can work in any layout, so a run of channels-first
-layers is transposed once at each end, and nothing stands between a layer and its bias.
+Its result keeps that shape through all that can work in any layout, whatever transposes and
+reshapes the model has. So a run of channels-first layers is transposed once at each end, and
+nothing stands between a layer and its bias or its group norm.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,22 +14,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from pallas_conv._src.accelerate import convolutions, program
+from pallas_conv._src.accelerate import axiswise, convolutions, program, reductions
+from pallas_conv._src.accelerate.factors import Axes
 from pallas_conv._src.accelerate.program import Program
-from pallas_conv._src.accelerate.view import Axes, View
+from pallas_conv._src.accelerate.upstream import Upstream
+from pallas_conv._src.accelerate.view import View
 from pallas_conv._src.api import fusion
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.util import jaxprs
 
 type Bind = Callable[[Any, Sequence[Any]], Sequence[Any]]
-
-# Primitives that work in any layout once these parameters, which speak of axes, are permuted.
-_REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min"}
-_ANY_LAYOUT = _REDUCTIONS | {"pad", "slice", "rev", "concatenate", "split"}
-_ANY_LAYOUT |= {"reduce_window_sum", "reduce_window_max", "reduce_window_min"}
-_ANY_LAYOUT |= {"select_and_scatter_add", "select_and_gather_add"}
-_FOR_EACH_AXIS = {"padding_config", "start_indices", "limit_indices", "strides", "padding"}
-_FOR_EACH_AXIS |= {"window_dimensions", "window_strides", "base_dilation", "window_dilation"}
 
 
 def evaluate(jaxpr: Any, args: Sequence[Any], interpret: bool, bind: Bind) -> list[Any]:
@@ -39,15 +34,24 @@ def evaluate(jaxpr: Any, args: Sequence[Any], interpret: bool, bind: Bind) -> li
 class _Pass:
     def __init__(self, jaxpr: Any, interpret: bool, bind: Bind) -> None:
         self._program, self._interpret, self._bind = Program(jaxpr), interpret, bind
-        self._views = {var: View.of(value) for var, value in self._program.constants.items()}
+        self._upstream = Upstream(self._program)
+        self._views: dict[Any, View] = {}
 
     def run(self, arguments: Any) -> list[View]:
-        self._views.update(zip(self._program.inputs, arguments, strict=True))
+        constants = self._program.constants
+        self._write(constants, map(View.of, constants.values()))
+        self._write(self._program.inputs, arguments)
         for eqn in self._program.eqns:
             with program.scope_of(eqn):
-                results = self._equation(eqn, list(map(self._read, self._inputs(eqn))))
-            self._views.update(zip(eqn.outvars, results, strict=True))
+                inputs = list(map(self._read, self._inputs(eqn)))
+                self._write(eqn.outvars, self._equation(eqn, inputs))
         return [self._read(atom) for atom in self._program.outputs]
+
+    def _write(self, variables: Iterable[Any], views: Iterable[View]) -> None:
+        for var, view in zip(variables, views, strict=True):
+            if var in self._upstream.grouped and view.is_whole and not view.leads:
+                view = dataclasses.replace(view.held_as(self._upstream.grouped[var]), leads=True)
+            self._views[var] = view
 
     def _read(self, atom: Any) -> View:
         return View.of(atom.val) if isinstance(atom, core.Literal) else self._views[atom]
@@ -69,23 +73,54 @@ class _Pass:
 
         results = None
         if eqn.params.get("sharding") is None and eqn.params.get("out_sharding") is None:
-            results = _relabel(eqn, inputs) or self._in_layout(eqn, inputs)
+            results = self._relabel(eqn, inputs) or self._in_layout(eqn, inputs)
         if results is None:
             results = [View.of(y) for y in self._bind(eqn, [view.value() for view in inputs])]
         return self._noting_zeros(eqn, inputs, results)
 
+    def _relabel(self, eqn: Any, inputs: list[View]) -> list[View] | None:
+        """The result of an equation that computes nothing, as another view of its input."""
+        name, params = eqn.primitive.name, eqn.params
+        if name not in ("transpose", "broadcast_in_dim", "squeeze", "reshape") or len(inputs) != 1:
+            return None
+        [view], [var] = inputs, eqn.outvars
+        if name == "broadcast_in_dim":
+            places = dict(enumerate(map(int, params["broadcast_dimensions"])))
+            return [view.moved(places, var.aval.shape)]
+        if name != "squeeze" and (order := params.get("permutation") or params.get("dimensions")):
+            view = view.transposed(order)
+        result = view.with_unit_axes(var.aval.shape)
+        if result is None and self._is_near_a_layer(view, var):
+            result = view.reshaped(var.aval.shape)
+        return [result] if result else None
+
+    def _is_near_a_layer(self, source: View, var: Any) -> bool:
+        return (source.leads and len(source.axes) > 2) or var in self._upstream.reaching
+
     def _in_layout(self, eqn: Any, inputs: list[View]) -> list[View] | None:
         """Runs the equation in the layout of a convolution that it reads, if it can."""
-        leaders = [view for view in inputs if view.leads and view.is_whole]
-        if leaders and eqn.primitive.name in _ANY_LAYOUT:
-            return _permuted(eqn, inputs, leaders[0].order)
-        if not leaders or not tracing.is_elementwise(eqn):
-            return None
+        if eqn.primitive.name in reductions.NAMES:
+            source, axes = reductions.merged(self._program, eqn)
+            leader = _leader([self._read(source)])
+            return [reductions.reduce(eqn, leader, axes)] if leader else None
+        if eqn.primitive.name in axiswise.NAMES:
+            leader = _intact(_leader(inputs))
+            return axiswise.run(eqn, inputs, leader) if leader else None
+        if any(view.leads for view in inputs) and tracing.is_elementwise(eqn):
+            return self._elementwise(eqn, inputs)
+        return None
+
+    def _elementwise(self, eqn: Any, inputs: list[View]) -> list[View] | None:
         shape = eqn.outvars[0].aval.shape
-        if (leader := next((view for view in leaders if view.shape == shape), None)) is None:
+        large = [view for view in inputs if view.shape == shape]
+        leader = _leader(large)
+        # After a pixel shuffle, another whole array would have to be shuffled back.
+        if leader and any(view.is_whole and view.axes != leader.axes for view in large):
+            leader = _intact(leader)
+        if leader is None:
             return None
 
-        arrays = [view.arranged(leader.axes) if view.shape else view.value() for view in inputs]
+        arrays = [view.operand_for(leader) for view in inputs]
         if leader.is_plain or not jaxprs.callees(eqn):
             [result] = jaxprs.bind(eqn, arrays)
         elif fusion.is_relu(eqn):  # which the next pass must still know
@@ -103,7 +138,7 @@ class _Pass:
 
         def in_layout(jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
             views = [
-                View.of(array, axes, shape=aval.shape, leads=True) if aval.shape else View.of(array)
+                View(array, axes, aval.shape, leads=True) if aval.shape else View.of(array)
                 for array, aval in zip(arrays, jaxpr.in_avals, strict=True)
             ]
             return [view.arranged(axes) for view in _Pass(jaxpr, interpret, bind).run(views)]
@@ -125,10 +160,9 @@ class _Pass:
     def _noting_zeros(self, eqn: Any, inputs: list[View], results: list[View]) -> list[View]:
         """Remembers what a zero pad was applied to, so that a convolution can read that instead."""
         if eqn.primitive.name == "pad" and self._program.is_zero(eqn.invars[1]):
-            config, order = eqn.params["padding_config"], results[0].order
-            if all(_only_adds_edges(*entry) for entry in config):
-                unpadded = inputs[0].arranged(order), [config[axis][:2] for axis in order]
-                return [dataclasses.replace(results[0], unpadded=unpadded)]
+            config, [view] = eqn.params["padding_config"], results
+            if all(_only_adds_edges(*entry) for entry in config) and 0 not in inputs[0].shape:
+                return [dataclasses.replace(view, unpadded=_unpadded(inputs[0], view, config))]
         if eqn.primitive.name == "convert_element_type" and inputs[0].unpadded:
             (array, edges), [view] = inputs[0].unpadded, inputs
             if eqn.params["sharding"] is None:
@@ -137,39 +171,28 @@ class _Pass:
         return results
 
 
-def _relabel(eqn: Any, inputs: list[View]) -> list[View] | None:
-    """The result of an equation that computes nothing, as another view of its input."""
-    name, params = eqn.primitive.name, eqn.params
-    if name not in ("transpose", "broadcast_in_dim", "squeeze", "reshape") or len(inputs) != 1:
-        return None
-    [view], shape = inputs, eqn.outvars[0].aval.shape
-    if name == "broadcast_in_dim":
-        return [view.moved(dict(enumerate(map(int, params["broadcast_dimensions"]))), shape)]
-    order = params.get("permutation") or params.get("dimensions")
-    if name == "squeeze" or order is None:
-        order = range(len(view.shape))
-    before = [axis for axis in order if view.shape[axis] != 1]
-    after = [axis for axis, size in enumerate(shape) if size != 1]
-    if [view.shape[axis] for axis in before] != [shape[axis] for axis in after]:
-        return None
-    return [view.moved(dict(zip(before, after, strict=True)), shape)]
+def _leader(views: Sequence[View]) -> View | None:
+    """The one whose layout work on all of these should keep."""
+    leaders = [view for view in views if view.leads and view.is_whole]
+    return min(leaders, key=lambda view: not view.is_intact, default=None)
 
 
-def _permuted(eqn: Any, inputs: list[View], order: tuple[int, ...]) -> list[View]:
-    changes: dict[str, Any] = {}
-    for key, value in eqn.params.items():
-        if key in _FOR_EACH_AXIS and value is not None:
-            changes[key] = tuple(value[axis] for axis in order)
-        elif key in ("axes", "dimensions"):
-            changes[key] = tuple(sorted(map(order.index, value)))
-        elif key in ("axis", "dimension"):
-            changes[key] = order.index(value)
-    arrays = [view.arranged(order) if view.shape else view.value() for view in inputs]
-    if eqn.primitive.name in _REDUCTIONS:
-        kept = [axis for axis in order if axis not in eqn.params["axes"]]
-        order = tuple(map(sorted(kept).index, kept))
-    results = jaxprs.bind(eqn, arrays, **changes)
-    return [View.of(result, order, leads=True, context=eqn.ctx) for result in results]
+def _intact(view: View | None) -> View | None:
+    """The view with each axis in one piece, unless it then has no convolution's rank."""
+    if view is None or view.is_intact:
+        return view
+    return view.held_as(view.order) if len(view.axes) == len(view.shape) else None
+
+
+def _unpadded(source: View, padded: View, config: Sequence[Any]) -> Any:
+    """The source in the layout of its padded copy, and the zeros along each axis of that."""
+    layout: list[Any] = []
+    edges = []
+    for each in padded.axes:
+        pair = tuple(map(int, config[each[0].axis][:2])) if each else (0, 0)
+        layout.append(each[0].axis if any(pair) else each)
+        edges.append(pair)
+    return source.arranged(layout), edges
 
 
 def _has_plain_jvp(eqn: Any) -> bool:

@@ -1,67 +1,139 @@
-"""A value whose transposes, broadcasts and unit axes are put off until something needs them."""
+"""A value whose transposes, reshapes and repeats are put off until something needs them."""
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 from jax import lax
 
-# For each axis of an array, the axis of the value that it runs along. Without one, its size is 1.
-type Axes = tuple[int | None, ...]
+from pallas_conv._src.accelerate import factors
+from pallas_conv._src.accelerate.factors import Axes, Factor, Factors
+from pallas_conv._src.util import mesh_types
+
+# What each axis of an array runs along: one whole axis of the value, or some factors.
+type Layout = Iterable[int | Factors]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
-    """A value of `shape`, held in `array`. It repeats along any axis that `axes` leaves out."""
+    """A value of `shape`, held in `array`. It repeats along any factor that `axes` leaves out."""
 
     array: Any
     axes: Axes
     shape: tuple[int, ...]
-    leads: bool = False  # it comes from a convolution, so what reads it should keep its layout
+    leads: bool = False  # it has a convolution's layout, so what reads it should keep that
     unpadded: tuple[Any, Sequence[tuple[int, int]]] | None = None  # `array` is this plus zeros
     context: Any = None  # of the equation that made `array`
     _arranged: dict[Axes, Any] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, array: Any, axes: Sequence[int | None] | None = None, **fields: Any) -> Self:
-        """A value with all the axes that `axes` names. By default it is the array itself."""
-        sizes = _shape(array)
-        axes = range(len(sizes)) if axes is None else axes
-        named = {axis: size for axis, size in zip(axes, sizes, strict=True) if axis is not None}
-        shape = fields.pop("shape", None) or tuple(named[axis] for axis in sorted(named))
-        long = tuple(None if size == 1 else axis for axis, size in zip(axes, sizes, strict=True))
-        return cls(array, long, shape, **fields)
+    def of(cls, array: Any, order: Sequence[int] | None = None, **fields: Any) -> Self:
+        """A value whose axes the array has in this order. By default it is the array itself."""
+        sizes = getattr(jax.typeof(array), "shape", ())  # a token has none
+        order = range(len(sizes)) if order is None else order
+        shape = tuple(sizes[order.index(axis)] for axis in range(len(sizes)))
+        return cls.laid_out(array, order, shape, **fields)
+
+    @classmethod
+    def laid_out(cls, array: Any, layout: Layout, shape: Sequence[int], **fields: Any) -> Self:
+        return cls(array, _axes(layout, shape), tuple(shape), **fields)
 
     @property
     def is_whole(self) -> bool:
         """Whether the array holds every element."""
-        return all(size == 1 or axis in self.axes for axis, size in enumerate(self.shape))
+        return all(self._held(axis) == size for axis, size in enumerate(self.shape))
 
     @property
     def is_plain(self) -> bool:
         """Whether the array is the value."""
-        return self.axes == tuple(None if size == 1 else i for i, size in enumerate(self.shape))
+        return self.axes == _axes(range(len(self.shape)), self.shape)
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether each of the value's axes lies in one piece."""
+        held = [factor.axis for factor in factors.flat(self.axes)]
+        return len(held) == len(set(held))
+
+    @property
+    def repeats(self) -> tuple[int, ...]:
+        """For each axis, how many times in a row each element comes, as after upsampling."""
+        held = factors.flat(self.axes)
+        strides = ([f.stride for f in held if f.axis == axis] for axis in range(len(self.shape)))
+        return tuple(min(each, default=1) for each in strides)
+
+    @property
+    def is_upsampled(self) -> bool:
+        """Whether the array holds every element but for the `repeats`, and there are some."""
+        return set(self.repeats) - {1} != set() and self.unrepeated(self.repeats).is_whole
 
     @property
     def order(self) -> tuple[int, ...]:
         """Every axis of the value, in the order in which the array has them."""
-        spare = [axis for axis in range(len(self.shape)) if axis not in self.axes]
-        order = [spare.pop() if a is None and spare else a for a in reversed(self.axes)]
-        return (*spare, *(axis for axis in reversed(order) if axis is not None))
+        places: list[int | None] = []
+        for each in self.axes:
+            places += [f.axis for f in each] if each else [None]
+        spare = [axis for axis in range(len(self.shape)) if axis not in places]
+        order = [spare.pop() if a is None and spare else a for a in reversed(places)]
+        return (*spare, *dict.fromkeys(axis for axis in reversed(order) if axis is not None))
 
-    def moved(self, places: dict[int, int], shape: Sequence[int]) -> Self:
+    def moved(self, places: Mapping[int, int], shape: Sequence[int]) -> Self:
         """The same array as a value of another shape, given where each long axis goes."""
-        axes = tuple(None if axis is None else places[axis] for axis in self.axes)
+        axes = tuple(tuple(f._replace(axis=places[f.axis]) for f in each) for each in self.axes)
         return dataclasses.replace(self, axes=axes, shape=tuple(shape))
+
+    def transposed(self, order: Sequence[int]) -> Self:
+        places = {int(axis): place for place, axis in enumerate(order)}
+        return self.moved(places, [self.shape[axis] for axis in order])
+
+    def with_unit_axes(self, shape: Sequence[int]) -> Self | None:
+        """The value in this shape, if that only adds and drops axes of length 1."""
+        before = [axis for axis, size in enumerate(self.shape) if size != 1]
+        after = [axis for axis, size in enumerate(shape) if size != 1]
+        if [self.shape[axis] for axis in before] != [shape[axis] for axis in after]:
+            return None
+        return self.moved(dict(zip(before, after, strict=True)), shape)
+
+    def reshaped(self, shape: Sequence[int]) -> Self | None:
+        """The value in any other shape, if the same array can hold it."""
+        sizes = (*self.shape, *shape)
+        if any(map(jax.export.is_symbolic_dim, sizes)) or 0 in sizes:
+            return None
+        if mesh_types.explicit_sharding(jax.typeof(self.array)):  # its factors would have none
+            return None
+        axes = factors.reshaped(self.axes, self.shape, shape)
+        return None if axes is None else dataclasses.replace(self, axes=axes, shape=tuple(shape))
+
+    def unrepeated(self, repeats: Sequence[int]) -> Self:
+        """The smaller value that gives this one when its elements are repeated so many times."""
+        axes = tuple(
+            tuple(f._replace(stride=f.stride // repeats[f.axis]) for f in each)
+            for each in self.axes
+        )
+        shape = tuple(size // count for size, count in zip(self.shape, repeats, strict=True))
+        return dataclasses.replace(self, axes=axes, shape=shape)
+
+    def filled(self) -> Self:
+        """An upsampled value in an array that has the repeats too."""
+        repeats = self.repeats
+
+        def stretched(f: Factor) -> Factor:
+            return Factor(f.axis, 1, f.end) if f.stride == repeats[f.axis] else f
+
+        return self.held_as(tuple(map(stretched, each)) for each in self.axes)
+
+    def held_as(self, layout: Layout) -> Self:
+        axes = _axes(layout, self.shape)
+        return type(self)(self.arranged(axes), axes, self.shape, self.leads, context=self.context)
 
     def value(self) -> Any:
         return self.arranged(range(len(self.shape)))
 
-    def arranged(self, axes: Sequence[int | None]) -> Any:
-        """The value with its axes in this order. Only unit axes may be left out."""
-        axes = tuple(None if axis is None or self.shape[axis] == 1 else axis for axis in axes)
+    def arranged(self, layout: Layout) -> Any:
+        """The value in this layout, which may leave out only factors along which it repeats."""
+        axes = _axes(layout, self.shape)
         if axes == self.axes:
             return self.array
         if axes not in self._arranged:
@@ -69,22 +141,45 @@ class View:
                 self._arranged[axes] = self._arrange(axes)
         return self._arranged[axes]
 
+    def operand_for(self, leader: "View") -> Any:
+        """An array for elementwise work on the leader's. It is short where lax can broadcast."""
+        if not self.shape:
+            return self.value()
+        if self.shape == leader.shape:
+            return self.arranged(leader.axes)
+        held = {factor.axis for factor in factors.flat(self.axes)}
+        layout = [each if any(f.axis in held for f in each) else () for each in leader.axes]
+        return dataclasses.replace(self, shape=leader.shape).arranged(layout)
+
+    def _held(self, axis: int) -> int:
+        return math.prod(f.size for f in factors.flat(self.axes) if f.axis == axis)
+
     def _arrange(self, axes: Axes) -> Any:
-        held = [axis for axis in axes if axis is not None and axis in self.axes]
-        sources = iter(held)
-        permutation = [
-            i if axis is None else self.axes.index(next(sources))
-            for i, axis in enumerate(self.axes)
-        ]
-        array = self.array
-        if permutation != sorted(permutation):
-            array = lax.transpose(array, permutation)
-        shape = [1 if axis is None else self.shape[axis] for axis in axes]
-        if self.is_whole:
-            return lax.reshape(array, shape)
-        array = lax.reshape(array, [self.shape[axis] for axis in held])
-        return lax.broadcast_in_dim(array, shape, [axes.index(axis) for axis in held])
+        cuts = factors.common_cuts(factors.flat((*self.axes, *axes)), self.shape)
+        if cuts is None:
+            return View.of(self.value()).arranged(axes)
+        own, wanted = ([factors.cut(each, cuts) for each in side] for side in (self.axes, axes))
+        held = factors.flat(own)
+        array, order = self.array, [factor for factor in factors.flat(wanted) if factor in held]
+        if order != held:
+            split = factors.apart(own)
+            sources = (split.index((factor,)) for factor in order)
+            array = lax.reshape(array, factors.shape_of(split))
+            array = lax.transpose(array, [next(sources) if f else i for i, f in enumerate(split)])
+
+        # An axis that is held in part gets its repeats while the array is still small.
+        used = [each for each in wanted if any(factor in held for factor in each)]
+        if (fine := factors.flat(used)) != order:
+            array = lax.reshape(array, factors.sizes(order))
+            array = lax.broadcast_in_dim(array, factors.sizes(fine), list(map(fine.index, order)))
+        if fine == factors.flat(wanted):
+            return lax.reshape(array, factors.shape_of(wanted))
+        array = lax.reshape(array, factors.shape_of(used))
+        return lax.broadcast_in_dim(array, factors.shape_of(wanted), list(map(wanted.index, used)))
 
 
-def _shape(array: Any) -> tuple[int, ...]:
-    return getattr(jax.typeof(array), "shape", ())  # a token has none
+def _axes(layout: Layout, shape: Sequence[int]) -> Axes:
+    return tuple(
+        factors.joined(each) if isinstance(each, tuple) else factors.of_axis(each, shape)
+        for each in layout
+    )

@@ -1,0 +1,104 @@
+"""Runs a sum, a maximum or a minimum in a convolution's layout.
+
+One that covers the pixels takes two stages. The first is over just the array's spatial axes, and
+perhaps its batch, as a kernel can do it. The second adds up a group's channels in the small result.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_conv._src.accelerate import factors
+from pallas_conv._src.accelerate.program import Program
+from pallas_conv._src.accelerate.view import View
+from pallas_conv._src.util import jaxprs
+
+NAMES = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
+_MIN_CHANNELS = 8  # with fewer, XLA is faster on one sum over a whole image
+
+
+def merged(flat: Program, eqn: Any) -> tuple[Any, set[int]]:
+    """What the equation reduces, and along which axes, taking in earlier stages of the same.
+
+    Under `vmap`, a bias's gradient is a sum over the batch, and then another over the pixels.
+    """
+    [atom], axes = eqn.invars, set(map(int, eqn.params["axes"]))
+    source = atom
+    while (earlier := flat.producer(source)) and len(flat.readers[source]) == 1:
+        if earlier.primitive is eqn.primitive and earlier.params.get("out_sharding") is None:
+            inner, inner_axes = merged(flat, earlier)
+            kept = [axis for axis in _long(inner.aval.shape) if axis not in inner_axes]
+            places = dict(zip(_long(atom.aval.shape), kept, strict=True))
+            return inner, inner_axes | {places[axis] for axis in axes if axis in places}
+        if not _only_changes_unit_axes(earlier):
+            break
+        [source] = earlier.invars
+    return atom, axes
+
+
+def reduce(eqn: Any, view: View, axes: Collection[int]) -> View:
+    """The view reduced along these axes, as a value of the shape of the equation's result."""
+    array, layout, result = view.array, view.axes, eqn.outvars[0].aval
+    first = _pixel_axes(view, axes)
+    rest = tuple(each for i, each in enumerate(layout) if i not in first)
+    has_rest = any(factor.axis in axes for factor in factors.flat(rest))
+    if first and has_rest and eqn.primitive is lax.reduce_sum_p and _is_narrow(array.dtype):
+        array = array.astype(jnp.float32)  # or the first stage would round, or overflow
+    if first:
+        [array] = jaxprs.bind(eqn, [array], axes=tuple(first))
+    if has_rest:
+        array, rest = _reduce_factors(eqn, array, rest, axes)
+    if array.dtype != result.dtype:
+        array = array.astype(result.dtype)
+
+    kept = [axis for axis in _long(view.shape) if axis not in axes]
+    places = dict(zip(kept, _long(result.shape), strict=True))
+    return View(array, rest, view.shape, leads=True, context=eqn.ctx).moved(places, result.shape)
+
+
+def _pixel_axes(view: View, axes: Collection[int]) -> list[int]:
+    """The array's axes for the first stage. There are none unless all the pixels are reduced."""
+    covered = [all(factor.axis in axes for factor in each) for each in view.axes]
+    if not any(view.axes[1:-1]) or not all(covered[1:-1]):
+        return []
+    batch, *_, channels = view.axes
+    first = list(range(0 if batch and covered[0] else 1, len(covered) - 1))
+    if channels and covered[-1] and (all(covered) or _is_few(view.array.shape[-1])):
+        first.append(len(covered) - 1)
+    return first
+
+
+def _reduce_factors(
+    eqn: Any, array: Any, layout: factors.Axes, axes: Collection[int]
+) -> tuple[Any, factors.Axes]:
+    split: list[factors.Factors] = []
+    for each in layout:
+        split += factors.apart([each]) if any(f.axis in axes for f in each) else [each]
+    gone = tuple(i for i, each in enumerate(split) if each and each[0].axis in axes)
+    [array] = jaxprs.bind(eqn, [lax.reshape(array, factors.shape_of(split))], axes=gone)
+    pairs = zip(layout, factors.without(layout, axes), strict=True)
+    layout = tuple(left for each, left in pairs if left or not each)
+    return lax.reshape(array, factors.shape_of(layout)), layout
+
+
+def _only_changes_unit_axes(eqn: Any) -> bool:
+    if eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim") or len(eqn.invars) > 1:
+        return False
+    if eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None:
+        return False
+    before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+    return [size for size in before if size != 1] == [size for size in after if size != 1]
+
+
+def _long(shape: Sequence[int]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size != 1]
+
+
+def _is_narrow(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def _is_few(channels: Any) -> bool:
+    return not isinstance(channels, int) or channels < _MIN_CHANNELS

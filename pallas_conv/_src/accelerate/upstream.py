@@ -1,0 +1,44 @@
+"""Looks back from each convolution's input, for the work before it that should take its layout."""
+
+from typing import Any
+
+from jax import lax
+
+from pallas_conv._src.accelerate import convolutions
+from pallas_conv._src.accelerate.program import Program, variables
+from pallas_conv._src.spec.epilogue import tracing
+
+_MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "gather"}
+
+
+class Upstream:
+    def __init__(self, flat: Program) -> None:
+        # The values that reach a convolution through only elementwise work and moves.
+        self.reaching: dict[Any, Any] = {}
+        # Those that a group norm reshapes, and their axes in the order of channels-last.
+        self.grouped: dict[Any, tuple[int, ...]] = {}
+        for eqn in reversed(flat.eqns):
+            if eqn.primitive is lax.conv_general_dilated_p and convolutions.can_replace(eqn):
+                self.reaching.update(dict.fromkeys(variables(eqn.invars[:1]), eqn))
+            elif len(eqn.outvars) == 1 and (convolution := self.reaching.get(eqn.outvars[0])):
+                self._pass_through(flat, eqn, convolution)
+
+    def _pass_through(self, flat: Program, eqn: Any, convolution: Any) -> None:
+        shape = eqn.outvars[0].aval.shape
+        if tracing.is_elementwise(eqn):
+            inputs = variables([atom for atom in eqn.invars if atom.aval.shape == shape])
+        else:
+            inputs = variables(eqn.invars[:1]) if eqn.primitive.name in _MOVES else []
+        self.reaching.update(dict.fromkeys(inputs, convolution))
+
+        if eqn.primitive is lax.reshape_p and inputs and _splits_channels(eqn, convolution):
+            [var] = inputs
+            while (cast := flat.producer(var, "convert_element_type")) and variables(cast.invars):
+                [var] = cast.invars
+            self.grouped[var] = convolutions.image_order(convolution)
+
+
+def _splits_channels(reshape: Any, convolution: Any) -> bool:
+    before, after = reshape.invars[0].aval.shape, reshape.outvars[0].aval.shape
+    is_relabel = [size for size in before if size != 1] == [size for size in after if size != 1]
+    return before == convolution.invars[0].aval.shape and not is_relabel
