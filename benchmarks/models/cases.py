@@ -71,7 +71,7 @@ def _denoising(shape: tuple[int, ...], trains: bool, **options: Any) -> Program:
     variables = jax.eval_shape(lambda *args: model.init(jax.random.key(0), *args), x, steps)
 
     def loss(variables: Any, x: jax.Array, steps: jax.Array, noise: jax.Array) -> Any:
-        predicted = model.apply(variables, x, steps)
+        predicted: Any = model.apply(variables, x, steps)
         return jnp.square((predicted - noise).astype(jnp.float32)).mean(), (predicted, {})
 
     if trains:

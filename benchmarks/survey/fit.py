@@ -82,6 +82,8 @@ def with_rates(spec: Spec, rates: Rates) -> Spec:
 
 
 def _cycles(plan: Plan, spec: Spec) -> float:
-    again = setup(spec, plan.setup.kernel, plan.separate_stats).plan(plan.config)
+    again = setup(spec, plan.setup.kernel, plan.separate_stats, plan.separate_inputs).plan(
+        plan.config
+    )
     assert again is not None  # what fits does not depend on the rates
     return again.cycles

@@ -22,8 +22,7 @@ from pallas_conv._src.blocks.sm90 import roles, tma
 from pallas_conv._src.blocks.sm90.window import OverlappingWindow, Window
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles, wgrad_tiles
-from pallas_conv._src.kernels.kernel import Inputs
-from pallas_conv._src.planner import choose, execute, search
+from pallas_conv._src.planner import choose, execute, inputs, search
 from pallas_conv._src.planner.plan import setups
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import epilogue
@@ -63,40 +62,40 @@ def check_shared_memory(resources, reserved):
     assert reserved + 2048 < total <= SMEM_BYTES
 
 
-def fprop_product(problem, config):
-    held = fprop_tiles.accumulator_type(problem).tiles
-    return fprop_tiles.product_shape(problem, config), held, problem.dtype == F32
+def fprop_product(spec, config):
+    held = fprop_tiles.accumulator_type(spec.problem).tiles
+    return fprop_tiles.product_shape(spec.problem, config), held, fprop_tiles.helpers(spec)
 
 
-def wgrad_product(problem, config):
+def wgrad_product(spec, config):
     assert config.tile_k % 16 == 0  # the K of an instruction
-    held = wgrad_tiles.accumulator_type(problem).tiles
-    return (config.features, config.tile_n), held, problem.dtype == F32
+    held = wgrad_tiles.accumulator_type(spec.problem).tiles
+    return (config.features, config.tile_n), held, wgrad_tiles.helpers(spec)
 
 
-# A consumer's M and N, how many such tiles it holds, and whether there is a transform stage.
+# A consumer's M and N, how many such tiles it holds, and the registers of the other warpgroups.
 PRODUCTS = {
     "implicit_gemm.fprop.sm90": fprop_product,
     "implicit_gemm.wgrad.sm90": wgrad_product,
     "implicit_gemm.wgrad_adjoint.sm90": wgrad_product,
-    "implicit_gemm.channels_first.sm90": lambda problem, config: ((64, 256), 1, False),
-    "winograd.fprop.sm90": lambda problem, config: ((64, config.pixels), 2, True),
-    "direct.fprop.sm90": lambda problem, config: (None, 0, False),
-    "direct.wgrad.sm90": lambda problem, config: (None, 0, False),
+    "implicit_gemm.channels_first.sm90": lambda spec, config: ((64, 256), 1, roles.PRODUCER),
+    "winograd.fprop.sm90": lambda _, config: ((64, config.pixels), 2, roles.PRODUCER_AND_TRANSFORM),
+    "direct.fprop.sm90": lambda spec, config: (None, 0, roles.PRODUCER),
+    "direct.wgrad.sm90": lambda spec, config: (None, 0, roles.PRODUCER),
 }
 
 
-def check_registers(problem, plan, warpgroups):
-    shape, tiles, transforms = PRODUCTS[plan.kernel.name](problem, plan.config)
-    consumers = warpgroups - transforms - 1
+def check_registers(spec, plan, warpgroups):
+    shape, tiles, helpers = PRODUCTS[plan.kernel.name](spec, plan.config)
+    problem, consumers = spec.problem, warpgroups - len(helpers)
     first, later = REGISTERS // (WARPGROUP * warpgroups) // 8 * 8, 255
     assert WARPGROUP * warpgroups <= 1024
     if warpgroups > 2:  # `setmaxnreg` moves registers within the CTA, and only upwards here
-        later = roles.consumer_registers(consumers, transforms)
+        later = roles.consumer_registers(consumers, helpers)
         assert later % 8 == 0
         assert first <= later <= 256
-        helpers = roles.PRODUCER_REGISTERS + transforms * roles.TRANSFORM_REGISTERS
-        assert consumers * later + helpers <= first * warpgroups
+        assert max(helpers) <= first
+        assert consumers * later + sum(helpers) <= first * warpgroups
     if shape:
         rows, columns = shape
         assert rows % 64 == 0
@@ -107,18 +106,20 @@ def check_registers(problem, plan, warpgroups):
 
 
 def check_launches(plans):
-    def rehearse(lhs, rhs, *operands):
+    def rehearse(arrays):
         for plan in plans:
             print(plan)  # pytest shows it if the test fails
             with rehearsal() as launches:
-                execute._launch(plan, Inputs(lhs, rhs, operands))
+                execute._launch(
+                    plan, inputs.after(plan.separate_inputs, plan.spec.prologues, arrays)
+                )
             problem, (resources, ctas, warpgroups) = plan.setup.spec.problem, launches[-1]
             assert 0 < ctas < 2**31
             check_windows(resources)
             check_shared_memory(resources, reserved=2048 if problem.spreads_nan else 0)
-            check_registers(problem, plan, warpgroups)
+            check_registers(plan.setup.spec, plan, warpgroups)
 
-    jax.eval_shape(rehearse, *execute.input_types(plans[0]))
+    jax.eval_shape(rehearse, inputs.types(plans[0].spec))
 
 
 def spec_with(problem, fused):
@@ -245,4 +246,4 @@ def test_every_width_of_tile_lowers_with_an_epilogue_and_stats(kernel, dtype):
     assert by_width.keys() >= {16, 32, 64, 128}
     for plan in by_width.values():
         call = lambda *arrays: run(plan, ["cuda"], call_of(plan), *arrays)  # noqa: E731
-        harness.assert_lowers_to_a_kernel(call, *execute.input_types(plan))
+        harness.assert_lowers_to_a_kernel(call, *inputs.flat(inputs.types(plan.spec)))

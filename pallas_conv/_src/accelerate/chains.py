@@ -1,22 +1,29 @@
-"""The second pass: the elementwise work on a convolution's result becomes its epilogue."""
+"""The second pass: the elementwise work around a convolution moves into its kernel."""
 
 import dataclasses
+import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.accelerate import layers, operands, program, stats
+from pallas_conv._src.accelerate import layers, operands, program, prologues, stats
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.accelerate.recompute import Recomputer
+from pallas_conv._src.accelerate.storage import Storage, images_of
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.spec.epilogue import roundings, tracing
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.util import jaxprs
 
 _MAX_STEPS = 64  # a kernel unrolls each over its whole tile
-_MAX_WHOLE_ARRAYS = 2  # each takes a tile of shared memory
+_MAX_WHOLE_ARRAYS = 2  # each takes a tile of shared memory, like the next
+_MAX_EXTRAS = 2
+_FURTHEST_EXTRA = 16  # operations after the result
+# With so many products for each output, a layer waits for them, and one more store is hidden.
+_COMPUTE_BOUND = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +32,8 @@ class _Chain:
 
     convolution: Any
     steps: list[Any]
-    stopped_by: str | None
+    stopped_by: str | None = None
+    extras: list[Any] = dataclasses.field(default_factory=list)  # stored beside that result
 
     @property
     def last(self) -> Any:
@@ -35,37 +43,59 @@ class _Chain:
 def evaluate(jaxpr: Any) -> list[Any]:
     """Runs a jaxpr that has no arguments. Each chain runs where its last step stood."""
     flat = Program(jaxpr)
-    chains: dict[int, _Chain] = {}
-    taken: set[int] = set()
-    # Backwards, so that a sum of two convolutions goes to the later one.
-    for eqn in filter(_takes_epilogue, reversed(flat.eqns)):
-        chain = _follow(flat, eqn, taken)
-        chains[id(chain.last)] = chain
-        taken.update(map(id, (eqn, *chain.steps)))
-
+    chains, storage, found = _plan(flat)
     values = dict(flat.constants)
     for eqn in flat.eqns:
         if id(eqn) in chains:
-            values.update(_layer(flat, chains[id(eqn)], taken).run(values))
-        elif id(eqn) not in taken and not any(var in values for var in eqn.outvars):
+            _after_weight_gradient(flat, chains[id(eqn)].convolution, values)
+            values.update(_layer(storage, chains[id(eqn)], found).run(values))
+        elif storage.is_free(eqn) and not any(var in values for var in eqn.outvars):
             layers.step(eqn, values)
-            _hurry_weight_gradient(flat, eqn, values)
     return layers.read(flat.outputs, values)
 
 
-def _hurry_weight_gradient(flat: Program, eqn: Any, values: dict[Any, Any]) -> None:
+def _plan(flat: Program) -> tuple[dict[int, _Chain], Storage, dict[Any, prologues.Prologue]]:
+    """The chains, by their last equation, and the prologues, by the value that they compute."""
+    storage, chains = Storage(flat), []
+    # Until prologues are found, any input that might have one counts as not stored.
+    inputs = (var for eqn in flat.eqns for var in variables(images_of(eqn)))
+    storage.deferred.update(filter(storage.could_be_deferred, inputs))
+    # Backwards, so that a sum of two convolutions goes to the later one.
+    for eqn in filter(_takes_epilogue, reversed(flat.eqns)):
+        chains.append(_follow(storage, eqn))
+        storage.taken.update(map(id, (eqn, *chains[-1].steps)))
+
+    storage.deferred.clear()
+    found = prologues.find(storage)
+    claimed: set[Any] = set()
+    for i, chain in enumerate(chains):
+        chains[i] = _with_extras(storage, chain, claimed)
+        claimed.update(chains[i].extras)
+    storage.deferred.difference_update(claimed)
+    found = {var: prologue for var, prologue in found.items() if var not in claimed}
+
+    for eqn in filter(storage.is_free, flat.eqns):  # weight gradients, which take no epilogue
+        if not found.keys().isdisjoint(variables(images_of(eqn))):
+            chains.append(_Chain(eqn, []))
+    return {id(chain.last): chain for chain in chains}, storage, found
+
+
+def _after_weight_gradient(flat: Program, convolution: Any, values: layers.Values) -> None:
     """Makes a layer's `dx` wait for its `dw`. XLA may put that off, and keep `x` and `dy` for it.
 
     With several devices `dw` can end in a sum over them, which is better left to overlap.
     """
-    if eqn.primitive is not primitive.conv_p or eqn.params["call"].problem.computes != "dw":
+    if convolution.params["call"].problem.computes == "dw" or jax.device_count() > 1:
         return
-    for dy in variables(eqn.invars[1:]):
-        later = (e for e in flat.readers[dy] if e and flat.place(e) > flat.place(eqn))
-        if jax.device_count() == 1 and any(e.primitive is primitive.conv_p for e in later):
+    if len(inputs := variables(convolution.invars)) != 2:
+        return
+    dy, w = inputs
+    for eqn in filter(None, flat.readers[dy]):
+        is_dw = eqn.primitive is primitive.conv_p and eqn.params["call"].problem.computes == "dw"
+        if is_dw and eqn.invars[1] is dy and flat.place(eqn) < flat.place(convolution):
             [dw] = eqn.outvars
-            with program.scope_of(eqn):
-                values[dy], values[dw] = lax.optimization_barrier((values[dy], values[dw]))
+            with program.scope_of(eqn):  # `dy` itself may never be stored, so `w` waits
+                values[w], values[dw] = lax.optimization_barrier((values[w], values[dw]))
 
 
 def _takes_epilogue(eqn: Any) -> bool:
@@ -81,9 +111,9 @@ def _takes_epilogue(eqn: Any) -> bool:
     )
 
 
-def _follow(flat: Program, convolution: Any, taken: set[int]) -> _Chain:
+def _follow(storage: Storage, convolution: Any) -> _Chain:
     """The longest chain. It takes steps in the program's order, then backs up to a clean cut."""
-    [result] = convolution.outvars
+    flat, [result] = storage.flat, convolution.outvars
     inside, outside = {result}, set[Any]()
     waiting = list(flat.readers[result])  # all that reads a value inside, and is not inside
     steps: list[Any] = []
@@ -94,13 +124,15 @@ def _follow(flat: Program, convolution: Any, taken: set[int]) -> _Chain:
             obstacle = _interruption(flat, eqn, result.aval)
             break
         outside |= set(variables(eqn.invars)) - inside
-        if id(eqn) in taken:
+        if not storage.is_free(eqn):
             obstacle = "another convolution's kernel joins the two"
         elif len(steps) == _MAX_STEPS:
             obstacle = f"it has {_MAX_STEPS} steps"
         else:
             masks, arrays = _whole_operands(flat, outside, result.aval)
-            recipe = Recomputer(flat, result.aval, eqn, taken).recipe(masks, arrays)
+            recomputer = Recomputer(storage, result.aval, eqn)
+            masks, arrays = recomputer.with_fewer_arrays([*steps, eqn], masks, arrays)
+            recipe = recomputer.recipe(masks, arrays)
             obstacle = _obstacle(eqn, result.aval, arrays | (recipe.arrays if recipe else masks))
         if obstacle:
             break
@@ -112,14 +144,14 @@ def _follow(flat: Program, convolution: Any, taken: set[int]) -> _Chain:
             length = len(steps)
         waiting += flat.readers[eqn.outvars[0]]
 
-    left_out = filter(None, (*steps[length:], *waiting))
-    readers = len({id(eqn) for eqn in waiting if eqn}) + waiting.count(None)
-    if readers > 1 and any(map(tracing.is_elementwise, left_out)):
-        obstacle = "a value is used more than once"
+    if len({id(eqn) for eqn in waiting if eqn}) + waiting.count(None) > 1:
+        obstacle = None  # other results, stats and prologues go on from a value with several uses
     return _Chain(convolution, steps[:length], obstacle)
 
 
-def _whole_operands(flat: Program, outside: set[Any], result: Any) -> tuple[set[Any], set[Any]]:
+def _whole_operands(
+    flat: Program, outside: Collection[Any], result: Any
+) -> tuple[set[Any], set[Any]]:
     """The masks, and the other arrays of the result's size."""
     arrays = operands.whole_arrays(flat, outside, result)
     masks = {array for array in arrays if array.aval.dtype not in FLOATS}
@@ -158,25 +190,52 @@ def _is_worth_storing(flat: Program, step: Any, dtype: np.dtype) -> bool:
     )
 
 
-def _layer(flat: Program, chain: _Chain, taken: set[int]) -> layers.Layer:
-    """The chain, with the work on its operands that moves inside, and the stats that it makes."""
-    [result], call = chain.convolution.outvars, chain.convolution.params["call"]
-    eqns = [*operands.moved_inside(flat, chain.steps, taken), *chain.steps]
-    inside = {result, *(eqn.outvars[0] for eqn in eqns)}
-    outside = {var for eqn in eqns for var in variables(eqn.invars)} - inside
-    masks, arrays = _whole_operands(flat, outside, result.aval)
+def _with_extras(storage: Storage, chain: _Chain, claimed: set[Any]) -> _Chain:
+    """It also stores values that follow from its result alone, and would cost a pass."""
+    flat, [result], call = storage.flat, chain.last.outvars, chain.convolution.params["call"]
+    if call.out_sharding or any(map(jax.export.is_symbolic_dim, result.aval.shape)):
+        return chain
+    products = call.problem.multiply_adds / max(1, math.prod(call.problem.result_shape))
+    recomputer, extras = Recomputer(storage, result.aval, chain.last), []
+    for var in recomputer.followers(_FURTHEST_EXTRA):
+        is_wanted = storage.is_stored(var) or None in flat.readers[var]
+        is_wanted |= var in storage.deferred and products >= _COMPUTE_BOUND
+        if not is_wanted or var in claimed or not storage.is_free(flat.producer(var)):
+            continue
+        recipe = recomputer.recipe_for_result(var, given={result})
+        if recipe and recipe.arrays == {result} and var.aval.dtype in FLOATS:
+            extras.append(var)
+    if len(extras) > _MAX_EXTRAS:
+        chain = dataclasses.replace(chain, stopped_by=f"it has {1 + _MAX_EXTRAS} results")
+    return dataclasses.replace(chain, extras=extras[:_MAX_EXTRAS])
 
-    recomputer = Recomputer(flat, result.aval, chain.last, taken)
+
+def _layer(storage: Storage, chain: _Chain, found: dict[Any, prologues.Prologue]) -> layers.Layer:
+    """The chain, with the work on its operands that moves inside, and the stats that it makes."""
+    flat, convolution, [stored] = storage.flat, chain.convolution, chain.last.outvars
+    own = {var: found[var] for var in variables(images_of(convolution)) if var in found}
+    if not _takes_epilogue(convolution):
+        return layers.Layer(convolution, own, [], [stored])
+
+    [result], call = convolution.outvars, convolution.params["call"]
+    eqns = [*operands.moved_inside(flat, chain.steps, storage.taken), *chain.steps]
+    masks, arrays = _whole_operands(flat, layers.outside(convolution, eqns), result.aval)
+    recomputer = Recomputer(storage, result.aval, chain.last)
     again, arrays = recomputer.with_fewer_arrays(eqns, masks, arrays)
     is_static = not any(map(jax.export.is_symbolic_dim, result.aval.shape))
     sums = stats.find(recomputer, again, arrays) if is_static and not call.out_sharding else []
     wanted = [*again, *(eqn.invars[0] for eqn in sums)]
-    recipe = recomputer.recipe(wanted, {*arrays, *chain.last.outvars})
-    eqns += recipe.eqns if recipe else []
+    recipes = [recomputer.recipe(wanted, {*arrays, stored})]
+    recipes += [recomputer.recipe_for_result(var, given={stored}) for var in chain.extras]
+    eqns += [eqn for recipe in filter(None, recipes) for eqn in recipe.eqns]
+    for var in layers.outside(convolution, eqns) if is_static else ():
+        eqns += storage.joins(var) if var.aval.shape == result.aval.shape else []
     eqns = sorted({id(eqn): eqn for eqn in eqns}.values(), key=flat.place)
-    [stored] = chain.last.outvars
-    is_observed = bool(chain.steps) and _is_observed(flat, stored, taken)
-    return layers.Layer(chain.convolution, eqns, stored, sums, chain.stopped_by, is_observed)
+
+    results = [stored, *chain.extras]
+    computed = results if chain.steps else chain.extras
+    is_observed = any(_is_observed(flat, var, storage.taken) for var in computed)
+    return layers.Layer(convolution, own, eqns, results, sums, chain.stopped_by, is_observed)
 
 
 def _is_observed(flat: Program, stored: Any, taken: set[int]) -> bool:

@@ -19,7 +19,7 @@ from pallas_conv._src.accelerate.factors import Axes
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.upstream import Upstream
 from pallas_conv._src.accelerate.view import View
-from pallas_conv._src.api import fusion
+from pallas_conv._src.api import rules
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.util import jaxprs
 
@@ -61,7 +61,7 @@ class _Pass:
         if eqn.primitive is lax.gt_p and self._program.is_zero(eqn.invars[1]):
             for argument in program.variables(eqn.invars[:1]):
                 for reader in filter(None, self._program.readers[argument]):
-                    if fusion.is_relu(reader) and reader.outvars[0] in self._views:
+                    if rules.is_relu(reader) and reader.outvars[0] in self._views:
                         return [*reader.outvars, eqn.invars[1]]
         return eqn.invars
 
@@ -123,7 +123,7 @@ class _Pass:
         arrays = [view.operand_for(leader) for view in inputs]
         if leader.is_plain or not jaxprs.callees(eqn):
             [result] = jaxprs.bind(eqn, arrays)
-        elif fusion.is_relu(eqn):  # which the next pass must still know
+        elif rules.is_relu(eqn):  # which the next pass must still know
             result = jax.nn.relu(*arrays)
         elif _has_plain_jvp(eqn):
             result = self._custom_jvp(eqn, leader.axes)(*arrays)

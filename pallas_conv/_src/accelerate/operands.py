@@ -11,6 +11,7 @@ from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.spec.epilogue.program import FLOATS
 
+VIEWS = ("broadcast_in_dim", "pvary", "convert_element_type")
 _LONGEST_GATE = 10  # equations, which is enough for GELU
 
 
@@ -41,7 +42,7 @@ def moved_inside(flat: Program, steps: Sequence[Any], taken: Collection[int]) ->
 
 def view(flat: Program, var: Any) -> Any:
     """The equation of an operand, if it only repeats or widens an array, or converts a number."""
-    eqn = flat.producer(var, "broadcast_in_dim", "pvary", "convert_element_type")
+    eqn = flat.producer(var, *VIEWS)
     if eqn is None or eqn.primitive.name != "convert_element_type":
         return eqn
     before = eqn.invars[0].aval

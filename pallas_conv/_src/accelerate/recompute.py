@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 
 from pallas_conv._src.accelerate import operands
 from pallas_conv._src.accelerate.program import Program, variables
-from pallas_conv._src.primitive import primitive
+from pallas_conv._src.accelerate.storage import COMPARISONS, Storage
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.util import jaxprs
 
 _MAX_EQUATIONS = 96
-_PRODUCTS = (primitive.conv_p.name, "dot_general")  # XLA stores what these read and write
 _RELABELS = ("reshape", "squeeze", "transpose")
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class Recipe(NamedTuple):
@@ -27,12 +25,15 @@ class Recipe(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recomputer:
-    """For a kernel that gives `result`, where `last` stands. `taken` equations run in kernels."""
+    """For a kernel that gives `result`, where `last` stands."""
 
-    flat: Program
+    storage: Storage
     result: Any
     last: Any
-    taken: Collection[int]
+
+    @property
+    def flat(self) -> Program:
+        return self.storage.flat
 
     def recipe(self, wanted: Iterable[Any], given: Collection[Any] = ()) -> Recipe | None:
         """The equations for these values. Arrays that are `given` are read anyway."""
@@ -46,6 +47,22 @@ class Recomputer:
                 recipe, skipped = shorter, skipped | {array}
         return recipe
 
+    def recipe_for_result(self, var: Any, given: Collection[Any]) -> Recipe | None:
+        """The equations for a later value, which the kernel is to store."""
+        return self._expand([var], given, skipped={var})
+
+    def followers(self, distance: int) -> list[Any]:
+        """The values of the result's size that so many elementwise steps on it give."""
+        found: dict[Any, None] = {}
+        values = list(self.last.outvars)
+        for _ in range(distance):
+            readers = (eqn for var in values for eqn in filter(None, self.flat.readers[var]))
+            steps = (eqn.outvars[0] for eqn in readers if tracing.is_elementwise(eqn))
+            values = [v for v in dict.fromkeys(steps) if v.aval.shape == self.result.shape]
+            values = [var for var in values if var not in found]
+            found.update(dict.fromkeys(values))
+        return sorted(found, key=self._place)
+
     def with_fewer_arrays(
         self, steps: Iterable[Any], masks: set[Any], arrays: set[Any]
     ) -> tuple[set[Any], set[Any]]:
@@ -54,11 +71,18 @@ class Recomputer:
         The gradient of hard swish reads `z` and `hard_sigmoid(z)`, and one array gives both.
         """
         usual, shared = self.recipe(masks, arrays), self.recipe(masks | arrays)
-        if usual and shared and len(shared.arrays) < len(arrays | usual.arrays):
+        if usual and shared and self._traffic(shared.arrays) < self._traffic(arrays | usual.arrays):
             recomputed = set(map(id, shared.eqns))
             if not any(self._may_miss_a_tie(step, recomputed) for step in steps):
                 return masks | arrays, shared.arrays
         return masks, arrays
+
+    def _traffic(self, arrays: set[Any]) -> int:
+        """Each is read, and one that is not stored anyway is written too."""
+        return sum(1 if self._is_in_memory(array) else 2 for array in arrays)
+
+    def _is_in_memory(self, var: Any) -> bool:
+        return self.storage.is_stored(var) or bool(self.storage.join(var))
 
     def _expand(
         self, wanted: list[Any], given: Collection[Any], skipped: set[Any]
@@ -69,7 +93,7 @@ class Recomputer:
             eqn, is_view = self.flat.producer(var), operands.view(self.flat, var) is not None
             is_ready = self._place(var) <= self.flat.place(self.last)
             is_whole = bool(operands.whole_arrays(self.flat, [var], self.result))
-            is_free = eqn is not None and id(eqn) not in self.taken
+            is_free = self.storage.is_free(eqn)
             if is_whole and is_ready and (var in given or self._is_stored(var, is_free, skipped)):
                 if var.aval.dtype not in FLOATS:
                     return None
@@ -90,7 +114,7 @@ class Recomputer:
     def _may_miss_a_tie(self, eqn: Any, recomputed: Collection[int]) -> bool:
         """A kernel rounds in its own way, so its `z` may never equal the `z.max()` that XLA has."""
         names = {eqn.primitive.name, *jaxprs.primitive_names(*jaxprs.callees(eqn))}
-        if names.isdisjoint(_COMPARISONS):
+        if names.isdisjoint(COMPARISONS):
             return False
         sides = variables([self._source(atom) for atom in eqn.invars])
         return len(sides) > 1 and any(id(self.flat.producer(var)) in recomputed for var in sides)
@@ -104,8 +128,7 @@ class Recomputer:
     def _is_stored(self, var: Any, is_free: bool, skipped: set[Any]) -> bool:
         if not is_free:  # an argument, or a kernel's result
             return True
-        eqns = filter(None, [self.flat.producer(var), *self.flat.readers[var]])
-        return var not in skipped and any(eqn.primitive.name in _PRODUCTS for eqn in eqns)
+        return var not in skipped and self._is_in_memory(var)
 
     def _place(self, var: Any) -> int:
         eqn = self.flat.producer(var)

@@ -134,7 +134,7 @@ def addend(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> ja
     return term
 
 
-def activation(value: Any) -> Callable[[jax.Array], jax.Array]:
+def activation(value: Any, name: str = "activation") -> Callable[[jax.Array], jax.Array]:
     if value is None:
         return lambda y: y
     if callable(value):
@@ -143,13 +143,25 @@ def activation(value: Any) -> Callable[[jax.Array], jax.Array]:
     if isinstance(value, str) and value in ACTIVATIONS:
         return getattr(jax.nn, value)
     error = ValueError if isinstance(value, str) else TypeError
-    raise error(f"activation must be a function, or one of {_list(ACTIVATIONS)}; got {value!r}")
+    raise error(f"{name} must be a function, or one of {_list(ACTIVATIONS)}; got {value!r}")
 
 
-def activation_result(value: Any) -> jax.Array:
+def activation_result(value: Any, name: str = "activation") -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray):
-        raise TypeError(f"activation must return one array; got {type(value).__name__}")
+        raise TypeError(f"{name} must return one array; got {type(value).__name__}")
     return jnp.asarray(value)
+
+
+def prologue(value: Any) -> Callable[[jax.Array], jax.Array]:
+    function = activation(value, "prologue")
+
+    def rounded(x: jax.Array) -> jax.Array:
+        result = activation_result(function(x), "prologue")
+        if result.shape != x.shape:
+            raise ValueError(f"prologue must keep the shape of x, {x.shape}; got {result.shape}")
+        return result.astype(x.dtype)
+
+    return rounded
 
 
 def out_dtype(value: Any, dtype: np.dtype) -> np.dtype:

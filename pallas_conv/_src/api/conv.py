@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_conv._src.api import arguments, eager, fusion
+from pallas_conv._src.api.deferred import Deferred
 from pallas_conv._src.api.equations import ask_lax, describe
 from pallas_conv._src.primitive import long_sums, primitive
 from pallas_conv._src.primitive.call import Call
@@ -30,13 +31,14 @@ def conv(
     groups: int = 1,
     residual: ArrayLike | None = None,
     activation: str | Callable[[jax.Array], jax.Array] | None = None,
+    prologue: str | Callable[[jax.Array], jax.Array] | None = None,
     precision: lax.PrecisionLike = None,
     out_dtype: DTypeLike | None = None,
     out_sharding: jax.NamedSharding | jax.P | None = None,
     algorithm: str = "auto",
     interpret: bool = False,
 ) -> jax.Array:
-    """`activation(x ⋆ w + bias + residual)`, computed in float32 and rounded once.
+    """`activation(prologue(x) ⋆ w + bias + residual)`, computed in float32 and rounded once.
 
     Args:
       x: `(N, *spatial, C)`, with one to three spatial axes.
@@ -50,6 +52,8 @@ def conv(
       residual: an array that broadcasts to the output's shape.
       activation: the name of an elementwise function in `jax.nn`, or a JAX function, which may
         close over arrays. One that cannot be fused runs after the kernel, and `explain` says so.
+      prologue: likewise, for `x`. Its result is rounded to the dtype of `x`, and padded afterwards.
+        It runs inside the kernel where that is faster.
       precision: as in `jax.lax`. On a GPU, float32 products are TF32 unless it is "highest".
       out_dtype: the result's dtype; by default that of `x`.
       out_sharding: as in `jax.lax.conv_general_dilated`.
@@ -66,7 +70,10 @@ def conv(
     call = channels_last(x, w, *geometry, precision, out_sharding, algorithm, interpret)
     activate = arguments.activation(activation)
     final_dtype = arguments.out_dtype(out_dtype, x.dtype)
-    if bias is None and residual is None and activation is None and final_dtype == x.dtype:
+    if (
+        all(each is None for each in (bias, residual, activation, prologue))
+        and final_dtype == x.dtype
+    ):
         return primitive.bind(call, x, w)[0]
 
     acc_dtype = _acc_dtype(x.dtype, final_dtype)
@@ -78,7 +85,9 @@ def conv(
         for name, term in (("bias", bias), ("residual", residual))
         if term is not None
     ]
-    return fusion.run(call, x, w, terms, activate)
+    if prologue is None:
+        return fusion.run(call, x, w, terms, activate)
+    return fusion.run(call, Deferred.of(arguments.prologue(prologue), x), w, terms, activate)
 
 
 @eager.jit("lhs", "rhs")

@@ -50,7 +50,9 @@ def jit[**P, R](*array_names: str) -> Callable[[Callable[P, R]], Callable[P, R]]
             arrays = {name: given.pop(name) for name in array_names if name in given}
             if not all(isinstance(array, _ARRAYS) for array in arrays.values()):
                 raise TypeError("jit would take a list or the like apart")
-            activation = given.get("activation")
+            prologue, activation = given.get("prologue"), given.get("activation")
+            if callable(prologue) and id(prologue) not in _STATELESS:
+                arrays["prologue"] = _Traced.of(given.pop("prologue"), jax.typeof(arrays["x"]))
             if callable(activation) and id(activation) not in _STATELESS:
                 del given["activation"]
                 sums = _activation_input(fn, _Options(given), arrays).aval
@@ -105,7 +107,7 @@ def _snapshot(value: Any) -> tuple[Any, ...]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Traced:
-    """What an activation computes at this moment. `jit` takes its program as part of the key."""
+    """What a function computes at this moment. `jit` takes its program as part of the key."""
 
     arrays: tuple[ArrayLike, ...]  # reshaped inside `jit`, where that costs no dispatch
     program: epilogue.Epilogue = dataclasses.field(metadata={"static": True})

@@ -1,4 +1,4 @@
-"""Fuses bias, residual and activation into a convolution, and differentiates the whole.
+"""Fuses a prologue, bias, residual and activation into a convolution, and differentiates the whole.
 
 An `Epilogue` has lost the activation's own derivative rules, so the derivative is taken of the
 caller's function, at a pre-activation that the forward kernel stores beside its result.
@@ -15,12 +15,14 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
-from pallas_conv._src.api import arguments
+from pallas_conv._src.api import arguments, deferred, rules
+from pallas_conv._src.api.deferred import Deferred, Input
 from pallas_conv._src.primitive import derivatives, primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import epilogue
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.spec.epilogue.roundings import without_roundings
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.util import jaxprs, mesh_types
 
 type Arrays = Sequence[jax.Array]
@@ -28,7 +30,7 @@ type Arrays = Sequence[jax.Array]
 
 def run(
     call: Call,
-    x: jax.Array,
+    x: Input,
     w: jax.Array,
     terms: Arrays,
     activate: Callable[[jax.Array], jax.Array],
@@ -41,7 +43,7 @@ def run(
     ]
     if call.acc_dtype != jnp.float32:  # only XLA can run it, and XLA does its own fusing
         bilinear = call.with_problem(out_dtype=call.acc_dtype)
-        total = _add(primitive.bind(bilinear, x, w)[0], terms)
+        total = _add(primitive.bind(bilinear, deferred.computed(x), w)[0], terms)
     else:
         try:
             return fuse(call.with_problem(out_dtype=call.final_dtype), x, w, terms, activate)
@@ -52,52 +54,49 @@ def run(
 
 
 def fuse(
-    call: Call, x: jax.Array, w: jax.Array, terms: Arrays, activate: Callable[..., jax.Array]
+    call: Call, x: Input, w: jax.Array, terms: Arrays, activate: Callable[..., jax.Array]
 ) -> jax.Array:
     """As `run`, in one kernel with float32 sums. It raises `NotFusableError` if it cannot."""
-    x, *_ = mesh_types.varying_alike(x, w, *terms)
+    x = deferred.varying_like(x, w, *terms)
     traced = epilogue.to_jaxpr(activate, _sums(call, x))
-    if (wider := mesh_types.varying_alike(x, *traced.consts)[0]) is not x:
+    if (wider := deferred.varying_like(x, *traced.consts)) is not x:
         # The activation's own arrays vary over more mesh axes, so its argument will too.
         x, traced = wider, epilogue.to_jaxpr(activate, _sums(call, wider))
 
     # What the activation closes over becomes its argument, or it would get no gradient.
     activation = traced.replace(constvars=[], invars=[*traced.constvars, *traced.invars])
-    call = dataclasses.replace(call, own_derivative=_has_own_derivative(activation))
+    call = dataclasses.replace(call, own_derivative=rules.has_own_derivative(activation))
     return _layer(call, activation, False, x, w, terms, list(traced.consts))[0]
 
 
-def fuse_with_stats(
+def fuse_several(
     call: Call,
-    x: jax.Array,
+    x: Input,
     w: jax.Array,
-    activate: Callable[[jax.Array], jax.Array],
+    activate: Callable[[jax.Array], Arrays],
     terms: Callable[[jax.Array], Arrays],
+    per_image: bool,
 ) -> list[jax.Array]:
-    """The result, and the sum over its pixels of each of `terms(result)`, in one array.
+    """Each result of `activate`. Then, in one array, the sums of any `terms(first_result)`.
 
     The caller supplies the derivative. JAX may forget it, so it must be that of the arithmetic.
     """
-    x, w = mesh_types.varying_alike(x, w)
-    traced = [jax.make_jaxpr(fn)(_sums(call, x)) for fn in (activate, terms)]
-    if any(map(_has_own_derivative, traced)):
+    x = deferred.varying_like(x, w)
+    results, summed = (jax.make_jaxpr(fn)(_sums(call, x)) for fn in (activate, terms))
+    if rules.has_own_derivative(results) or rules.has_own_derivative(summed):
         raise epilogue.NotFusableError("it has a stop_gradient or a custom_vjp")
-    result_is_narrow = call.problem.out_dtype == call.final_dtype
-    program, operands = epilogue.tracing.with_stats(
-        *_program(call, traced[0], is_observed=call.result_is_observed),
-        *_program(call, traced[1], input_is_rounded=result_is_narrow),
-    )
-    return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
-
-
-def _has_own_derivative(jaxpr: Any) -> bool:
-    return not {"stop_gradient", "custom_vjp_call"}.isdisjoint(jaxprs.primitive_names(jaxpr))
+    program, operands = _program(call, results, is_observed=call.result_is_observed)
+    if summed.out_avals:
+        result_is_narrow = call.problem.out_dtype == call.final_dtype
+        stats = _program(call, summed, input_is_rounded=result_is_narrow)
+        program, operands = epilogue.tracing.with_stats(program, operands, *stats, per_image)
+    return deferred.bind(dataclasses.replace(call, epilogue=program), x, w, operands)
 
 
 def _program(
     call: Call, jaxpr: Any, *, input_is_rounded: bool = False, is_observed: bool = False
-) -> tuple[epilogue.Epilogue, Arrays]:
-    program, operands = epilogue.from_jaxpr(jaxpr)
+) -> tuple[epilogue.Epilogue, Sequence[Source]]:
+    program, operands = epilogue.from_jaxpr(jaxpr, joins=call.excess_precision)
     if call.excess_precision:
         program = without_roundings(program, call.final_dtype, input_is_rounded, is_observed)
     return program, operands
@@ -108,7 +107,7 @@ def _layer(
     call: Call,
     activation: Any,
     saves: bool,
-    x: jax.Array,
+    x: Input,
     w: jax.Array,
     terms: Arrays,
     closed_over: Arrays,
@@ -122,7 +121,7 @@ def _layer(
 
     traced = jax.make_jaxpr(finish)(_sums(call, x))
     program, operands = _program(call, traced, is_observed=call.result_is_observed)
-    return primitive.bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
+    return deferred.bind(dataclasses.replace(call, epilogue=program), x, w, operands)
 
 
 @functools.partial(_layer.defjvp, symbolic_zeros=True)
@@ -131,7 +130,11 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
     dx, dw, d_terms, d_closed_over = jax.tree.map(
         lambda t: None if isinstance(t, SymbolicZero) else t, tangents
     )
-    if _has_forward_rule(activation):
+    if isinstance(x, Deferred):
+        # Only a forward pass in one dtype has a weight gradient that can run the prologue again.
+        may_defer = call.problem.computes == "y" and call.derivative_dtype == call.problem.dtype
+        x, dx = deferred.with_tangent(x, dx.arrays, may_defer)
+    if rules.has_forward_rule(activation):
         moving = [tangent is not None for tangent in d_closed_over]
         moving.append(any(tangent is not None for tangent in (dx, dw, *d_terms)))
         as_differentiated = _value_under_derivative(activation, moving)
@@ -142,7 +145,7 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
     rest = _without_last(activation) if ends_in_relu else activation
     is_identity = rest.outvars == rest.invars[-1:]
     try:
-        y, *saved = _layer(call, as_differentiated, saves or not is_identity, *primals)
+        y, *saved = _layer(call, as_differentiated, saves or not is_identity, x, *primals[1:])
     except epilogue.NotFusableError as error:  # a rule does what its function does not
         unfused = dataclasses.replace(
             call.with_problem(out_dtype=call.acc_dtype), unfused=str(error)
@@ -151,7 +154,13 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
         [y] = core.jaxpr_as_fun(as_differentiated)(*closed_over, z)
         y, saved = y.astype(call.problem.out_dtype), [z.astype(call.derivative_dtype)]
 
-    d_sums = derivatives.tangent(call.bilinear(call.derivative_dtype), (x, w), (dx, dw))
+    bilinear = call.bilinear(call.derivative_dtype)
+
+    def convolve(a: Input, b: jax.Array) -> list[jax.Array]:
+        rounds_less = call.excess_precision and isinstance(a, Deferred)  # as the forward pass does
+        return deferred.bind(dataclasses.replace(bilinear, excess_precision=rounds_less), a, b)
+
+    d_sums = derivatives.tangent(convolve, (x, w), (dx, dw))
     dz = None
     if parts := [part for part in (d_sums, *d_terms) if part is not None]:
         dz = _add(parts[0].astype(call.acc_dtype), parts[1:])
@@ -161,7 +170,7 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
     dy = dz if is_identity else _tangent(rest, [*closed_over, *saved], [*d_closed_over, dz])
     if ends_in_relu and dy is not None:
         on = y > 0
-        dy = _recomputed_jvp(lambda dy: jnp.where(on, dy, 0), [jnp.zeros_like(dy)], [dy])
+        dy = rules.recomputed_jvp(lambda dy: jnp.where(on, dy, 0), [jnp.zeros_like(dy)], [dy])
     results = [y, *saved] if saves else [y]
     return results, [_as_tangent(call, *pair) for pair in zip(results, (dy, dz), strict=False)]
 
@@ -179,20 +188,7 @@ def _tangent(
         return core.jaxpr_as_fun(activation)(*closed_over, z.astype(jnp.float32))[0]
 
     directions = [jnp.astype(tangent, primals[i].dtype) for i, tangent in moving.items()]
-    return _recomputed_jvp(activate, [primals[i] for i in moving], directions)
-
-
-def _recomputed_jvp(fn: Callable[..., jax.Array], primals: Arrays, tangents: Arrays) -> jax.Array:
-    """The backward pass repeats `fn`, so that it keeps none of its float32 values."""
-    # Under `jax_remat3`, a checkpoint's `jvp` cannot be transposed, but its linearisation can.
-    _, linear = jax.linearize(jax.checkpoint(fn, prevent_cse=False), *primals)
-    return linear(*tangents)
-
-
-def _has_forward_rule(activation: Any) -> bool:
-    """A custom derivative's rule also gives the value, which need not be its function's."""
-    calls = (eqn for eqn in jaxprs.equations(activation) if jaxprs.name(eqn) in jaxprs.CUSTOM_CALLS)
-    return not all(map(is_relu, calls))
+    return rules.recomputed_jvp(activate, [primals[i] for i in moving], directions)
 
 
 def _value_under_derivative(activation: Any, moving: Sequence[bool]) -> Any:
@@ -221,28 +217,13 @@ def _add(sums: jax.Array, terms: Arrays) -> jax.Array:
     return sums
 
 
-def _sums(call: Call, x: jax.Array) -> jax.ShapeDtypeStruct:
-    return mesh_types.stand_in(x, call.problem.result_shape, call.acc_dtype, call.out_sharding)
+def _sums(call: Call, x: Input) -> jax.ShapeDtypeStruct:
+    shape = call.problem.result_shape
+    return mesh_types.stand_in(deferred.example(x), shape, call.acc_dtype, call.out_sharding)
 
 
 def _ends_in_relu(jaxpr: Any) -> bool:
-    return bool(jaxpr.eqns) and jaxpr.eqns[-1].outvars == jaxpr.outvars and is_relu(jaxpr.eqns[-1])
-
-
-def is_relu(eqn: Any) -> bool:
-    """Whether this calls `jax.nn.relu`, whose slope at zero `jnp.maximum` lacks."""
-    is_unary = len(eqn.invars) == len(eqn.outvars) == 1  # `checkify` adds its errors to both
-    return is_unary and jaxprs.name(eqn) == "custom_jvp_call" and _source(eqn) == _relu_source()
-
-
-@functools.cache
-def _relu_source() -> str:
-    return _source(jax.make_jaxpr(jax.nn.relu)(0.0).eqns[0])
-
-
-def _source(custom_jvp_call: Any) -> str:
-    """The name, file and line of the function."""
-    return jaxprs.callees(custom_jvp_call)[0].debug_info.func_src_info
+    return any(eqn.outvars == jaxpr.outvars and rules.is_relu(eqn) for eqn in jaxpr.eqns[-1:])
 
 
 def _without_last(jaxpr: Any) -> Any:

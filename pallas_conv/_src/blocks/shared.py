@@ -43,6 +43,7 @@ class Box:
     order: tuple[int, ...]
     dtype: np.dtype
     swizzle: int | None
+    row_multiple: int = 1  # there is room for so many rows, which are then rewritten at a time
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,7 +65,8 @@ class Box:
     def part_size(self) -> int:
         """In elements, with the padding that aligns what follows for TMA."""
         alignment = SWIZZLE_ROWS * self.swizzle if self.swizzle else 128
-        return round_up(self.rows * self.part_width, alignment // self.dtype.itemsize)
+        rows = round_up(self.rows, self.row_multiple)
+        return round_up(rows * self.part_width, alignment // self.dtype.itemsize)
 
     @functools.cached_property
     def _tile_bytes(self) -> int:

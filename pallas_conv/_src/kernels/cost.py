@@ -4,7 +4,8 @@ import functools
 import math
 from collections.abc import Sequence
 
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.epilogue import Epilogue, Step
+from pallas_conv._src.spec.prologue import InputWork
 from pallas_conv._src.spec.spec import Spec
 
 _FREE_STEPS = ("constant", "convert_element_type", "neg", "abs", "operand")
@@ -29,7 +30,8 @@ def memory_cycles(spec: Spec) -> float:
     touched *= (problem.pixel_pitch or problem.channels) / problem.channels
     traffic = (lhs * touched + rhs) * problem.dtype.itemsize
     traffic += sum(result * dtype.itemsize for dtype in (problem.out_dtype, *epilogue.saved_dtypes))
-    traffic += sum(operand.bytes for operand in epilogue.operands)
+    programs = (epilogue, *(prologue.program for prologue in spec.prologues))
+    traffic += sum(operand.bytes for program in programs for operand in program.operands)
     uncached = max(traffic / 2, traffic - spec.rates.common.cached_bytes)
     return uncached / spec.rates.physical.memory_bytes
 
@@ -44,13 +46,18 @@ def pass_cycles(spec: Spec, traffic: float) -> float:
 def epilogue_instructions(spec: Spec, images: int, is_ragged: bool) -> float:
     """Roughly, for each output of a tile of so many images."""
     epilogue, rate = spec.epilogue, spec.rates.common
-    steps = [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
-    slow = sum(step.operation in _SLOW_STEPS for step in steps)
-    plain = sum(step.operation not in _FREE_STEPS for step in steps) - slow + epilogue.stat_count
+    plain, slow = step_counts([*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())])
+    plain += epilogue.stat_count
     if is_ragged and epilogue.stats:  # each term is masked
         plain += epilogue.stat_count + 1
     operands = rate.operand * tiles_read(epilogue, images)
     return rate.store + rate.step * plain + rate.slow_step * slow + operands
+
+
+def step_counts(steps: Sequence[Step]) -> tuple[int, int]:
+    """Those that take one instruction, and the slow ones."""
+    slow = sum(step.operation in _SLOW_STEPS for step in steps)
+    return sum(step.operation not in _FREE_STEPS for step in steps) - slow, slow
 
 
 def tiles_read(epilogue: Epilogue, images: int = 1) -> int:
@@ -64,6 +71,22 @@ def partials_cycles(spec: Spec, tile: Sequence[int]) -> float:
         return 0
     partials = spec.epilogue.stat_count * math.prod(spec.problem.y_shape) / math.prod(tile[:4])
     return pass_cycles(spec, 2 * 4 * partials)
+
+
+def input_work_cycles(spec: Spec, work: InputWork) -> float:
+    """This call's share of the passes in which XLA would do that work."""
+    problem, rate, total = spec.problem, spec.rates.common.rewrite_traffic, 0.0
+    for name, prologue, shape in zip(
+        ("lhs", "rhs"), spec.prologues, problem.input_shapes, strict=True
+    ):
+        if name in work:
+            traffic = 2 * math.prod(shape) * problem.dtype.itemsize
+            traffic += sum(operand.bytes for operand in prologue.program.operands)
+            total += pass_cycles(spec, rate * traffic) / prologue.readers
+    if "operands" in work:
+        joined = (operand for operand in spec.epilogue.operands if operand.parts)
+        total += sum(pass_cycles(spec, rate * 2 * operand.bytes) for operand in joined)
+    return total
 
 
 def separate_stats_cycles(spec: Spec) -> float:

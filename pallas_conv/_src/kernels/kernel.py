@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.spec import Spec
 
 FORWARD_AND_DX, DW = frozenset({"y", "dx"}), frozenset({"dw"})
@@ -21,9 +22,12 @@ class Outputs(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    lhs: jax.Array  # `x`, or `dy` in an input gradient
-    rhs: jax.Array  # `w`, or `dy` in a weight gradient
-    operands: Sequence[jax.Array] = ()  # the epilogue's
+    """Each is an array, or is `Joined` if the spec says so."""
+
+    lhs: Any  # `x`, or `dy` in an input gradient
+    rhs: Any  # `w`, or `dy` in a weight gradient
+    operands: Sequence[Source] = ()  # the epilogue's
+    prologue_operands: Sequence[Sequence[Source]] = ((), ())
     first_attempt: Outputs | None = None  # see `nan_fallback`
 
 
@@ -67,6 +71,7 @@ class Kernel[C, A: Allocation]:
     cycles: Callable[[Spec, C, A], float]
     run: Run[C, A]
     why_not: Callable[[Spec], str | None] = _always
+    fuses_input_work: Callable[[Spec], bool] = lambda spec: False  # all that the spec has
     reads_channels_first: bool = False  # so that XLA need not transpose such arrays
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
@@ -37,10 +38,9 @@ def keeps_images_apart(spec: Spec, images: int) -> bool:
 
 
 def prefers_one_image(spec: Spec) -> bool:
-    """In a tile of several, an operand for each image takes as much room as a whole one."""
-    operands = spec.epilogue.operands
-    has_vectors = any(not each.varies_by_pixel and each.shape[0] > 1 for each in operands)
-    return has_vectors or not keeps_images_apart(spec, images=2)
+    """Whether anything is done for each image. A tile of several does that slowly, or cannot."""
+    programs = (spec.epilogue, *(prologue.program for prologue in spec.prologues))
+    return spec.epilogue.stats_per_image or any(map(prologues.has_image_vectors, programs))
 
 
 def split_k_choices(tiles: int, steps: int, workers: int, partial_bytes: int) -> list[int]:

@@ -106,7 +106,7 @@ def _obstacle(spec: Spec, algorithm: str) -> str:
     [first, *_], *_ = _rounds(spec.problem, algorithm)
     if not (kernels := kernels_for(spec, first)):
         return "it has no weight gradient"
-    obstacle = setup(spec, kernels[0], separate_stats=bool(spec.epilogue.stats)).obstacle
+    obstacle = setup(spec, kernels[0], bool(spec.epilogue.stats), spec.input_work).obstacle
     return obstacle or "the epilogue's arrays leave no room for a tile in shared memory"
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from pallas_conv._src.planner.plan import ALGORITHMS, Plan
 from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.prologue import NO_WORK, InputWork, Prologue
 from pallas_conv._src.spec.spec import Spec
 
 VERSION = 2
@@ -26,6 +27,7 @@ class Choice:
     revision: int = 0
     decisions: tuple[tuple[str, Any], ...] = ()  # one that is left out is left to the cost model
     separate_stats: bool | None = None
+    separate_inputs: InputWork = NO_WORK
 
     @property
     def algorithm(self) -> str:
@@ -37,7 +39,9 @@ class Choice:
             return cls("xla")
         separate_stats = plan.separate_stats if plan.spec.epilogue.stats else None
         decisions = tuple(plan.decisions.items())
-        return cls(plan.kernel.name, plan.kernel.revision, decisions, separate_stats)
+        return cls(
+            plan.kernel.name, plan.kernel.revision, decisions, separate_stats, plan.separate_inputs
+        )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -45,7 +49,8 @@ class Choice:
         kernel = fields["kernel"]
         if kernel.partition(".")[0] not in ALGORITHMS:
             raise ValueError(f"there is no kernel {kernel!r}")
-        choice = cls(kernel, fields.get("revision", 0), decisions, fields.get("separate_stats"))
+        separate = fields.get("separate_stats"), frozenset(fields.get("separate_inputs", ()))
+        choice = cls(kernel, fields.get("revision", 0), decisions, *separate)
         hash(choice)  # which refuses a list or an object in place of a value
         return choice
 
@@ -55,6 +60,8 @@ class Choice:
             fields |= {"revision": self.revision, "decisions": dict(self.decisions)}
         if self.separate_stats is not None:
             fields["separate_stats"] = self.separate_stats
+        if self.separate_inputs:
+            fields["separate_inputs"] = sorted(self.separate_inputs)
         return fields
 
 
@@ -93,7 +100,20 @@ def _subject(spec: Spec) -> Entry:
     if epilogue.stats_per_image:
         program["stats_per_image"] = True
     device = {"device": spec.device.name, "cores": spec.device.cores}
-    return device | {"problem": _plain(spec.problem), "epilogue": program}
+    subject = device | {"problem": _plain(spec.problem), "epilogue": program}
+    if any(spec.prologues):
+        subject["prologues"] = list(map(_prologue, spec.prologues))
+    return subject
+
+
+def _prologue(prologue: Prologue) -> Entry:
+    steps = [step.operation for step in prologue.program.steps]
+    return {
+        "parts": _plain(prologue.parts),
+        "operands": _plain(prologue.program.operands),
+        "steps": [step for step in steps if step != "convert_element_type"],
+        "readers": prologue.readers,
+    }
 
 
 def _key(entry: Entry) -> str:
@@ -105,7 +125,8 @@ def _key(entry: Entry) -> str:
     for part in ("steps", "stats"):
         if part in epilogue:
             epilogue[part] = [step for step in epilogue[part] if step != "convert_element_type"]
-    return json.dumps([entry["device"], entry["cores"], problem, epilogue], sort_keys=True)
+    key = [entry["device"], entry["cores"], problem, epilogue, *entry.get("prologues", ())]
+    return json.dumps(key, sort_keys=True)
 
 
 def _without_defaults(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
@@ -118,8 +139,8 @@ def _without_defaults(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     """As JSON."""
     if dataclasses.is_dataclass(value):
-        fields = {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-        return _without_defaults(type(value), fields)
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        return {name: _plain(each) for name, each in _without_defaults(type(value), fields).items()}
     if isinstance(value, tuple):
         return list(map(_plain, value))
     if isinstance(value, np.generic):

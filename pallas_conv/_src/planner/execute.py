@@ -5,11 +5,13 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
 from pallas_conv._src.planner import search
+from pallas_conv._src.planner.inputs import types
 from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.util.settings import kernel_settings
 from pallas_conv._src.util.warnings import warn
 
@@ -17,7 +19,7 @@ _FALLBACK_COLUMNS = 2  # the direct kernel's code is unrolled over its columns
 
 
 def run(plan: Plan, inputs: Inputs) -> Outputs:
-    """Without any stats that the plan leaves to XLA."""
+    """Without what the plan leaves to XLA: the inputs are those of its `setup.fused`."""
     outputs = _launch(plan, inputs)
     if outputs.met_nan is None:
         return outputs
@@ -31,29 +33,29 @@ def _launch(plan: Plan, inputs: Inputs) -> Outputs:
     if allocation is None:
         raise ValueError(f"{plan} does not fit {spec.device.name}")
     lhs, rhs = rewrite.inputs(inputs.lhs, inputs.rhs)
-    shapes = (operand.shape for operand in spec.epilogue.operands)
-    operands = list(map(jnp.reshape, inputs.operands, shapes))
-    rewritten = Inputs(lhs, rhs, operands, inputs.first_attempt)
+    prologue_operands = [
+        () if source is None else _reshaped(inputs.prologue_operands[source], prologue.program)
+        for source, prologue in zip(rewrite.sources, spec.prologues, strict=True)
+    ]
+    operands = _reshaped(inputs.operands, spec.epilogue)
+    rewritten = Inputs(lhs, rhs, operands, prologue_operands, inputs.first_attempt)
     outputs = kernel.run(spec, plan.config, allocation, rewritten, interpret=plan.interpret)
     saved = list(map(rewrite.result, outputs.saved))
     return outputs._replace(result=rewrite.result(outputs.result), saved=saved)
 
 
+def _reshaped(operands: Sequence[Source], program: Epilogue) -> list[Source]:
+    pairs = zip(operands, program.operands, strict=True)
+    return [operand.reshape(kind.shape) for operand, kind in pairs]
+
+
 def _nan_fallback(plan: Plan) -> Plan:
     """It almost never has work to do, so it must be quick to compile and quick to skip."""
-    spec = plan.spec
-    if plan.separate_stats:
-        spec = spec.replace(epilogue=spec.epilogue.without_stats())
+    spec = plan.setup.fused
     best = next(each for each in search.ranked(spec, ["direct"]) if not each.config.tiles_per_cta)
     columns = min(best.config.columns, _FALLBACK_COLUMNS)
     narrow = dataclasses.replace(best.config, columns=columns)
     return best.replace(config=narrow, interpret=plan.interpret)
-
-
-def input_types(plan: Plan) -> Sequence[jax.ShapeDtypeStruct]:
-    problem, operands = plan.spec.problem, plan.spec.epilogue.operands
-    arrays = [jax.ShapeDtypeStruct(shape, problem.dtype) for shape in problem.input_shapes]
-    return arrays + [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,12 +64,9 @@ def can_launch(plan: Plan) -> bool:
     from pallas_conv._src.blocks.launch import rehearsal  # which needs the kernels to be on
     from pallas_conv._src.blocks.sm90.tma import DescriptorError
 
-    def call(lhs: jax.Array, rhs: jax.Array, *operands: jax.Array) -> None:
-        _launch(plan, Inputs(lhs, rhs, operands))
-
     try:
         with rehearsal(), kernel_settings():
-            jax.eval_shape(call, *input_types(plan))
+            jax.eval_shape(functools.partial(_launch, plan), types(plan.setup.fused))
     except DescriptorError as error:
         warn(f"leaving out {plan}: {error}")
         return False

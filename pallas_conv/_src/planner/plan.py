@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -9,9 +10,15 @@ from pallas_conv._src.kernels import cost, registry
 from pallas_conv._src.kernels.kernel import AnyKernel
 from pallas_conv._src.kernels.rewrites import rewrite, upsampling
 from pallas_conv._src.spec.problem import MAX_ELEMENTS
+from pallas_conv._src.spec.prologue import NO_WORK, InputWork, Prologue
 from pallas_conv._src.spec.spec import Spec
 
 ALGORITHMS = ("auto", "implicit_gemm", "direct", "winograd", "xla")
+_SEPARATE_NOTES = {
+    "lhs": "XLA runs the prologue first",
+    "rhs": "XLA runs dy's prologue first",
+    "operands": "XLA joins the operands first",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +27,7 @@ class Plan:
     kernel: AnyKernel | None = None  # or XLA
     config: Any = None
     separate_stats: bool = False  # XLA makes the epilogue's stats, after the kernel
+    separate_inputs: InputWork = NO_WORK  # and does this, before it
     interpret: bool = False
     reason: str = dataclasses.field(default="", compare=False)
     cycles: float = dataclasses.field(default=0, compare=False)  # as estimated
@@ -31,7 +39,7 @@ class Plan:
     @property
     def setup(self) -> "Setup":
         assert self.kernel is not None
-        return setup(self.spec, self.kernel, self.separate_stats)
+        return setup(self.spec, self.kernel, self.separate_stats, self.separate_inputs)
 
     @property
     def decisions(self) -> dict[str, Any]:
@@ -47,18 +55,24 @@ class Plan:
         words += [f"{name}={value}" for name, value in self.decisions.items()]
         if self.separate_stats:
             words.append("separate_stats")
+        words += [f"separate_{name}" for name in sorted(self.separate_inputs)]
         return " ".join(words)
 
 
 class Setup:
     """A convolution as one kernel is to be given it."""
 
-    def __init__(self, original: Spec, kernel: AnyKernel, separate_stats: bool) -> None:
-        self.original, self.kernel, self.separate_stats = original, kernel, separate_stats
-        epilogue = original.epilogue.without_stats() if separate_stats else original.epilogue
+    def __init__(
+        self, original: Spec, kernel: AnyKernel, separate_stats: bool, separate_inputs: InputWork
+    ) -> None:
+        self.original, self.kernel = original, kernel
+        self.separate_stats, self.separate_inputs = separate_stats, separate_inputs
+        self.fused = original.without(separate_inputs)  # all that is left to the kernel
+        if separate_stats:
+            self.fused = self.fused.replace(epilogue=self.fused.epilogue.without_stats())
         folded = upsampling.fold_upsampling(original.problem)
         self._three_axes = folded.then(rewrite.three_axes, kernel.signal_axis)
-        epilogue = rewrite.with_three_axes(epilogue, kernel.signal_axis)
+        epilogue = rewrite.with_three_axes(self.fused.epilogue, kernel.signal_axis)
         self._lifted = Spec(self._three_axes.problem, epilogue, original.device)
 
     @functools.cached_property
@@ -70,7 +84,18 @@ class Setup:
             return f"an array has 2³¹ elements or more once {' and '.join(self._copy_notes)}"
         if self.spec.epilogue.stats and self.spec.problem.spreads_nan:
             return "it makes no stats"
+        if self.fused.input_work and not self._fuses_input_work:
+            return "it does not take such a prologue"
         return None
+
+    @property
+    def _fuses_input_work(self) -> bool:
+        copied = (
+            each for i, each in enumerate(self.fused.prologues) if i not in self.rewrite.sources
+        )
+        if any(copied) or self.spec.problem.spreads_nan:
+            return False
+        return self.kernel.fuses_input_work(self.spec)
 
     @functools.cached_property
     def rewrite(self) -> rewrite.Rewrite:
@@ -79,7 +104,14 @@ class Setup:
     @functools.cached_property
     def spec(self) -> Spec:
         """What the kernel sees."""
-        return self._lifted.replace(problem=self.rewrite.problem)
+
+        def lifted(source: int | None) -> Prologue:
+            prologue = Prologue() if source is None else self.fused.prologues[source]
+            program = rewrite.with_three_axes(prologue.program, self.kernel.signal_axis)
+            return dataclasses.replace(prologue, program=program)
+
+        prologues = tuple(map(lifted, self.rewrite.sources))
+        return self._lifted.replace(problem=self.rewrite.problem, prologues=prologues)
 
     @functools.cached_property
     def cycles_around(self) -> float:
@@ -87,6 +119,7 @@ class Setup:
         spec, problem = self.original, self.original.problem
         rate = spec.rates.common.rewrite_traffic
         total = sum(cost.pass_cycles(spec, rate * copy.traffic) for copy in self.rewrite.copies)
+        total += cost.input_work_cycles(spec, self.separate_inputs)
         if self.separate_stats:
             total += cost.separate_stats_cycles(spec)
         # Where no kernel reads them in place, XLA has the same transposes, and neither counts them.
@@ -100,15 +133,15 @@ class Setup:
         if (allocation := self.kernel.allocate(self.spec, config)) is None:
             return None
         cycles = self.kernel.cycles(self.spec, config, allocation) + self.cycles_around
-        return Plan(
-            self.original, self.kernel, config, self.separate_stats, False, self._reason, cycles
-        )
+        separate = self.separate_stats, self.separate_inputs
+        return Plan(self.original, self.kernel, config, *separate, False, self._reason, cycles)
 
     @functools.cached_property
     def _reason(self) -> str:
         notes = [self.kernel.summary, *self._copy_notes]
         if self._is_transposed:
             notes.append("the arrays are transposed around it")
+        notes += [_SEPARATE_NOTES[name] for name in sorted(self.separate_inputs)]
         if self.separate_stats:
             notes.append("XLA sums over the pixels afterwards")
         return "; ".join(notes)
@@ -139,8 +172,8 @@ def kernels_for(spec: Spec, algorithm: str | None = None) -> list[AnyKernel]:
 def setups(spec: Spec, algorithm: str | None = None) -> list[Setup]:
     """Every way in which a kernel can take a convolution."""
     # Stats cost registers and instructions, and for each image they leave only some tiles.
-    choices = (False, True) if spec.epilogue.stats else (False,)
-    every = (
-        setup(spec, kernel, each) for kernel in kernels_for(spec, algorithm) for each in choices
-    )
-    return [each for each in every if not each.obstacle]
+    stats = (False, True) if spec.epilogue.stats else (False,)
+    work = sorted(spec.input_work)
+    subsets = [frozenset(c) for n in range(len(work) + 1) for c in itertools.combinations(work, n)]
+    every = itertools.product(kernels_for(spec, algorithm), stats, subsets)
+    return [each for each in (setup(spec, *way) for way in every) if not each.obstacle]

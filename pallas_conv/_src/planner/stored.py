@@ -58,6 +58,8 @@ def _exact(spec: Spec, choice: Choice) -> Iterator[Plan]:
             continue
         if choice.separate_stats not in (None, setup.separate_stats):
             continue
+        if choice.separate_inputs != setup.separate_inputs:
+            continue
         for config in kernel.candidates(setup.spec):
             agrees = all(getattr(config, name, None) == value for name, value in choice.decisions)
             if agrees and (found := setup.plan(config)):
@@ -71,7 +73,8 @@ def _nearest(spec: Spec, choice: Choice) -> list[Plan]:
     def unlikeness(found: Plan) -> tuple[bool, bool, float, float]:
         return (
             found.setup.kernel.name != choice.kernel,
-            choice.separate_stats not in (None, found.separate_stats),
+            choice.separate_stats not in (None, found.separate_stats)
+            or choice.separate_inputs != found.separate_inputs,
             distance(found.decisions, decisions),
             found.cycles,
         )

@@ -38,6 +38,8 @@ def _margin(spec: Spec) -> float:
 
 def cycles(spec: Spec) -> float:
     """Its libraries are near the limit on ordinary dense layers, and far off it on the others."""
+    if work := spec.input_work:
+        return cost.input_work_cycles(spec, work) + cycles(spec.without(work))
     if spec.problem.is_upsampled:
         return _upsampled_cycles(spec)
     problem, cores, rate, physical = (

@@ -77,34 +77,64 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
     results = len(call.result_types)
     if all(dim is None for dim in dims):
         return primitive.bind(call, *args), [None] * results
-    if call.epilogue.stats:  # which a folded batch would add together
-        apart = functools.partial(call.with_separate_stats, primitive.bind)
-        return jax.vmap(apart, tuple(dims))(*args), [0] * results
     count, spread = axis_data.size, axis_data.explicit_mesh_axis or ()
-    shape = call.shape(call.roles[-1])
     if count == 0:  # no convolution has zero groups
-        return [jnp.zeros((0, *shape), dtype) for dtype in call.result_dtypes], [0] * results
-    if dims[0] is None and dims[1] is None:
+        return [jnp.zeros((0, *shape), dtype) for shape, dtype in call.result_types], [0] * results
+    places = call.inputs(range(len(args)))
+    lhs_is_mapped, rhs_is_mapped = (
+        any(dims[i] is not None for i in jax.tree.leaves(side)) for side in places[:2]
+    )
+    grows_batch = call.roles[1] == "w" and lhs_is_mapped and not rhs_is_mapped
+    if (call.input_work or call.epilogue.stats) and (spread or not grows_batch):
+        return jax.vmap(functools.partial(_apart, call), tuple(dims))(*args), [0] * results
+    if not lhs_is_mapped and not rhs_is_mapped:
         return _map_epilogue(call, args, dims), [0] * results
 
-    inputs = list(zip(call.roles[:2], args, dims, strict=False))
-    folded, folds = _folds(call, next((r for r, _, dim in inputs if dim is None), None), count)
-    a, b = (array if dim is None else folds[role].into(array, dim) for role, array, dim in inputs)
-    fold = folds[call.roles[-1]]
+    shared = None if lhs_is_mapped and rhs_is_mapped else call.roles[1 if lhs_is_mapped else 0]
+    folded, folds = _folds(call, shared, count)
+    fold, shape = folds[call.roles[-1]], call.shape(call.roles[-1])
     size = shape[fold.axis]
-    operands = [
-        _fold_operand(fold, operand, dim, count, size)
-        for operand, dim in zip(args[2:], dims[2:], strict=True)
-    ]
 
+    def fold_argument(i: int) -> jax.Array:
+        for role, side in zip(call.roles[:2], places[:2], strict=True):
+            if i in jax.tree.leaves(side):
+                return (
+                    args[i] if role == shared else _fold_input(folds[role], args[i], dims[i], count)
+                )
+        return _fold_operand(fold, args[i], dims[i], count, size)
+
+    arrays = list(map(fold_argument, range(len(args))))
     axes = mesh_types.mesh_axes(call.out_sharding, len(shape))
     unfolded_axes = [spread, axes[fold.axis]]
-    if sharding := call.out_sharding or mesh_types.explicit_sharding(jax.typeof(a)):
+    if sharding := call.out_sharding or mesh_types.explicit_sharding(jax.typeof(arrays[0])):
         axes[fold.axis] = spread + axes[fold.axis] if fold.groups == 1 else ()
         sharding = sharding.update(spec=mesh_types.spec(axes))
-    folded = dataclasses.replace(folded.with_operands(operands), out_sharding=sharding)
-    outputs = primitive.bind(folded, a, b, *operands)
-    return [fold.out_of(y, count, size, unfolded_axes) for y in outputs], [fold.axis] * results
+    folded = dataclasses.replace(folded.with_operands_of(arrays), out_sharding=sharding)
+    if call.epilogue.stats:  # or the folded batch would add the examples' together
+        epilogue = dataclasses.replace(folded.epilogue, stats_per_image=True)
+        folded = dataclasses.replace(folded, epilogue=epilogue)
+
+    outputs, stored = primitive.bind(folded, *arrays), len(call.result_dtypes)
+    unfolded = [fold.out_of(y, count, size, unfolded_axes) for y in outputs[:stored]]
+    for stats in outputs[stored:]:
+        by_image = stats.reshape(len(stats), count, size, -1).swapaxes(0, 1)
+        unfolded.append(by_image if call.epilogue.stats_per_image else by_image.sum(2))
+    return unfolded, [fold.axis] * stored + [0] * (results - stored)
+
+
+def _apart(call: Call, *arrays: jax.Array) -> list[jax.Array]:
+    """The call, with its input work and its stats in plain JAX."""
+    call, rest = call.with_separate_inputs(arrays)
+    if call.epilogue.stats:
+        return call.with_separate_stats(primitive.bind, *rest)
+    return primitive.bind(call, *rest)
+
+
+def _fold_input(fold: _Fold, array: jax.Array, dim: int | None, count: int) -> jax.Array:
+    """One part of a joined input may be the same for all."""
+    if dim is None:
+        array, dim = lax.broadcast(array, [count]), 0
+    return fold.into(array, dim)
 
 
 def _fold_operand(

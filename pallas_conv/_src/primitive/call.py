@@ -1,7 +1,7 @@
 """Everything that a caller asked for, as the one parameter of the primitive."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self
 
 import jax
@@ -9,8 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.spec.epilogue import Epilogue, Operand, Step
+from pallas_conv._src.kernels.kernel import Inputs
+from pallas_conv._src.planner import inputs
+from pallas_conv._src.spec import prologue
+from pallas_conv._src.spec.epilogue import Epilogue, Step
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork, Prologues
 from pallas_conv._src.util import mesh_types
 
 # The three arrays of a convolution. A gradient has the role of the array whose shape it has.
@@ -35,12 +40,14 @@ class Call:
     algorithm: str
     interpret: bool
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
+    prologues: Prologues = NO_PROLOGUES  # only on channels-last arrays, like joined operands
     unfused: str | None = None  # why the activation is not in the epilogue, if it is not
     own_derivative: bool = False  # the activation's derivative is not that of its arithmetic
     excess_precision: bool = False  # the epilogue may skip its roundings to `final_dtype`
     result_is_observed: bool = False  # but not its result's: what reads that could tell
     # Why `accelerate` fused no more. Layers that differ only in this share their kernel.
     stopped_by: str | None = dataclasses.field(default=None, compare=False)
+    prologue_stopped_by: str | None = dataclasses.field(default=None, compare=False)
 
     @property
     def roles(self) -> tuple[Role, Role, Role]:
@@ -63,8 +70,29 @@ class Call:
 
     @property
     def is_bilinear(self) -> bool:
-        """Whether nothing follows the convolution, not even a rounding of its sums."""
+        """Whether it is the convolution alone, without even a rounding of its sums."""
+        return self.ends_in_sums and not any(self.prologues)
+
+    @property
+    def ends_in_sums(self) -> bool:
         return self.epilogue == Epilogue() and self.acc_dtype == self.problem.out_dtype
+
+    @property
+    def input_work(self) -> InputWork:
+        return prologue.input_work(self.prologues, self.epilogue)
+
+    def inputs(self, arrays: Sequence[Any]) -> Inputs:
+        """The primitive's arguments, by name."""
+        return inputs.named(self.prologues, self.epilogue, arrays)
+
+    def with_separate_inputs(
+        self, arrays: Sequence[jax.Array], work: InputWork | None = None
+    ) -> tuple[Self, list[jax.Array]]:
+        """Does some or all of its input work in plain JAX, and gives the rest of the call."""
+        work = self.input_work if work is None else work & self.input_work
+        prologues, epilogue = prologue.without(work, self.prologues, self.epilogue)
+        rest = inputs.flat(inputs.after(work, self.prologues, self.inputs(arrays)))
+        return dataclasses.replace(self, prologues=prologues, epilogue=epilogue), rest
 
     @property
     def derivative_dtype(self) -> np.dtype:
@@ -94,10 +122,13 @@ class Call:
     def with_separate_stats(self, run: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
         """The results by `run(call, *arrays)`, for one that can make no stats."""
 
-        def run_rest(rest: Epilogue, *operands: jax.Array) -> Any:
-            return run(dataclasses.replace(self, epilogue=rest), *arrays[:2], *operands)
+        named = self.inputs(arrays)
 
-        return self.epilogue.with_separate_stats(run_rest, arrays[2:])
+        def run_rest(rest: Epilogue, *operands: Source) -> Any:
+            own = inputs.flat(named._replace(operands=operands))
+            return run(dataclasses.replace(self, epilogue=rest), *own)
+
+        return self.epilogue.with_separate_stats(run_rest, named.operands)
 
     def with_problem(self, **changes: Any) -> Self:
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
@@ -109,11 +140,21 @@ class Call:
                 return dataclasses.replace(self, out_sharding=sharding.update(spec=jax.P()))
         return self
 
-    def with_operands(self, operands: Iterable[jax.Array]) -> Self:
-        """The same epilogue, on operands of other shapes."""
-        described = tuple(Operand(array.shape, array.dtype) for array in operands)
-        epilogue = dataclasses.replace(self.epilogue, operands=described)
-        return dataclasses.replace(self, epilogue=epilogue)
+    def with_operands_of(self, arrays: Sequence[jax.Array]) -> Self:
+        """The same programs, on operands of other shapes."""
+
+        def reading(program: Epilogue, operands: Sequence[Source]) -> Epilogue:
+            pairs = zip(program.operands, operands, strict=True)
+            described = tuple(dataclasses.replace(kind, shape=each.shape) for kind, each in pairs)
+            return dataclasses.replace(program, operands=described)
+
+        named = self.inputs(arrays)
+        lhs, rhs = (
+            dataclasses.replace(each, program=reading(each.program, operands))
+            for each, operands in zip(self.prologues, named.prologue_operands, strict=True)
+        )
+        epilogue = reading(self.epilogue, named.operands)
+        return dataclasses.replace(self, epilogue=epilogue, prologues=(lhs, rhs))
 
     def bilinear(self, dtype: np.dtype) -> Self:
         """The convolution alone, with a result of this dtype."""
@@ -122,11 +163,13 @@ class Call:
             acc_dtype=dtype,
             final_dtype=dtype,
             epilogue=Epilogue(),
+            prologues=NO_PROLOGUES,
             unfused=None,
             own_derivative=False,
             excess_precision=False,
             result_is_observed=False,
             stopped_by=None,
+            prologue_stopped_by=None,
         )
 
     def computing(self, role: Role, dtype: np.dtype, out_sharding: Any) -> Self:

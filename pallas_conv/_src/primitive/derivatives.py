@@ -1,40 +1,45 @@
 """The primitive's derivatives. It is bilinear, so they are the same primitive again."""
 
+import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from pallas_conv._src.planner import inputs
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.util import jaxprs, mesh_types
 
 
 def tangent(
-    call: Call, inputs: Sequence[jax.Array], tangents: Sequence[jax.Array | None]
+    convolve: Callable[[Any, Any], Sequence[jax.Array]],
+    primals: Sequence[Any],
+    tangents: Sequence[jax.Array | None],
 ) -> jax.Array | None:
-    """The tangent of a bilinear call. `None` stands for zero, and costs no convolution."""
-    (a, b), (da, db) = inputs, tangents
+    """The tangent of a bilinear function. `None` stands for zero, and costs no convolution."""
+    (a, b), (da, db) = primals, tangents
     pairs = [(p, q) for p, q in ((da, b), (a, db)) if p is not None and q is not None]
-    terms = [primitive.bind(call, *pair)[0] for pair in pairs]
+    terms = [convolve(*pair)[0] for pair in pairs]
     return functools.reduce(operator.add, terms) if terms else None
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> Any:
     if call.is_bilinear:
         nonzero = [None if isinstance(t, ad.Zero) else t for t in tangents]
-        return primitive.bind(call, *primals), [tangent(call, primals, nonzero)]
+        convolve = functools.partial(primitive.bind, call)
+        return convolve(*primals), [tangent(convolve, primals, nonzero)]
 
     # `fusion` differentiates an epilogue. This is reached only where JAX has dropped that rule.
     if call.own_derivative:
         raise NotImplementedError(
             "jax 0.11 forgets custom derivatives when a loop is differentiated twice, and this "
-            "fused activation has a stop_gradient or a custom_vjp. Apply it to the result of conv "
-            "instead, or use jax 0.12"
+            "fused activation or prologue has a stop_gradient or a custom_vjp. Apply it outside "
+            "conv instead, or use jax 0.12"
         )
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
     return jax.jvp(
@@ -51,6 +56,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[jax.Ar
     cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
     if call.is_bilinear:
         results = [_gradient(call, cotangents[0], args, *linear)]
+    elif _is_linear_in_weights(call, cotangents[0], args, linear):
+        results = [_weight_gradient(call, cotangents[0], args)]
     else:  # `jax.linear_transpose` of a convolution with a linear epilogue
         plain = functools.partial(unfused, call, args, linear)
         results = jax.linear_transpose(plain, *(args[i].aval for i in linear))(cotangents)
@@ -66,11 +73,29 @@ def _gradient(call: Call, cotangent: jax.Array, args: Sequence[Any], index: int)
     return primitive.bind(call, *inputs)[0].astype(aval.dtype)
 
 
+def _is_linear_in_weights(
+    call: Call, cotangent: jax.Array, args: Sequence[Any], linear: Sequence[int]
+) -> bool:
+    """Whether this is the tangent of a layer with a prologue, along its weights."""
+    is_forward = call.problem.computes == "y" and call.ends_in_sums
+    weights = call.inputs(range(len(args))).rhs
+    return is_forward and linear == [weights] and cotangent.dtype == call.problem.dtype
+
+
+def _weight_gradient(call: Call, cotangent: jax.Array, args: Sequence[Any]) -> jax.Array:
+    """It runs the prologue again, so the backward pass needs only that prologue's input."""
+    named = call.inputs(args)
+    gradient = call.computing("w", cotangent.dtype, mesh_types.explicit_sharding(named.rhs.aval))
+    gradient = dataclasses.replace(gradient, prologues=call.prologues)
+    return primitive.bind(gradient, *inputs.flat(named._replace(rhs=cotangent)))[0]
+
+
 def unfused(
     call: Call, args: Sequence[Any], indices: Sequence[int], *replacements: jax.Array
 ) -> list[jax.Array]:
-    """The call as a convolution followed by plain JAX, with some of its arguments replaced."""
-    a, b, *operands = jaxprs.replaced(args, indices, replacements)
+    """The call as a convolution within plain JAX, with some of its arguments replaced."""
+    arrays = jaxprs.replaced(args, indices, replacements)
+    call, (a, b, *operands) = call.with_separate_inputs(arrays)
     if call.epilogue.stats:
         return call.with_separate_stats(primitive.bind, a, b, *operands)
     [sums] = primitive.bind(call.bilinear(call.derivative_dtype), a, b)

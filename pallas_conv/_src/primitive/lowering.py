@@ -33,6 +33,8 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
         plan = choose.plan(spec, call.algorithm, call.interpret)
         if not plan.kernel and sharding.xla_splits_well(ctx, call):
             return inline(ctx, plan)
+        if call.input_work:  # XLA knows how to split it
+            return mlir.lower_fun(functools.partial(_with_separate_inputs, call))(ctx, *arrays)
         if call.epilogue.stats:  # XLA knows how to sum over the shards
             separate = functools.partial(call.with_separate_stats, primitive.bind)
             return mlir.lower_fun(separate)(ctx, *arrays)
@@ -53,6 +55,11 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     if module == modules.ON_XLA:
         return inline(ctx, Plan(spec))
     return modules.call(ctx, module, arrays)
+
+
+def _with_separate_inputs(call: Call, *arrays: Any) -> Any:
+    rest, inputs = call.with_separate_inputs(arrays)
+    return primitive.bind(rest, *inputs)
 
 
 def _instead(request: Request, error: Exception) -> bytes:

@@ -1,5 +1,7 @@
 """The JAX primitive: `(result, *saved)` and any stats, from two inputs and some operands.
 
+A joined input or operand is one argument for each part. `Call.inputs` names them.
+
 Its other rules are in the modules beside this one.
 """
 
@@ -11,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from pallas_conv._src.planner import choose
+from pallas_conv._src.planner import choose, inputs
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import long_sums
 from pallas_conv._src.primitive.call import Call
@@ -72,7 +74,7 @@ def spec_of(call: Call, target: device.Device) -> Spec:
     first = (0, *range(2, len(call.problem.axes) + 2), 1)
     channels_first = call.order("x") == call.order("y") == first
     problem = dataclasses.replace(call.problem, channels_first=channels_first)
-    return Spec(problem, call.epilogue, target)
+    return Spec(problem, call.epilogue, target, call.prologues)
 
 
 @conv_p.def_abstract_eval
@@ -93,16 +95,18 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]
-    if call.epilogue.stats and used[-1]:  # such a call saves nothing
-        return [True] * len(eqn.invars), eqn
-    kept = [i for i, is_used in enumerate(used[1:]) if is_used]
-    epilogue = call.epilogue.without_stats() if call.epilogue.stats else call.epilogue
-    epilogue = dataclasses.replace(epilogue, saved=tuple(epilogue.saved[i] for i in kept))
-    read = 2 + len(epilogue.operands)
-    return [i < read for i in range(len(eqn.invars))], eqn.replace(
+    epilogue, saves = call.epilogue, len(call.epilogue.saved)
+    outputs = [0, *(i for i in range(1, len(used)) if used[i])]
+    if epilogue.stats and not used[-1]:
+        epilogue = epilogue.without_stats()
+    saved = tuple(epilogue.saved[i - 1] for i in outputs if 0 < i <= saves)
+    numbers = call.inputs(range(len(eqn.invars)))
+    read = inputs.flat(numbers._replace(operands=numbers.operands[: len(epilogue.operands)]))
+    epilogue = dataclasses.replace(epilogue, saved=saved)
+    return [i in read for i in range(len(eqn.invars))], eqn.replace(
         params={"call": dataclasses.replace(call, epilogue=epilogue)},
-        invars=eqn.invars[:read],
-        outvars=[eqn.outvars[0], *(eqn.outvars[1 + i] for i in kept)],
+        invars=[eqn.invars[i] for i in read],
+        outvars=[eqn.outvars[i] for i in outputs],
     )
 
 

@@ -6,7 +6,6 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
-from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.planner import execute
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import xla
@@ -15,16 +14,17 @@ from pallas_conv._src.primitive.call import Call
 
 def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) -> list[jax.Array]:
     """The primitive's results, from arrays in the caller's layout."""
+    call, rest = call.with_separate_inputs(arrays, plan.separate_inputs if plan.kernel else None)
     if call.epilogue.stats and (plan.separate_stats or not plan.kernel):
-        return call.with_separate_stats(functools.partial(run, plan, platforms), *arrays)
+        return call.with_separate_stats(functools.partial(run, plan, platforms), *rest)
     if not plan.kernel:
-        return xla.run(call, platforms, *arrays)
+        return xla.run(call, platforms, *rest)
 
-    lhs, rhs, *operands = arrays
+    inputs = call.inputs(rest)
     lhs_order, rhs_order, result_order = map(call.order, call.roles)
-    outputs = execute.run(
-        plan, Inputs(lhs.transpose(lhs_order), rhs.transpose(rhs_order), operands)
-    )
+    lhs = jax.tree.map(lambda array: array.transpose(lhs_order), inputs.lhs)
+    rhs = jax.tree.map(lambda array: array.transpose(rhs_order), inputs.rhs)
+    outputs = execute.run(plan, inputs._replace(lhs=lhs, rhs=rhs))
     back = np.argsort(result_order).tolist()
     results = [array.transpose(back) for array in (outputs.result, *outputs.saved)]
     return results if outputs.stats is None else [*results, outputs.stats]

@@ -153,7 +153,7 @@ class _Split:
     def on_shard(self, *arrays: jax.Array) -> list[jax.Array]:
         problem, parts = self.call.problem, self._count(self.features)
         grouped = ("groups", "channels") if problem.groups > 1 else ()
-        call = self.call.with_operands(arrays[2:]).with_problem(
+        call = self.call.with_operands_of(arrays).with_problem(
             batch=problem.batch // self._count(self.batch),
             **{name: getattr(problem, name) // parts for name in ("features", *grouped)},
         )

@@ -32,6 +32,15 @@ class Common:
 
 
 @dataclasses.dataclass(frozen=True)
+class Prologue:
+    box: float
+    element: float  # like the next two
+    step: float
+    slow_step: float
+    sharing: float  # of its time, which the products lose: both use shared memory
+
+
+@dataclasses.dataclass(frozen=True)
 class Fprop:
     start: float
     product: float  # its time over the tensor cores' least
@@ -95,6 +104,7 @@ class Direct:
     finish: float
     instruction: float
     stat: float
+    prologue: float  # instructions for each cycle that a warpgroup alone would take
     issue: float  # cycles for each instruction, like the next two
     lone_issue: float
     held: float
@@ -176,6 +186,7 @@ class Xla:
 class Rates:
     physical: Physical
     common: Common
+    prologue: Prologue
     fprop: Fprop  # the implicit GEMM's, like the next
     wgrad: Wgrad
     direct: Direct

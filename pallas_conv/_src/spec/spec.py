@@ -4,9 +4,11 @@ import dataclasses
 import functools
 from typing import Any, Self
 
+from pallas_conv._src.spec import prologue
 from pallas_conv._src.spec.device import Architecture, Device
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork, Prologues
 from pallas_conv._src.spec.rates import Rates
 
 
@@ -15,6 +17,7 @@ class Spec:
     problem: Problem
     epilogue: Epilogue
     device: Device
+    prologues: Prologues = NO_PROLOGUES
 
     @functools.cached_property
     def architecture(self) -> Architecture:
@@ -26,6 +29,14 @@ class Spec:
     def rates(self) -> Rates:
         return self.architecture.rates
 
+    @functools.cached_property
+    def input_work(self) -> InputWork:
+        return prologue.input_work(self.prologues, self.epilogue)
+
+    def without(self, work: InputWork) -> Self:
+        prologues, epilogue = prologue.without(work, self.prologues, self.epilogue)
+        return self.replace(prologues=prologues, epilogue=epilogue)
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
@@ -35,4 +46,4 @@ class Spec:
     @functools.cached_property
     def _hash(self) -> int:
         """A search looks a spec up for each of its candidates."""
-        return hash((self.problem, self.epilogue, self.device))
+        return hash((self.problem, self.epilogue, self.device, self.prologues))

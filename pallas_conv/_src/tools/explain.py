@@ -19,7 +19,7 @@ from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
-_COLUMNS = ("#", "layer", "pass", "x", "w", "options", "algorithm", "fused", "reason")
+_COLUMNS = ("#", "layer", "pass", "x", "w", "options", "algorithm", "prologue", "fused", "reason")
 _SCOPES = 2  # the innermost, such as Flax's names for a block and its layer
 
 
@@ -31,6 +31,7 @@ class ExplainedPlan:
     _layer: str = dataclasses.field(repr=False)
     _fused: str = dataclasses.field(default="", repr=False)
     _plan: Plan | None = dataclasses.field(default=None, repr=False, compare=False)
+    _prologue: str = dataclasses.field(default="", repr=False)
 
 
 class Explanation(tuple[ExplainedPlan, ...]):
@@ -40,7 +41,7 @@ class Explanation(tuple[ExplainedPlan, ...]):
         if not self:
             return "no convolutions"
         rows = [
-            (str(i), p._layer, *_cells(p._problem), p.algorithm, p._fused, p.reason)
+            (str(i), p._layer, *_cells(p._problem), p.algorithm, p._prologue, p._fused, p.reason)
             for i, p in enumerate(self)
         ]
         columns = [
@@ -126,7 +127,24 @@ def _plan(call: Call, target: devices.Device, layer: str) -> ExplainedPlan:
         reason += f"; the activation is not fused, and runs after the kernel: {call.unfused}"
     if call.stopped_by:
         reason += f"; fusion stops where {call.stopped_by}"
-    return ExplainedPlan(plan.algorithm, reason, call.problem, layer, summary(call.epilogue), plan)
+    if call.prologue_stopped_by:
+        reason += f"; the work on its input is not fused, as {call.prologue_stopped_by}"
+    fused = summary(call.epilogue)
+    if call.excess_precision and call.epilogue.saved:
+        fused += f", {len(call.result_dtypes)} results"
+    return ExplainedPlan(plan.algorithm, reason, call.problem, layer, fused, plan, _prologues(call))
+
+
+def _prologues(call: Call) -> str:
+    """Such as "2 joined, shift, scale, silu". A weight gradient says which input has it."""
+    texts = []
+    for name, prologue in zip(("x", "dy"), call.prologues, strict=True):
+        words = [summary(prologue.program)]
+        if count := len(prologue.parts):
+            words.insert(0, f"{count} joined" if count > 1 else "slice")
+        if text := ", ".join(filter(None, words)):
+            texts.append(f"{name}: {text}" if call.problem.computes == "dw" else text)
+    return "; ".join(texts)
 
 
 def _cells(problem: Problem) -> tuple[str, ...]:

@@ -49,7 +49,10 @@ def shortlist(usual: Plan, algorithms: Sequence[str], count: int) -> list[Plan]:
 def _distance(a: Plan, b: Plan) -> float:
     if a.kernel is not b.kernel:
         return len(a.decisions) / 2 + 1
-    return stored.distance(a.decisions, b.decisions) + (a.separate_stats != b.separate_stats)
+    fusions = (a.separate_stats != b.separate_stats) + 2 * len(
+        a.separate_inputs ^ b.separate_inputs
+    )
+    return stored.distance(a.decisions, b.decisions) + fusions
 
 
 class Trial:
@@ -112,17 +115,19 @@ def _random_periods(call: Call, types: Sequence[Any], exact: bool) -> Iterator[n
     """
     rng = np.random.default_rng(0)
     density = _TERMS * math.prod(call.problem.result_shape) / call.problem.multiply_adds
+    places = call.inputs(range(len(types)))
+    lhs, rhs = map(jax.tree.leaves, places[:2])
     for number, kind in enumerate(types):
         size = min(kind.size, _PERIOD)
         values: np.ndarray
         if not jnp.issubdtype(kind.dtype, jnp.floating):
             values = rng.integers(0, 256 if number < 2 else 2, size, np.uint8)
-        elif number >= 2:  # the epilogue may divide by it, or take its root
+        elif number not in lhs + rhs:  # a program may divide by it, or take its root
             values = rng.integers(4, 12, size, np.uint8) / np.float32(8)
         else:
             values = 2 * rng.random(size, np.float32) - 1
             if exact:
-                values = np.sign(values) * (1 / 8 if number else abs(values) < density)
+                values = np.sign(values) * (1 / 8 if number in rhs else abs(values) < density)
         yield values.astype(kind.dtype)
 
 

@@ -7,22 +7,34 @@ import jax
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.registers import spread_layout
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout
 from pallas_conv._src.blocks.sm90.gemm import Matrix
 
 _CHUNK = 2048  # elements: enough loads in flight, in the few registers of a transform stage
+_MAX_WIDTH = 64  # of the columns that a warpgroup's threads are spread over
+
+type Op = Callable[[Matrix, Layout, list[jax.Array]], Sequence[jax.Array]]
 
 
-def convert(
-    op: Callable[..., Sequence[jax.Array]], sources: Sequence[Matrix], targets: Sequence[Matrix]
-) -> None:
-    """`targets = op(layout, *sources)`, for matrices of one shape."""
+def row_multiple(box: Box) -> int:
+    """The rows that `convert` takes at a time, when it writes such a box."""
+    return max(SWIZZLE_ROWS, box.row_multiple)
+
+
+def convert(op: Op, sources: Sequence[Matrix], targets: Sequence[Matrix]) -> None:
+    """`targets = op(chunk, layout, sources)`, on matrices of one shape, a chunk of rows at a time.
+
+    `chunk` is that of the first source.
+    """
     rows, columns = targets[0].shape
-    layout = spread_layout((SWIZZLE_ROWS, targets[0].slot.box.part_width))
-    height = min(4, _CHUNK // (SWIZZLE_ROWS * columns)) * SWIZZLE_ROWS
+    box = targets[0].slot.box
+    unit = row_multiple(box)
+    layout = spread_layout((unit, min(box.part_width, _MAX_WIDTH)))
+    height = min(4, _CHUNK // (unit * columns)) * unit
 
     def chunk(first: Index, count: int) -> None:
-        values = op(layout, *(m.rows(first, count).read(layout) for m in sources))
+        chunks = [source.rows(first, count) for source in sources]
+        values = op(chunks[0], layout, [each.read(layout) for each in chunks])
         for target, value in zip(targets, values, strict=True):
             target.rows(first, count).write(value, layout)
 

@@ -29,8 +29,10 @@ type Bounds = Mapping[int, Interval]  # by the array's axis. One that is left ou
 
 def inside(view: Tile | Matrix, bounds: Bounds, layout: Layout) -> jax.Array | None:
     """A mask for what `view.read(layout)` gives, unless all of it is known to be inside."""
-    box = view.slot.box
-    tests = (_tile_tests if isinstance(view, Tile) else _matrix_tests)(view, box, bounds, layout)
+    if isinstance(view, Tile):
+        tests = _tile_tests(view, view.slot.box, bounds, layout)
+    else:
+        tests = _matrix_tests(view, view.slot.box, bounds, layout)
     return functools.reduce(operator.and_, tests) if tests else None
 
 

@@ -18,8 +18,10 @@ from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
 from pallas_conv._src.blocks.sm90 import masks, stats
 from pallas_conv._src.blocks.sm90.gemm import Matrix
-from pallas_conv._src.blocks.sm90.window import Window, align_channels, bounds, channel_multiple
+from pallas_conv._src.blocks.sm90.joins import window_on
+from pallas_conv._src.blocks.sm90.window import Window, bounds, channel_multiple
 from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.util.integers import round_up
 
 _FLOAT8_OVERFLOW = 464
@@ -80,7 +82,7 @@ class Output(Resource):
         y: jax.ShapeDtypeStruct,
         spec: pl.BlockSpec,
         epilogue: Epilogue,
-        operands: Sequence[jax.Array],
+        operands: Sequence[Source],
         *,
         consumers: int,
         swizzled: bool = False,
@@ -96,7 +98,7 @@ class Output(Resource):
 
         def window(array: Any) -> Window:
             swizzle = _swizzle(width, array.dtype) if swizzled else None
-            return Window(array, spec, swizzle=swizzle, shape=aligned(array.dtype), **placement)
+            return window_on(array, spec, swizzle=swizzle, shape=aligned(array.dtype), **placement)
 
         self._results = [
             window(jax.ShapeDtypeStruct(aligned(dtype), dtype))
@@ -113,10 +115,12 @@ class Output(Resource):
         vector_spec = pl.BlockSpec((None, None, width), lambda *i: vector_axes(index_map(*i)))
         self._windows = []
         for operand, is_vector in zip(operands, self._is_vector, strict=True):
-            array = align_channels(jnp.broadcast_to(operand, (*operand.shape[:-1], self._features)))
+            array = operand
+            if operand.shape[-1] != self._features:
+                array = jnp.broadcast_to(whole(operand), (*operand.shape[:-1], self._features))
             if is_vector:
                 vectors, shape = array.reshape(vector_axes(array.shape)), aligned(array.dtype)
-                self._windows += [Window(vectors, vector_spec, shape=vector_axes(shape))]
+                self._windows += [window_on(vectors, vector_spec, shape=vector_axes(shape))]
             else:
                 self._windows += [window(array)]
         self._buffers = [box and Buffer(box, consumers) for box in staging.operands]

@@ -1,5 +1,6 @@
 """A whole kernel body: a persistent loop over work tiles, with a producer and its consumers."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -106,13 +107,14 @@ def cooperative_pipeline(
     accumulator: Accumulator,
     operands: Callable[[list[Tile], Index], tuple[Sequence[Matrix], Sequence[Matrix]]],
     finish: Callable[[TileIndex, Index, jax.Array], None],
-    transform: Callable[[list[Tile], list[Tile]], None] | None = None,
+    transform: Callable[[TileIndex, list[Tile], list[Tile]], None] | None = None,
 ) -> None:
     """Like `pipeline`, but all consumers share every work tile, in a ring made with `together`.
 
     Each adds the product of `operands(tiles, consumer)` at every step to an accumulator of its own,
     and then runs `finish(tile_index, consumer, result)`. An operand is a list of its parts.
-    A `TransformRing` needs the `transform` that writes its stages.
+    A `TransformRing` needs the `transform(index, loaded, stage)` that writes its stages. If that is
+    in place, the producer does it: one more warpgroup would leave the consumers too few registers.
     """
     schedule = Schedule(tuple(grid))
 
@@ -124,10 +126,29 @@ def cooperative_pipeline(
 
         ring.drain(schedule.count * steps)
 
-    def transform_stages() -> None:
+    def index_at(position: Index) -> TileIndex:
+        number, step = divide(position, steps)
+        return (*schedule[number], step)
+
+    def transform_stage(position: Index) -> None:
         assert isinstance(ring, TransformRing) and transform
-        pl.loop(0, schedule.count * steps)(lambda position: ring.transform(position, transform))
+        ring.transform(position, functools.partial(transform, index_at(position)))
+
+    def transform_stages() -> None:
+        assert isinstance(ring, TransformRing)
+        pl.loop(0, schedule.count * steps)(transform_stage)
         ring.drain_transformed(schedule.count * steps)
+
+    def produce_and_transform() -> None:
+        # Of the ring's other two stages, one is being multiplied, and one is ready for that.
+        count, ahead = schedule.count * steps, max(1, ring.slots - 2)
+
+        @pl.loop(0, count + ahead)
+        def _(position: Index) -> None:
+            pl.when(position >= ahead)(lambda: transform_stage(position - ahead))
+            pl.when(position < count)(lambda: ring.fill(position, windows, index_at(position)))
+
+        ring.drain(count)
 
     def consume(consumer: Index) -> None:
         @pl.loop(0, schedule.count)
@@ -143,7 +164,10 @@ def cooperative_pipeline(
             )
             finish(schedule[number], consumer, result)
 
-    roles.specialize(produce, consume, transform_stages if transform else None)
+    if isinstance(ring, TransformRing) and not ring.loaded:
+        roles.assign(roles.PRODUCER_THAT_TRANSFORMS, [produce_and_transform], consume)
+    else:
+        roles.specialize(produce, consume, transform_stages if transform else None)
 
 
 def _mainloop(

@@ -1,6 +1,7 @@
 """A ring of shared-memory slots, through which tiles are fetched ahead of their use."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -44,7 +45,9 @@ class Ring(Resource):
     @classmethod
     def for_windows(cls, windows: Sequence[Window], stages: Stages, **options: Any) -> Self:
         """Takes the dtypes from the arrays: a `uint8` layer has `int8` weights."""
-        return cls(*(window.box for window in windows), slots=stages.count, **options)
+        pairs = zip(stages.boxes, windows, strict=True)
+        boxes = (dataclasses.replace(box, dtype=window.box.dtype) for box, window in pairs)
+        return cls(*boxes, slots=stages.count, **options)
 
     def fill(
         self, position: Index, windows: Sequence[Window], index: Sequence[Any], reader: Index = 0
@@ -91,16 +94,20 @@ class Ring(Resource):
 class TransformRing(Ring):
     """A ring with a transform stage: a warpgroup that writes each stage from tiles that TMA loads.
 
-    Those arrive in the ring `loaded`. Without one, a single tile arrives as the stage's own first,
-    and is transformed in place.
+    Those arrive in the ring `loaded`. Without one, so many `loads` arrive as the stage's own first
+    tiles, and are transformed in place.
     """
 
     parts = (*Ring.parts, "loaded", "_arrived")
 
-    def __init__(self, *boxes: Box, slots: int, loaded: Ring | None = None, **options: Any) -> None:
+    def __init__(
+        self, *boxes: Box, slots: int, loaded: Ring | None = None, loads: int = 1, **options: Any
+    ) -> None:
         super().__init__(*boxes, slots=slots, **options)
-        self.loaded = loaded
-        self._arrived: Any = None if loaded else plgpu.Barrier(num_barriers=slots)
+        self.loaded, self._loads = loaded, loads
+        self._arrived: Any = None
+        if not loaded:
+            self._arrived = plgpu.Barrier(num_arrivals=loads, num_barriers=slots)
 
     def fill(
         self, position: Index, windows: Sequence[Window], index: Sequence[Any], reader: Index = 0
@@ -108,8 +115,8 @@ class TransformRing(Ring):
         if self.loaded:
             self.loaded.fill(position, windows, index)
         else:
-            [window] = windows
-            window.load(index, self.reserve(position)[0], self._arrived, self._slot(position))
+            for window, tile in zip(windows, self.reserve(position)[: self._loads], strict=True):
+                window.load(index, tile, self._arrived, self._slot(position))
 
     def transform(
         self, position: Index, function: Callable[[list[Tile], list[Tile]], None], reader: Index = 0
@@ -124,7 +131,7 @@ class TransformRing(Ring):
             slot = self._slot(position)
             plgpu.barrier_wait(self._arrived.at[slot])
             tiles = [buffer[slot] for buffer in self._buffers]
-            function(tiles[:1], tiles)
+            function(tiles[: self._loads], tiles)
             self.publish(position, reader)
 
     @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Warp specialisation: each warpgroup has one role, and the registers that the role needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 from jax import lax
@@ -10,22 +10,27 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.blocks.launch import WARPGROUP_AXIS
 
 _REGISTERS = 512  # for each thread of one warpgroup, were it alone on the multiprocessor
-PRODUCER_REGISTERS, TRANSFORM_REGISTERS = 32, 48
+
+# The registers of each warpgroup that is no consumer.
+type Helpers = tuple[int, ...]
+PRODUCER: Helpers = (32,)
+PRODUCER_AND_TRANSFORM: Helpers = (32, 48)
+PRODUCER_AND_PROLOGUE: Helpers = (32, 64)
+PRODUCER_THAT_TRANSFORMS: Helpers = (72,)
 
 
-def warpgroups(consumers: int, transforms: bool = False) -> int:
-    return consumers + (2 if transforms else 1)
+def warpgroups(consumers: int, helpers: Helpers = PRODUCER) -> int:
+    return consumers + len(helpers)
 
 
-def launch_registers(consumers: int, transforms: bool = False) -> int:
+def launch_registers(consumers: int, helpers: Helpers = PRODUCER) -> int:
     """Each thread starts with so many. No one instruction can use more, whatever it gets later."""
-    return _REGISTERS // warpgroups(consumers, transforms) // 8 * 8
+    return _REGISTERS // warpgroups(consumers, helpers) // 8 * 8
 
 
-def consumer_registers(consumers: int, transforms: bool = False) -> int:
-    """How many registers `specialize` leaves to each thread of a consumer."""
-    spare = launch_registers(consumers, transforms) * warpgroups(consumers, transforms)
-    spare -= PRODUCER_REGISTERS + (TRANSFORM_REGISTERS if transforms else 0)
+def consumer_registers(consumers: int, helpers: Helpers = PRODUCER) -> int:
+    """How many registers the helpers leave to each thread of a consumer."""
+    spare = launch_registers(consumers, helpers) * warpgroups(consumers, helpers) - sum(helpers)
     return min(240, spare // consumers // 8 * 8)
 
 
@@ -38,9 +43,16 @@ def specialize(
 
     The consumers get the registers that the others do not need. Each ends by awaiting its stores.
     """
-    helpers = [(produce, PRODUCER_REGISTERS)]
     if transform:
-        helpers.append((transform, TRANSFORM_REGISTERS))
+        assign(PRODUCER_AND_TRANSFORM, [produce, transform], consume)
+    else:
+        assign(PRODUCER, [produce], consume)
+
+
+def assign(
+    helpers: Helpers, works: Sequence[Callable[[], None]], consume: Callable[[jax.Array], None]
+) -> None:
+    """`specialize`, with these registers for the helpers."""
     count, warpgroup = lax.axis_size(WARPGROUP_AXIS), lax.axis_index(WARPGROUP_AXIS)
     consumers = count - len(helpers)
     if consumers < 1:
@@ -49,7 +61,7 @@ def specialize(
         )
     moves_registers = count > 2  # two warpgroups already have all that a thread can address
 
-    for i, (work, registers) in enumerate(helpers):
+    for i, (work, registers) in enumerate(zip(works, helpers, strict=True)):
 
         @pl.when(warpgroup == consumers + i)
         def _() -> None:
@@ -60,7 +72,7 @@ def specialize(
     @pl.when(warpgroup < consumers)
     def _() -> None:
         if moves_registers:
-            registers = consumer_registers(consumers, transform is not None)
+            registers = consumer_registers(consumers, helpers)
             plgpu.set_max_registers(registers, action="increase")
         consume(warpgroup)
         plgpu.wait_smem_to_gmem(0)

@@ -11,12 +11,13 @@ from pallas_conv._src.blocks.loops import Index, minimum, nested, unravel, where
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Tile, read_only
 from pallas_conv._src.blocks.slide import slide
+from pallas_conv._src.blocks.sm90.input import Input
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
-from pallas_conv._src.kernels import nan_fallback, tiling
+from pallas_conv._src.kernels import nan_fallback, prologues, tiling
 from pallas_conv._src.kernels.direct import fprop_tiles as tiles
 from pallas_conv._src.kernels.direct.fprop_tiles import Config
 from pallas_conv._src.kernels.direct.geometry import (
@@ -25,7 +26,12 @@ from pallas_conv._src.kernels.direct.geometry import (
     SMEM_ORDER,
     Allocation,
 )
-from pallas_conv._src.kernels.direct.inputs import InputRows, Place
+from pallas_conv._src.kernels.direct.inputs import (
+    InputRows,
+    Place,
+    after_prologue,
+    fuses_input_work,
+)
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import (
     as_forward,
@@ -47,9 +53,13 @@ class _Body:
         self.phase_counts = [taps.phases for taps in self.taps]
         self.grid = tiles.grid(problem, config)
 
-    def run(
-        self, windows: Sequence[Window], output: Output, ring: Ring, stats: Stats | None
-    ) -> None:
+    def run(self, x: Input, w: Window, output: Output, ring: Ring, stats: Stats | None) -> None:
+        def step(index: tuple[Index, ...], stage: list[Tile], acc: jax.Array) -> jax.Array:
+            *x_smem, w_smem = stage
+            return self.multiply_box(
+                index, after_prologue(x, index, x_smem), read_only(w_smem), acc
+            )
+
         def begin(tile: tuple[Index, ...], consumer: Index) -> jax.Array:
             output.prefetch(tile, consumer)
             shape = [self.config.y_block[axis] for axis in SMEM_ORDER]
@@ -63,20 +73,19 @@ class _Body:
 
         pipeline(
             ring,
-            windows,
+            [*x.windows, w],
             grid=self.grid,
             steps=self.config.steps(self.problem),
             begin=begin,
-            step=self.multiply_box,
+            step=step,
             finish=epilogue,
             consecutive=self.config.tiles_per_cta > 0,
         )
 
     def multiply_box(
-        self, index: tuple[Index, ...], stage: list[Tile], acc: jax.Array
+        self, index: tuple[Index, ...], x_smem: Tile, w_smem: Tile, acc: jax.Array
     ) -> jax.Array:
         config, place, across = self.config, self.locate(*index), self.taps[-1]
-        x_smem, w_smem = map(read_only, stage)
 
         def add_tap_row(width: int, loop: Sequence[Index], acc: jax.Array) -> jax.Array:
             tap_row, channel = loop
@@ -168,7 +177,14 @@ def run(
     spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
     problem, body = spec.problem, _Body(spec.problem, config)
-    windows = body.x.window(inputs.lhs, body.locate), body.w_window(inputs.rhs)
+    x = Input(
+        functools.partial(body.x.window, body.locate),
+        inputs.lhs,
+        spec.prologues[0].program,
+        inputs.prologue_operands[0],
+        masked=prologues.padded_axes(problem),
+    )
+    w = body.w_window(inputs.rhs)
     output = Output(
         jax.ShapeDtypeStruct(problem.y_shape, problem.out_dtype),
         body.y_spec(),
@@ -179,9 +195,9 @@ def run(
         step=(1, *body.phase_counts, 1),
         order=SMEM_ORDER,
     )
-    ring = Ring.for_windows(windows, allocation.stages, readers=config.consumers)
+    ring = Ring.for_windows([*x.windows, w], allocation.stages, readers=config.consumers)
     stats = Stats.of(spec.epilogue, _in_one_group(body.grid, 1), config.features, config.consumers)
-    request = Launch((windows, output, ring, stats), allocation.ctas, allocation.warpgroups)
+    request = Launch((x, w, output, ring, stats), allocation.ctas, allocation.warpgroups)
     overwrite = inputs.first_attempt and nan_fallback.overwriting(
         inputs.first_attempt, problem.y_shape
     )
@@ -205,4 +221,5 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     min_cycles=tiles.min_cycles,
     cycles=tiles.cycles,
     run=run,
+    fuses_input_work=fuses_input_work,
 )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.output import Staging
-from pallas_conv._src.kernels import cost, tiling
+from pallas_conv._src.kernels import cost, prologues, tiling
 from pallas_conv._src.kernels.direct import geometry
 from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation, TileShape
 from pallas_conv._src.kernels.taps import taps_of
@@ -35,7 +35,11 @@ def candidates(spec: Spec) -> Iterator[Config]:
     # A step's channels divide a group's: past its end lie the next group's, which may hold a NaN.
     divisors = [n for n in range(1, 33) if problem.group_channels % n == 0]
     for shape in geometry.tile_shapes(spec, dict.fromkeys((1, divisors[-1])), (1, 2, 3)):
-        if not tiling.keeps_images_apart(spec, shape.images):
+        if not (
+            tiling.keeps_images_apart(spec, shape.images)
+            and prologues.box_fits(spec.prologues[0], shape.images, shape.features)
+            and prologues.tile_fits(spec.epilogue, shape.features)
+        ):
             continue
         if shape.consumers > 1:
             yield Config(*shape.fields)
@@ -56,7 +60,8 @@ def _interleaved_tiles(problem: Problem, shape: TileShape) -> int:
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     problem = spec.problem
-    boxes = config.x_box(problem), Box(config.w_block, (0, 1, 2, 3, 4), problem.dtype, None)
+    w = Box(config.w_block, (0, 1, 2, 3, 4), problem.dtype, None)
+    boxes = (*geometry.loaded_boxes(config.x_box(problem), spec.prologues[0]), w)
     room = buffer_room(spec.architecture) - _staging_bytes(spec, config.y_block, config.consumers)
     if not (stages := geometry.deepest_ring(config, boxes, room)):
         return None
@@ -89,9 +94,11 @@ def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     problem, epilogue, rate = spec.problem, spec.epilogue, spec.rates.direct
     steps, tiles_read = math.prod(config.steps(problem)), cost.tiles_read(epilogue, config.images)
     finish = _epilogue_instructions(spec, config)
-    instructions = _mainloop_instructions(spec, config) + finish
+    x_box = allocation.stages.boxes[0]
+    prologue = geometry.prologue_instructions(spec, spec.prologues[0], x_box)
+    instructions = _mainloop_instructions(spec, config) + steps * prologue + finish
     y_box = Box(config.y_block, SMEM_ORDER, problem.out_dtype, None)
-    copy = steps * box_cycles(spec, allocation.stages.boxes[0])
+    copy = steps * sum(box_cycles(spec, box) for box in allocation.stages.boxes[:-1])
     copy += (1 + len(epilogue.saved) + tiles_read) * box_cycles(spec, y_box)
 
     ctas = _resident_ctas(spec, config, allocation)
@@ -149,7 +156,7 @@ def _resident_ctas(spec: Spec, config: Config, allocation: Allocation) -> int:
     """How many fit on a multiprocessor at one time, by their shared memory and their registers."""
     if not config.tiles_per_cta:
         return 1
-    size = allocation.stages.boxes[0].buffer_bytes(allocation.stages.count) + 4096
+    size = Stages(allocation.stages.boxes[:-1], allocation.stages.count).bytes + 4096
     size += _staging_bytes(spec, config.y_block, config.consumers)
     tiles_held = 2 if spec.epilogue.stats else 1
     registers = 2 * (config.columns * tiles_held + config.tap_columns) + 24

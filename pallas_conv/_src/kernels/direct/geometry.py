@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pallas_conv._src.blocks.registers import LANES
 from pallas_conv._src.blocks.shared import Box, Stages
 from pallas_conv._src.blocks.sm90 import tma
+from pallas_conv._src.blocks.sm90.input import in_place, input_boxes
 from pallas_conv._src.blocks.sm90.ring import MAX_BARRIERS
 from pallas_conv._src.blocks.sm90.window import channel_multiple
-from pallas_conv._src.kernels import kernel, tiling
+from pallas_conv._src.kernels import kernel, prologues, tiling
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
 
@@ -80,7 +82,7 @@ class TileShape:
 
 @dataclasses.dataclass(frozen=True)
 class Allocation(kernel.Allocation):
-    stages: Stages  # of a box of `x`, and one of `w` or `dy`
+    stages: Stages  # of a box of `x`, and one of `w` or `dy`, with their prologues' operands
 
 
 def tile_shapes(
@@ -112,6 +114,15 @@ def tile_shapes(
     for lane, channels, width in itertools.product(lanes, group_channels, (1, 4)):
         yield TileShape(*lane, width, 1, min(width, columns.most), channels, 2)
     yield TileShape(LANES // narrowest, 1, narrowest, 1, 1, 1, 1, 2)
+
+
+def loaded_boxes(box: Box, prologue: Prologue) -> tuple[Box, ...]:
+    return input_boxes(in_place(box, prologue.program), prologue.program)
+
+
+def prologue_instructions(spec: Spec, prologue: Prologue, box: Box) -> float:
+    """Several consumers share each scheduler, and hide one another's waits."""
+    return spec.rates.direct.prologue * prologues.box_cycles(spec, prologue, box.block)
 
 
 def deepest_ring(shape: TileShape, boxes: Sequence[Box], room: int) -> Stages | None:

@@ -11,8 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.registers import lane_layout
-from pallas_conv._src.blocks.shared import Tile
-from pallas_conv._src.blocks.sm90.window import Window, align_channels, channel_multiple
+from pallas_conv._src.blocks.shared import Tile, read_only
+from pallas_conv._src.blocks.sm90.input import Input
+from pallas_conv._src.blocks.sm90.joins import window_on
+from pallas_conv._src.blocks.sm90.window import Window, channel_multiple
+from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.direct.geometry import (
     COLUMN_AXIS,
     FEATURE_AXIS,
@@ -20,7 +23,9 @@ from pallas_conv._src.kernels.direct.geometry import (
     TileShape,
 )
 from pallas_conv._src.kernels.taps import Phase, taps_of
+from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.spec import Spec
 
 
 class Place(NamedTuple):
@@ -34,6 +39,20 @@ class Place(NamedTuple):
     phases: Sequence[Phase]
 
 
+def fuses_input_work(spec: Spec) -> bool:
+    """Unless a layer is depthwise, its boxes start anywhere, and overlap."""
+    has_prologue = any(spec.prologues)
+    return (spec.problem.is_depthwise or not has_prologue) and prologues.are_fusable(spec, groups=1)
+
+
+def after_prologue(source: Input, index: Sequence[Index], loaded: Sequence[Tile]) -> Tile:
+    """An input's box. The consumer first runs the prologue on it, once for all taps."""
+    if source.program.steps:
+        source.transform(index, loaded, loaded[:1])
+        plgpu.commit_smem()  # each thread goes on to read what others wrote
+    return read_only(loaded[0])
+
+
 class InputRows:
     """Boxes of `x`, and the rows of them that the window slides along."""
 
@@ -42,7 +61,7 @@ class InputRows:
         self.taps = taps_of(problem)
         self.layout = lane_layout(config.lanes)
 
-    def window(self, x: jax.Array, locate: Callable[..., Place]) -> Window:
+    def window(self, locate: Callable[..., Place], x: Source) -> Window:
         config = self.config
         images, *extents, channels = config.x_box(self.problem).block
 
@@ -57,12 +76,13 @@ class InputRows:
             )
             return (place.image, *starts, self._first_channel(place))
 
-        # Bring together what one step reads of each group. If that is all of it, nothing moves.
-        x = x.reshape(*x.shape[:-1], self.problem.groups, -1, config.group_channels)
-        x = x.swapaxes(-3, -2).reshape(self.problem.x_shape)
+        if config.group_channels < self.problem.group_channels:
+            # Bring together what one step reads of each group.
+            x = whole(x).reshape(*x.shape[:-1], self.problem.groups, -1, config.group_channels)
+            x = x.swapaxes(-3, -2).reshape(self.problem.x_shape)
         spatial = (pl.Element(n, (t.low, 0)) for n, t in zip(extents, self.taps, strict=True))
         spec = pl.BlockSpec((images, *spatial, pl.Element(channels)), index_map)
-        return Window(align_channels(x), spec, order=SMEM_ORDER)
+        return window_on(x, spec, order=SMEM_ORDER)
 
     def row(
         self, place: Place, box: Tile, tap_row: Index, channel: Index

@@ -4,8 +4,8 @@ A row of `dy` plays the weights, and so stride and dilation change places. Each 
 taps of two features for its own pixels, and those partials are added afterwards.
 """
 
+import functools
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,15 @@ from jax.experimental import pallas as pl
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, unravel
 from pallas_conv._src.blocks.registers import zeros
-from pallas_conv._src.blocks.shared import Tile, read_only
+from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.slide import slide
+from pallas_conv._src.blocks.sm90.input import Input
+from pallas_conv._src.blocks.sm90.joins import window_on
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.direct import wgrad_tiles as tiles
 from pallas_conv._src.kernels.direct.geometry import (
     COLUMN_AXIS,
@@ -27,7 +30,12 @@ from pallas_conv._src.kernels.direct.geometry import (
     SMEM_ORDER,
     Allocation,
 )
-from pallas_conv._src.kernels.direct.inputs import InputRows, Place
+from pallas_conv._src.kernels.direct.inputs import (
+    InputRows,
+    Place,
+    after_prologue,
+    fuses_input_work,
+)
 from pallas_conv._src.kernels.direct.wgrad_tiles import Config
 from pallas_conv._src.kernels.kernel import DW, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import (
@@ -35,6 +43,7 @@ from pallas_conv._src.kernels.rewrites.adjoint import (
 )
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.taps import Phase
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
 
@@ -63,9 +72,9 @@ def run(
         return [zeros(config.tap_row_block, x.layout)] * config.tap_rows
 
     def multiply_box(
-        index: tuple[Index, ...], stage: list[Tile], accs: list[jax.Array]
+        index: tuple[Index, ...], x_smem: Tile, dy_smem: Tile, accs: list[jax.Array]
     ) -> list[jax.Array]:
-        place, (x_smem, dy_smem) = locate(*index), map(read_only, stage)
+        place = locate(*index)
         dy = dy_smem.read(x.layout).astype(jnp.float32)
         weights = [dy[:, column : column + 1] for column in range(config.columns)]
         spacing = {"stride": columns.dilation, "dilation": columns.stride}
@@ -74,7 +83,15 @@ def run(
             for tap_row, acc in enumerate(accs)
         ]
 
-    def body(windows: Sequence[Window], output: Output, ring: Ring) -> None:
+    def body(x_input: Input, dy_input: Input, output: Output, ring: Ring) -> None:
+        def step(
+            index: tuple[Index, ...], stage: list[Tile], accs: list[jax.Array]
+        ) -> list[jax.Array]:
+            first_of_dy = len(x_input.windows)
+            x_smem = after_prologue(x_input, index, stage[:first_of_dy])
+            dy_smem = after_prologue(dy_input, index, stage[first_of_dy:])
+            return multiply_box(index, x_smem, dy_smem, accs)
+
         def epilogue(tile: tuple[Index, ...], consumer: Index, accs: list[jax.Array]) -> None:
             split, plane, row_block, column_block, channel, feature = tile
             first = ((split * problem.group_channels + channel) * planes.taps + plane) * padded_rows
@@ -82,17 +99,15 @@ def run(
                 index = (first + row_block * config.tap_rows + row, column_block, feature)
                 output.store(index, consumer, [(acc, lambda tile: tile)], x.layout, FEATURE_AXIS)
 
-        grid = config.grid(problem)
-        pipeline(
-            ring, windows, grid=grid, steps=[steps], begin=begin, step=multiply_box, finish=epilogue
-        )
+        grid, windows = config.grid(problem), [*x_input.windows, *dy_input.windows]
+        pipeline(ring, windows, grid=grid, steps=[steps], begin=begin, step=step, finish=epilogue)
 
-    windows = (
-        x.window(inputs.lhs, locate),
-        Window(
-            align_channels(inputs.rhs), pl.BlockSpec(config.y_block, dy_index), order=SMEM_ORDER
-        ),
-    )
+    def dy_window(dy: Source) -> Window:
+        return window_on(dy, pl.BlockSpec(config.y_block, dy_index), order=SMEM_ORDER)
+
+    windows = functools.partial(x.window, locate), dy_window
+    runs_on = config.split_k * steps > config.pixel_tiles(problem)
+    sources = prologues.wgrad_inputs(spec, windows, inputs, config.y_block, runs_on)
     # TMA has five axes, so the partials' first is split × channel × tap plane × tap row.
     leading = (config.split_k, problem.group_channels, planes.taps, padded_rows)
     trailing = (columns.taps, config.rows, config.images, problem.features)
@@ -106,7 +121,7 @@ def run(
         consumers=config.consumers,
     )
     ring = Ring.of(allocation.stages, readers=config.consumers)
-    request = Launch((windows, output, ring), allocation.ctas, allocation.warpgroups)
+    request = Launch((*sources, output, ring), allocation.ctas, allocation.warpgroups)
     [partials] = output.take(launch_with(body, request, KERNEL.name, interpret))
 
     split_axis, thread_axes = 0, (5, 6)
@@ -128,4 +143,5 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     min_cycles=tiles.min_cycles,
     cycles=tiles.cycles,
     run=run,
+    fuses_input_work=fuses_input_work,
 )

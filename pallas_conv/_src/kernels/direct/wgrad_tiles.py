@@ -8,7 +8,7 @@ import numpy as np
 
 from pallas_conv._src.blocks.shared import Box, buffer_room
 from pallas_conv._src.blocks.sm90 import roles
-from pallas_conv._src.kernels import cost, tiling
+from pallas_conv._src.kernels import cost, prologues, tiling
 from pallas_conv._src.kernels.direct import fprop_tiles, geometry
 from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation, TileShape
 from pallas_conv._src.spec.problem import Problem
@@ -39,6 +39,10 @@ class Config(TileShape):
 def candidates(spec: Spec) -> Iterator[Config]:
     problem = spec.problem
     for shape in geometry.tile_shapes(spec, group_channels=[1], consumers=(2, 3)):
+        if not all(
+            prologues.box_fits(each, shape.images, shape.features) for each in spec.prologues
+        ):
+            continue
         taps = shape.tap_rows * shape.tap_columns
         registers = 2 * (taps + shape.columns) + 48
         if (
@@ -58,7 +62,8 @@ def candidates(spec: Spec) -> Iterator[Config]:
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     problem = spec.problem
-    boxes = config.x_box(problem), Box(config.y_block, SMEM_ORDER, problem.dtype, None)
+    x, dy = map(geometry.loaded_boxes, _boxes(problem, config), spec.prologues)
+    boxes = x + dy
     staging = Box(config.tap_row_block, (), _FLOAT32, None).buffer_bytes(config.consumers)
     if not (
         stages := geometry.deepest_ring(config, boxes, buffer_room(spec.architecture) - staging)
@@ -66,6 +71,10 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
         return None
     ctas = min(spec.device.cores, math.prod(config.grid(problem)))
     return Allocation(ctas, roles.warpgroups(config.consumers), stages)
+
+
+def _boxes(problem: Problem, config: Config) -> tuple[Box, Box]:
+    return config.x_box(problem), Box(config.y_block, SMEM_ORDER, problem.dtype, None)
 
 
 def min_cycles(spec: Spec, config: Config) -> float:
@@ -77,6 +86,8 @@ def min_cycles(spec: Spec, config: Config) -> float:
 
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     stages, instructions = allocation.stages, _step_instructions(spec, config)
+    for prologue, box in zip(spec.prologues, _boxes(spec.problem, config), strict=True):
+        instructions += geometry.prologue_instructions(spec, prologue, box)
     multiply = fprop_tiles.step_cycles(spec, config.consumers, stages.count, instructions)
     copy = spec.rates.direct_wgrad.copy * sum(fprop_tiles.box_cycles(spec, b) for b in stages.boxes)
     return _total(spec, config, step=cost.smooth_max(multiply, copy))

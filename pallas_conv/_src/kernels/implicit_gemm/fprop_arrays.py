@@ -1,5 +1,6 @@
 """Where the forward kernel finds each tile of `x`, `w` and `y`."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,9 +13,10 @@ from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Tile
 from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.gemm import Matrix
+from pallas_conv._src.blocks.sm90.input import Input
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.window import Window, align_channels
-from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels import prologues, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
 from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
@@ -22,6 +24,7 @@ from pallas_conv._src.kernels.rewrites import fold
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.taps import Phase, taps_of
 from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 
 
@@ -70,7 +73,13 @@ class Arrays:
         self.taps, self.boxes = taps_of(problem), geometry.boxes_of(problem, config.halo)
         self._features_lead = tiles.features_lead(problem)
 
-    def x_window(self, x: jax.Array, box: Box) -> Window:
+    def input(self, x: Source, box: Box, program: Epilogue, operands: Sequence[Source]) -> Input:
+        masked = prologues.padded_axes(self.problem)
+        if self.problem.group_channels % tiles.used_k(self.problem, self.config):
+            masked.append(len(box.block) - 1)  # its weights are zero, but zero times NaN is NaN
+        return Input(functools.partial(self._x_window, box), x, program, operands, masked)
+
+    def _x_window(self, box: Box, x: Source) -> Window:
         images, *extents, _, tile_k = box.block
         sizes = Spatial(1, self.config.rows, self.config.columns)
 
@@ -139,7 +148,7 @@ class Arrays:
         matrix = matrix.rows(number * tap_channels + k * used_k, used_k)
         return matrix.columns(feature * config.features, config.features).T
 
-    def output(self, epilogue: Epilogue, operands: Sequence[jax.Array]) -> Output:
+    def output(self, epilogue: Epilogue, operands: Sequence[Source]) -> Output:
         problem, config = self.problem, self.config
         images, *sizes, _, features = config.subtile_block
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pallas_conv._src.blocks.sm90 import tma, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import HalvedAccumulator
-from pallas_conv._src.kernels import cost, nan_fallback, tiling
+from pallas_conv._src.kernels import cost, nan_fallback, prologues, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
 from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo, Weights
@@ -63,15 +63,19 @@ def cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
     # A box must arrive while the taps before it run, and a busy memory answers later.
     x_block = allocation.x.boxes[0].block
     box_bytes = math.prod(x_block) * problem.dtype.itemsize
-    transformed_bytes = box_bytes if tiles.transforms(problem) else 0
+    transformed_bytes = box_bytes if problem.dtype.itemsize == 4 else 0
+    prologue = prologues.box_cycles(spec, spec.prologues[0], x_block)
+    arrays = 1 + cost.tiles_read(spec.prologues[0].program)
     busy = min(1, cost.memory_cycles(spec) / (waves * max(taps, 1) * tap))
     latency = rate.latency + rate.busy_latency * busy
-    latency += rate.box_byte * box_bytes + rate.transformed_byte * transformed_bytes
+    latency += rate.box_byte * arrays * box_bytes + rate.transformed_byte * transformed_bytes
+    latency += prologue
     waits = [latency / tiles.lookahead(problem, config, allocation.x.count, allocation.w.count)]
     if streams:  # a stage is free only once the next product has started
         waits.append(rate.refill * boxes_per_tap / (allocation.x.count - 1))
 
     mainloop = taps * cost.smooth_max(tap, *waits) + rate.phase * _phases(problem)
+    mainloop += spec.rates.prologue.sharing * boxes * prologue
     if accumulator.pauses:
         mainloop += rate.pause * boxes
     if accumulator is HalvedAccumulator and tiles.pixels(problem, config) > _MAX_UNSPILLED:
@@ -79,12 +83,12 @@ def cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
 
     subtile = rate.subtile_with_operands if spec.epilogue.operands else rate.subtile
     epilogue = work.epilogue + (config.epilogue_subtiles - 1) * subtile
-    copies = work.store + boxes * math.prod(x_block[:-1]) * _row_cycles(
+    copies = work.store + arrays * boxes * math.prod(x_block[:-1]) * _row_cycles(
         spec, config.tile_k, problem.channels
     )
     if streams:
         copies += taps * accumulator.parts * _weight_tap_cycles(spec, config)
-    transform = rate.transform_byte * boxes * transformed_bytes
+    transform = boxes * (rate.transform_byte * transformed_bytes + prologue)
     ping_pong = (mainloop + _phases(problem) * epilogue) / tiles.CONSUMERS
     tile = cost.smooth_max(mainloop, copies, transform, ping_pong)
 
@@ -116,7 +120,7 @@ def _work(spec: Spec, config: Config) -> _Work:
         traffic += rate.split_sector_traffic
 
     fixed = rate.start + cost.partials_cycles(spec, config.y_block) + nan_fallback.cycles(spec)
-    if tiles.transforms(problem):  # XLA rounds the weights first
+    if problem.dtype.itemsize == 4:  # XLA rounds the weights first
         fixed += cost.pass_cycles(spec, 0)
     return _Work(products, epilogue, store, traffic * cost.memory_cycles(spec), fixed)
 

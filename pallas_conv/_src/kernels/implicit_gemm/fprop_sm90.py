@@ -8,7 +8,7 @@
 
 A producer warpgroup runs these loops ahead of the others, and only starts TMA loads. Two consumers
 play ping-pong: each takes every other work tile, so one multiplies while the other runs its
-epilogue. In float32 a transform stage between them rounds each box to TF32.
+epilogue. A transform stage between them runs any prologue on each box, and rounds float32 to TF32.
 """
 
 import dataclasses
@@ -25,15 +25,16 @@ from jax.experimental import pallas as pl
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, minimum, nested, unravel
 from pallas_conv._src.blocks.schedule import Schedule
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator, tf32_parts
-from pallas_conv._src.blocks.sm90.convert import convert
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.sm90.input import Input
 from pallas_conv._src.blocks.sm90.output import Output, Piece, transposed_pieces
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
 from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.implicit_gemm import fprop_cost, geometry
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
@@ -72,7 +73,8 @@ class _Body:
     """The kernel, inside one CTA."""
 
     arrays: Arrays
-    x_gmem: Window
+    helpers: roles.Helpers
+    input: Input
     w_gmem: list[Window]  # one for each part
     output: Output
     x_ring: Ring
@@ -87,8 +89,8 @@ class _Body:
         self.streams_weights = self.config.weights == Weights.STREAMED
 
     def run(self) -> None:
-        transform = self.transform_stage if tiles.transforms(self.problem) else None
-        roles.specialize(self.producer, self.consumer, transform)
+        works = [self.producer, self.transform_stage]
+        roles.assign(self.helpers, works[: len(self.helpers)], self.consumer)
 
     # The consumers.
 
@@ -119,7 +121,7 @@ class _Body:
 
         def multiply_box(step: Step, carry: tuple[Any, Cursor]) -> tuple[Any, Cursor]:
             acc, box = carry
-            x_smem = self.x_ring.wait(box.x, work.consumer)
+            x_smem = self.x_parts(self.x_ring.wait(box.x, work.consumer))
 
             def multiply_tap(tap: Spatial, acc: Any, w_position: Index) -> tuple[Any, Index]:
                 w_smem = resident_w or self.w_ring.wait(w_position, work.consumer)
@@ -177,7 +179,7 @@ class _Body:
                 self.w_ring.fill(position, self.w_gmem, (work, step, Spatial(*tap)), work.consumer)
                 return position + 1
 
-            self.x_ring.fill(cursor.x, [self.x_gmem], (work, step), work.consumer)
+            self.x_ring.fill(cursor.x, self.input.windows, (work, step), work.consumer)
             if not self.streams_weights:
                 return Cursor(cursor.x + 1, cursor.w)
             return Cursor(cursor.x + 1, nested(self.taps_served(work, step), load_tap, cursor.w))
@@ -187,19 +189,29 @@ class _Body:
     # The transform stage.
 
     def transform_stage(self) -> None:
-        ring, rows = self.x_ring, round_up(self.x_gmem.box.rows, SWIZZLE_ROWS)
+        ring = self.x_ring
         assert isinstance(ring, TransformRing)
 
-        def to_tf32(loaded: list[Tile], parts: list[Tile]) -> None:
-            sources, targets = ([Matrix.of(t).rows(0, rows) for t in ts] for ts in (loaded, parts))
-            convert(lambda layout, x: tf32_parts(x, len(parts), layout), sources, targets)
+        def split(x: jax.Array, layout: Layout) -> list[jax.Array]:
+            if self.problem.dtype != jnp.float32:
+                return [x]
+            return tf32_parts(x, tiles.accumulator_type(self.problem).parts, layout)
 
         def visit(work: WorkTile, start: Cursor) -> None:
-            @pl.loop(start.x, start.x + math.prod(self.box_counts(work)))
-            def _(position: Index) -> None:
-                ring.transform(position, to_tf32, work.consumer)
+            def transform_box(step: Step, position: Index) -> Index:
+                def transform(loaded: list[Tile], stage: list[Tile]) -> None:
+                    self.input.transform((work, step), loaded, self.x_parts(stage), split)
+
+                ring.transform(position, transform, work.consumer)
+                return position + 1
+
+            self.for_each_box(work, transform_box, start.x)
 
         self.for_each_work_tile(visit)
+
+    def x_parts(self, stage: list[Tile]) -> list[Tile]:
+        """A box of `x` and any second part of it, without the prologue's operands."""
+        return [stage[0], *stage[len(self.input.windows) :]]
 
     # The loops that every role runs.
 
@@ -287,21 +299,25 @@ def run(
 ) -> Outputs:
     problem, arrays = spec.problem, Arrays(spec.problem, config)
     grid, phases = geometry.grid(problem, config), [taps.phases for taps in arrays.taps]
-    x_ring_type = TransformRing if tiles.transforms(problem) else Ring
+    program, helpers = spec.prologues[0].program, tiles.helpers(spec)
+    x = arrays.input(inputs.lhs, allocation.x.boxes[0], program, inputs.prologue_operands[0])
+    x_ring = Ring.of(allocation.x, readers=CONSUMERS)
+    if helpers != roles.PRODUCER:
+        x_ring = TransformRing.of(allocation.x, readers=CONSUMERS, loads=len(x.windows))
     output = arrays.output(spec.epilogue, inputs.operands)
     w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0])
     shares_weights = config.weights != Weights.STREAMED
     resources = (
-        arrays.x_window(inputs.lhs, allocation.x.boxes[0]),
+        x,
         w_windows,
         output,
-        x_ring_type.of(allocation.x, readers=CONSUMERS),
+        x_ring,
         Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights),
         stats := Stats.of(spec.epilogue, _with_phases(grid, phases), config.features, CONSUMERS),
         checksums := Checksums.of(problem, (*grid, *phases), config.features),
     )
     launched = launch_with(
-        lambda *resources: _Body(arrays, *resources).run(),
+        lambda *resources: _Body(arrays, helpers, *resources).run(),
         Launch(resources, allocation.ctas, allocation.warpgroups),
         KERNEL.name,
         interpret,
@@ -326,4 +342,5 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     min_cycles=fprop_cost.min_cycles,
     cycles=fprop_cost.cycles,
     run=run,
+    fuses_input_work=lambda spec: prologues.are_fusable(spec, spec.problem.groups),
 )

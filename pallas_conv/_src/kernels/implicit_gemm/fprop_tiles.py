@@ -16,8 +16,9 @@ from pallas_conv._src.blocks.sm90.accumulators import (
     HalvedAccumulator,
     SplitAccumulator,
 )
+from pallas_conv._src.blocks.sm90.input import in_place, input_boxes
 from pallas_conv._src.blocks.sm90.output import Staging
-from pallas_conv._src.kernels import kernel, nan_fallback, tiling
+from pallas_conv._src.kernels import kernel, nan_fallback, prologues, tiling
 from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
 from pallas_conv._src.kernels.taps import taps_of
@@ -33,7 +34,7 @@ _FLOAT8 = np.dtype(jnp.float8_e4m3fn)
 
 @dataclasses.dataclass(frozen=True)
 class Allocation(kernel.Allocation):
-    x: Stages
+    x: Stages  # of all that arrives with a box, and then of its second part if it is split
     w: Stages  # a tap in each, or one stage with all the weights that stay
 
 
@@ -43,9 +44,11 @@ def accumulator_type(problem: Problem) -> type[Accumulator]:
     return HalvedAccumulator if problem.dtype == _FLOAT8 else Accumulator
 
 
-def transforms(problem: Problem) -> bool:
-    """Float32 pixels are rounded to TF32, or split, in a transform stage."""
-    return problem.dtype.itemsize == 4
+def helpers(spec: Spec) -> roles.Helpers:
+    """A transform stage runs the prologue, and rounds float32 pixels to TF32 or splits them."""
+    if spec.prologues[0].program.steps:
+        return roles.PRODUCER_AND_PROLOGUE
+    return roles.PRODUCER_AND_TRANSFORM if spec.problem.dtype.itemsize == 4 else roles.PRODUCER
 
 
 def features_lead(problem: Problem) -> bool:
@@ -108,10 +111,16 @@ def ctas(spec: Spec, config: Config) -> int:
 
 def candidates(spec: Spec) -> Iterator[Config]:
     problem = spec.problem
-    for features, tile_k in itertools.product(_features(problem), _tile_ks(problem)):
+    prologue, _ = spec.prologues
+    for features, tile_k in itertools.product(_features(problem), _tile_ks(spec)):
+        if not prologues.tile_fits(spec.epilogue, features):
+            continue
         placements = _weight_placements(spec, features, tile_k)
-        for images, rows, columns in _pixel_shapes(problem, features):
-            if not tiling.keeps_images_apart(spec, images):
+        for images, rows, columns in _pixel_shapes(spec, features):
+            if not (
+                tiling.keeps_images_apart(spec, images)
+                and prologues.box_fits(prologue, images, tile_k)
+            ):
                 continue
             halos = _halos(problem, images * columns)
             subtiles = _subtile_counts(features, rows, images * columns)
@@ -130,32 +139,35 @@ def _features(problem: Problem) -> list[int]:
     return [64, *narrow[:1]]
 
 
-def _tile_ks(problem: Problem) -> list[int]:
+def _tile_ks(spec: Spec) -> list[int]:
+    problem = spec.problem
     size = problem.group_channels * problem.dtype.itemsize
-    widths = [tiling.row_bytes(size)]
-    if transforms(problem):  # each thread of the transform stage needs an element
+    between_seams = prologues.seam_spacing(spec.prologues[0]) * problem.dtype.itemsize
+    widths = [max(32, math.gcd(tiling.row_bytes(size), between_seams))]
+    if problem.dtype.itemsize == 4:  # each thread of the transform stage needs an element
         widths = [max(64, *widths)]
     if 128 < size < 1024 and 0 < size % 128 <= 64:  # the last wide step would be half zeros
         widths.append(64)
-    return [width // problem.dtype.itemsize for width in widths]
+    return [width // problem.dtype.itemsize for width in dict.fromkeys(widths)]
 
 
 def _pixel_multiple(problem: Problem) -> int:
     return 16 if problem.dtype.itemsize == 1 else 8
 
 
-def _max_pixels(problem: Problem, features: int) -> int:
+def _max_pixels(spec: Spec, features: int) -> int:
     """As many as the registers hold, beside those for addresses and the epilogue."""
-    spare = roles.consumer_registers(CONSUMERS, transforms(problem)) - 32
-    in_one_instruction = 2 * (roles.launch_registers(CONSUMERS, transforms(problem)) - 28)
+    problem = spec.problem
+    spare = roles.consumer_registers(CONSUMERS, helpers(spec)) - 32
+    in_one_instruction = 2 * (roles.launch_registers(CONSUMERS, helpers(spec)) - 28)
     held = spare * 128 // (features * accumulator_type(problem).tiles)
     most = min(256, in_one_instruction, held)
     return most - most % _pixel_multiple(problem)
 
 
-def _pixel_shapes(problem: Problem, features: int) -> Iterator[tuple[int, int, int]]:
+def _pixel_shapes(spec: Spec, features: int) -> Iterator[tuple[int, int, int]]:
     """Each (images, rows, columns) worth a thought."""
-    most = _max_pixels(problem, features)
+    problem, most = spec.problem, _max_pixels(spec, features)
     # A few pixels that only fill up an instruction may be read from beyond the box. But they hold
     # anything, which a checksum would see.
     multiple = wgmma.M if features < wgmma.M else _pixel_multiple(problem)
@@ -226,6 +238,9 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     if max(x_block) > tma.MAX_EXTENT:
         return None
     x = Box(x_block, SMEM_ORDER, problem.dtype, config.tile_k * problem.dtype.itemsize)
+    program = spec.prologues[0].program
+    x = in_place(x, program)
+    x_boxes = input_boxes(x, program) + (x,) * (parts - 1)
     w = w_box(problem, config)
     room = buffer_room(spec.architecture) - nan_fallback.smem_bytes(problem)
     room -= _staging_bytes(spec, config.subtile_block)
@@ -233,7 +248,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     choices = []
     for x_stages in _X_STAGES:
         limit = _MAX_W_STAGES if config.weights == Weights.STREAMED else 1
-        w_stages = min(limit, w.tiles_in((room - parts * x.buffer_bytes(x_stages)) // parts))
+        w_stages = min(limit, w.tiles_in((room - Stages(x_boxes, x_stages).bytes) // parts))
         if w_stages >= min(limit, 2):
             choices.append((x_stages, w_stages))
     if not choices:
@@ -242,8 +257,8 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     x_stages, w_stages = max(choices, key=lambda n: (lookahead(problem, config, *n), -n[0]))
     return Allocation(
         ctas=ctas(spec, config),
-        warpgroups=roles.warpgroups(CONSUMERS, transforms(problem)),
-        x=Stages((x,) * parts, x_stages),
+        warpgroups=roles.warpgroups(CONSUMERS, helpers(spec)),
+        x=Stages(x_boxes, x_stages),
         w=Stages((w,) * parts, w_stages),
     )
 

@@ -5,10 +5,9 @@ import math
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm90 import roles, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
-from pallas_conv._src.kernels import cost
+from pallas_conv._src.kernels import cost, prologues
 from pallas_conv._src.kernels.implicit_gemm import wgrad_tiles as tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_tiles import Allocation, Config
-from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
 
@@ -20,13 +19,18 @@ def min_cycles(spec: Spec, config: Config) -> float:
 
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     problem, rate = spec.problem, spec.rates.wgrad
-    x, dy = allocation.loaded.boxes
+    x, dy, stages = allocation.x, allocation.dy, allocation.loaded
     elements = math.prod(x.block) + math.prod(dy.block)
-    copy = (elements * problem.dtype.itemsize + _awkward_bytes(spec, x, dy)) * rate.byte
-    waits = [copy, (rate.latency + copy) / (allocation.loaded.count - 1)]
+    loaded = sum(math.prod(box.block) * box.dtype.itemsize for box in stages.boxes)
+    copy = (loaded + _awkward_bytes(spec, x, dy)) * rate.byte
+    waits = [copy, (rate.latency + copy) / (stages.count - tiles.stages_in_use(spec))]
+    pairs = zip(spec.prologues, (x, dy), strict=True)
+    prologue = sum(prologues.box_cycles(spec, each, box.block) for each, box in pairs)
+    transform = prologue
     if allocation.transformed:
-        waits.append(rate.split + rate.split_element * elements * tiles.parts(problem))
-    return _total(spec, config, step=cost.smooth_max(_multiply_cycles(spec, config), *waits))
+        transform += rate.split + rate.split_element * elements * tiles.parts(problem)
+    multiply = _multiply_cycles(spec, config) + spec.rates.prologue.sharing * prologue
+    return _total(spec, config, step=cost.smooth_max(multiply, transform, *waits))
 
 
 def _total(spec: Spec, config: Config, step: float) -> float:
@@ -48,18 +52,18 @@ def _multiply_cycles(spec: Spec, config: Config) -> float:
     products = math.comb(tiles.parts(problem) + 1, 2)
     instructions = products * config.consumers * config.features // wgmma.M * config.tile_k // 16
     total = instructions * max(n / 2, rate.left_operand + rate.right_column * n) + rate.step
-    if _is_serialised(problem, config):
+    if _is_serialised(spec, config):
         total *= rate.serialised
     if problem.exact_float32:
         total += n / config.consumers  # promoting the accumulator
     return total
 
 
-def _is_serialised(problem: Problem, config: Config) -> bool:
+def _is_serialised(spec: Spec, config: Config) -> bool:
     """With under 32 registers to spare, ptxas spills, and runs one product at a time."""
-    registers = roles.consumer_registers(config.consumers, transforms=tiles.parts(problem) > 1)
+    registers = roles.consumer_registers(config.consumers, tiles.helpers(spec))
     is_tight = config.features * config.tile_n // 128 + 32 > registers
-    return is_tight and tiles.accumulator_type(problem) is Accumulator
+    return is_tight and tiles.accumulator_type(spec.problem) is Accumulator
 
 
 def _awkward_bytes(spec: Spec, x: Box, dy: Box) -> float:

@@ -8,6 +8,7 @@ wgmma sums only 16-bit operands across rows, so a transform stage splits float32
 parts. Three products of those keep more bits than TF32, and six all of float32's.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,13 +20,16 @@ from jax.experimental import pallas as pl
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, divide, unravel
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Tile
+from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import bfloat16_parts
-from pallas_conv._src.blocks.sm90.convert import convert
 from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.sm90.input import Input
+from pallas_conv._src.blocks.sm90.joins import window_on
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import cooperative_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.implicit_gemm import wgrad_cost
 from pallas_conv._src.kernels.implicit_gemm import wgrad_tiles as tiles
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER
@@ -38,9 +42,10 @@ from pallas_conv._src.kernels.rewrites.adjoint import (
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.groups import by_group, merge_groups
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem, span
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util.integers import cdiv, round_up
+from pallas_conv._src.util.integers import cdiv
 
 
 class WorkTile(NamedTuple):
@@ -58,8 +63,11 @@ class WorkTile(NamedTuple):
 def run(
     spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
-    problem, parts = spec.problem, tiles.parts(spec.problem)
+    problem, parts, helpers = spec.problem, tiles.parts(spec.problem), tiles.helpers(spec)
     steps = cdiv(math.prod(config.steps(problem)), config.split_k)
+
+    sources = _inputs(spec, config, allocation, steps, inputs)
+    first_of_dy = parts if allocation.transformed else len(sources[0].windows)
 
     # Offsets within a box of `x`, in pixels.
     _, rows, columns = problem.axes
@@ -79,12 +87,13 @@ def run(
         xs = [Matrix.of(x).rows(first_pixel, config.tile_k, pitch) for x in stage[:parts]]
         xs = [x.repeated(config.tap_columns, next_tap_column) for x in xs]
         first_feature = feature_block * config.features
+        dys = stage[first_of_dy : first_of_dy + parts]
         return (
-            [Matrix.of(dy).columns(first_feature, config.features).T for dy in stage[parts:]],
+            [Matrix.of(dy).columns(first_feature, config.features).T for dy in dys],
             [x.repeated(config.stacked_rows, next_tap_row) for x in xs],
         )
 
-    def body(windows: Sequence[Window], output: Output, ring: Ring) -> None:
+    def body(x: Input, dy: Input, output: Output, ring: Ring) -> None:
         def epilogue(index: Sequence[Index], consumer: Index, acc: jax.Array) -> None:
             work, (feature_block, tap_row) = WorkTile(*index), divide(consumer, config.tap_rows)
             first_row = (work.tap_row * config.tap_rows + tap_row) * config.stacked_rows
@@ -104,23 +113,21 @@ def run(
         accumulator_type = tiles.accumulator_type(problem)
         cooperative_pipeline(
             ring,
-            windows,
+            [*x.windows, *dy.windows],
             grid=(config.split_k, *config.tiles(problem)),
             steps=steps,
             accumulator=accumulator_type(config.features, config.tile_n, problem.acc_dtype),
             operands=operands,
             finish=epilogue,
-            transform=_split_into_bfloat16 if allocation.transformed else None,
+            transform=functools.partial(_transform, x, dy) if helpers != roles.PRODUCER else None,
         )
 
-    ring = Ring.of(allocation.loaded, readers=config.consumers, together=True)
+    loaded, shared = allocation.loaded, {"readers": config.consumers, "together": True}
+    ring = Ring.of(loaded, **shared)
     if allocation.transformed:
-        ring = TransformRing.of(
-            allocation.transformed,
-            loaded=Ring.of(allocation.loaded),
-            readers=config.consumers,
-            together=True,
-        )
+        ring = TransformRing.of(allocation.transformed, loaded=Ring.of(loaded), **shared)
+    elif helpers != roles.PRODUCER:
+        ring = TransformRing.of(loaded, loads=len(loaded.boxes), **shared)
     shape = (config.split_k, *problem.w_shape[:-1], problem.groups, problem.group_features)
     output = Output(
         jax.ShapeDtypeStruct(
@@ -132,26 +139,33 @@ def run(
         consumers=config.consumers,
         swizzled=True,
     )
-    resources = _windows(problem, config, allocation, steps, inputs), output, ring
-    request = Launch(resources, allocation.ctas, allocation.warpgroups)
+    request = Launch((*sources, output, ring), allocation.ctas, allocation.warpgroups)
     [partials] = output.take(launch_with(body, request, KERNEL.name, interpret))
     return Outputs(partials.sum(0).astype(problem.out_dtype).reshape(problem.w_shape))
 
 
-def _split_into_bfloat16(loaded: list[Tile], stage: list[Tile]) -> None:
-    count = len(stage) // len(loaded)
-    for i, source in enumerate(loaded):
-        rows = round_up(source.slot.box.rows, SWIZZLE_ROWS)
-        targets = [Matrix.of(part).rows(0, rows) for part in stage[i * count : (i + 1) * count]]
-        convert(lambda _, x: bfloat16_parts(x, count), [Matrix.of(source).rows(0, rows)], targets)
+def _transform(
+    x: Input, dy: Input, index: Sequence[Index], loaded: list[Tile], stage: list[Tile]
+) -> None:
+    """Runs the prologues. Float32 is also split into bfloat16 parts, in a ring of their own."""
+    count, first_of_dy = len(stage) // 2, len(x.windows)
+    for each, own, parts in (
+        (x, loaded[:first_of_dy], stage[:count]),
+        (dy, loaded[first_of_dy:], stage[count:]),
+    ):
+        if own[0].dtype == np.float32:
+            each.transform(index, own, parts, lambda value, _: bfloat16_parts(value, count))
+        elif each.program.steps:
+            each.transform(index, own, own[:1])
 
 
-def _windows(
-    problem: Problem, config: Config, allocation: Allocation, steps: int, inputs: Inputs
-) -> tuple[Window, Window]:
-    """Their index is a work tile's, and then the step."""
+def _inputs(
+    spec: Spec, config: Config, allocation: Allocation, steps: int, inputs: Inputs
+) -> list[Input]:
+    """`x` and `dy`. Their index is a work tile's, and then the step."""
+    problem = spec.problem
     images, *blocks = config.steps(problem)
-    x_box, dy_box = allocation.loaded.boxes
+    x_box, dy_box = allocation.x, allocation.dy
 
     def locate(index: Sequence[Index]) -> tuple[WorkTile, tuple[Index, ...]]:
         *tile, step = index
@@ -178,21 +192,22 @@ def _windows(
     padded = (pl.Element(size, (axis.low, 0)) for size, axis in extents)
     _, rows, columns = problem.axes
     row_step = rows.stride if config.tap_rows * config.stacked_rows == 1 else 1
-    x = fold.pixel_window(
-        problem,
-        inputs.lhs,
-        pl.BlockSpec((config.images, *padded, None, config.channels), x_index),
-        step=(1, 1, row_step, columns.stride, 1, 1),
-        order=SMEM_ORDER,
-        swizzle=x_box.swizzle,
-    )
-    dy = Window(
-        align_channels(by_group(inputs.rhs, problem.groups)),
-        pl.BlockSpec(dy_box.block, dy_index),
-        order=SMEM_ORDER,
-        swizzle=dy_box.swizzle,
-    )
-    return x, dy
+    x_spec = pl.BlockSpec((config.images, *padded, None, config.channels), x_index)
+
+    def x_window(x: Source) -> Window:
+        step = (1, 1, row_step, columns.stride, 1, 1)
+        return fold.pixel_window(
+            problem, x, x_spec, step=step, order=SMEM_ORDER, swizzle=x_box.swizzle
+        )
+
+    def dy_window(dy: Source) -> Window:
+        dy_spec = pl.BlockSpec(dy_box.block, dy_index)
+        grouped = by_group(dy, problem.groups)
+        return window_on(grouped, dy_spec, order=SMEM_ORDER, swizzle=dy_box.swizzle)
+
+    runs_on = config.split_k * steps > math.prod(config.steps(problem))
+    windows = x_window, dy_window
+    return prologues.wgrad_inputs(spec, windows, inputs, config.dy_block, runs_on)
 
 
 def why_not(spec: Spec) -> str | None:
@@ -220,4 +235,5 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     min_cycles=wgrad_cost.min_cycles,
     cycles=wgrad_cost.cycles,
     run=run,
+    fuses_input_work=lambda spec: prologues.are_fusable(spec, spec.problem.groups),
 )

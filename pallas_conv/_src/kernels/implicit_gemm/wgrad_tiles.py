@@ -11,7 +11,8 @@ import numpy as np
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator, PromotedAccumulator
-from pallas_conv._src.kernels import kernel, tiling
+from pallas_conv._src.blocks.sm90.input import in_place, input_boxes
+from pallas_conv._src.kernels import kernel, prologues, tiling
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER
 from pallas_conv._src.spec.problem import Problem, span
 from pallas_conv._src.spec.spec import Spec
@@ -81,7 +82,9 @@ class Config:
 
 @dataclasses.dataclass(frozen=True)
 class Allocation(kernel.Allocation):
-    loaded: Stages  # of `x` and `dy`
+    loaded: Stages  # of `x` and then of `dy`, each with its prologue's operands
+    x: Box
+    dy: Box
     transformed: Stages | None  # of each part of `x`, then each part of `dy`
 
 
@@ -96,6 +99,14 @@ def parts(problem: Problem) -> int:
     return 3 if problem.exact_float32 else 2
 
 
+def helpers(spec: Spec) -> roles.Helpers:
+    if parts(spec.problem) > 1:
+        return roles.PRODUCER_AND_TRANSFORM
+    if any(prologue.program.steps for prologue in spec.prologues):
+        return roles.PRODUCER_THAT_TRANSFORMS
+    return roles.PRODUCER
+
+
 def partial_bytes(problem: Problem) -> int:
     return math.prod(problem.w_shape) * _FLOAT32.itemsize
 
@@ -106,17 +117,24 @@ def candidates(spec: Spec) -> Iterator[Config]:
         (shape, math.prod(Config(1, 1, 1, 1, 1, *shape).steps(problem)))
         for shape in _pixel_shapes(problem)
     ]
-    for tile, stacked_rows in _tiles(problem):
-        count = math.prod(Config(*tile, 1, 1, 1, stacked_rows=stacked_rows).tiles(problem))
+    x_prologue, dy_prologue = spec.prologues
+    for tile, stacked_rows in _tiles(spec):
+        one_pixel = Config(*tile, 1, 1, 1, stacked_rows=stacked_rows)
+        count = math.prod(one_pixel.tiles(problem))
         for shape, steps in shapes:
+            if not (
+                prologues.box_fits(x_prologue, shape[0], one_pixel.channels)
+                and prologues.box_fits(dy_prologue, shape[0], one_pixel.dy_block[-1])
+            ):
+                continue
             for split_k in tiling.split_k_choices(count, steps, cores, partial_bytes(problem)):
                 yield Config(*tile, *shape, split_k, stacked_rows)
 
 
-def _tiles(problem: Problem) -> Iterator[tuple[tuple[int, int, int, int, int], int]]:
-    rows, transforms = problem.axes[1], parts(problem) > 1
+def _tiles(spec: Spec) -> Iterator[tuple[tuple[int, int, int, int, int], int]]:
+    problem, rows = spec.problem, spec.problem.axes[1]
     for (stacked_rows, tap_columns, channels), features, blocks, tap_rows in itertools.product(
-        dict.fromkeys(_instruction_widths(problem)), (64, 128), (1, 2, 3), (1, 2, 3, 4)
+        dict.fromkeys(_instruction_widths(spec)), (64, 128), (1, 2, 3), (1, 2, 3, 4)
     ):
         consumers, registers = blocks * tap_rows, stacked_rows * tap_columns * channels // 2
         wasted = features * blocks - problem.group_features >= 64
@@ -124,15 +142,16 @@ def _tiles(problem: Problem) -> Iterator[tuple[tuple[int, int, int, int, int], i
         if consumers > 4 or wasted:
             continue
         held = registers * features // 64 * accumulator_type(problem).tiles
-        fits = held + 24 <= roles.consumer_registers(consumers, transforms)
-        if fits and registers + 28 <= roles.launch_registers(consumers, transforms):
+        fits = held + 24 <= roles.consumer_registers(consumers, helpers(spec))
+        if fits and registers + 28 <= roles.launch_registers(consumers, helpers(spec)):
             yield (features, blocks, tap_rows, tap_columns, channels), stacked_rows
 
 
-def _instruction_widths(problem: Problem) -> Iterator[tuple[int, int, int]]:
+def _instruction_widths(spec: Spec) -> Iterator[tuple[int, int, int]]:
     """The rows of taps, columns of taps and channels that one instruction may take."""
+    problem, between_seams = spec.problem, prologues.seam_spacing(spec.prologues[0])
     _, rows, columns = problem.axes
-    narrow = tiling.row_bytes(problem.group_channels * 2) // 2
+    narrow = max(16, math.gcd(tiling.row_bytes(problem.group_channels * 2) // 2, between_seams))
     yield 1, 1, narrow
     if narrow == WIDE:
         sizes = tiling.even_sizes(problem.group_channels, (128, 192, 256), WIDE)
@@ -154,6 +173,11 @@ def _pixel_shapes(problem: Problem) -> Iterator[tuple[int, int, int]]:
                 yield SWIZZLE_ROWS // columns, rows, columns
 
 
+def stages_in_use(spec: Spec) -> int:
+    """Those of the ring that no load is on its way to."""
+    return 2 if helpers(spec) == roles.PRODUCER_THAT_TRANSFORMS else 1
+
+
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     problem, count = spec.problem, parts(spec.problem)
     dtype = problem.dtype if count == 1 else _BFLOAT16
@@ -161,17 +185,23 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     dy = Box(config.dy_block, SMEM_ORDER, dtype, 2 * WIDE)
     staging = Box(config.subtile_block, (), _FLOAT32, 128)
     room = buffer_room(spec.architecture) - staging.buffer_bytes(config.consumers)
+    x_program, dy_program = (prologue.program for prologue in spec.prologues)
     transformed = None
     if count > 1:
         transformed = Stages((x,) * count + (dy,) * count, _TRANSFORMED_STAGES)
         room -= transformed.bytes
         x, dy = (Box(box.block, SMEM_ORDER, _FLOAT32, None) for box in (x, dy))
-    loaded = Stages.filling(room, (x, dy), _MAX_LOADED_STAGES)
-    if loaded.count < 2 or max(*x.block[:-1], dy.part_width) > tma.MAX_EXTENT:
+    else:
+        x, dy = in_place(x, x_program), in_place(dy, dy_program)
+    boxes = input_boxes(x, x_program) + input_boxes(dy, dy_program)
+    loaded = Stages.filling(room, boxes, _MAX_LOADED_STAGES)
+    if loaded.count <= stages_in_use(spec) or max(*x.block[:-1], dy.part_width) > tma.MAX_EXTENT:
         return None
     return Allocation(
         ctas=min(spec.device.cores, config.split_k * math.prod(config.tiles(problem))),
-        warpgroups=roles.warpgroups(config.consumers, transforms=count > 1),
+        warpgroups=roles.warpgroups(config.consumers, helpers(spec)),
         loaded=loaded,
+        x=x,
+        dy=dy,
         transformed=transformed,
     )

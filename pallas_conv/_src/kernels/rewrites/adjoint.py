@@ -26,7 +26,12 @@ def unmirror(problem: Problem) -> Rewrite:
 
 def exchange_operands(problem: Problem) -> Rewrite:
     """A weight gradient is that of the adjoint convolution, mirrored."""
-    return Rewrite(_adjoint(problem), lambda x, dy: (dy, x), lambda dw: _mirror(dw, problem.groups))
+    return Rewrite(
+        _adjoint(problem),
+        lambda x, dy: (dy, x),
+        lambda dw: _mirror(dw, problem.groups),
+        sources=(1, 0),
+    )
 
 
 def without_lhs_dilation(problem: Problem) -> Rewrite:
@@ -44,6 +49,7 @@ def without_lhs_dilation(problem: Problem) -> Rewrite:
         lambda x, dy: (lax.pad(x, jnp.zeros((), x.dtype), gaps), dy),
         copies=(Copy("zeros are inserted into x", moved),),
         largest=math.prod(dilated.x_shape),
+        sources=(None, 1),
     )
 
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks.sm90.joins import window_on
 from pallas_conv._src.blocks.sm90.window import (
     OverlappingWindow,
     Window,
-    align_channels,
     channel_multiple,
 )
 from pallas_conv._src.kernels.rewrites.adjoint import unmirror
@@ -36,10 +36,10 @@ def fold_thin_input(problem: Problem) -> Rewrite:
     return Rewrite(problem)
 
 
-def pixel_window(problem: Problem, x: jax.Array, spec: pl.BlockSpec, **placement: Any) -> Window:
+def pixel_window(problem: Problem, x: Any, spec: pl.BlockSpec, **placement: Any) -> Window:
     """The window on `x`, as (image, plane, row, column, group, channel)."""
     if not problem.pixel_pitch:
-        return Window(align_channels(by_group(x, problem.groups)), spec, **placement)
+        return window_on(by_group(x, problem.groups), spec, **placement)
     # An axis of length 1 is never stepped along, but TMA would want its stride aligned too.
     strides = [math.prod(x.shape[axis + 1 :]) if n > 1 else 0 for axis, n in enumerate(x.shape)]
     strides[max(axis for axis in range(x.ndim - 1) if x.shape[axis] > 1)] = problem.pixel_pitch

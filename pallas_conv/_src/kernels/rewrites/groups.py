@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 
 _TILE = 64  # channels
@@ -30,13 +32,13 @@ def merge_groups(problem: Problem) -> Rewrite:
         own = group % merged == jnp.arange(merged, dtype=jnp.uint32)[:, None, None]
         return jnp.where(own, w[..., None, :, :], 0).reshape(joined.w_shape)
 
-    rewrite = linear(problem, joined, lambda x: x, block_diagonal)
+    rewrite = linear(problem, joined, None, block_diagonal)
     moved = math.prod(joined.w_shape) * problem.dtype.itemsize
     copy = Copy(f"groups are merged, {merged} into one", moved)
     largest = note_alignment(problem, 1).largest if spreads_nan else 0  # in the NaN fallback
     return replace(rewrite, copies=(copy,), largest=largest)
 
 
-def by_group(array: jax.Array, groups: int) -> jax.Array:
+def by_group[S: Source](array: S, groups: int) -> S:
     """Splits the channels into groups, unless they are one that is broadcast."""
-    return array.reshape(*array.shape[:-1], min(groups, array.shape[-1]), -1)
+    return cast(S, array.reshape((*array.shape[:-1], min(groups, array.shape[-1]), -1)))

@@ -30,6 +30,8 @@ class Rewrite:
     result: Map = lambda result: result
     copies: tuple[Copy, ...] = ()
     largest: int = 0  # the elements of the largest array that it makes
+    # Which of the caller's inputs each of its own is, if it is only that reshaped.
+    sources: tuple[int | None, ...] = (0, 1)
 
     def then(self, step: Callable[..., "Rewrite"], *args: Any) -> "Rewrite":
         after = step(self.problem, *args)
@@ -39,6 +41,7 @@ class Rewrite:
             lambda result: self.result(after.result(result)),
             self.copies + after.copies,
             max(self.largest, after.largest),
+            tuple(None if i is None else self.sources[i] for i in after.sources),
         )
 
 
@@ -54,7 +57,7 @@ def three_axes(problem: Problem, signal_axis: int) -> Rewrite:
 
 
 def with_three_axes(epilogue: Epilogue, signal_axis: int) -> Epilogue:
-    """The epilogue that goes with `three_axes`."""
+    """The epilogue, or the prologue's program, that goes with `three_axes`."""
     operands = []
     for operand in epilogue.operands:
         batch, *spatial, features = operand.shape
@@ -67,8 +70,10 @@ def _lift[T](values: list[T], filler: T, signal_axis: int) -> list[T]:
     return [filler] * before + values + [filler] * (3 - len(values) - before)
 
 
-def linear(problem: Problem, new: Problem, x_map: Map, w_map: Map) -> Rewrite:
+def linear(problem: Problem, new: Problem, x_map: Map | None, w_map: Map) -> Rewrite:
     """For a convolution that equals `new` on linear maps of its inputs. Its gradients follow."""
+    x_source = None if x_map else 0
+    x_map = x_map or (lambda x: x)
 
     def transposed(linear_map: Map) -> Map:
         def result(gradient: jax.Array) -> jax.Array:
@@ -78,7 +83,7 @@ def linear(problem: Problem, new: Problem, x_map: Map, w_map: Map) -> Rewrite:
         return result
 
     if problem.computes == "dx":
-        return Rewrite(new, lambda dy, w: (dy, w_map(w)), transposed(x_map))
+        return Rewrite(new, lambda dy, w: (dy, w_map(w)), transposed(x_map), sources=(0, None))
     if problem.computes == "dw":
-        return Rewrite(new, lambda x, dy: (x_map(x), dy), transposed(w_map))
-    return Rewrite(new, lambda x, w: (x_map(x), w_map(w)))
+        return Rewrite(new, lambda x, dy: (x_map(x), dy), transposed(w_map), sources=(x_source, 1))
+    return Rewrite(new, lambda x, w: (x_map(x), w_map(w)), sources=(x_source, None))

@@ -53,7 +53,7 @@ def fold_upsampling(problem: Problem) -> Rewrite:
 
     elements = math.prod(folded.w_shape)
     copy = Copy("the upsampling is folded into the weights", 2 * elements * problem.dtype.itemsize)
-    return replace(linear(problem, folded, lambda x: x, sum_taps), copies=(copy,), largest=elements)
+    return replace(linear(problem, folded, None, sum_taps), copies=(copy,), largest=elements)
 
 
 def _sum_neighbours(w: jax.Array, index: int, axis: Axis) -> jax.Array:

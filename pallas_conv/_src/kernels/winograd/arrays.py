@@ -10,12 +10,14 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Box
+from pallas_conv._src.blocks.sm90.joins import window_on
 from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.window import Window
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.winograd.tiles import FEATURES, Config
 from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.standalone.winograd_weights import transform_weights
 
@@ -45,7 +47,7 @@ class Arrays:
         self.outer, _, self.across = (problem.axes[i] for i in config.axes(problem))
         self.spatial = functools.partial(config.spatial, problem)
 
-    def x_window(self, x: jax.Array, box: Box, parity: int) -> Window:
+    def x_window(self, x: Source, box: Box, parity: int) -> Window:
         """On the even or the odd inputs along the paired axis."""
         config, outer, across = self.config, self.outer, self.across
 
@@ -62,7 +64,8 @@ class Arrays:
         axes = zip(extents, self.problem.axes, strict=True)
         padded = (pl.Element(extent, (axis.low, 0)) for extent, axis in axes)
         spec = pl.BlockSpec((images, *padded, None, tile_k), index_map)
-        return Window(x, spec, step=(1, *self.spatial(1, 2, across.stride), 1, 1), order=self.order)
+        step = (1, *self.spatial(1, 2, across.stride), 1, 1)
+        return window_on(x, spec, step=step, order=self.order)
 
     def w_window(self, w: jax.Array, box: Box, cores: int, interpret: bool) -> Window:
         """On the transformed weights, which a kernel of their own makes first."""
@@ -83,7 +86,7 @@ class Arrays:
         spec = pl.BlockSpec(box.block, index_map)
         return Window(w.reshape(*taps, *w.shape[3:]), spec, swizzle=box.swizzle)
 
-    def output(self, epilogue: Epilogue, operands: Sequence[jax.Array]) -> Output:
+    def output(self, epilogue: Epilogue, operands: Sequence[Source]) -> Output:
         problem, config = self.problem, self.config
         images, planes, pairs, width, _, _ = config.subtile_block
 

@@ -33,7 +33,8 @@ from pallas_conv._src.blocks.sm90.gemm import (
 from pallas_conv._src.blocks.sm90.output import Output, transposed_pieces
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
 from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import (
     as_forward,
@@ -191,7 +192,7 @@ class _Body:
         """Makes the operands of products that read the same two of the four inputs."""
         inputs = winograd.inputs_of(products[0])
 
-        def operands(layout: Layout, *values: jax.Array) -> list[jax.Array]:
+        def operands(_: Matrix, layout: Layout, values: list[jax.Array]) -> list[jax.Array]:
             d = dict(zip(inputs, values, strict=True))
             results = [
                 winograd.transform_input(product, *(d[i] for i in winograd.inputs_of(product)))
@@ -231,6 +232,11 @@ def why_not(spec: Spec) -> str | None:
     return None
 
 
+def fuses_input_work(spec: Spec) -> bool:
+    """Only joins: the transform stage has no time to spare, and sees every input twice."""
+    return not spec.prologues[0].program.steps and prologues.are_fusable(spec, spec.problem.groups)
+
+
 def rewrite(spec: Spec) -> Rewrite:
     return as_forward(spec.problem).then(note_alignment, spec.problem.groups, spec.epilogue)
 
@@ -239,7 +245,7 @@ def run(
     spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
     problem, arrays = spec.problem, Arrays(spec.problem, config)
-    x = align_channels(by_group(inputs.lhs, problem.groups))
+    x = by_group(inputs.lhs, problem.groups)
     *pixel_tiles, feature_tiles = config.grid(problem)
     stats_grid = (*pixel_tiles, feature_tiles * config.consumers)
     shared = {"readers": config.consumers, "together": True}
@@ -278,4 +284,5 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     min_cycles=tiles.min_cycles,
     cycles=tiles.cycles,
     run=run,
+    fuses_input_work=fuses_input_work,
 )

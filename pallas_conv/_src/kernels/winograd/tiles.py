@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma
 from pallas_conv._src.blocks.sm90.output import Staging
-from pallas_conv._src.kernels import cost, kernel, tiling
+from pallas_conv._src.kernels import cost, kernel, prologues, tiling
 from pallas_conv._src.spec.problem import Axis, Problem, span
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
@@ -108,6 +108,11 @@ def candidates(spec: Spec) -> Iterator[Config]:
     problem, itemsize = spec.problem, spec.problem.dtype.itemsize
     tile_k = max(64, tiling.row_bytes(problem.group_channels * itemsize)) // itemsize
     consumers = 2 if problem.group_features > FEATURES else 1
+    if not (
+        prologues.box_fits(spec.prologues[0], 1, tile_k)
+        and prologues.tile_fits(spec.epilogue, FEATURES)
+    ):
+        return
     for _, paired, across in axis_choices(problem):
         for images, pairs, width in _shapes(problem.axes[paired], problem.axes[across]):
             if not tiling.keeps_images_apart(spec, images):
@@ -149,7 +154,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
         return None
     return Allocation(
         ctas=min(spec.device.cores, math.prod(config.grid(problem))),
-        warpgroups=roles.warpgroups(config.consumers, transforms=True),
+        warpgroups=roles.warpgroups(config.consumers, roles.PRODUCER_AND_TRANSFORM),
         inputs=inputs,
         operands=operands,
         weights=Stages((tap,), count),

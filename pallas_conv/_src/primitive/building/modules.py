@@ -47,7 +47,9 @@ class Request:
     @classmethod
     def of(cls, call: Call, spec: Spec, avals: Iterable[Any], parameters: Any) -> Self:
         return cls(
-            dataclasses.replace(call, out_sharding=None, unfused=None, stopped_by=None),
+            dataclasses.replace(
+                call, out_sharding=None, unfused=None, stopped_by=None, prologue_stopped_by=None
+            ),
             spec,
             tuple((aval.shape, np.dtype(aval.dtype)) for aval in avals),
             stored.tuned(spec),

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_conv._src.spec.joined import Parts, Source, whole
+
 FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 NUMBERS = FLOATS | {np.dtype(np.int32)}
 BITS = frozenset(map(np.dtype, (np.bool_, np.int32)))
@@ -37,6 +39,7 @@ class Operand:
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    parts: Parts = ()  # if it is joined from ranges of other arrays' channels
 
     @property
     def bytes(self) -> int:
@@ -127,13 +130,13 @@ class Epilogue:
         return self.stats.evaluate(compute, wide, operands) if self.stats else []
 
     def with_separate_stats(
-        self, run: Callable[..., Sequence[jax.Array]], operands: Sequence[jax.Array]
+        self, run: Callable[..., Sequence[jax.Array]], operands: Sequence[Source]
     ) -> list[jax.Array]:
         """The results of `run(epilogue, *operands)` without stats, then those in plain JAX."""
         rest = self.without_stats()
         result, *saved = run(rest, *operands[: len(rest.operands)])
         pixels = tuple(range(1 if self.stats_per_image else 0, result.ndim - 1))
-        terms = self.terms(Step.__call__, result, operands)
+        terms = self.terms(Step.__call__, result, list(map(whole, operands)))
         return [result, *saved, jnp.stack([term.sum(pixels) for term in terms])]
 
     @property

@@ -66,7 +66,7 @@ def observes(operation: str, input_dtype: np.dtype, dtype: np.dtype) -> bool:
 
 def _observed(program: Epilogue, result_is_observed: bool) -> set[int]:
     """The values whose roundings the program can see, and all that they are computed from."""
-    observed = {len(program.steps)} if result_is_observed else set()
+    observed = {len(program.steps), *program.saved} if result_is_observed else set()
     for number, step in reversed(list(enumerate(program.steps, start=1))):
         dtypes = (_dtype_of(program, source) for source in step.inputs)
         if number in observed or any(observes(step.operation, d, step.dtype) for d in dtypes):

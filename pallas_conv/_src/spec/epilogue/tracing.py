@@ -8,9 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from pallas_conv._src.spec.epilogue.program import DTYPES, OPERATIONS, Epilogue, Operand, Step
+from pallas_conv._src.spec import joined
+from pallas_conv._src.spec.epilogue.program import (
+    DTYPES,
+    FLOATS,
+    OPERATIONS,
+    Epilogue,
+    Operand,
+    Step,
+)
+from pallas_conv._src.spec.joined import Joined, Part, Source
 from pallas_conv._src.util import jaxprs
 
 # Primitives that only wrap a function, and those that only relabel an array's elements.
@@ -62,45 +71,49 @@ def check(jaxpr: Any) -> None:
         raise NotFusableError("it has side effects")
 
 
-def from_jaxpr(jaxpr: Any) -> tuple[Epilogue, tuple[jax.Array, ...]]:
-    """As `trace`, for a jaxpr that returns the result, then any values that are to be saved."""
-    program, arrays = to_program(jaxpr)
+def from_jaxpr(jaxpr: Any, joins: bool = False) -> tuple[Epilogue, tuple[Any, ...]]:
+    """As `trace`, for a jaxpr that returns the result, then any values that are to be saved.
+
+    With `joins`, an operand that it concatenates or cuts along the channels is `Joined`.
+    """
+    program, arrays = to_program(jaxpr, joins)
     return program, as_operands(program, arrays)
 
 
-def to_program(jaxpr: Any) -> tuple[Epilogue, tuple[ArrayLike, ...]]:
+def to_program(jaxpr: Any, joins: bool = False) -> tuple[Epilogue, tuple[Any, ...]]:
     """As `from_jaxpr`, but the arrays have yet to go through `as_operands`."""
     [aval] = jaxpr.in_avals
     equations: list[_Equation] = []
     accumulator = _Value(aval.shape, aval.dtype, on_accumulator=True)
     result, *others = _inline(jaxpr, [accumulator], equations)
-    builder = _Builder(aval.shape)
+    builder = _Builder(aval.shape, joins)
     saved = tuple(builder.place(value, builder.whole) for value in others)
     if (last := builder.place(result, builder.whole)) != len(builder.steps):
         builder.steps.append(Step("convert_element_type", (last,), result.dtype))
 
-    _hoist(equations, [value for value, _ in builder.operands])
-    arrays = tuple(value.array for value, _ in builder.operands)
-    operands = tuple(operand for _, operand in builder.operands)
+    _hoist(equations, builder.loaded)
+    loaded, operands = (value.array for value in builder.loaded), tuple(builder.operands)
+    arrays = tuple(joined.take(loaded, operand.parts) for operand in operands)
     return Epilogue(operands, tuple(builder.steps), saved), arrays
 
 
-def as_operands(program: Epilogue, arrays: Sequence[ArrayLike]) -> tuple[jax.Array, ...]:
+def as_operands(program: Epilogue, arrays: Sequence[Any]) -> tuple[Any, ...]:
     """The arrays, in the shapes and dtypes that the program reads."""
     return tuple(map(_as_operand, arrays, program.operands))
 
 
 def with_stats(
     program: Epilogue,
-    arrays: Sequence[jax.Array],
+    arrays: Sequence[Source],
     stats: Epilogue,
-    others: Sequence[jax.Array],
+    others: Sequence[Source],
     per_image: bool = False,
-) -> tuple[Epilogue, list[jax.Array]]:
+) -> tuple[Epilogue, list[Source]]:
     """Joins two programs and their operands' arrays. One that both read is loaded once."""
     operands, arrays, numbers = list(program.operands), list(arrays), []
     for operand, array in zip(stats.operands, others, strict=True):
-        numbers.append(next((i for i, known in enumerate(arrays) if known is array), len(arrays)))
+        same = (i for i, known in enumerate(arrays) if _identity(known) == _identity(array))
+        numbers.append(next(same, len(arrays)))
         if numbers[-1] == len(arrays):
             operands.append(operand)
             arrays.append(array)
@@ -110,6 +123,10 @@ def with_stats(
     )
     terms = Epilogue((), steps, stats.saved)
     return Epilogue(tuple(operands), program.steps, program.saved, terms, per_image), arrays
+
+
+def _identity(source: Source) -> Any:
+    return jax.tree.map(id, source)
 
 
 def is_elementwise(eqn: Any) -> bool:
@@ -205,11 +222,12 @@ def _inline(jaxpr: Any, arguments: list[_Value], equations: list[_Equation]) -> 
 class _Builder:
     """Writes the steps that a value needs, working back from it to the accumulator and operands."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
+    def __init__(self, shape: tuple[int, ...], joins: bool) -> None:
+        self.shape, self._joins = shape, joins
         self.whole = _without_units(shape, tuple(range(len(shape))))
         self.steps: list[Step] = []
-        self.operands: list[tuple[_Value, Operand]] = []
+        self.operands: list[Operand] = []
+        self.loaded: list[_Value] = []  # their arrays: one for each, or for each of its parts
         self._placed: dict[tuple[_Value, _Axes], int] = {}
 
     def place(self, value: _Value, axes: _Axes, depth: int = 0) -> int:
@@ -247,7 +265,14 @@ class _Builder:
     def _load(self, value: _Value, axes: _Axes) -> int:
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(self.shape))
         dtype = _INT32 if value.dtype == _BOOL else _held_as(value.dtype)
-        self.operands.append((value, Operand(shape, dtype)))
+        values, operand = [value], Operand(shape, dtype)
+        is_whole = value.shape == self.shape and operand.varies_by_pixel
+        if self._joins and is_whole and value.dtype in FLOATS:
+            values, parts = map(list, zip(*_parts(value, 0, shape[-1]), strict=True))
+            if parts != [Part(shape[-1], 0, shape[-1])]:
+                operand = Operand(shape, dtype, tuple(parts))
+        self.loaded += values
+        self.operands.append(operand)
         loaded = self._add(Step("operand", (), dtype, len(self.operands) - 1))
         if value.dtype == _BOOL:
             return self._add(Step("convert_element_type", (loaded,), _BOOL))
@@ -258,8 +283,29 @@ class _Builder:
         return len(self.steps)
 
 
-def _as_operand(array: Any, operand: Operand) -> jax.Array:
+def _parts(value: _Value, start: int, stop: int) -> list[tuple[_Value, Part]]:
+    """Where these channels of a value come from, through any concatenations and slices."""
+    source = value.source
+    ranges = source and joined.ranges(source.original, source.outputs.index(value))
+    if not (source and ranges):
+        return [(value, Part(value.shape[-1], start, stop))]
+    found: list[tuple[_Value, Part]] = []
+    for number, part in ranges:
+        first, last = max(start, 0), min(stop, part.size)
+        start, stop = start - part.size, stop - part.size
+        if first >= last:
+            continue
+        for array, own in _parts(source.inputs[number], part.start + first, part.start + last):
+            if found and found[-1][0] is array and found[-1][1].stop == own.start:
+                own = dataclasses.replace(own, start=found.pop()[1].start)  # they were one range
+            found.append((array, own))
+    return found
+
+
+def _as_operand(array: Any, operand: Operand) -> Source:
     """The very array if it fits, by which `with_stats` knows it."""
+    if isinstance(array, Joined):
+        return array
     if isinstance(array, jax.Array) and Operand(array.shape, array.dtype) == operand:
         return array
     return jnp.asarray(array).reshape(operand.shape).astype(operand.dtype)

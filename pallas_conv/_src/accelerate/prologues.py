@@ -1,0 +1,98 @@
+"""Finds the work on a layer's input that its kernel can do, so that the input is never stored."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from pallas_conv._src.accelerate import operands
+from pallas_conv._src.accelerate.program import variables
+from pallas_conv._src.accelerate.storage import Storage, images_of
+from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.util import jaxprs
+
+_MAX_EQUATIONS = 64
+_MAX_ARRAYS = 3  # of the input's size
+
+
+@dataclasses.dataclass(frozen=True)
+class Prologue:
+    eqns: list[Any]  # in the program's order, and none if it was stopped
+    readers: int = 1
+    stopped_by: str | None = None
+
+
+def find(storage: Storage) -> dict[Any, Prologue]:
+    """For each input that would cost a pass of its own. Those that need not are now deferred."""
+    flat, found = storage.flat, {}
+    # In the program's order, as each may go on from what is stored for earlier ones.
+    for var in dict.fromkeys(var for eqn in flat.eqns for var in variables(images_of(eqn))):
+        eqn = flat.producer(var)
+        if not storage.is_free(eqn) or not _is_image(var):
+            continue
+        if storage.join(var) or (tracing.is_elementwise(eqn) and storage.could_be_deferred(var)):
+            storage.deferred.add(var)
+            found[var] = _prologue(storage, var)
+            if not found[var].eqns:
+                storage.deferred.remove(var)
+    return found
+
+
+def _is_image(var: Any) -> bool:
+    is_static = not any(map(jax.export.is_symbolic_dim, var.aval.shape))
+    return is_static and var.aval.dtype in FLOATS and var.aval.size > var.aval.shape[-1]
+
+
+def _prologue(storage: Storage, value: Any) -> Prologue:
+    flat = storage.flat
+
+    @functools.cache
+    def cone(var: Any) -> tuple[frozenset[int], frozenset[Any]]:
+        """The places of the equations that give a value, and the whole arrays that they read."""
+        eqn = flat.producer(var)
+        is_view = storage.is_free(eqn) and operands.view(flat, var) is not None
+        if not is_view and not operands.whole_arrays(flat, [var], value.aval):
+            return frozenset(), frozenset()
+        as_it_is = frozenset(map(flat.place, storage.joins(var))), frozenset([var])
+        if storage.is_stored(var) or not storage.is_step(eqn):
+            return as_it_is
+        if len(pending) == _MAX_EQUATIONS:
+            return as_it_is
+        pending.append(var)
+        below = list(map(cone, variables(eqn.invars)))
+        pending.pop()
+        places = frozenset([flat.place(eqn)]).union(*(places for places, _ in below))
+        arrays = frozenset[Any]().union(*(arrays for _, arrays in below))
+        # What follows from several arrays, and has other uses too, is cheaper to store.
+        is_shared = len(set(map(id, flat.readers[var]))) > 1 or None in flat.readers[var]
+        if var is not value and len(arrays) > 1 and is_shared:
+            return as_it_is
+        return places, arrays
+
+    pending: list[Any] = []
+    places, arrays = cone(value)
+    if obstacle := _obstacle(storage, value, places, arrays):
+        return Prologue([], stopped_by=obstacle)
+    # Were it stored, it would be made once for all these, and that by a pass that reads the same.
+    readers = sum(value in images_of(eqn) for eqn in filter(None, flat.readers[value]))
+    return Prologue([flat.eqns[place] for place in sorted(places)], readers)
+
+
+def _obstacle(
+    storage: Storage, value: Any, places: frozenset[int], arrays: frozenset[Any]
+) -> str | None:
+    if len(places) > _MAX_EQUATIONS:
+        return f"it has over {_MAX_EQUATIONS} steps"
+    if len(arrays) > _MAX_ARRAYS:
+        return f"it reads more than {_MAX_ARRAYS} arrays of the input's size"
+    for array in sorted(arrays, key=lambda array: str(array.aval)):
+        eqn = storage.flat.producer(array)
+        if not (storage.is_stored(array) or storage.join(array) or storage.is_step(eqn)):
+            # XLA would do all the rest in the same pass.
+            name = eqn.params.get("name", jaxprs.name(eqn))
+            return tracing.obstacle(eqn) or f"it uses {name}, which no kernel does"
+        if array.aval.dtype != value.aval.dtype:
+            return f"it reads {array.aval.dtype}"
+    return None

@@ -1,0 +1,162 @@
+"""An input that is still to be computed, and so can become a kernel's prologue."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from pallas_conv._src.api import rules
+from pallas_conv._src.kernels.kernel import Inputs
+from pallas_conv._src.planner import inputs
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec import epilogue
+from pallas_conv._src.spec.epilogue import Epilogue, NotFusableError, Step
+from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.epilogue.roundings import without_roundings
+from pallas_conv._src.spec.joined import Source
+from pallas_conv._src.spec.prologue import Prologue
+from pallas_conv._src.util import jaxprs, mesh_types
+
+_CONVERT = "convert_element_type"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+    """`jaxpr(*arrays)`. So many `readers` would share the result, were it stored."""
+
+    arrays: Sequence[Any]
+    jaxpr: Any = dataclasses.field(metadata={"static": True})
+    readers: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, fn: Callable[..., jax.Array], *arrays: Any, readers: int = 1) -> Self:
+        """What `fn` closes over joins the arrays, or it would get no gradient."""
+        traced = jax.make_jaxpr(fn)(*arrays)
+        jaxpr = traced.replace(constvars=[], invars=[*traced.constvars, *traced.invars])
+        return cls([*traced.consts, *arrays], jaxpr, readers)
+
+    def compute(self) -> jax.Array:
+        return core.jaxpr_as_fun(self.jaxpr)(*self.arrays)[0]
+
+    @property
+    def max_is_relu(self) -> bool:
+        eqns = list(jaxprs.equations(self.jaxpr))
+        return 0 < sum(map(rules.is_relu, eqns)) == sum(e.primitive.name == "max" for e in eqns)
+
+    @property
+    def keeps_its_derivative(self) -> bool:
+        """Whether it still has that as a `Prologue`, which is only arithmetic."""
+        if rules.has_own_derivative(self.jaxpr) or rules.has_forward_rule(self.jaxpr):
+            return False
+        return self.max_is_relu or not any(map(rules.is_relu, jaxprs.equations(self.jaxpr)))
+
+
+type Input = jax.Array | Deferred
+
+
+def computed(value: Input) -> jax.Array:
+    return value.compute() if isinstance(value, Deferred) else value
+
+
+def example(value: Input) -> jax.Array:
+    """An array that varies over the same mesh axes."""
+    return mesh_types.varying_alike(*value.arrays)[0] if isinstance(value, Deferred) else value
+
+
+def varying_like(value: Input, *others: jax.Array) -> Input:
+    """The same input, if it already varies over every mesh axis that the others do."""
+    own = example(value)
+    if mesh_types.varying_alike(own, *others)[0] is own:
+        return value
+    return mesh_types.varying_alike(computed(value), *others)[0]
+
+
+def bind(call: Call, lhs: Input, rhs: Input, operands: Sequence[Source] = ()) -> list[jax.Array]:
+    """The primitive, with each deferred input as its prologue if it can be one."""
+    prologues, sources, prologue_operands = [], [], []
+    for value in (lhs, rhs):
+        found = None
+        if isinstance(value, Deferred) and not call.out_sharding:
+            try:
+                found = _as_prologue(value, call.excess_precision)
+            except NotFusableError as error:
+                call = dataclasses.replace(call, prologue_stopped_by=str(error))
+            if found and rules.has_own_derivative(value.jaxpr):
+                call = dataclasses.replace(call, own_derivative=True)
+        prologue, source, own = found or (Prologue(), computed(value), ())
+        prologues.append(prologue)
+        sources.append(source)
+        prologue_operands.append(own)
+    call = dataclasses.replace(call, prologues=(prologues[0], prologues[1]))
+    named = Inputs(sources[0], sources[1], operands, prologue_operands)
+    return primitive.bind(call, *inputs.flat(named))
+
+
+def with_tangent(
+    value: Deferred, tangents: Sequence[jax.Array | None], may_defer: bool
+) -> tuple[Input, jax.Array | None]:
+    """The input as a derivative may use it, and its tangent. `None` stands for zero."""
+    moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+
+    def compute(*moved: jax.Array) -> jax.Array:
+        return core.jaxpr_as_fun(value.jaxpr)(*jaxprs.replaced(value.arrays, moving, moved))[0]
+
+    primals, directions = [value.arrays[i] for i in moving], list(moving.values())
+    may_defer &= value.keeps_its_derivative
+    if not moving or not jnp.issubdtype(value.jaxpr.out_avals[0].dtype, jnp.inexact):
+        return value if may_defer else value.compute(), None
+    if may_defer:
+        return value, rules.recomputed_jvp(compute, primals, directions)
+    result, linear = jax.linearize(compute, *primals)  # `jvp` would refuse a `custom_vjp`
+    return result, linear(*directions)
+
+
+def _as_prologue(
+    value: Deferred, excess_precision: bool
+) -> tuple[Prologue, Source, Sequence[Source]]:
+    """It is traced as a program of operands alone. One of those then becomes its input."""
+    [aval] = value.jaxpr.out_avals
+    if aval.dtype not in FLOATS:
+        raise NotFusableError(f"it gives {aval.dtype}, which no prologue does")
+    unread = jax.ShapeDtypeStruct(aval.shape, jnp.float32)
+    traced = epilogue.to_jaxpr(lambda _: value.compute(), unread)
+    program, arrays = epilogue.from_jaxpr(traced, joins=True)
+    kinds = [(operand.shape, operand.dtype) for operand in program.operands]
+    if (aval.shape, aval.dtype) not in kinds:
+        raise NotFusableError(f"it reads no {aval.dtype} array of the input's shape")
+    number = kinds.index((aval.shape, aval.dtype))
+
+    own = _with_input(program, number)
+    if excess_precision:
+        own = without_roundings(own, aval.dtype, input_is_rounded=True, result_is_observed=False)
+    if len(program.steps) == 1:  # it only joins
+        own = Epilogue()
+    prologue = Prologue(own, program.operands[number].parts, value.readers, value.max_is_relu)
+    if not prologue and (reason := next(filter(None, map(_obstacle, value.jaxpr.eqns)), None)):
+        raise NotFusableError(reason)
+    return prologue or Prologue(), arrays[number], arrays[:number] + arrays[number + 1 :]
+
+
+def _obstacle(eqn: Any) -> str | None:
+    if epilogue.tracing.is_elementwise(eqn):
+        return epilogue.tracing.obstacle(eqn)
+    return f"it uses {eqn.params.get('name', jaxprs.name(eqn))}, which no kernel does"
+
+
+def _with_input(program: Epilogue, number: int) -> Epilogue:
+    """The program that takes this operand as its value 0."""
+
+    def moved(step: Step) -> Step:
+        if step.operation != "operand" or int(step.detail) < number:
+            return step
+        if step.detail == number:
+            return Step(_CONVERT, (0,), step.dtype)
+        return dataclasses.replace(step, detail=int(step.detail) - 1)
+
+    operands = program.operands[:number] + program.operands[number + 1 :]
+    return Epilogue(operands, tuple(map(moved, program.steps)))

@@ -1,0 +1,124 @@
+"""The start of a kernel: an input's windows, and its prologue on each box that has arrived."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks import pointwise
+from pallas_conv._src.blocks.launch import Resource
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout, Tile
+from pallas_conv._src.blocks.sm90 import masks
+from pallas_conv._src.blocks.sm90.convert import convert, row_multiple
+from pallas_conv._src.blocks.sm90.gemm import Matrix
+from pallas_conv._src.blocks.sm90.window import Window, bounds, origin
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.joined import Source, whole
+from pallas_conv._src.util.integers import round_up
+
+_FLOAT32 = np.dtype(np.float32)
+_PIXEL_AXES = 4  # image, plane, row and column. Those after them count the channels
+_ELEMENTS_AT_A_TIME = 512  # four for each thread, or loads and masks would cost more than the rest
+
+type Split = Callable[[jax.Array, Layout], Sequence[jax.Array]]
+
+
+def input_boxes(box: Box, program: Epilogue) -> tuple[Box, ...]:
+    """What arrives for a box of the input: that, one of each whole operand, and the vectors."""
+    arrays = sum(operand.varies_by_pixel for operand in program.operands)
+    boxes = (box,) * (1 + arrays)
+    if vectors := len(program.operands) - arrays:
+        boxes += (Box((vectors, box.block[-1]), (0, 1), _FLOAT32, None),)
+    return boxes
+
+
+def in_place(box: Box, program: Epilogue) -> Box:
+    """The box, with the room that a program needs to rewrite it where it lies."""
+    if not program.steps:
+        return box
+    rows = max(SWIZZLE_ROWS, _ELEMENTS_AT_A_TIME // box.part_width)
+    return dataclasses.replace(box, row_multiple=rows)
+
+
+class Input(Resource):
+    """`windows` load the `input_boxes`. Vectors for each image need boxes of one image.
+
+    TMA gives zeros outside the array, and a program may turn those into anything. So they are put
+    back, along the `masked` axes.
+    """
+
+    parts = ("windows",)
+
+    def __init__(
+        self,
+        window_on: Callable[[Source], Window],
+        source: Source,
+        program: Epilogue,
+        operands: Sequence[Source],
+        masked: Sequence[int],
+    ) -> None:
+        self.program, self._masked = program, masked if program.steps else ()
+        pairs = list(zip(operands, program.operands, strict=True))
+        arrays = [operand for operand, kind in pairs if kind.varies_by_pixel]
+        self.windows = list(map(window_on, (source, *arrays)))
+        if vectors := [whole(operand) for operand, kind in pairs if not kind.varies_by_pixel]:
+            self.windows.append(_vector_window(self.windows[0], vectors))
+
+    def transform(
+        self,
+        index: Sequence[Any],
+        loaded: Sequence[Tile],
+        targets: Sequence[Tile],
+        split: Split = lambda value, layout: [value],
+    ) -> None:
+        """Writes `split(program(input))` to the targets, of which the input may be the first."""
+        box, program = loaded[0].slot.box, self.program
+        in_array = bounds(self.windows[0], index, self._masked)
+        arrays = 1 + sum(operand.varies_by_pixel for operand in program.operands)
+
+        def compute(chunk: Matrix, layout: Layout, values: list[jax.Array]) -> Sequence[jax.Array]:
+            value, *others = values
+            if not program.steps:
+                return split(value, layout)
+            numbers = iter(range(len(program.operands)))
+
+            def vector() -> jax.Array:  # a step of 0 repeats it for every pixel
+                start = (next(numbers), chunk.first_column)
+                return loaded[-1].slice(start, chunk.shape, (0, 1)).read(layout)
+
+            operands = [others.pop(0) if o.varies_by_pixel else vector() for o in program.operands]
+            [result] = pointwise.apply(program, layout, value.astype(_FLOAT32), *operands)
+            mask = masks.inside(chunk, in_array, layout)
+            return split(masks.masked(result.astype(_FLOAT32), mask, layout), layout)
+
+        rows = round_up(box.rows, row_multiple(targets[0].slot.box))
+        for first in range(0, box.block[-1], box.part_width):
+            sources, results = (
+                [Matrix.of(tile).rows(0, rows).columns(first, box.part_width) for tile in tiles]
+                for tiles in (loaded[:arrays], targets)
+            )
+            convert(compute, sources, results)
+
+
+def _vector_window(window: Window, vectors: Sequence[jax.Array]) -> Window:
+    """On one array that holds them all, so that one copy brings a box's."""
+    images, channel_axes = max(map(len, vectors)), window.shape[_PIXEL_AXES:]
+    shape = (images, math.prod(channel_axes))
+    rows = [jnp.broadcast_to(vector.reshape(len(vector), -1), shape) for vector in vectors]
+    packed = jnp.stack([row.astype(_FLOAT32) for row in rows], axis=1).reshape(-1, shape[-1])
+
+    def index_map(*index: Any) -> tuple[Index, Index]:
+        start = origin(window, index)
+        channel: Index = 0
+        for position, size in zip(start[_PIXEL_AXES:], channel_axes, strict=True):
+            channel = channel * size + position
+        return start[0] if images > 1 else 0, channel
+
+    block = (len(vectors), pl.Element(window.box.block[-1]))
+    return Window(packed, pl.BlockSpec(block, index_map))

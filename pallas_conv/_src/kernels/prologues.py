@@ -1,0 +1,118 @@
+"""Which prologues and joined arrays a kernel can take, and what they cost it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from pallas_conv._src.blocks.sm90.input import Input
+from pallas_conv._src.blocks.sm90.window import Window, channel_multiple
+from pallas_conv._src.kernels import cost
+from pallas_conv._src.kernels.kernel import Inputs
+from pallas_conv._src.spec.epilogue import Epilogue, Operand
+from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.joined import Parts, Source, seams
+from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.prologue import Prologue
+from pallas_conv._src.spec.spec import Spec
+
+_MAX_ARRAYS, _MAX_VECTORS = 2, 8  # beside the input. Each takes registers, and an array a box too
+
+
+def are_fusable(spec: Spec, groups: int) -> bool:
+    """For a kernel that cuts its arrays' channels into so many groups."""
+    problem = spec.problem
+    if problem.dtype not in FLOATS:
+        return False
+    for prologue, shape in zip(spec.prologues, problem.input_shapes, strict=True):
+        if prologue and not _is_fusable(prologue, Operand(shape, problem.dtype), groups):
+            return False
+    return all(_is_aligned(each, groups) for each in spec.epilogue.operands if each.parts)
+
+
+def _is_fusable(prologue: Prologue, source: Operand, groups: int) -> bool:
+    operands = prologue.program.operands
+    arrays = [operand for operand in operands if operand.varies_by_pixel]
+    return (
+        len(arrays) <= _MAX_ARRAYS
+        and len(operands) - len(arrays) <= _MAX_VECTORS
+        and all(operand.dtype in FLOATS for operand in operands)
+        and all((array.shape, array.dtype) == (source.shape, source.dtype) for array in arrays)
+        and all(_is_aligned(array, groups) for array in arrays)
+        and _is_aligned(Operand(source.shape, source.dtype, prologue.parts), groups)
+    )
+
+
+def _is_aligned(array: Operand, groups: int) -> bool:
+    """Whether TMA can read it where it lies."""
+    if array.parts and groups > 1:
+        return False
+    edges = [n for part in array.parts for n in (part.channels, part.start, part.stop)]
+    return not any(n % channel_multiple(array.dtype) for n in (array.shape[-1] // groups, *edges))
+
+
+def _parts(prologue: Prologue) -> Iterator[Parts]:
+    yield prologue.parts
+    yield from (operand.parts for operand in prologue.program.operands)
+
+
+@functools.lru_cache(maxsize=256)
+def seam_spacing(prologue: Prologue) -> int:
+    """No box may lie across a seam, so its channels must divide this. It is 0 with no seam."""
+    return math.gcd(*(seam for parts in _parts(prologue) for seam in seams(parts)))
+
+
+def has_image_vectors(program: Epilogue) -> bool:
+    return any(not each.varies_by_pixel and each.shape[0] > 1 for each in program.operands)
+
+
+def box_fits(prologue: Prologue, images: int, channels: int) -> bool:
+    """Whether an input can be loaded in boxes of so many images and channels."""
+    if not prologue:
+        return True
+    if images > 1 and has_image_vectors(prologue.program):
+        return False
+    return seam_spacing(prologue) % channels == 0
+
+
+def tile_fits(epilogue: Epilogue, features: int) -> bool:
+    """Whether joined operands can be loaded in tiles of so many features."""
+    return not any(seam % features for each in epilogue.operands for seam in seams(each.parts))
+
+
+def padded_axes(problem: Problem) -> list[int]:
+    """Those of `x` along which an output reads padding."""
+    axes = enumerate(problem.axes, start=1)
+    return [i for i, axis in axes if axis.low > 0 or axis.exact_high(axis.outputs) > 0]
+
+
+def wgrad_inputs(
+    spec: Spec,
+    windows: Sequence[Callable[[Source], Window]],
+    inputs: Inputs,
+    dy_block: Sequence[int],
+    runs_on: bool,
+) -> list[Input]:
+    """A weight gradient's `x` and `dy`. If it `runs_on`, its last split passes the last image.
+
+    All that lies outside either array is summed, and so must be zero.
+    """
+    ragged = {axis for axis in range(4) if spec.problem.y_shape[axis] % dy_block[axis]}
+    if runs_on:
+        ragged.add(0)
+    masked = sorted({*ragged, *padded_axes(spec.problem)}), sorted(ragged)
+    programs = [prologue.program for prologue in spec.prologues]
+    return list(map(Input, windows, inputs[:2], programs, inputs.prologue_operands, masked))
+
+
+def box_cycles(spec: Spec, prologue: Prologue, block: Sequence[int]) -> float:
+    """One warpgroup's time to run the program on a box."""
+    if not prologue.program.steps:
+        return 0
+    return spec.rates.prologue.box + math.prod(block) * _element_cycles(spec, prologue)
+
+
+@functools.lru_cache(maxsize=256)
+def _element_cycles(spec: Spec, prologue: Prologue) -> float:
+    rate, program = spec.rates.prologue, prologue.program
+    plain, slow = cost.step_counts(program.steps)
+    return rate.element + rate.step * (plain + len(program.operands)) + rate.slow_step * slow

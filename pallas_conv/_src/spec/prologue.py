@@ -1,0 +1,67 @@
+"""What a kernel does to an input before it multiplies, so that the result is never stored."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from pallas_conv._src.spec.epilogue import Epilogue, Step
+from pallas_conv._src.spec.joined import Parts, Source, whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Prologue:
+    """Its result is rounded to the input's dtype, and padded afterwards."""
+
+    program: Epilogue = dataclasses.field(default_factory=Epilogue)  # of the input, in float32
+    parts: Parts = ()  # if the input is joined
+    readers: int = 1  # the layers that would share the result, were it stored
+    max_is_relu: bool = False  # whose slope at zero is not that of `max`
+
+    def __bool__(self) -> bool:
+        return bool(self.program.steps or self.parts)
+
+    def apply(self, source: Source, operands: Sequence[Source]) -> jax.Array:
+        """In plain JAX."""
+        array, arrays = whole(source), list(map(whole, operands))
+        if not self.program.steps:
+            return array
+        [result] = self.program.evaluate(self._compute, array.astype(jnp.float32), arrays)
+        return result.astype(array.dtype)
+
+    def _compute(self, step: Step, *inputs: jax.Array) -> jax.Array:
+        if self.max_is_relu and step.operation == "max":
+            return jax.nn.relu(inputs[0])
+        return step(*inputs)
+
+
+type Prologues = tuple[Prologue, Prologue]  # of the two inputs
+
+# The work on a call's arrays that can be left to XLA: either prologue, or the joining of operands.
+type InputWork = frozenset[Literal["lhs", "rhs", "operands"]]
+
+NO_PROLOGUES: Prologues = (Prologue(), Prologue())
+NO_WORK: InputWork = frozenset()
+
+
+def input_work(prologues: Prologues, epilogue: Epilogue) -> InputWork:
+    work = NO_WORK
+    if prologues[0]:
+        work |= {"lhs"}
+    if prologues[1]:
+        work |= {"rhs"}
+    if any(operand.parts for operand in epilogue.operands):
+        work |= {"operands"}
+    return work
+
+
+def without(
+    work: InputWork, prologues: Prologues, epilogue: Epilogue
+) -> tuple[Prologues, Epilogue]:
+    lhs, rhs = prologues
+    if "operands" in work:
+        operands = tuple(dataclasses.replace(each, parts=()) for each in epilogue.operands)
+        epilogue = dataclasses.replace(epilogue, operands=operands)
+    return (Prologue() if "lhs" in work else lhs, Prologue() if "rhs" in work else rhs), epilogue
