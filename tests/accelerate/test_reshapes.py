@@ -110,10 +110,11 @@ def test_a_norm_between_layers_has_their_shape_in_both_directions(name):
 
     @with_gradients
     def step(x, w, b):
-        return convolve(jax.nn.silu(norm(convolve(x, w), b)), w)
+        return convolve(jax.nn.silu(norm(convolve(x, w), b)).astype(x.dtype), w)
 
-    found = obstacles(laid_out(step, *args), X.shape)
-    assert found == (["transpose"] * 3 if is_first else [])  # `x`, the result and `dx`
+    for dtype in (jnp.float32, jnp.bfloat16):
+        found = obstacles(laid_out(step, *(array.astype(dtype) for array in args)), X.shape)
+        assert found == (["transpose"] * 3 if is_first else [])  # `x`, the result and `dx`
     assert_close(accelerate(step)(*args), jax.jit(step)(*args))
 
 

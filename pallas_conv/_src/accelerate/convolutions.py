@@ -5,6 +5,7 @@ filter as large as the image. Each reading is always exact, so a wrong guess cos
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_conv._src.accelerate import factors
+from pallas_conv._src.accelerate import factors, program
 from pallas_conv._src.accelerate.view import View
 from pallas_conv._src.api import equations
+from pallas_conv._src.kernels.rewrites import upsampling
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec.problem import Axis
@@ -45,7 +47,7 @@ def replace(
     elif unflipped and _is_input_gradient(eqn, unflipped[1]):
         call, a, b = _input_gradient(call, lhs, unflipped[0])
     else:
-        call, a = _without_pad(call, lhs, image_order(eqn))
+        call, a = _image(call, lhs, image_order(eqn))
         b = rhs.arranged(call.order("w"))
 
     rank = len(lhs_spec)
@@ -55,8 +57,18 @@ def replace(
         partitions = mesh_types.spec([axes[axis] for axis in order]).partitions
         sharding = sharding.update(spec=sharding.spec.update(partitions=partitions))
     layout = lax.ConvDimensionNumbers(image, filters, image)
-    [result] = primitive.bind(dataclasses.replace(call, layout=layout, out_sharding=sharding), a, b)
-    return View.of(result, order, leads=call.problem.computes != "dw", context=eqn.ctx)
+    call = dataclasses.replace(call, layout=layout, out_sharding=sharding)
+    [result] = primitive.bind(call, a, b)
+    computes = call.problem.computes
+    summed = functools.partial(_summed_dx, eqn, call, a, b) if computes == "dx" else None
+    return View.of(result, order, leads=computes != "dw", summed=summed, context=eqn.ctx)
+
+
+def _summed_dx(eqn: Any, call: Call, dy: Any, w: Any, counts: Sequence[int]) -> Any:
+    if (upsampled := _with_upsampling(call, counts)) is None:
+        return None
+    with program.scope_of(eqn):
+        return primitive.bind(upsampled, dy, w)[0]
 
 
 def _may_be_gradient(eqn: Any) -> bool:
@@ -95,7 +107,7 @@ def _weight_gradient(call: Call, eqn: Any, lhs: View, rhs: View) -> tuple[Call, 
         batch=rhs.shape[dy_images],
         channels=lhs.shape[channels] * count,
     )
-    call, x = _without_pad(call, lhs, image_order(eqn))
+    call, x = _image(call, lhs, image_order(eqn))
     if count > 1:
         x = jnp.moveaxis(x.reshape(count, -1, *x.shape[1:]), 0, -2).reshape(call.problem.x_shape)
     return call, x, rhs.arranged((dy_images, *outputs, features))
@@ -120,8 +132,28 @@ def _with_outputs(axis: Axis, count: int) -> Axis:
     return dataclasses.replace(axis, high=max(exact, min(0, exact + axis.stride - 1)))
 
 
+def _image(call: Call, x: View, order: Sequence[int]) -> tuple[Call, Any]:
+    """`x` with its axes in this order, from before any upsampling or pad that the call can do."""
+    repeats = [count if axis in order[1:-1] else 1 for axis, count in enumerate(x.repeats)]
+    if upsampled := _with_upsampling(call, [repeats[axis] for axis in order[1:-1]]):
+        return upsampled, x.unrepeated(repeats).arranged(order)
+    return _without_pad(call, x, order)
+
+
+def _with_upsampling(call: Call, counts: Sequence[int]) -> Call | None:
+    """The call on an `x` whose pixels are yet to be repeated, if they fold into its weights."""
+    axes = tuple(
+        dataclasses.replace(axis, size=axis.size // count, upsampling=count)
+        for axis, count in zip(call.problem.axes, counts, strict=True)
+    )
+    if any(axis.upsampling > 1 and axis.stride > 1 for axis in axes):  # its `dw` would be slower
+        return None
+    call = call.with_problem(axes=axes)
+    return call if call.problem.is_upsampled and not upsampling.why_not(call.problem) else None
+
+
 def _without_pad(call: Call, x: View, order: Sequence[int]) -> tuple[Call, Any]:
-    """`x` with its axes in this order. Zeros that were put around its pixels become padding."""
+    """Zeros that were put around the pixels become padding."""
     if x.unpadded is None or any(axis.lhs_dilation != 1 for axis in call.problem.axes):
         return call, x.arranged(order)
     array, edges = x.unpadded

@@ -22,6 +22,11 @@ class Factor(NamedTuple):
         """The stride of the next slower factor."""
         return self.stride * self.size
 
+    def contains(self, other: "Factor") -> bool:
+        if self.axis != other.axis or other.stride % self.stride:
+            return False
+        return self.end == other.end or self.end % other.end == 0
+
 
 type Factors = tuple[
     Factor, ...

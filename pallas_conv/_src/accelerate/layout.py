@@ -6,7 +6,7 @@ nothing stands between a layer and its bias or its group norm.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,16 +14,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from pallas_conv._src.accelerate import axiswise, convolutions, program, reductions
+from pallas_conv._src.accelerate import axiswise, convolutions, factors, program, reductions, resize
 from pallas_conv._src.accelerate.factors import Axes
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.upstream import Upstream
-from pallas_conv._src.accelerate.view import View
+from pallas_conv._src.accelerate.view import Summed, View
 from pallas_conv._src.api import rules
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.util import jaxprs
 
 type Bind = Callable[[Any, Sequence[Any]], Sequence[Any]]
+
+_RELABELS = ("transpose", "broadcast_in_dim", "squeeze", "reshape")
 
 
 def evaluate(jaxpr: Any, args: Sequence[Any], interpret: bool, bind: Bind) -> list[Any]:
@@ -51,6 +53,8 @@ class _Pass:
         for var, view in zip(variables, views, strict=True):
             if var in self._upstream.grouped and view.is_whole and not view.leads:
                 view = dataclasses.replace(view.held_as(self._upstream.grouped[var]), leads=True)
+            if view.summed and len(self._program.readers[var]) > 1:  # it would run twice
+                view = dataclasses.replace(view, summed=None)
             self._views[var] = view
 
     def _read(self, atom: Any) -> View:
@@ -71,7 +75,7 @@ class _Pass:
             unflipped = flip and (self._read(flip.invars[0]), flip.params["dimensions"])
             return [convolutions.replace(eqn, inputs[0], inputs[1], unflipped, self._interpret)]
 
-        results = None
+        eqn, results = _without_idle_sharding(eqn), None
         if eqn.params.get("sharding") is None and eqn.params.get("out_sharding") is None:
             results = self._relabel(eqn, inputs) or self._in_layout(eqn, inputs)
         if results is None:
@@ -81,7 +85,10 @@ class _Pass:
     def _relabel(self, eqn: Any, inputs: list[View]) -> list[View] | None:
         """The result of an equation that computes nothing, as another view of its input."""
         name, params = eqn.primitive.name, eqn.params
-        if name not in ("transpose", "broadcast_in_dim", "squeeze", "reshape") or len(inputs) != 1:
+        if name == "gather" and self._is_near_a_layer(inputs[0], *eqn.outvars):
+            found = resize.repeated_axis(self._program, eqn)
+            return [inputs[0].repeated(*found)] if found else None
+        if name not in _RELABELS or len(inputs) != 1:
             return None
         [view], [var] = inputs, eqn.outvars
         if name == "broadcast_in_dim":
@@ -99,21 +106,30 @@ class _Pass:
 
     def _in_layout(self, eqn: Any, inputs: list[View]) -> list[View] | None:
         """Runs the equation in the layout of a convolution that it reads, if it can."""
-        if eqn.primitive.name in reductions.NAMES:
+        name = eqn.primitive.name
+        if name in reductions.OPERATIONS:
             source, axes = reductions.merged(self._program, eqn)
-            leader = _leader([self._read(source)])
-            return [reductions.reduce(eqn, leader, axes)] if leader else None
-        if eqn.primitive.name in axiswise.NAMES:
+            return _reduced(eqn, reductions.OPERATIONS[name], self._read(source), axes)
+        if name == "scatter-add" and inputs[2].leads:
+            return self._sum_of_repeats(eqn, inputs[2])
+        if name in axiswise.NAMES:
             leader = _intact(_leader(inputs))
             return axiswise.run(eqn, inputs, leader) if leader else None
-        if any(view.leads for view in inputs) and tracing.is_elementwise(eqn):
-            return self._elementwise(eqn, inputs)
-        return None
+        is_near = any(view.leads for view in inputs)
+        is_near |= any(var in self._upstream.reaching for var in eqn.outvars)
+        return self._elementwise(eqn, inputs) if is_near and tracing.is_elementwise(eqn) else None
+
+    def _sum_of_repeats(self, scatter: Any, updates: View) -> list[View] | None:
+        if (found := resize.repeated_axis(self._program, scatter)) is None:
+            return None
+        (axis, count), shape = found, scatter.outvars[0].aval.shape
+        runs = updates.reshaped((*shape[: axis + 1], count, *shape[axis + 1 :]))
+        return _reduced(scatter, lax.reduce_sum, runs, [axis + 1]) if runs else None
 
     def _elementwise(self, eqn: Any, inputs: list[View]) -> list[View] | None:
         shape = eqn.outvars[0].aval.shape
         large = [view for view in inputs if view.shape == shape]
-        leader = _leader(large)
+        leader = _before_repeating(eqn, inputs) or _leader(large)
         # After a pixel shuffle, another whole array would have to be shuffled back.
         if leader and any(view.is_whole and view.axes != leader.axes for view in large):
             leader = _intact(leader)
@@ -129,7 +145,8 @@ class _Pass:
             result = self._custom_jvp(eqn, leader.axes)(*arrays)
         else:
             return None
-        return [View(result, leader.axes, shape, leads=True, context=eqn.ctx)]
+        summed = _summed_through(eqn, inputs)
+        return [View(result, leader.axes, shape, leader.leads, summed=summed, context=eqn.ctx)]
 
     def _custom_jvp(self, eqn: Any, axes: Axes) -> Callable[..., Any]:
         """An elementwise `custom_jvp` function, which was traced for one layout, in another."""
@@ -171,10 +188,59 @@ class _Pass:
         return results
 
 
+def _without_idle_sharding(eqn: Any) -> Any:
+    """A gradient's casts and reshapes name a sharding even where no mesh axis is explicit."""
+    if eqn.primitive.name not in (*_RELABELS, "convert_element_type", "reduce_sum"):
+        return eqn
+    key = "sharding" if "sharding" in eqn.params else "out_sharding"
+    mesh = getattr(eqn.params.get(key), "mesh", None)
+    is_idle = isinstance(mesh, jax.sharding.AbstractMesh) and not mesh.explicit_axes
+    return eqn.replace(params=eqn.params | {key: None}) if is_idle else eqn
+
+
 def _leader(views: Sequence[View]) -> View | None:
     """The one whose layout work on all of these should keep."""
-    leaders = [view for view in views if view.leads and view.is_whole]
-    return min(leaders, key=lambda view: not view.is_intact, default=None)
+    leaders = [view for view in views if view.leads and (view.is_whole or view.is_upsampled)]
+    leader = min(leaders, key=lambda view: (view.is_upsampled, not view.is_intact), default=None)
+    return leader.filled() if leader and leader.is_upsampled else leader
+
+
+def _before_repeating(eqn: Any, inputs: Sequence[View]) -> View | None:
+    """A broadcast or upsampled input, if all the others repeat wherever it does."""
+    if jaxprs.callees(eqn) and not fusion.is_relu(eqn):  # its derivative could be anything
+        return None
+    needed = [factor for view in inputs for factor in factors.flat(view.axes)]
+    for view in inputs:
+        if view.shape == eqn.outvars[0].aval.shape and not view.is_whole:
+            held = factors.flat(view.axes)
+            if all(any(own.contains(factor) for own in held) for factor in needed):
+                return view
+    return None
+
+
+def _reduced(eqn: Any, operation: Any, view: View, axes: Collection[int]) -> list[View] | None:
+    if (leader := _leader([view])) is None:
+        return None
+    aval = eqn.outvars[0].aval
+    result = reductions.reduce(operation, leader, axes, aval.shape)
+    if result.array.dtype != aval.dtype:  # there was a cast between two stages that are now one
+        result = dataclasses.replace(result, array=result.array.astype(aval.dtype), summed=None)
+    return [dataclasses.replace(result, context=eqn.ctx)]
+
+
+def _summed_through(eqn: Any, inputs: Sequence[View]) -> Summed | None:
+    """A cast of a `dx`, or a sum of two, may as well follow the sum over repeated pixels."""
+    parts = [view.summed for view in inputs if view.summed and view.axes == inputs[0].axes]
+    is_linear = eqn.primitive.name in ("convert_element_type", "add_any")
+    is_float = is_linear and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
+    if not is_float or len(parts) < len(inputs):
+        return None
+
+    def summed(counts: Sequence[int]) -> Any:
+        arrays = [part(counts) for part in parts]
+        return None if any(array is None for array in arrays) else jaxprs.bind(eqn, arrays)[0]
+
+    return summed
 
 
 def _intact(view: View | None) -> View | None:

@@ -42,8 +42,8 @@ class Program:
         return eqn if eqn is None or not names or eqn.primitive.name in names else None
 
     def is_zero(self, atom: Any) -> bool:
-        while eqn := self.producer(atom, "convert_element_type", "pvary"):
-            [atom] = eqn.invars
+        while eqn := self.producer(atom, "convert_element_type", "pvary", "broadcast_in_dim"):
+            atom = eqn.invars[0]
         return isinstance(atom, core.Literal) and not np.any(atom.val)
 
     def _inline(self, jaxpr: Any, arguments: list[Any], scope: Any, eqns: list[Any]) -> list[Any]:

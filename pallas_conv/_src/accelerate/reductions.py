@@ -13,9 +13,12 @@ from jax import lax
 from pallas_conv._src.accelerate import factors
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.view import View
-from pallas_conv._src.util import jaxprs
 
-NAMES = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
+OPERATIONS = {
+    "reduce_sum": lax.reduce_sum,
+    "reduce_max": lax.reduce_max,
+    "reduce_min": lax.reduce_min,
+}
 _MIN_CHANNELS = 8  # with fewer, XLA is faster on one sum over a whole image
 
 
@@ -32,30 +35,52 @@ def merged(flat: Program, eqn: Any) -> tuple[Any, set[int]]:
             kept = [axis for axis in _long(inner.aval.shape) if axis not in inner_axes]
             places = dict(zip(_long(atom.aval.shape), kept, strict=True))
             return inner, inner_axes | {places[axis] for axis in axes if axis in places}
-        if not _only_changes_unit_axes(earlier):
+        if not (_only_changes_unit_axes(earlier) or _only_rounds(earlier)):
             break
         [source] = earlier.invars
     return atom, axes
 
 
-def reduce(eqn: Any, view: View, axes: Collection[int]) -> View:
-    """The view reduced along these axes, as a value of the shape of the equation's result."""
-    array, layout, result = view.array, view.axes, eqn.outvars[0].aval
-    first = _pixel_axes(view, axes)
-    rest = tuple(each for i, each in enumerate(layout) if i not in first)
-    has_rest = any(factor.axis in axes for factor in factors.flat(rest))
-    if first and has_rest and eqn.primitive is lax.reduce_sum_p and _is_narrow(array.dtype):
-        array = array.astype(jnp.float32)  # or the first stage would round, or overflow
-    if first:
-        [array] = jaxprs.bind(eqn, [array], axes=tuple(first))
-    if has_rest:
-        array, rest = _reduce_factors(eqn, array, rest, axes)
-    if array.dtype != result.dtype:
-        array = array.astype(result.dtype)
-
+def reduce(operation: Any, view: View, axes: Collection[int], shape: Sequence[int]) -> View:
+    """The view reduced along these axes, as a value of this shape."""
+    result = _as_one_dx(view, axes) if operation is lax.reduce_sum else None
+    result = result or _in_stages(operation, view, axes)
     kept = [axis for axis in _long(view.shape) if axis not in axes]
-    places = dict(zip(kept, _long(result.shape), strict=True))
-    return View(array, rest, view.shape, leads=True, context=eqn.ctx).moved(places, result.shape)
+    return result.moved(dict(zip(kept, _long(shape), strict=True)), shape)
+
+
+def _as_one_dx(view: View, axes: Collection[int]) -> View | None:
+    """The gradient of upsampling sums runs of neighbouring pixels, which the layer's `dx` can."""
+    if (summed := view.summed) is None:
+        return None
+    layout, counts = factors.without(view.axes, axes), []
+    for each, left in zip(view.axes, layout, strict=True):
+        run = each[len(left) :]
+        if each[: len(left)] != left or (run and not left):
+            return None
+        counts += factors.shape_of([run])
+    images, *pixels, channels = counts
+    if (images, channels) != (1, 1) or (array := summed(pixels)) is None:
+        return None
+
+    def further(more: Sequence[int]) -> Any:
+        return summed([a * b for a, b in zip(pixels, more, strict=True)])
+
+    return View(array, layout, view.shape, leads=True, summed=further)
+
+
+def _in_stages(operation: Any, view: View, axes: Collection[int]) -> View:
+    array, first = view.array, _pixel_axes(view, axes)
+    layout = tuple(each for i, each in enumerate(view.axes) if i not in first)
+    has_second = any(factor.axis in axes for factor in factors.flat(layout))
+    widens = first and has_second and operation is lax.reduce_sum and _is_narrow(array.dtype)
+    if widens:  # or the first stage would round, or overflow
+        array = array.astype(jnp.float32)
+    if first:
+        array = operation(array, first)
+    if has_second:
+        array, layout = _reduce_factors(operation, array, layout, axes)
+    return View(array.astype(view.array.dtype) if widens else array, layout, view.shape, leads=True)
 
 
 def _pixel_axes(view: View, axes: Collection[int]) -> list[int]:
@@ -71,13 +96,13 @@ def _pixel_axes(view: View, axes: Collection[int]) -> list[int]:
 
 
 def _reduce_factors(
-    eqn: Any, array: Any, layout: factors.Axes, axes: Collection[int]
+    operation: Any, array: Any, layout: factors.Axes, axes: Collection[int]
 ) -> tuple[Any, factors.Axes]:
     split: list[factors.Factors] = []
     for each in layout:
         split += factors.apart([each]) if any(f.axis in axes for f in each) else [each]
     gone = tuple(i for i, each in enumerate(split) if each and each[0].axis in axes)
-    [array] = jaxprs.bind(eqn, [lax.reshape(array, factors.shape_of(split))], axes=gone)
+    array = operation(lax.reshape(array, factors.shape_of(split)), gone)
     pairs = zip(layout, factors.without(layout, axes), strict=True)
     layout = tuple(left for each, left in pairs if left or not each)
     return lax.reshape(array, factors.shape_of(layout)), layout
@@ -90,6 +115,12 @@ def _only_changes_unit_axes(eqn: Any) -> bool:
         return False
     before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
     return [size for size in before if size != 1] == [size for size in after if size != 1]
+
+
+def _only_rounds(eqn: Any) -> bool:
+    if eqn.primitive is not lax.convert_element_type_p:
+        return False
+    return eqn.invars[0].aval.dtype == jnp.float32 and _is_narrow(eqn.outvars[0].aval.dtype)
 
 
 def _long(shape: Sequence[int]) -> list[int]:

@@ -24,9 +24,8 @@ class Upstream:
                 self._pass_through(flat, eqn, convolution)
 
     def _pass_through(self, flat: Program, eqn: Any, convolution: Any) -> None:
-        shape = eqn.outvars[0].aval.shape
         if tracing.is_elementwise(eqn):
-            inputs = variables([atom for atom in eqn.invars if atom.aval.shape == shape])
+            inputs = variables(eqn.invars)
         else:
             inputs = variables(eqn.invars[:1]) if eqn.primitive.name in _MOVES else []
         self.reaching.update(dict.fromkeys(inputs, convolution))

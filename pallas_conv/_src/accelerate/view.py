@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -15,6 +15,8 @@ from pallas_conv._src.util import mesh_types
 
 # What each axis of an array runs along: one whole axis of the value, or some factors.
 type Layout = Iterable[int | Factors]
+# Computes a `dx` anew, summed over runs of so many pixels along each spatial axis, if it can.
+type Summed = Callable[[Sequence[int]], Any | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,6 +28,7 @@ class View:
     shape: tuple[int, ...]
     leads: bool = False  # it has a convolution's layout, so what reads it should keep that
     unpadded: tuple[Any, Sequence[tuple[int, int]]] | None = None  # `array` is this plus zeros
+    summed: Summed | None = None  # if `array` is a `dx` that nothing else reads
     context: Any = None  # of the equation that made `array`
     _arranged: dict[Axes, Any] = dataclasses.field(default_factory=dict, init=False)
 
@@ -67,7 +70,7 @@ class View:
     @property
     def is_upsampled(self) -> bool:
         """Whether the array holds every element but for the `repeats`, and there are some."""
-        return set(self.repeats) - {1} != set() and self.unrepeated(self.repeats).is_whole
+        return max(self.repeats, default=1) > 1 and self.unrepeated(self.repeats).is_whole
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -105,6 +108,15 @@ class View:
             return None
         axes = factors.reshaped(self.axes, self.shape, shape)
         return None if axes is None else dataclasses.replace(self, axes=axes, shape=tuple(shape))
+
+    def repeated(self, axis: int, count: int) -> Self:
+        """The value with each element so many times in a row along an axis."""
+        axes = tuple(
+            tuple(f._replace(stride=f.stride * count) if f.axis == axis else f for f in each)
+            for each in self.axes
+        )
+        shape = tuple(size * count if i == axis else size for i, size in enumerate(self.shape))
+        return dataclasses.replace(self, axes=axes, shape=shape)
 
     def unrepeated(self, repeats: Sequence[int]) -> Self:
         """The smaller value that gives this one when its elements are repeated so many times."""
