@@ -142,10 +142,12 @@ class Slot:
         """The whole box, in the interpreter."""
         if self.contents is not None:
             return self.contents
-        return self.ref[self.index].transpose(self.box.order)
+        return self.ref[self.index].reshape(self.box.block).transpose(self.box.order)
 
     def set(self, value: jax.Array) -> None:
-        self.ref[self.index] = value.transpose(np.argsort(self.box.order))
+        self.ref[self.index] = value.transpose(np.argsort(self.box.order)).reshape(
+            self.ref.shape[1:]
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -283,6 +285,12 @@ class Tile:
         offset = self.slot.offset + sum(a * b for a, b in zip(self.start, strides, strict=True))
         steps = tuple(a * b for a, b in zip(self.step, strides, strict=True))
         return Region(self.slot.ref, offset, self.shape, steps)
+
+
+def reshaped(tile: Tile, shape: tuple[int, ...]) -> Tile:
+    """A whole tile whose axes lie in the array's order, as one of another shape."""
+    slot = dataclasses.replace(tile.slot, box=dataclasses.replace(tile.slot.box, block=shape))
+    return dataclasses.replace(tile, slot=slot, shape=shape)
 
 
 def read_only(tile: Tile) -> Tile:

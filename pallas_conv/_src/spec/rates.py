@@ -149,6 +149,22 @@ class Winograd:
 
 
 @dataclasses.dataclass(frozen=True)
+class Pool:
+    """The pooling kernel's, and XLA's. `python -m benchmarks.pooling --fit` fits these."""
+
+    start: float
+    traffic: float  # its time over that of a copy
+    issue: float  # for each instruction
+    row: float  # of TMA, like the next
+    row_byte: float
+    xla_start: float
+    xla_traffic: float
+    xla_tap: float  # for each tap of each output, on one multiprocessor, like the next two
+    xla_search_tap: float  # for a winner
+    xla_scatter: float  # for each winner
+
+
+@dataclasses.dataclass(frozen=True)
 class Xla:
     """Its time over the least that the products, or the traffic, could take."""
 
@@ -192,6 +208,7 @@ class Rates:
     direct: Direct
     direct_wgrad: DirectWgrad
     winograd: Winograd
+    pool: Pool
     xla: Xla
 
     @classmethod

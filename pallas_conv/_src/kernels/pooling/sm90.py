@@ -1,0 +1,89 @@
+"""The pooling kernel on Hopper: how its boxes come and go.
+
+A CTA is one warpgroup with one work tile. Several share a multiprocessor, and hide each other's
+loads. The GPU starts them in order, so they read neighbouring addresses.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.loops import Index, repeat
+from pallas_conv._src.blocks.schedule import Schedule
+from pallas_conv._src.blocks.shared import Buffer, Tile, read_only, reshaped
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.kernels.pooling import arithmetic, geometry
+from pallas_conv._src.kernels.pooling.geometry import Config, Tiling
+from pallas_conv._src.spec.pooling import Pooling
+from pallas_conv._src.util.integers import cdiv
+
+
+def run(pooling: Pooling, config: Config, *arrays: jax.Array, interpret: bool) -> list[jax.Array]:
+    """`y` and any winners from `x`, or `dx` from `dy` and any winners."""
+    loaded, stored = geometry.tilings(pooling, config)
+    grid = geometry.grid(pooling, config)
+    compute = arithmetic.backward if pooling.computes == "dx" else arithmetic.forward
+
+    def kernel(
+        inputs: Sequence[Window], ring: Ring, outputs: Sequence[Window], staging: Sequence[Buffer]
+    ) -> None:
+        schedule = Schedule(grid, consecutive=True)
+
+        def work(number: Index) -> None:
+            index, results = schedule[number], [buffer[0] for buffer in staging]
+            ring.fill(number, inputs, index)
+            sources = [read_only(tile) for tile in map(_pixels, loaded, ring.wait(number))]
+            compute(pooling, config, index, sources, list(map(_pixels, stored, results)))
+            for window, tile in zip(outputs, results, strict=True):
+                window.store(index, tile)
+            ring.release(number)
+            plgpu.wait_smem_to_gmem(0)
+
+        repeat(schedule.count, work)
+        ring.drain(schedule.count)
+
+    inputs = [
+        _window(tiling, align_channels(array).reshape(_joined_shape(tiling)))
+        for tiling, array in zip(loaded, arrays, strict=True)
+    ]
+    outputs = [_window(t, jax.ShapeDtypeStruct(_joined_shape(t), t.dtype)) for t in stored]
+    results = launch(
+        kernel,
+        inputs,
+        Ring(*(window.box for window in inputs), slots=1),
+        outputs,
+        [Buffer(window.box) for window in outputs],
+        blocks=math.prod(grid),
+        warpgroups=1,
+        name=f"pooling.{pooling.operation}.{pooling.computes}.sm90",
+        interpret=interpret,
+    )
+    return [
+        result.reshape(tiling.aligned_shape)[..., : pooling.channels]
+        for tiling, result in zip(stored, results, strict=True)
+    ]
+
+
+def _joined_shape(tiling: Tiling) -> tuple[int, ...]:
+    *outer, columns, channels = tiling.aligned_shape
+    return (*outer, columns // tiling.joined, channels * tiling.joined)
+
+
+def _window(tiling: Tiling, array: jax.Array | jax.ShapeDtypeStruct) -> Window:
+    pitch, low = list(tiling.pitch), list(tiling.low)
+    pitch[-2], low[-2] = pitch[-2] // tiling.joined, cdiv(low[-2], tiling.joined)
+    block = [pl.Element(size, (n, 0)) for size, n in zip(tiling.box.block, low, strict=True)]
+    return Window(array, pl.BlockSpec(block, lambda *index: tuple(map(operator.mul, index, pitch))))
+
+
+def _pixels(tiling: Tiling, box: Tile) -> Tile:
+    """The block that a work tile needs, with its pixels apart again."""
+    *outer, columns, _ = box.shape
+    whole = reshaped(box, (*outer, columns * tiling.joined, tiling.block[-1]))
+    return whole.slice((0, 0, 0, tiling.skipped, 0), tiling.block)
