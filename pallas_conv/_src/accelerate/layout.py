@@ -207,7 +207,7 @@ def _leader(views: Sequence[View]) -> View | None:
 
 def _before_repeating(eqn: Any, inputs: Sequence[View]) -> View | None:
     """A broadcast or upsampled input, if all the others repeat wherever it does."""
-    if jaxprs.callees(eqn) and not fusion.is_relu(eqn):  # its derivative could be anything
+    if jaxprs.callees(eqn) and not rules.is_relu(eqn):  # its derivative could be anything
         return None
     needed = [factor for view in inputs for factor in factors.flat(view.axes)]
     for view in inputs:

@@ -12,7 +12,7 @@ from pallas_conv._src.planner import choose
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import primitive, sharding
 from pallas_conv._src.primitive.building import ahead, modules
-from pallas_conv._src.primitive.building.modules import Request
+from pallas_conv._src.primitive.building.modules import ConvRequest
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import device
@@ -47,7 +47,7 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
         with sharding.without_mesh(ctx) as alone, kernel_settings():  # a kernel knows of none
             return inline(alone, plan)
 
-    request = Request.of(call, spec, ctx.avals_in, ctx.module_context.lowering_parameters)
+    request = ConvRequest.of(call, spec, ctx.avals_in, ctx.module_context.lowering_parameters)
     try:
         module = ahead.module(request, ctx.module_context)
     except Exception as error:
@@ -62,7 +62,7 @@ def _with_separate_inputs(call: Call, *arrays: Any) -> Any:
     return primitive.bind(rest, *inputs)
 
 
-def _instead(request: Request, error: Exception) -> bytes:
+def _instead(request: ConvRequest, error: Exception) -> bytes:
     """The module of one of the next plans. Failing that, "auto" takes XLA."""
     is_auto = request.call.algorithm == "auto"
     if isinstance(error, AttributeError | ImportError):
@@ -79,7 +79,7 @@ def _instead(request: Request, error: Exception) -> bytes:
             (each for each in ranked if each != chosen), _MAX_ALTERNATIVES
         ):
             with contextlib.suppress(Exception):
-                taken, module = plan, modules.build(request, plan)
+                taken, module = plan, modules.build(request, request.function(plan))
                 break
     if not taken.kernel and not is_auto:
         raise error

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from pallas_conv._src.planner import choose
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.building import modules, precompile, remembered, workers
-from pallas_conv._src.primitive.building.modules import Request
+from pallas_conv._src.primitive.building.modules import ConvRequest, Request
+from pallas_conv._src.primitive.pooling.primitive import pool_p
+from pallas_conv._src.primitive.pooling.request import PoolRequest
 from pallas_conv._src.spec import device as devices
 from pallas_conv._src.util import jaxprs, private
 
@@ -26,13 +28,13 @@ _started = weakref.WeakKeyDictionary[Any, _Started]()  # for each program that i
 
 
 def module(request: Request, module_context: Any) -> bytes:
-    gpu = None if request.for_export else devices.attached_as(request.spec.device)
+    gpu = None if request.for_export else devices.attached_as(request.device)
     program = private.program_being_lowered() if gpu else None
     if program is None:
         return _recall_or_build(request)
 
     if program not in _started:
-        _started[program] = _start(program, module_context, request.spec.device, gpu)
+        _started[program] = _start(program, module_context, request.device, gpu)
     started = _started[program]
     if (job := started.jobs.get(request)) and not job.cancel():
         futures.wait([job], _PATIENCE_SECONDS)
@@ -81,9 +83,14 @@ def _requests(program: Any, module_context: Any, target: devices.Device) -> Iter
     if getattr(module_context.axis_context, "num_devices", None) != 1:
         maps = (eqn for eqn in jaxprs.equations(program) if jaxprs.name(eqn) == "shard_map")
         bodies = [body for eqn in maps for body in jaxprs.callees(eqn)]
-    equations = (eqn for eqn in jaxprs.equations(*bodies) if eqn.primitive is primitive.conv_p)
-    for call, eqn in {eqn.params["call"]: eqn for eqn in equations}.items():
-        spec = primitive.spec_of(call, target)
-        if not call.interpret and choose.may_take_kernel(spec, call.algorithm):
-            avals = (var.aval for var in eqn.invars)
-            yield Request.of(call, spec, avals, module_context.lowering_parameters)
+    ours = (e for e in jaxprs.equations(*bodies) if e.primitive in (primitive.conv_p, pool_p))
+    parameters = module_context.lowering_parameters
+    for call, eqn in {eqn.params["call"]: eqn for eqn in ours}.items():
+        avals = [var.aval for var in eqn.invars]
+        if call.interpret:
+            continue
+        if eqn.primitive is pool_p:
+            if call.plan(target).config:
+                yield PoolRequest.of(call, target, avals, parameters)
+        elif choose.may_take_kernel(spec := primitive.spec_of(call, target), call.algorithm):
+            yield ConvRequest.of(call, spec, avals, parameters)

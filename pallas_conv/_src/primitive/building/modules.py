@@ -3,7 +3,9 @@
 So a plan that fails halfway leaves nothing behind in the program, and a module can be kept.
 """
 
+import abc
 import dataclasses
+import functools
 import io
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -22,6 +24,7 @@ from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
+from pallas_conv._src.spec.device import Device
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.settings import kernel_settings
 
@@ -32,39 +35,60 @@ _IRRELEVANT = "platform|backend|client|device|distributed|cache(?!_include)|_log
 _OPTIONS = sorted(name for name in jax.config.values if not re.search(_IRRELEVANT, name))
 
 
+type Function = Callable[..., list[jax.Array]]
+
+
 @dataclasses.dataclass(frozen=True)
-class Request:
+class Request(abc.ABC):
     """All that a module depends on, apart from the code of this package and of JAX."""
 
-    call: Call
-    spec: Spec
+    device: Device
     types: tuple[tuple[tuple[int, ...], np.dtype], ...]  # of the arguments
-    tuned: tuple[Choice, ...]
     for_export: bool
     export_ignore_forward_compatibility: bool
     options: tuple[tuple[str, Any], ...]
 
     @classmethod
-    def of(cls, call: Call, spec: Spec, avals: Iterable[Any], parameters: Any) -> Self:
+    def _of(cls, device: Device, avals: Iterable[Any], parameters: Any, **fields: Any) -> Self:
         return cls(
-            dataclasses.replace(
-                call, out_sharding=None, unfused=None, stopped_by=None, prologue_stopped_by=None
-            ),
-            spec,
+            device,
             tuple((aval.shape, np.dtype(aval.dtype)) for aval in avals),
-            stored.tuned(spec),
             parameters.for_export,
             parameters.export_ignore_forward_compatibility,
             _out_of_context(_options),
+            **fields,
         )
+
+    @abc.abstractmethod
+    def function(self) -> Function | None:
+        """What runs the planner's choice, unless that is XLA."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvRequest(Request):
+    call: Call
+    spec: Spec
+    tuned: tuple[Choice, ...]
+
+    @classmethod
+    def of(cls, call: Call, spec: Spec, avals: Iterable[Any], parameters: Any) -> Self:
+        call = dataclasses.replace(
+            call, out_sharding=None, unfused=None, stopped_by=None, prologue_stopped_by=None
+        )
+        tuned = stored.tuned(spec)
+        return cls._of(spec.device, avals, parameters, call=call, spec=spec, tuned=tuned)
 
     def plan(self) -> Plan:
         return choose.plan(self.spec, self.call.algorithm, tuned=self.tuned)
 
+    def function(self, plan: Plan | None = None) -> Function | None:
+        plan = plan or self.plan()
+        return functools.partial(run, plan, ["cuda"], self.call) if plan.kernel else None
 
-def build(request: Request, plan: Plan | None = None) -> bytes:
-    """The module of the planner's choice, or of another `plan`."""
-    return _out_of_context(lambda: _lower(request, plan or request.plan()))
+
+def build(request: Request, function: Function | None = None) -> bytes:
+    """The module of the planner's choice, or of another `function`."""
+    return _out_of_context(lambda: _lower(request, function or request.function()))
 
 
 def call(ctx: Any, module: bytes, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -76,12 +100,12 @@ def call(ctx: Any, module: bytes, arrays: Sequence[Any]) -> Sequence[Any]:
     return func.CallOp(result_types, ir.FlatSymbolRefAttr.get(name), list(arrays)).results
 
 
-def _lower(request: Request, plan: Plan) -> bytes:
-    if not plan.kernel:
+def _lower(request: Request, function: Function | None) -> bytes:
+    if function is None:
         return ON_XLA
 
     def pallas_conv(*arrays: jax.Array) -> list[jax.Array]:
-        return run(plan, ["cuda"], request.call, *arrays)
+        return function(*arrays)
 
     parameters = mlir.LoweringParameters(
         for_export=request.for_export,
@@ -89,7 +113,7 @@ def _lower(request: Request, plan: Plan) -> bytes:
         hoist_constants_as_args=False,
     )
     types = [jax.ShapeDtypeStruct(*each) for each in request.types]
-    device = AbstractDevice(plan.spec.device.name, plan.spec.device.cores, "cuda")
+    device = AbstractDevice(request.device.name, request.device.cores, "cuda")
     mesh = AbstractMesh((), (), abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh), kernel_settings(), jax.disable_jit(False):
         traced = jax.jit(pallas_conv, keep_unused=True).trace(*types)

@@ -1,0 +1,1 @@
+"""A primitive that means what lax's pooling means, and is lowered to a kernel where that pays."""

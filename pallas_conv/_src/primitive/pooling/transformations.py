@@ -1,0 +1,75 @@
+"""The pooling primitive under JAX's transformations.
+
+Once the winners are known, every call is linear in its first argument.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad, batching
+
+from pallas_conv._src.primitive.pooling import xla
+from pallas_conv._src.primitive.pooling.call import PoolCall
+from pallas_conv._src.primitive.pooling.primitive import bind, pool_p
+from pallas_conv._src.spec.problem import Axis
+from pallas_conv._src.util import private
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: PoolCall) -> Any:
+    (first, *rest), tangent = primals, tangents[0]
+    if isinstance(tangent, ad.Zero):
+        results = bind(call, *primals)
+        return results, list(map(_zero_tangent, results))
+    if call.operation == "sum" or call.computes in ("dx", "dy"):
+        return bind(call, *primals), bind(call, tangent, *rest)
+    y, winners = bind(call, first, computes="y_and_winners")
+    [dy] = bind(call, tangent, first, winners, computes="dy")
+    return ([y], [dy]) if call.computes == "y" else ([y, winners], [dy, _zero_tangent(winners)])
+
+
+def _zero_tangent(array: jax.Array) -> Any:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
+
+
+def _transpose(cotangents: Sequence[Any], _: Any, *rest: Any, call: PoolCall) -> list[Any]:
+    [cotangent] = cotangents
+    if isinstance(cotangent, ad.Zero):
+        return [None] * (1 + len(rest))
+    forward = "y" if call.operation == "sum" else "dy"
+    [result] = bind(call, cotangent, *rest, computes=forward if call.computes == "dx" else "dx")
+    return [result] + [None] * len(rest)
+
+
+def _batch(axis_data: Any, args: Sequence[Any], dims: Sequence[Any], *, call: PoolCall) -> Any:
+    """The mapped axis is one more in front of the pooled ones."""
+    size = axis_data.size
+    if all(dim is None for dim in dims):
+        results = bind(call, *args)
+        return results, [None] * len(results)
+    if size == 0 or jax.export.is_symbolic_dim(size) or axis_data.explicit_mesh_axis:
+        results = jax.vmap(functools.partial(xla.run, call), tuple(dims))(*args)
+    else:
+        arrays = (batching.bdim_at_front(*pair, size) for pair in zip(args, dims, strict=True))
+        results = bind(call, *arrays, axes=(Axis(size), *call.axes))
+    return results, [0] * len(results)
+
+
+def _taylor(primals: Sequence[jax.Array], series: Sequence[Any], *, call: PoolCall) -> Any:
+    plain = functools.partial(xla.run, call)
+    return private.jet.jet(plain, primals, series, factorial_scaled=False)
+
+
+def _check(context: Any, error: Any, enabled: Any, *arrays: jax.Array, call: PoolCall) -> Any:
+    plain = jax.make_jaxpr(functools.partial(xla.run, call))(*arrays)
+    return private.checkify.checkify_jaxpr(context, plain, enabled, error, *arrays)
+
+
+ad.primitive_jvps[pool_p] = _jvp
+ad.primitive_transposes[pool_p] = _transpose
+batching.fancy_primitive_batchers[pool_p] = _batch
+if private.jet:
+    private.jet.jet_rules[pool_p] = _taylor
+if private.checkify:
+    private.checkify.error_checks[pool_p] = _check
