@@ -1,7 +1,7 @@
 """Tells what would run each convolution of a function, and why."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from pallas_conv._src.api import equations
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.primitive.pooling.primitive import pool_p
 from pallas_conv._src.spec import device as devices
 from pallas_conv._src.spec.epilogue.summary import summary
 from pallas_conv._src.spec.problem import Problem
@@ -20,6 +21,7 @@ from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
 _COLUMNS = ("#", "layer", "pass", "x", "w", "options", "algorithm", "prologue", "fused", "reason")
+_POOL_COLUMNS = ("pool", "layer", "pass", "x", "window", "stride", "algorithm", "reason")
 _SCOPES = 2  # the innermost, such as Flax's names for a block and its layer
 
 
@@ -37,20 +39,17 @@ class ExplainedPlan:
 class Explanation(tuple[ExplainedPlan, ...]):
     """One plan for each convolution, in the order of the program. It prints as a table."""
 
+    _pools: Sequence[tuple[str, ...]] = ()  # the rows of a second table
+
     def __repr__(self) -> str:
+        pools = ["", *_table(_POOL_COLUMNS, self._pools)] if self._pools else []
         if not self:
-            return "no convolutions"
+            return "\n".join(["no convolutions", *pools])
         rows = [
             (str(i), p._layer, *_cells(p._problem), p.algorithm, p._prologue, p._fused, p.reason)
             for i, p in enumerate(self)
         ]
-        columns = [
-            [cell.ljust(max(map(len, column))) for cell in column]
-            for column in zip(_COLUMNS, *rows, strict=True)
-            if any(column[1:])
-        ]
-        table = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
-        return "\n".join([*table, self._counts()])
+        return "\n".join([*_table(_COLUMNS, rows), self._counts(), *pools])
 
     def _counts(self) -> str:
         """Each distinct kernel takes time to compile."""
@@ -58,6 +57,15 @@ class Explanation(tuple[ExplainedPlan, ...]):
         layers = _counted(len(self), "layer")
         kernels = _counted(len(set(on_kernels)), "distinct kernel")
         return f"{layers}, {kernels}, {len(self) - len(on_kernels)} left on XLA"
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    columns = [
+        [cell.ljust(max(map(len, column))) for cell in column]
+        for column in zip(heading, *rows, strict=True)
+        if any(column[1:])
+    ]
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
 def _counted(count: int, noun: str) -> str:
@@ -76,10 +84,14 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None, **kwargs: An
       **kwargs: the keyword arguments of `fn`.
 
     Returns:
-      A printable sequence of plans, each with an `algorithm` and a `reason`.
+      A printable sequence of plans, each with an `algorithm` and a `reason`. The pools that
+      `accelerate` took are printed after them.
     """
     target = None if device is None else devices.named(device)
-    return explanation(convolutions(fn, *args, **kwargs), target)
+    found = _equations(fn, args, kwargs)
+    result = explanation([each for each in found if each[0].primitive is not pool_p], target)
+    result._pools = [_pool_cells(*each, target) for each in found if each[0].primitive is pool_p]
+    return result
 
 
 def explanation(found: list[tuple[Any, str]], target: devices.Device | None = None) -> Explanation:
@@ -88,6 +100,10 @@ def explanation(found: list[tuple[Any, str]], target: devices.Device | None = No
 
 def convolutions(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[tuple[Any, str]]:
     """The equation of each convolution in `fn(*args)`, ours or lax's, and its layer's name."""
+    return [each for each in _equations(fn, args, kwargs) if each[0].primitive is not pool_p]
+
+
+def _equations(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[Any, str]]:
     if not callable(fn):
         raise TypeError(f"fn must be a function, as in explain(f, x, w); got {type(fn).__name__}")
     jaxpr = jax.make_jaxpr(_call)(Split.of((fn, args, kwargs)))
@@ -106,7 +122,7 @@ def _walk(jaxpr: Any, outer: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
     for eqn in jaxpr.eqns:
         stack = eqn.source_info.name_stack.stack
         scopes = (*outer, *(entry.name for entry in stack if type(entry).__name__ == "Scope"))
-        if eqn.primitive in (primitive.conv_p, lax.conv_general_dilated_p):
+        if eqn.primitive in (primitive.conv_p, lax.conv_general_dilated_p, pool_p):
             yield eqn, "/".join(scopes[-_SCOPES:])
         for inner in jaxprs.callees(eqn):
             yield from _walk(inner, scopes)
@@ -159,6 +175,23 @@ def _cells(problem: Problem) -> tuple[str, ...]:
     name = "forward" if problem.computes == "y" else problem.computes
     x = f"{problem.dtype} {_by(problem.x_shape)}"
     return name, x, _by(problem.w_shape), ", ".join(options)
+
+
+def _pool_cells(eqn: Any, layer: str, target: devices.Device | None) -> tuple[str, ...]:
+    call = eqn.params["call"]
+    with eqn.ctx.manager:
+        plan = call.plan(target or devices.current())
+    axes = [call.axes[i] for i in call.pooled]
+    return (
+        call.operation if call.divisor == 1 else "average",
+        layer,
+        {"dx": "dx", "dy": "tangent"}.get(call.computes, "forward"),
+        f"{call.dtype} {_by(call.x_shape)}",
+        _by(axis.taps for axis in axes),
+        _by(axis.stride for axis in axes),
+        "direct" if plan.config else "xla",
+        plan.reason,
+    )
 
 
 def _by(sizes: Any) -> str:
