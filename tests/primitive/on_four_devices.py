@@ -333,3 +333,19 @@ def test_export_for_several_gpus(how):
     assert text.count("custom_call @mosaic_gpu") >= 3
     assert re.search(r"custom_call @mosaic_gpu.*tensor<1x", text)
     assert "stablehlo.convolution" not in text
+
+
+@pytest.mark.parametrize("how", ["automatic", "explicit", "shard_map"])
+def test_pooling_moves_no_data_and_takes_a_kernel_only_inside_shard_map(how):
+    def pool(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 2, 1), "SAME")
+
+    fast, dy = pallas_conv.accelerate(pool, interpret=True), normal(4, 3, 16)
+    wanted = with_gradients(pool)(dy, X)
+    with jax.set_mesh(mesh_of(AUTO if how == "automatic" else EXPLICIT)):
+        fast = jax.shard_map(fast, out_specs=P("data")) if how == "shard_map" else fast
+        args = jax.device_put((dy, X), P("data"))
+        compiled = with_gradients(fast).lower(*args).compile()
+        assert_close(compiled(*args), wanted)
+    assert not collectives(compiled)
+    assert ("callback" in compiled.as_text()) == (how == "shard_map")

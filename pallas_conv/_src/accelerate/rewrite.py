@@ -1,4 +1,4 @@
-"""Runs both passes on a function, and on every function inside it that holds a convolution."""
+"""Runs the passes on a function, and on every function inside it that has work for them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,12 +8,13 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from pallas_conv._src.accelerate import chains, layout
+from pallas_conv._src.accelerate import chains, layout, pools
 from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
 # Primitives that stay valid when their jaxprs are replaced by others of the same types.
 _HOLDERS = {"jit", "scan", "while", "cond", "remat2", "closed_call", "eval_jaxpr"}
+_REWRITTEN = pools.PRIMITIVES | {lax.conv_general_dilated_p.name}
 
 
 def call(thunk: Callable[[], Any], interpret: bool) -> Any:
@@ -26,7 +27,10 @@ def evaluate(jaxpr: Any, interpret: bool, *args: Any) -> list[Any]:
     """The jaxpr's results, computed by the rewritten program."""
     bind = functools.partial(_bind, interpret)
     channels_last = jax.make_jaxpr(lambda: layout.evaluate(jaxpr, args, interpret, bind))()
-    return list(map(_as_weak_as, jaxpr.out_avals, chains.evaluate(channels_last)))
+    fuse = functools.partial(chains.evaluate, channels_last)
+    has_pools = not pools.PRIMITIVES.isdisjoint(jaxprs.primitive_names(channels_last))
+    results = pools.evaluate(jax.make_jaxpr(fuse)(), interpret) if has_pools else fuse()
+    return list(map(_as_weak_as, jaxpr.out_avals, results))
 
 
 def _as_weak_as(aval: Any, value: Any) -> Any:
@@ -41,7 +45,7 @@ def _as_weak_as(aval: Any, value: Any) -> Any:
 def _bind(interpret: bool, eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     """Runs any equation but a convolution."""
     name, params = jaxprs.name(eqn), eqn.params
-    if not _holds_convolution(eqn):
+    if _REWRITTEN.isdisjoint(jaxprs.primitive_names(*jaxprs.callees(eqn))):
         return jaxprs.bind(eqn, inputs)
     if name == "shard_map":
         return jax.shard_map(
@@ -64,8 +68,3 @@ def _rewritten(interpret: bool, original: Any) -> Any:
     if jaxpr.consts:  # of a `jit` that was inlined. Only another may hold them
         return jax.make_jaxpr(jax.jit(core.jaxpr_as_fun(jaxpr)))(*original.in_avals)
     return jaxpr
-
-
-def _holds_convolution(eqn: Any) -> bool:
-    names = jaxprs.primitive_names(*jaxprs.callees(eqn))
-    return lax.conv_general_dilated_p.name in names
