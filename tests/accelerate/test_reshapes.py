@@ -39,13 +39,13 @@ __all__ = ["exact_float32"]
 def laid_out(fn, *args):
     """The program that the first pass makes."""
     jaxpr = jax.make_jaxpr(fn)(*args)
-    return Program(jax.make_jaxpr(lambda *a: layout.evaluate(jaxpr, a, False, jaxprs.bind))(*args))
+    return jax.make_jaxpr(lambda *a: layout.evaluate(jaxpr, a, False, jaxprs.bind))(*args)
 
 
-def obstacles(flat, shape):
+def obstacles(jaxpr, shape):
     """What is done to large arrays, but for what a kernel on images of this shape can do."""
     found = []
-    for eqn in flat.eqns:
+    for eqn in Program(jaxpr).eqns:
         name, avals = eqn.primitive.name, [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
         large = {aval.shape for aval in avals if aval.size > shape[0] * shape[-1]}
         if "call" in eqn.params or not large or avals[0].size == W.size:
@@ -127,7 +127,7 @@ def test_a_norm_of_an_argument_takes_the_shape_of_the_layer_after_it():
 
 
 def test_reshapes_far_from_any_layer_stay_as_they_are():
-    flat = laid_out(lambda x, w, b: (conv(x, w), keras_norm(x, b)), X, W, B)
+    flat = Program(laid_out(lambda x, w, b: (conv(x, w), keras_norm(x, b)), X, W, B))
     assert (1, 2, 4) in [eqn.params.get("axes") for eqn in flat.eqns]
 
 
@@ -148,7 +148,7 @@ def test_vmap_of_a_function_that_takes_a_batch_fuses():
 
     fn, args = jax.vmap(network, (0, None, None)), (normal(3, *X.shape), W, B)
     assert fused(jax.vmap(layer, (0, None, None)), *args) == ["bias, relu"]
-    flat = laid_out(fn, *args)
+    flat = Program(laid_out(fn, *args))
     large = [eqn for eqn in flat.eqns if eqn.outvars[0].aval.size > 6 * 8]
     assert [eqn.outvars for eqn in large if eqn.outvars[0].aval.ndim != 4] == [flat.outputs]
     assert "pad" not in [eqn.primitive.name for eqn in large]

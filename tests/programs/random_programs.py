@@ -1,4 +1,4 @@
-"""Random small programs in plain JAX: layers among slices, updates, loops, norms and casts."""
+"""Random small programs in plain JAX: layers among slices, loops, norms, upsampling and casts."""
 
 import dataclasses
 import functools
@@ -119,6 +119,55 @@ def _layer_norm(x, layer):
     return jax.nn.standardize(layer(x).astype(jnp.float32)).astype(x.dtype) + x
 
 
+def _normalised(y, axes, two_passes):
+    mean = y.mean(axes, keepdims=True)
+    if two_passes:
+        return (y - mean) * lax.rsqrt(y.var(axes, keepdims=True) + 1e-5)
+    return (y - mean) * lax.rsqrt(jnp.square(y).mean(axes, keepdims=True) - mean**2 + 1e-5)
+
+
+def _group_norm(y, two_passes=False):
+    groups = y.astype(jnp.float32).reshape(*y.shape[:-1], 4, -1)
+    return _normalised(groups, (1, 2, 4), two_passes).reshape(y.shape).astype(y.dtype)
+
+
+def _between_layers(work):
+    def step(x, layer):
+        y = work(layer.convolve(x) * layer.gain + layer.bias) * layer.scale
+        return layer(jax.nn.silu(y), layer.weights[1])
+
+    return step
+
+
+def _channels_first_norm(y):
+    first = y.transpose(0, 3, 1, 2)
+    groups = first.astype(jnp.float32).reshape(len(y), 2, -1)
+    return _normalised(groups, 2, True).reshape(first.shape).astype(y.dtype).transpose(0, 2, 3, 1)
+
+
+def _instance_norm(y):
+    return _normalised(y.astype(jnp.float32), (1, 2), True).astype(y.dtype)
+
+
+def _norm_of_a_join(x, layer):
+    first, second = jnp.split(_group_norm(jnp.concatenate([layer(x), x], -1), True), 2, -1)
+    return layer(first, layer.weights[1]) + second
+
+
+def _upsampled(upsample):
+    def step(x, layer):
+        images, height, width, channels = x.shape
+        y = layer(upsample(x, (images, 2 * height, 2 * width, channels)))
+        return y[:, ::2, 1::2] + y[:, 1::2, ::2]
+
+    return step
+
+
+def _over_a_split_batch(x, layer):
+    step = jax.vmap(lambda part: _group_norm(layer(part)) + part)
+    return step(x.reshape(-1, CHUNK, *x.shape[1:])).reshape(x.shape)
+
+
 def _over_stacked_weights(x, layer):
     last, outputs = lax.scan(lambda x, w: (layer(x, w),) * 2, x, layer.weights)
     return last + outputs[0]
@@ -137,6 +186,15 @@ STEPS = {
     "sliced_residual": _with_a_sliced_residual,
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
+    "group_norm": _between_layers(_group_norm),
+    "two_pass_group_norm": _between_layers(functools.partial(_group_norm, two_passes=True)),
+    "channels_first_norm": _between_layers(_channels_first_norm),
+    "instance_norm": _between_layers(_instance_norm),
+    "squeeze_excite": _between_layers(lambda y: y * jax.nn.sigmoid(y.mean((1, 2), keepdims=True))),
+    "joined_norm": _norm_of_a_join,
+    "resize": _upsampled(lambda x, shape: jax.image.resize(x, shape, "nearest")),
+    "repeat": _upsampled(lambda x, shape: x.repeat(2, 1).repeat(2, 2)),
+    "vmap": _over_a_split_batch,
     "scan": _over_stacked_weights,
     "map": lambda x, layer: lax.map(layer, x.reshape(-1, CHUNK, *x.shape[1:])).reshape(x.shape),
     "branch": _in_a_branch,

@@ -2,16 +2,26 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
+type Read = Callable[[Any], Any]  # gives an atom's value
+
+
+class Formula(NamedTuple):
+    """Another way to compute a value, from atoms that are defined before it."""
+
+    reads: Sequence[Any]
+    compute: Callable[[Read], Any]
+
 
 class Program:
     def __init__(self, jaxpr: Any) -> None:
+        self._jaxpr = jaxpr
         self.constants: dict[core.Var, Any] = {}
         self.inputs = [core.Var(var.aval) for var in jaxpr.invars]
         everything: list[Any] = []
@@ -46,6 +56,34 @@ class Program:
             atom = eqn.invars[0]
         return isinstance(atom, core.Literal) and not np.any(atom.val)
 
+    def edited(self, edits: Mapping[Any, Any]) -> Any:
+        """A jaxpr in which each of these variables gives way to a `Formula` or an earlier one."""
+        eqns: list[Any] = []
+        successors: dict[core.Var, Any] = {}
+
+        def current(atoms: Sequence[Any]) -> list[Any]:
+            return [successors.get(a, a) if isinstance(a, core.Var) else a for a in atoms]
+
+        for eqn in self.eqns:
+            edit = edits.get(eqn.outvars[0]) if eqn.outvars else None
+            if edit is None:
+                eqns.append(eqn.replace(invars=current(eqn.invars)))
+            elif isinstance(edit, Formula):
+                inputs = list(dict.fromkeys(variables(edit.reads)))
+                with scope_of(eqn):
+                    jaxpr = _traced(edit, inputs)
+                scope = eqn.source_info.name_stack
+                [successors[eqn.outvars[0]]] = self._inline(jaxpr, current(inputs), scope, eqns)
+            else:
+                [successors[eqn.outvars[0]]] = current([edit])
+        return self._jaxpr.replace(
+            constvars=list(self.constants),
+            consts=list(self.constants.values()),
+            invars=self.inputs,
+            eqns=eqns,
+            outvars=current(self.outputs),
+        )
+
     def _inline(self, jaxpr: Any, arguments: list[Any], scope: Any, eqns: list[Any]) -> list[Any]:
         # One jaxpr may be called many times, so each call gets variables of its own.
         atoms = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -79,6 +117,14 @@ def scope_of(eqn: Any) -> Iterator[None]:
     source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
     with source, eqn.ctx.manager:
         yield
+
+
+def _traced(formula: Formula, inputs: Sequence[core.Var]) -> Any:
+    def compute(*arrays: Any) -> Any:
+        values = dict(zip(inputs, arrays, strict=True))
+        return formula.compute(lambda a: a.val if isinstance(a, core.Literal) else values[a])
+
+    return jax.make_jaxpr(compute)(*(var.aval for var in inputs))
 
 
 def _only_calls(eqn: Any) -> bool:

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from pallas_conv._src.accelerate import chains, layout, pools
+from pallas_conv._src.accelerate import chains, layout, pools, sums
 from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
@@ -27,7 +27,7 @@ def evaluate(jaxpr: Any, interpret: bool, *args: Any) -> list[Any]:
     """The jaxpr's results, computed by the rewritten program."""
     bind = functools.partial(_bind, interpret)
     channels_last = jax.make_jaxpr(lambda: layout.evaluate(jaxpr, args, interpret, bind))()
-    fuse = functools.partial(chains.evaluate, channels_last)
+    fuse = functools.partial(chains.evaluate, sums.simplify(channels_last))
     has_pools = not pools.PRIMITIVES.isdisjoint(jaxprs.primitive_names(channels_last))
     results = pools.evaluate(jax.make_jaxpr(fuse)(), interpret) if has_pools else fuse()
     return list(map(_as_weak_as, jaxpr.out_avals, results))

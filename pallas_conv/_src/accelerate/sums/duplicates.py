@@ -1,0 +1,43 @@
+"""Merges equal sums, and equal work on the way to them. XLA would, but only after fusion."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from pallas_conv._src.accelerate.program import variables
+from pallas_conv._src.accelerate.sums.pixels import PixelSums
+from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.util import jaxprs
+
+_OTHERS = {"reduce_sum", "reshape", "broadcast_in_dim", "slice"}
+
+
+def edits(sums: PixelSums) -> dict[Any, Any]:
+    """For each value that an earlier one equals, that one."""
+    wanted, eqns = {each.result for each in sums.found}, []
+    for eqn in reversed(sums.flat.eqns):
+        if wanted.intersection(eqn.outvars) and _can_merge(eqn):
+            wanted.update(variables(eqn.invars))
+            eqns.append(eqn)
+
+    first: dict[Hashable, Any] = {}
+    merged: dict[Any, Any] = {}
+    for eqn in reversed(eqns):
+        [var], inputs = eqn.outvars, tuple(_key(atom, merged) for atom in eqn.invars)
+        key = eqn.primitive, inputs, frozenset(eqn.params.items()), eqn.ctx
+        if first.setdefault(key, var) is not var:
+            merged[var] = first[key]
+    return merged
+
+
+def _can_merge(eqn: Any) -> bool:
+    is_plain = tracing.is_elementwise(eqn) and not jaxprs.callees(eqn)
+    return is_plain or eqn.primitive.name in _OTHERS
+
+
+def _key(atom: Any, merged: dict[Any, Any]) -> Hashable:
+    if isinstance(atom, core.Literal):
+        return atom.aval, np.asarray(atom.val).tobytes()
+    return merged.get(atom, atom)
