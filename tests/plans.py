@@ -167,4 +167,5 @@ def call_of(plan):
     image, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
     layout = jax.lax.ConvDimensionNumbers(image, filters, image)
     dtypes = problem.acc_dtype, problem.out_dtype
-    return Call(problem, layout, None, *dtypes, None, plan.algorithm, False, plan.spec.epilogue)
+    fusions = plan.spec.epilogue, plan.spec.prologues
+    return Call(problem, layout, None, *dtypes, None, plan.algorithm, False, *fusions)

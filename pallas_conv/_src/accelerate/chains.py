@@ -198,7 +198,7 @@ def _with_extras(storage: Storage, chain: _Chain, claimed: set[Any]) -> _Chain:
     products = call.problem.multiply_adds / max(1, math.prod(call.problem.result_shape))
     recomputer, extras = Recomputer(storage, result.aval, chain.last), []
     for var in recomputer.followers(_FURTHEST_EXTRA):
-        is_wanted = storage.is_stored(var) or None in flat.readers[var]
+        is_wanted = storage.is_stored(var)
         is_wanted |= var in storage.deferred and products >= _COMPUTE_BOUND
         if not is_wanted or var in claimed or not storage.is_free(flat.producer(var)):
             continue

@@ -25,12 +25,12 @@ class Storage:
         return eqn is not None and id(eqn) not in self.taken
 
     def is_stored(self, var: Any) -> bool:
-        """Whether it is an argument, or a kernel writes it or reads it."""
+        """Whether it is an argument or a result, or a kernel writes it or reads it."""
         eqn = self.flat.producer(var)
         if not self.is_free(eqn) or eqn.primitive.name.startswith(_KERNELS + _WINDOWS):
             return True
-        readers = filter(None, self.flat.readers[var])
-        return var not in self.deferred and any(map(_is_kernel, readers))
+        readers = self.flat.readers[var]
+        return var not in self.deferred and (None in readers or any(map(_is_kernel, readers)))
 
     def could_be_deferred(self, var: Any) -> bool:
         """Whether only layers need it. A mask of it is computed again, in their gradients."""
