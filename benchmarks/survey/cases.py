@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import re
 import tomllib
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,12 +17,26 @@ from benchmarks.layers.cases import Layer
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
+from pallas_conv._src.spec.epilogue.summary import summary
 from pallas_conv._src.spec.problem import span
 from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.tools import explain
 from pallas_conv._src.tools.explain import convolutions
 
 SETS = ("fitted", "aside", "benchmark", "models")
 _CASES_OF_A_LAYER = 2
+# Of each model's layers, one in so many is taken.
+_MODELS = {
+    "resnet50_train": 2,
+    "mobilenet_v2_train": 4,
+    "equinox_cnn": 1,
+    "ddpm_unet_train": 4,
+    "vae_decoder": 3,
+    "efficientnet_b0": 3,
+    "impala_train": 3,
+    "detector": 6,
+    "hifi_gan": 6,
+}
 _IN_8_BITS = (("float8", "float8_e4m3fn", "forward"), ("int8", "int8", "fused"))
 
 
@@ -66,17 +81,21 @@ def _case(layer: Layer, name: str) -> Case:
 
 
 def _of_models() -> Iterator[Case]:
-    """The distinct layers, but for weight gradients, with the epilogues that `accelerate` gives."""
+    """Distinct layers with the fusions that `accelerate` gives them, each named after both."""
     from benchmarks.models import cases as models  # Flax takes seconds to import
 
     seen = set()
-    for name in ("resnet50_train", "mobilenet_v2_train", "equinox_cnn"):
-        program = models.CASES[name].program(tiny=False)
-        found = convolutions(pallas_conv.accelerate(program.function), *program.arguments)
-        for number, (eqn, _) in enumerate(found):
-            if (call := eqn.params["call"]) not in seen and call.problem.computes != "dw":
-                seen.add(call)
-                yield Case.of(f"{name} {number}", eqn)
+    for model, one_in in _MODELS.items():
+        program = models.CASES[model].program(tiny=False)
+        for eqn, _ in convolutions(pallas_conv.accelerate(program.function), *program.arguments):
+            call = eqn.params["call"]
+            text = " ".join(filter(None, explain.cells(call.problem)))
+            text += f" after ({explain.prologues(call)})" if any(call.prologues) else ""
+            text += f" with ({summary(call.epilogue)})"
+            is_bare_dw = call.problem.computes == "dw" and not any(call.prologues)
+            if text not in seen and not is_bare_dw and zlib.crc32(text.encode()) % one_in == 0:
+                seen.add(text)
+                yield Case.of(f"{model} {text}", eqn)
 
 
 def _cases(name: str, network: dict[str, Any], first_pass: int) -> Iterator[Case]:

@@ -40,6 +40,7 @@ def _timed_plans(case: Case, names: Iterable[str]) -> Iterator[Plan]:
     for setup in setups(case.spec()):
         wanted = {name for name in names if name.partition(" ")[0] == setup.kernel.name}
         for config in setup.kernel.candidates(setup.spec) if wanted else ():
-            name = str(Plan(setup.original, setup.kernel, config, setup.separate_stats))
+            separate = setup.separate_stats, setup.separate_inputs
+            name = str(Plan(setup.original, setup.kernel, config, *separate))
             if name in wanted and (plan := setup.plan(config)):
                 yield plan

@@ -46,7 +46,7 @@ class Explanation(tuple[ExplainedPlan, ...]):
         if not self:
             return "\n".join(["no convolutions", *pools])
         rows = [
-            (str(i), p._layer, *_cells(p._problem), p.algorithm, p._prologue, p._fused, p.reason)
+            (str(i), p._layer, *cells(p._problem), p.algorithm, p._prologue, p._fused, p.reason)
             for i, p in enumerate(self)
         ]
         return "\n".join([*_table(_COLUMNS, rows), self._counts(), *pools])
@@ -148,10 +148,10 @@ def _plan(call: Call, target: devices.Device, layer: str) -> ExplainedPlan:
     fused = summary(call.epilogue)
     if call.excess_precision and call.epilogue.saved:
         fused += f", {len(call.result_dtypes)} results"
-    return ExplainedPlan(plan.algorithm, reason, call.problem, layer, fused, plan, _prologues(call))
+    return ExplainedPlan(plan.algorithm, reason, call.problem, layer, fused, plan, prologues(call))
 
 
-def _prologues(call: Call) -> str:
+def prologues(call: Call) -> str:
     """Such as "2 joined, shift, scale, silu". A weight gradient says which input has it."""
     texts = []
     for name, prologue in zip(("x", "dy"), call.prologues, strict=True):
@@ -163,7 +163,7 @@ def _prologues(call: Call) -> str:
     return "; ".join(texts)
 
 
-def _cells(problem: Problem) -> tuple[str, ...]:
+def cells(problem: Problem) -> tuple[str, ...]:
     """The pass, then its forward convolution's input, weights and unusual options."""
     options = [
         f"{name} {_by(values)}"
