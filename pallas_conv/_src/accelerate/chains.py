@@ -60,8 +60,10 @@ def _plan(flat: Program) -> tuple[dict[int, _Chain], Storage, dict[Any, prologue
     # Until prologues are found, any input that might have one counts as not stored.
     inputs = (var for eqn in flat.eqns for var in variables(images_of(eqn)))
     storage.deferred.update(filter(storage.could_be_deferred, inputs))
-    # Backwards, so that a sum of two convolutions goes to the later one.
-    for eqn in filter(_takes_epilogue, reversed(flat.eqns)):
+    # Backwards, so that a sum of two convolutions goes to the later one. Gradients come last, as
+    # they read what the forward pass stores.
+    convolutions = filter(_takes_epilogue, reversed(flat.eqns))
+    for eqn in sorted(convolutions, key=lambda eqn: eqn.params["call"].problem.computes == "dx"):
         chains.append(_follow(storage, eqn))
         storage.taken.update(map(id, (eqn, *chains[-1].steps)))
 
@@ -259,5 +261,8 @@ def _observes(eqn: Any) -> bool:
     source: Any = sources[0].aval
     result = eqn.outvars[0].aval
     if getattr(source, "dtype", None) not in FLOATS or not hasattr(result, "dtype"):
+        return False
+    is_wider = result.dtype in FLOATS and result.dtype.itemsize > source.dtype.itemsize
+    if is_wider:  # as a norm widens it. What follows may still tell
         return False
     return roundings.observes(eqn.primitive.name, source.dtype, result.dtype)

@@ -41,13 +41,14 @@ def moved_inside(flat: Program, steps: Sequence[Any], taken: Collection[int]) ->
 
 
 def view(flat: Program, var: Any) -> Any:
-    """The equation of an operand, if it only repeats or widens an array, or converts a number."""
+    """The equation of an operand, if it only repeats or widens an array, or converts a vector."""
     eqn = flat.producer(var, *VIEWS)
     if eqn is None or eqn.primitive.name != "convert_element_type":
         return eqn
     before = eqn.invars[0].aval
     widens = before.dtype in FLOATS and before.dtype.itemsize < var.aval.dtype.itemsize
-    return eqn if widens or not before.shape else None
+    is_float_vector = {before.dtype, var.aval.dtype} <= FLOATS and len(before.shape) == 1
+    return eqn if widens or is_float_vector or not before.shape else None
 
 
 def _gate(flat: Program, var: Any, steps: Sequence[Any], taken: Collection[int]) -> list[Any]:

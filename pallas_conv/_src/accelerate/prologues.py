@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -27,8 +27,9 @@ class Prologue:
 def find(storage: Storage) -> dict[Any, Prologue]:
     """For each input that would cost a pass of its own. Those that need not are now deferred."""
     flat, found = storage.flat, {}
-    # In the program's order, as each may go on from what is stored for earlier ones.
-    for var in dict.fromkeys(var for eqn in flat.eqns for var in variables(images_of(eqn))):
+    # Each may go on from what is stored for earlier ones. Any may read a join, so those come first.
+    inputs = dict.fromkeys(var for eqn in flat.eqns for var in variables(images_of(eqn)))
+    for var in sorted(inputs, key=lambda var: not storage.join(var)):
         eqn = flat.producer(var)
         if not storage.is_free(eqn) or not _is_image(var):
             continue
@@ -45,44 +46,56 @@ def _is_image(var: Any) -> bool:
     return is_static and var.aval.dtype in FLOATS and var.aval.size > var.aval.shape[-1]
 
 
+class _Cone(NamedTuple):
+    """The places of the equations that give a value, and the whole arrays that they read."""
+
+    places: frozenset[int] = frozenset()
+    arrays: frozenset[Any] = frozenset()
+
+
 def _prologue(storage: Storage, value: Any) -> Prologue:
     flat = storage.flat
+    deep, shallow = (_cone(storage, value, stops_at_shared) for stops_at_shared in (False, True))
+    is_no_worse = len(deep.arrays) <= len(shallow.arrays) and not _obstacle(storage, value, deep)
+    cone = deep if is_no_worse else shallow
+    if obstacle := _obstacle(storage, value, cone):
+        return Prologue([], stopped_by=obstacle)
+    # Were it stored, it would be made once for all these, and that by a pass that reads the same.
+    readers = sum(value in images_of(eqn) for eqn in filter(None, flat.readers[value]))
+    if (arrays := len(cone.arrays)) * readers >= arrays + 1 + readers:
+        return Prologue([], stopped_by=f"it would read {arrays} arrays in {readers} kernels")
+    return Prologue([flat.eqns[place] for place in sorted(cone.places)], readers)
+
+
+def _cone(storage: Storage, value: Any, stops_at_shared: bool) -> _Cone:
+    """What follows from several arrays, and has other uses too, may be cheaper to store."""
+    flat = storage.flat
+    pending: list[Any] = []
 
     @functools.cache
-    def cone(var: Any) -> tuple[frozenset[int], frozenset[Any]]:
-        """The places of the equations that give a value, and the whole arrays that they read."""
+    def cone(var: Any) -> _Cone:
         eqn = flat.producer(var)
         is_view = storage.is_free(eqn) and operands.view(flat, var) is not None
         if not is_view and not operands.whole_arrays(flat, [var], value.aval):
-            return frozenset(), frozenset()
-        as_it_is = frozenset(map(flat.place, storage.joins(var))), frozenset([var])
-        if storage.is_stored(var) or not storage.is_step(eqn):
-            return as_it_is
-        if len(pending) == _MAX_EQUATIONS:
+            return _Cone()
+        as_it_is = _Cone(frozenset(map(flat.place, storage.joins(var))), frozenset([var]))
+        if storage.is_stored(var) or not storage.is_step(eqn) or len(pending) == _MAX_EQUATIONS:
             return as_it_is
         pending.append(var)
         below = list(map(cone, variables(eqn.invars)))
         pending.pop()
-        places = frozenset([flat.place(eqn)]).union(*(places for places, _ in below))
-        arrays = frozenset[Any]().union(*(arrays for _, arrays in below))
-        # What follows from several arrays, and has other uses too, is cheaper to store.
+        places = frozenset([flat.place(eqn)]).union(*(each.places for each in below))
+        arrays = frozenset[Any]().union(*(each.arrays for each in below))
         is_shared = len(set(map(id, flat.readers[var]))) > 1 or None in flat.readers[var]
-        if var is not value and len(arrays) > 1 and is_shared:
+        if stops_at_shared and var is not value and len(arrays) > 1 and is_shared:
             return as_it_is
-        return places, arrays
+        return _Cone(places, arrays)
 
-    pending: list[Any] = []
-    places, arrays = cone(value)
-    if obstacle := _obstacle(storage, value, places, arrays):
-        return Prologue([], stopped_by=obstacle)
-    # Were it stored, it would be made once for all these, and that by a pass that reads the same.
-    readers = sum(value in images_of(eqn) for eqn in filter(None, flat.readers[value]))
-    return Prologue([flat.eqns[place] for place in sorted(places)], readers)
+    return cone(value)
 
 
-def _obstacle(
-    storage: Storage, value: Any, places: frozenset[int], arrays: frozenset[Any]
-) -> str | None:
+def _obstacle(storage: Storage, value: Any, cone: _Cone) -> str | None:
+    places, arrays = cone
     if len(places) > _MAX_EQUATIONS:
         return f"it has over {_MAX_EQUATIONS} steps"
     if len(arrays) > _MAX_ARRAYS:

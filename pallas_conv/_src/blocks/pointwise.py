@@ -12,8 +12,12 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_conv._src.blocks import packed
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.spec.epilogue import Epilogue, NotFusableError, Step, trace
+
+# On 16-bit pairs these take half the instructions. A product would fuse, and lose its rounding.
+_EXACT_IN_PAIRS = ("add", "sub", "select_n")
 
 
 def pointwise(op: Callable[..., jax.Array], *tiles: jax.Array, layout: Any) -> jax.Array:
@@ -42,7 +46,8 @@ def terms(
     epilogue: Epilogue, layout: Any, result: jax.Array, *operand_tiles: jax.Array
 ) -> list[jax.Array]:
     """Like `apply`, for what the epilogue's stats sum."""
-    return epilogue.terms(_TileMath(result.shape, layout).compute, result, operand_tiles)
+    wide = packed.widened(result, layout)
+    return epilogue.terms(_TileMath(result.shape, layout).compute, wide, operand_tiles)
 
 
 def instruction(
@@ -67,11 +72,13 @@ class _TileMath:
         if step.operation == "constant":
             return self._full(float(step.detail), step.dtype)
         if step.operation == "convert_element_type":
-            # Mosaic would keep the lowest bit.
-            return inputs[0] != 0 if step.dtype == jnp.bool_ else step(*inputs)
+            return self._convert(inputs[0], step.dtype)
+        if step.operation in _EXACT_IN_PAIRS:
+            return step(*inputs)
         # As in XLA, a 16-bit operation is the float32 one, rounded.
         wide = [
-            x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in inputs
+            packed.widened(x, self._layout) if jnp.issubdtype(x.dtype, jnp.floating) else x
+            for x in inputs
         ]
         if step.operation == "integer_pow":
             return self.integer_pow(wide[0], int(step.detail)).astype(step.dtype)
@@ -134,6 +141,11 @@ class _TileMath:
 
     def is_finite(self, x: jax.Array) -> jax.Array:
         return abs(x) < math.inf
+
+    def _convert(self, x: jax.Array, dtype: np.dtype) -> jax.Array:
+        if dtype == jnp.bool_:  # Mosaic would keep the lowest bit
+            return x != 0
+        return packed.widened(x, self._layout) if dtype == jnp.float32 else x.astype(dtype)
 
     def _reciprocal(self, x: jax.Array) -> jax.Array:
         """1 / x to one unit in the last place, but subnormal numbers become zero."""

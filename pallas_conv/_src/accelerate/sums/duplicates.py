@@ -1,4 +1,4 @@
-"""Merges equal sums, and equal work on the way to them. XLA would, but only after fusion."""
+"""Merges equal sums, and equal work on the way to sums and layers. XLA would, but after fusion."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from jax.extend import core
 
 from pallas_conv._src.accelerate.program import variables
+from pallas_conv._src.accelerate.storage import images_of
 from pallas_conv._src.accelerate.sums.pixels import PixelSums
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.util import jaxprs
@@ -18,6 +19,7 @@ def edits(sums: PixelSums) -> dict[Any, Any]:
     """For each value that an earlier one equals, that one."""
     wanted, eqns = {each.result for each in sums.found}, []
     for eqn in reversed(sums.flat.eqns):
+        wanted.update(variables(images_of(eqn)))
         if wanted.intersection(eqn.outvars) and _can_merge(eqn):
             wanted.update(variables(eqn.invars))
             eqns.append(eqn)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import pointwise
+from pallas_conv._src.blocks import packed, pointwise
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout, Tile
@@ -93,9 +93,11 @@ class Input(Resource):
                 return loaded[-1].slice(start, chunk.shape, (0, 1)).read(layout)
 
             operands = [others.pop(0) if o.varies_by_pixel else vector() for o in program.operands]
-            [result] = pointwise.apply(program, layout, value.astype(_FLOAT32), *operands)
-            mask = masks.inside(chunk, in_array, layout)
-            return split(masks.masked(result.astype(_FLOAT32), mask, layout), layout)
+            [result] = pointwise.apply(program, layout, packed.widened(value, layout), *operands)
+            result = result.astype(value.dtype)
+            if (mask := masks.inside(chunk, in_array, layout)) is not None:
+                result = packed.zeroed_unless(mask, result, layout)
+            return split(result, layout)
 
         rows = round_up(box.rows, row_multiple(targets[0].slot.box))
         for first in range(0, box.block[-1], box.part_width):

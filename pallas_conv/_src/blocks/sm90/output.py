@@ -165,7 +165,7 @@ class Output(Resource):
             for tile, value in zip(staging, values, strict=True):
                 view(tile).write(_fit(value, tile.dtype), layout)
             if self._epilogue.stats:
-                stored = stats.rounded(values[0], staging[0].dtype, layout)
+                stored = values[0].astype(staging[0].dtype)
                 new = pointwise.terms(self._epilogue, layout, stored, *operands)
                 mask = masks.inside(view(staging[0]), in_array, layout)
                 new = [masks.masked(term, mask, layout) for term in new]

@@ -86,15 +86,6 @@ def _write(gmem: Any, vector: jax.Array, layout: Layout) -> None:
     store(gmem, vector)
 
 
-def rounded(result: jax.Array, dtype: np.dtype, layout: Layout) -> jax.Array:
-    """The result as it is stored. Left to fuse this with the widening, LLVM takes a slow unit."""
-    result = result.astype(dtype)
-    if interpreting() or dtype == _FLOAT32:
-        return result
-    kind = plgpu.ShapeDtypeStruct(result.shape, dtype, layout)
-    return inline(mgpu.optimization_barrier, (result, layout), result=kind)
-
-
 def gather(
     stats: Sequence[jax.Array], terms: Sequence[jax.Array], feature_axis: int
 ) -> list[jax.Array]:

@@ -9,6 +9,7 @@ _IDIOMS = {
     r"integer_pow, mul, add, mul, tanh, add, mul, mul": "gelu",
     r"mul, neg, mul, erfc, mul": "gelu",
     r"shift, scale, bias": "batch norm",
+    r"ge, mul, select_n": "leaky relu",
     r"logistic, mul": "silu",
     r"relu, min": "clipped relu",
 }
@@ -34,6 +35,8 @@ def summary(epilogue: Epilogue) -> str:
     text = ", ".join(words)
     for run, name in _IDIOMS.items():
         text = re.sub(rf"\b{run}\b", name, text)
+    if any(each.shape[0] > 1 and not each.varies_by_pixel for each in epilogue.operands):
+        return text.replace("batch norm", "norm")  # a group's or an instance's
     return text
 
 
