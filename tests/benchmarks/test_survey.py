@@ -76,7 +76,8 @@ def test_the_table_holds_only_what_the_model_gets_wrong(measured, tmp_path, monk
     assert shipped.write(measured) == 1
     [entry] = json.loads(path.read_text())["entries"]
     fastest = min(measured[0].kernels, key=measured[0].kernels.get)
-    assert (entry["problem"]["batch"], entry["choices"][0]["decisions"]) == (8, fastest.decisions)
+    assert entry["problem"]["batch"] == 8
+    assert entry["choices"][0]["decisions"] == fastest.stated_decisions
 
 
 def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path):

@@ -142,7 +142,8 @@ def test_the_shipped_entries_are_exact():
     for entry in entries[:: 1 + len(entries) // 20]:
         for choice in (c for c in entry["choices"] if c["kernel"] != "xla"):
             plan = chosen(choice["kernel"].split(".")[0], device.H100, problem_of(entry))
-            assert (plan.kernel.name, plan.decisions) == (choice["kernel"], choice["decisions"])
+            assert plan.kernel.name == choice["kernel"]
+            assert plan.stated_decisions == choice["decisions"]
 
 
 def test_an_entry_says_who_makes_the_stats():

@@ -73,6 +73,12 @@ def fused_kernels(program):
     return sum(count for name, count in kernels.items() if name in fusions)
 
 
+def operations(program):
+    """Those that take time."""
+    names = re.findall(r" = \S+ ([\w-]+)\(", program[program.index("ENTRY") :])
+    return [name for name in names if name not in ("parameter", "bitcast")]
+
+
 def program_of(step, kind="dense"):
     program = Program(((step, kind, "silu"),), (4, 8, 8, 64), "bfloat16", False, False)
     return accelerate(program.function()), *program.arguments()
@@ -112,10 +118,7 @@ def test_a_program_without_slices_is_only_its_kernels():
         return conv(conv(x, w, bias, activation="relu"), w, residual=x)
 
     program = optimised(block, bfloat16(8, 16, 16, 64), bfloat16(3, 3, 64, 64), bfloat16(64))
-    operations = re.findall(r" = \S+ ([\w-]+)\(", program[program.index("ENTRY") :])
-    assert [name for name in operations if name not in ("parameter", "bitcast")] == [
-        "custom-call"
-    ] * 2
+    assert operations(program) == ["custom-call"] * 2
 
 
 def assert_no_spills(capfd, monkeypatch, fn, *args):
@@ -149,6 +152,15 @@ def test_nor_does_a_batch_norm_in_training(kind, capfd, monkeypatch):
     program = Program((("batch_norm", kind, "silu"),), (128, 28, 28, 128), "bfloat16", False, False)
     x, flat = (bfloat16(*shape) for shape in (program.shape, (400_000,)))
     assert_no_spills(capfd, monkeypatch, accelerate(program.function()), x, flat)
+
+
+def test_split_k_spills_no_register_and_takes_one_more_pass(capfd, monkeypatch):
+    def layer(x, w, bias):
+        return conv(x, w, bias, activation="silu", residual=x)
+
+    types = bfloat16(2, 8, 8, 1280), bfloat16(3, 3, 1280, 1280), bfloat16(1280)
+    assert_no_spills(capfd, monkeypatch, layer, *types)
+    assert operations(optimised(layer, *types)) == ["custom-call", "fusion"]
 
 
 def test_exports_from_this_jax_and_from_any_older_one_compile(tmp_path):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -73,6 +73,9 @@ class Kernel[C, A: Allocation]:
     why_not: Callable[[Spec], str | None] = _always
     fuses_input_work: Callable[[Spec], bool] = lambda spec: False  # all that the spec has
     reads_channels_first: bool = False  # so that XLA need not transpose such arrays
+    # What a plan's name or a stored choice means by leaving out one of these decisions. So a kernel
+    # can gain a decision, and what was measured before still stands for the same code.
+    implied: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def algorithm(self) -> str:

@@ -38,7 +38,7 @@ class Choice:
         if not plan.kernel:
             return cls("xla")
         separate_stats = plan.separate_stats if plan.spec.epilogue.stats else None
-        decisions = tuple(plan.decisions.items())
+        decisions = tuple(plan.stated_decisions.items())
         return cls(
             plan.kernel.name, plan.kernel.revision, decisions, separate_stats, plan.separate_inputs
         )

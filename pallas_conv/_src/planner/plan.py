@@ -46,13 +46,19 @@ class Plan:
         fields = dataclasses.fields(self.config) if self.kernel else ()
         return {field.name: getattr(self.config, field.name) for field in fields}
 
+    @property
+    def stated_decisions(self) -> dict[str, Any]:
+        """Without those that go without saying."""
+        implied = self.kernel.implied.items() if self.kernel else ()
+        return dict(each for each in self.decisions.items() if each not in implied)
+
     def replace(self, **changes: Any) -> "Plan":
         return dataclasses.replace(self, **changes)
 
     def __str__(self) -> str:
         """Its name in warnings and in the survey's file."""
         words = [self.kernel.name if self.kernel else "xla"]
-        words += [f"{name}={value}" for name, value in self.decisions.items()]
+        words += [f"{name}={value}" for name, value in self.stated_decisions.items()]
         if self.separate_stats:
             words.append("separate_stats")
         words += [f"separate_{name}" for name in sorted(self.separate_inputs)]

@@ -60,8 +60,9 @@ def _exact(spec: Spec, choice: Choice) -> Iterator[Plan]:
             continue
         if choice.separate_inputs != setup.separate_inputs:
             continue
+        decisions = {**kernel.implied, **dict(choice.decisions)}.items()
         for config in kernel.candidates(setup.spec):
-            agrees = all(getattr(config, name, None) == value for name, value in choice.decisions)
+            agrees = all(getattr(config, name, None) == value for name, value in decisions)
             if agrees and (found := setup.plan(config)):
                 yield found
 
@@ -75,7 +76,7 @@ def _nearest(spec: Spec, choice: Choice) -> list[Plan]:
             found.setup.kernel.name != choice.kernel,
             choice.separate_stats not in (None, found.separate_stats)
             or choice.separate_inputs != found.separate_inputs,
-            distance(found.decisions, decisions),
+            distance(found.decisions, {**found.setup.kernel.implied, **decisions}),
             found.cycles,
         )
 

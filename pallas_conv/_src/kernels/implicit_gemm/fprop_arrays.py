@@ -56,6 +56,7 @@ class WorkTile(NamedTuple):
     first_output: Spatial  # of the phase
     phases: Sequence[Phase]  # its taps along each axis
     consumer: Index
+    split: Index  # which partial of the sum it makes, with split-K
 
 
 class Step(NamedTuple):
@@ -157,9 +158,9 @@ class Arrays:
             blocks = Spatial(tile.plane, tile.row * config.epilogue_subtiles + subtile, tile.column)
             axes = zip(work.first_output, blocks, sizes, self.taps, strict=True)
             starts = (first + block * size * taps.phases for first, block, size, taps in axes)
-            return (tile.image, *starts, tile.group, tile.feature)
+            return (tile.image, *starts, work.split * problem.groups + tile.group, tile.feature)
 
-        shape = (*problem.y_shape[:-1], problem.groups, problem.group_features)
+        shape = (*problem.y_shape[:-1], config.split_k * problem.groups, problem.group_features)
         return Output(
             jax.ShapeDtypeStruct(shape, problem.out_dtype),
             pl.BlockSpec((images, *map(pl.Element, sizes), None, features), index_map),

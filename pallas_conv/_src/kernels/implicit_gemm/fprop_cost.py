@@ -7,8 +7,8 @@ from typing import NamedTuple
 from pallas_conv._src.blocks.sm90 import tma, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import HalvedAccumulator
 from pallas_conv._src.kernels import cost, nan_fallback, prologues, tiling
+from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
-from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo, Weights
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem
@@ -30,16 +30,17 @@ class _Work(NamedTuple):
 
 def min_cycles(spec: Spec, config: Config) -> float:
     shape = config.features, config.images, config.rows, config.columns, config.tile_k
-    return _min_cycles(spec, *shape)
+    kernel = _min_cycles(fprop_split_k.launched(spec, config), config.split_k, *shape)
+    return kernel + fprop_split_k.finish_cycles(spec, config)
 
 
 @functools.lru_cache(maxsize=16)
-def _min_cycles(spec: Spec, *shape: int) -> float:
+def _min_cycles(spec: Spec, split_k: int, *shape: int) -> float:
     """With every load hidden and free."""
     problem, (features, images, rows, columns, tile_k) = spec.problem, shape
-    config = Config(features, images, rows, columns, tile_k, Halo.NONE)
+    config = Config(features, images, rows, columns, tile_k, Halo.NONE, split_k=split_k)
     work, rate = _work(spec, config), spec.rates.fprop
-    taps = geometry.k_steps(problem, config) * geometry.boxes_of(problem, Halo.NONE).taps
+    taps = geometry.split_steps(problem, config) * geometry.boxes_of(problem, Halo.NONE).taps
     mainloop = taps * cost.smooth_max(work.products, rate.tap)
     both = (mainloop + _phases(problem) * work.epilogue) / tiles.CONSUMERS
     waves = cdiv(math.prod(geometry.grid(problem, config)), spec.device.cores)
@@ -50,9 +51,15 @@ def _min_cycles(spec: Spec, *shape: int) -> float:
 
 
 def cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
+    kernel = _cycles(fprop_split_k.launched(spec, config), config, allocation)
+    return kernel + fprop_split_k.finish_cycles(spec, config)
+
+
+def _cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
     problem, rate, work = spec.problem, spec.rates.fprop, _work(spec, config)
     streams, accumulator = config.weights == Weights.STREAMED, tiles.accumulator_type(problem)
-    steps, each_step = geometry.k_steps(problem, config), geometry.boxes_of(problem, config.halo)
+    steps = geometry.split_steps(problem, config)
+    each_step = geometry.boxes_of(problem, config.halo)
     boxes, taps = steps * each_step.boxes, steps * each_step.taps
     boxes_per_tap = boxes / max(taps, 1)
     waves = cdiv(math.prod(geometry.grid(problem, config)), allocation.ctas)

@@ -23,7 +23,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import Launch, launch_with
-from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, minimum, nested, unravel
+from pallas_conv._src.blocks.loops import (
+    Index,
+    ceil_divide,
+    divide,
+    minimum,
+    nested,
+    unravel,
+    where,
+)
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile
 from pallas_conv._src.blocks.sm90 import roles
@@ -35,7 +43,7 @@ from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
 from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.sm90.window import Window
 from pallas_conv._src.kernels import prologues
-from pallas_conv._src.kernels.implicit_gemm import fprop_cost, geometry
+from pallas_conv._src.kernels.implicit_gemm import fprop_cost, fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
     Arrays,
@@ -66,6 +74,11 @@ class Cursor(NamedTuple):
 
     x: Index
     w: Index
+
+
+class Range(NamedTuple):
+    first: Index
+    length: Index
 
 
 @dataclasses.dataclass
@@ -223,25 +236,40 @@ class _Body:
             first_output = Spatial(*unravel(phase_number, phase_counts))
             phases = list(map(Taps.phase, self.arrays.taps, first_output))
             tile = TileIndex(*self.schedule[tile_number])
-            work = WorkTile(tile, first_output, phases, consumer=divide(number, CONSUMERS)[1])
+            split: Index = 0
+            if self.config.split_k > 1:
+                split, group = divide(tile.group, self.problem.groups)
+                tile = tile._replace(group=group)
+            work = WorkTile(tile, first_output, phases, divide(number, CONSUMERS)[1], split)
             visit(work, start)
-            taps = self.k_steps * math.prod(phase.taps for phase in phases)
+            taps = self.k_range(work).length * math.prod(phase.taps for phase in phases)
             return Cursor(start.x + math.prod(self.box_counts(work)), start.w + taps)
 
         count = self.schedule.count * math.prod(phase_counts)
         return lax.fori_loop(0, count, step, Cursor(jnp.int32(0), jnp.int32(0)))
 
     def for_each_box[T](self, work: WorkTile, body: Callable[[Step, T], T], carry: T) -> T:
+        first_k = self.k_range(work).first
+
         def visit(index: Sequence[Index], carry: T) -> T:
             k, *first_tap = index
-            return body(Step(k, Spatial(*first_tap)), carry)
+            return body(Step(first_k + k, Spatial(*first_tap)), carry)
 
         return nested(self.box_counts(work), visit, carry)
+
+    def k_range(self, work: WorkTile) -> Range:
+        """Its steps of channels. The first splits take one more each, if any are left over."""
+        each, left_over = divmod(self.k_steps, self.config.split_k)
+        if not left_over:
+            return Range(work.split * each, each)
+        first = work.split * each + minimum(work.split, left_over)
+        return Range(first, where(work.split < left_over, each + 1, each))
 
     def box_counts(self, work: WorkTile) -> list[Index]:
         """The steps of channels, then the boxes along each spatial axis."""
         axes = zip(work.phases, self.arrays.boxes.axes, strict=True)
-        return [self.k_steps, *(minimum(phase.taps, sharing.period) for phase, sharing in axes)]
+        boxes = (minimum(phase.taps, sharing.period) for phase, sharing in axes)
+        return [self.k_range(work).length, *boxes]
 
     def taps_served(self, work: WorkTile, step: Step) -> Spatial:
         """How many taps one box serves along each axis."""
@@ -297,6 +325,16 @@ def rewrite(spec: Spec) -> Rewrite:
 def run(
     spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
+    if config.split_k == 1:
+        return _launch(spec, config, allocation, inputs, interpret)
+    bare = fprop_split_k.launched(spec, config)
+    partials = _launch(bare, config, allocation, inputs._replace(operands=()), interpret).result
+    return fprop_split_k.finish(spec, partials, inputs.operands)
+
+
+def _launch(
+    spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, interpret: bool
+) -> Outputs:
     problem, arrays = spec.problem, Arrays(spec.problem, config)
     grid, phases = geometry.grid(problem, config), [taps.phases for taps in arrays.taps]
     program, helpers = spec.prologues[0].program, tiles.helpers(spec)
@@ -324,7 +362,7 @@ def run(
         min_ctas=geometry.min_ctas(problem, config),
     )
     results = iter(launched)  # in the order of the resources
-    y, *saved = (array.reshape(problem.y_shape) for array in output.take(results))
+    y, *saved = (array.reshape(*problem.y_shape[:-1], -1) for array in output.take(results))
     sums = reduce_partials(next(results), spec.epilogue, problem.group_features) if stats else None
     return Outputs(y, saved, sums, met_nan=Checksums.met_nan(next(results)) if checksums else None)
 
@@ -343,4 +381,5 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     cycles=fprop_cost.cycles,
     run=run,
     fuses_input_work=lambda spec: prologues.are_fusable(spec, spec.problem.groups),
+    implied={"split_k": 1},
 )

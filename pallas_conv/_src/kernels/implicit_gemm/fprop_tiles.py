@@ -19,7 +19,7 @@ from pallas_conv._src.blocks.sm90.accumulators import (
 from pallas_conv._src.blocks.sm90.input import in_place, input_boxes
 from pallas_conv._src.blocks.sm90.output import Staging
 from pallas_conv._src.kernels import kernel, nan_fallback, prologues, tiling
-from pallas_conv._src.kernels.implicit_gemm import geometry
+from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem
@@ -126,6 +126,10 @@ def candidates(spec: Spec) -> Iterator[Config]:
             subtiles = _subtile_counts(features, rows, images * columns)
             for halo, count, weights in itertools.product(halos, subtiles, placements):
                 yield Config(features, images, rows, columns, tile_k, halo, weights, count)
+            tile = Config(features, images, rows, columns, tile_k, Halo.NONE)
+            splits = fprop_split_k.choices(spec, tile)
+            for split_k, halo, count in itertools.product(splits, halos, subtiles):
+                yield dataclasses.replace(tile, halo=halo, epilogue_subtiles=count, split_k=split_k)
 
 
 def _features(problem: Problem) -> list[int]:
@@ -233,6 +237,7 @@ def _weights_fit(spec: Spec, config: Config) -> bool:
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     """Gives shared memory to the rings so that their loads are as far ahead as can be."""
+    spec = fprop_split_k.launched(spec, config)
     problem, parts = spec.problem, accumulator_type(spec.problem).parts
     x_block = geometry.x_block(problem, config)
     if max(x_block) > tma.MAX_EXTENT:

@@ -43,6 +43,7 @@ class Config:
     halo: Halo
     weights: Weights = Weights.STREAMED
     epilogue_subtiles: int = 1  # a tile is stored in so many runs of rows
+    split_k: int = 1  # so many tiles share the steps of channels, and each stores a partial
 
     @property
     def swap_ab(self) -> bool:
@@ -110,20 +111,28 @@ def x_block(problem: Problem, config: Config) -> tuple[int, ...]:
 
 
 def grid(problem: Problem, config: Config) -> tuple[int, ...]:
-    """The tiles along (image, plane, row, column, group, feature). Each has all its phases."""
+    """The tiles along (image, plane, row, column, group, feature). Each has all its phases.
+
+    With split-K, the groups come once for each split.
+    """
     planes, rows, columns = taps_of(problem)
     return (
         cdiv(problem.batch, config.images),
         planes.outputs,
         cdiv(rows.outputs, config.rows),
         cdiv(columns.outputs, config.columns),
-        problem.groups,
+        config.split_k * problem.groups,
         cdiv(problem.group_features, config.features),
     )
 
 
 def k_steps(problem: Problem, config: Config) -> int:
     return cdiv(problem.group_channels, config.tile_k)
+
+
+def split_steps(problem: Problem, config: Config) -> int:
+    """Those of the longest split."""
+    return cdiv(k_steps(problem, config), config.split_k)
 
 
 def weight_tiles(problem: Problem, config: Config) -> int:
