@@ -1,6 +1,7 @@
 """`autotune` and its cache. Without a GPU, kernels are interpreted and the timer is a stand-in."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -15,16 +16,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from problems import BF16, F16, layer
+from plans import call_of
+from problems import BF16, F16, F32, layer
 
 import pallas_conv
-from pallas_conv._src.planner import choose, execute, format_1, search, stored, tuning
+from pallas_conv._src.kernels.kernel import Outputs
+from pallas_conv._src.planner import choose, execute, format_1, inputs, search, stored, tuning
+from pallas_conv._src.planner.entries import key_of
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.epilogue import Epilogue, Operand, Step
+from pallas_conv._src.spec.joined import Part
 from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.tools import autotune, reference, timing
+from pallas_conv._src.tools import autotune, reference, timing, trial
 
 pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
 
@@ -152,6 +158,90 @@ def test_an_entry_says_who_makes_the_stats():
         plan = next(p for p in search.ranked(spec, [GEMM]) if p.separate_stats == separate)
         tuning.remember([plan])
         assert choose.plan(spec, "auto") == plan
+
+
+def adding(operand):
+    return Epilogue((operand,), (Step("operand", (), operand.dtype), Step("add", (0, 1), F32)))
+
+
+def fused(lhs=None, rhs=None, epilogue=None, problem=PROBLEM):
+    return Spec(problem, epilogue or Epilogue(), GPU, (lhs or Prologue(), rhs or Prologue()))
+
+
+BIAS, PARTS = adding(Operand((1, 1, 1, 64), F32)), (Part(32, 0, 32), Part(64, 16, 48))
+DW = dataclasses.replace(PROBLEM, computes="dw")
+FUSIONS = {  # the first six are the entries of tuning_v2.json
+    "plain": fused(),
+    "bias": fused(epilogue=BIAS),
+    "stats": fused(epilogue=Epilogue(stats=Epilogue())),
+    "stats_per_image": fused(epilogue=Epilogue(stats=Epilogue(), stats_per_image=True)),
+    "upsampling": fused(problem=layer((8, 28, 28, 64), 64, upsampling=2)),
+    "shared_prologue": fused(Prologue(BIAS, PARTS, readers=2)),
+    "joined_prologue": fused(Prologue(BIAS, PARTS)),
+    "prologue": fused(Prologue(BIAS)),
+    "prologue_per_image": fused(Prologue(adding(Operand((8, 1, 1, 64), F32)))),
+    "joined": fused(Prologue(parts=PARTS)),
+    "joined_otherwise": fused(Prologue(parts=PARTS[::-1])),
+    "residual": fused(epilogue=adding(Operand(PROBLEM.y_shape, BF16))),
+    "joined_residual": fused(epilogue=adding(Operand(PROBLEM.y_shape, BF16, PARTS))),
+    "dw_of_x": fused(Prologue(BIAS), problem=DW),
+    "dw_of_dy": fused(rhs=Prologue(BIAS), problem=DW),
+    "dw_of_both": fused(Prologue(BIAS), Prologue(BIAS), problem=DW),
+}
+
+
+def test_each_fusion_has_its_own_key():
+    assert len(set(map(key_of, FUSIONS.values()))) == len(FUSIONS)
+
+
+@pytest.mark.parametrize(
+    "name", ["stats_per_image", "upsampling", "shared_prologue", "joined_residual", "dw_of_both"]
+)
+def test_an_entry_says_who_does_the_work_on_the_inputs(name):
+    spec, ways = FUSIONS[name], {}
+    for plan in search.ranked(spec, [GEMM]):
+        ways.setdefault(plan.separate_inputs, plan)
+        if len(ways) == 2 ** len(spec.input_work):
+            break
+    assert len(ways) == 2 ** len(spec.input_work)
+    for plan in ways.values():
+        tuning.remember([plan])
+        forget()
+        assert choose.plan(spec, "auto") == plan
+        assert stored.is_tuned(spec, [GEMM])
+
+
+def test_a_file_of_version_2_opens_whole(cache):
+    """The file is as `autotune` stores it, and is never to be written again."""
+    cache.parent.mkdir()
+    cache.write_bytes(STORED.with_name("tuning_v2.json").read_bytes())
+    written = json.loads(cache.read_text())["entries"]
+    for spec, entry in zip(FUSIONS.values(), written, strict=False):
+        assert [choice.as_json() for choice in tuning.cached(spec)] == entry["choices"]
+    tuning.remember([Plan(FUSIONS["prologue"])])
+    assert json.loads(cache.read_text())["entries"][:-1] == written
+
+
+def test_a_prologue_may_spell_out_its_defaults_or_leave_them_out(cache):
+    def respell(entry):
+        entry["epilogue"]["stats_per_image"] = False
+        lhs, rhs = entry["prologues"]
+        lhs["operands"][0]["parts"] = []
+        lhs["steps"].append("convert_element_type")
+        del lhs["readers"], lhs["parts"]
+        rhs.clear()
+
+    tuning.remember([Plan(FUSIONS["prologue"])])
+    edit(cache, respell)
+    assert tuning.cached(FUSIONS["prologue"])
+
+
+@pytest.mark.parametrize("work", ["lhs", ["left"], ["lhs", 1], 3])
+def test_an_entry_with_unknown_separate_inputs_is_damaged(work, cache):
+    tuning.remember([unusual()])
+    edit(cache, lambda entry: entry["choices"][0].update(separate_inputs=work))
+    with pytest.warns(RuntimeWarning, match="entry 1 .* is damaged"):
+        assert not tuning.cached(FUSIONS["plain"])
 
 
 def test_an_entry_serves_auto_named_algorithms_and_only_its_own_device():
@@ -336,6 +426,44 @@ def test_autotune_keeps_the_fastest_that_is_right(monkeypatch, capsys):
     forget()
     assert pallas_conv.autotune(twice, x, w=w) == plans
     assert timed == [3, "cleared"]
+
+
+def test_autotune_races_a_prologue_inside_and_outside_the_kernel(monkeypatch):
+    def run(plan, inputs):
+        """Plain JAX in a kernel's place. With the prologue inside, it is wrong in one place."""
+        ran.append(plan)
+        spec = plan.setup.fused
+        x = spec.prologues[0].apply(inputs.lhs, inputs.prologue_operands[0])
+        y = pallas_conv.conv(x, inputs.rhs, algorithm="xla")
+        return Outputs(y.at[0, 0, 0].add(not plan.separate_inputs), [])
+
+    def logarithm(x, w, gain):
+        return pallas_conv.conv(x, w, prologue=lambda v: jnp.log(v * gain))
+
+    ran = []
+    monkeypatch.setattr(execute, "run", run)
+    monkeypatch.setattr(timing, "kernel_microseconds", lambda each, *_: [9, *range(1, len(each))])
+    monkeypatch.setattr(device, "current", lambda platform=None: GPU)
+    monkeypatch.setattr(choose, "automatic", lambda problem: [GEMM])
+    monkeypatch.setattr(autotune, "_CANDIDATES", 4)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    args = [jax.ShapeDtypeStruct(shape, BF16) for shape in [(1, 20, 16), (2, 16, 16), (16,)]]
+    with pytest.warns(RuntimeWarning, match="its values are not XLA's"):  # which NaNs would hide
+        [plan] = pallas_conv.autotune(logarithm, *args)
+    assert {bool(each.separate_inputs) for each in ran} == {False, True}
+    assert plan.reason.endswith("XLA runs the prologue first; from the tuning cache")
+
+
+def test_a_prologue_that_layers_share_counts_for_its_share(monkeypatch):
+    spec = fused(Prologue(BIAS, PARTS, readers=4), problem=layer((1, 4, 4, 64), 16))
+    ways = {bool(each.separate_inputs): each for each in search.ranked(spec, [GEMM])}
+    on_xla = functools.partial(trial.run, Plan(spec))
+    monkeypatch.setattr(trial, "run", lambda plan, *rest: on_xla(*rest))
+    monkeypatch.setattr(timing, "kernel_microseconds", lambda *_: [30, 20, 24, 8])
+    race = trial.Trial(call_of(ways[False]), inputs.flat(inputs.types(spec)))
+    for plan in (Plan(spec), ways[False], ways[True]):
+        race.enter(plan)
+    assert race.run() == {Plan(spec): 24, ways[False]: 20, ways[True]: 18}
 
 
 def test_without_a_hopper_gpu_there_is_nothing_to_tune(cache, monkeypatch):

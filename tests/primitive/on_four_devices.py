@@ -213,6 +213,51 @@ def test_an_eager_call_follows_its_arrays(axis_types, activation):
             check(jax.device_put(X, spec))
 
 
+def gated(x, w, gate, **options):
+    return pallas_conv.conv(x, w, prologue=lambda v: jax.nn.silu(v * gate + 1), **options)
+
+
+def gated_in_lax(x, w, gate):
+    return plain_conv(jax.nn.silu(x * gate + 1), w)
+
+
+@pytest.mark.parametrize("path", [*PATHS, "xla"])
+def test_a_prologue_on_a_sharded_batch(path, launches):
+    axis_types, options = PATHS.get(path, (AUTO, {"algorithm": "xla"}))
+    args = DY, X, weights(1), normal(4, 1, 16)
+    wanted = with_gradients(gated_in_lax)(*args)
+    with jax.set_mesh(mesh_of(axis_types)):
+        args = jax.device_put(args, (P("data"), P("data"), P(), P("data")))
+        compiled = with_gradients(functools.partial(gated, **options)).lower(*args).compile()
+        assert_close(compiled(*args), wanted)
+    assert path == "xla" or sizes(launches) == (2, 32)
+    assert collectives(compiled) == sums_of(weights(1).shape)
+
+
+def test_the_result_is_sharded_like_the_prologues():
+    w = weights(1)
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        gate = jax.device_put(normal(4, 1, 16), P("data"))
+        ours, theirs = gated(X, w, gate), gated_in_lax(X, w, gate)
+        assert "the mesh has explicit axes" in pallas_conv.explain(gated, X, w, gate)[0].reason
+    assert jax.typeof(ours) == jax.typeof(theirs)
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("x_spec", "gate_spec"), [(P("data"), P()), (P(), P("data"))], ids=["x", "gate"]
+)
+def test_a_prologue_stays_fused_inside_shard_map(x_spec, gate_spec):
+    specs = {"in_specs": (x_spec, P(None, None, "model"), gate_spec)}
+    specs["out_specs"] = P("data", None, "model")
+    args = DY, X if x_spec else X[:2], weights(1), normal(2, 1, 16)
+    with jax.set_mesh(mesh_of(AUTO)):
+        ours, theirs = (with_gradients(jax.shard_map(f, **specs)) for f in (gated, gated_in_lax))
+        assert_close(ours(*args), theirs(*args))
+        plans = pallas_conv.explain(ours, *args)
+    assert {p._problem.computes for p in plans if "silu" in p._prologue} == {"y", "dw"}
+
+
 def test_only_an_operand_has_an_explicit_sharding():
     def loss(x, skip):
         return jnp.vdot(DY, pallas_conv.conv(x, w, residual=skip, activation=lambda y: y * skip))

@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_conv._src.api import arguments, eager, fusion
-from pallas_conv._src.api.deferred import Deferred
+from pallas_conv._src.api import arguments, deferred, eager, fusion
 from pallas_conv._src.api.equations import ask_lax, describe
 from pallas_conv._src.primitive import long_sums, primitive
 from pallas_conv._src.primitive.call import Call
@@ -66,8 +65,13 @@ def conv(
     """
     arguments.check_algorithm(algorithm, interpret)
     x, w = arguments.array("x", x), arguments.array("w", w)
-    geometry = stride, padding, dilation, groups
-    call = channels_last(x, w, *geometry, precision, out_sharding, algorithm, interpret)
+    source: deferred.Input = x
+    if prologue is not None:
+        arguments.check_inputs(x, w, groups)  # or the prologue could fail on a wrong `x` first
+        source = deferred.Deferred.of(arguments.prologue(prologue), x)
+    # What the prologue reads may be sharded where `x` is not.
+    options = stride, padding, dilation, groups, precision, out_sharding, algorithm, interpret
+    call = channels_last(deferred.example(source), w, *options)
     activate = arguments.activation(activation)
     final_dtype = arguments.out_dtype(out_dtype, x.dtype)
     if (
@@ -85,9 +89,7 @@ def conv(
         for name, term in (("bias", bias), ("residual", residual))
         if term is not None
     ]
-    if prologue is None:
-        return fusion.run(call, x, w, terms, activate)
-    return fusion.run(call, Deferred.of(arguments.prologue(prologue), x), w, terms, activate)
+    return fusion.run(call, source, w, terms, activate)
 
 
 @eager.jit("lhs", "rhs")
@@ -178,7 +180,7 @@ def conv_transpose(
 
 
 def channels_last(
-    x: jax.Array,
+    x: Any,
     w: Any,
     stride: Any,
     padding: Any,
@@ -189,7 +191,7 @@ def channels_last(
     algorithm: str,
     interpret: bool,
 ) -> Call:
-    """The bare convolution that these arguments of `conv` ask for. `w` may be only a type."""
+    """The bare convolution that these arguments of `conv` ask for. Types will do for arrays."""
     arguments.check_inputs(x, w, groups)
     arguments.check_precision(precision)
     arguments.check_out_sharding(out_sharding)

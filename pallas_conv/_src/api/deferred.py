@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 
 from pallas_conv._src.api import rules
@@ -41,7 +42,10 @@ class Deferred:
         return cls([*traced.consts, *arrays], jaxpr, readers)
 
     def compute(self) -> jax.Array:
-        return core.jaxpr_as_fun(self.jaxpr)(*self.arrays)[0]
+        return self.compute_from(*self.arrays)
+
+    def compute_from(self, *arrays: Any) -> jax.Array:
+        return core.jaxpr_as_fun(self.jaxpr)(*arrays)[0]
 
     @property
     def max_is_relu(self) -> bool:
@@ -63,17 +67,34 @@ def computed(value: Input) -> jax.Array:
     return value.compute() if isinstance(value, Deferred) else value
 
 
-def example(value: Input) -> jax.Array:
-    """An array that varies over the same mesh axes."""
-    return mesh_types.varying_alike(*value.arrays)[0] if isinstance(value, Deferred) else value
+def example(value: Input) -> Any:
+    """Something of its type, which says how it lies on the mesh."""
+    if not isinstance(value, Deferred):
+        return value
+    [aval] = value.jaxpr.out_avals
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    return jax.ShapeDtypeStruct(
+        aval.shape, aval.dtype, sharding=sharding, manual_axis_type=aval.manual_axis_type
+    )
 
 
 def varying_like(value: Input, *others: jax.Array) -> Input:
     """The same input, if it already varies over every mesh axis that the others do."""
-    own = example(value)
-    if mesh_types.varying_alike(own, *others)[0] is own:
+    if not isinstance(value, Deferred):
+        return mesh_types.varying_alike(value, *others)[0]
+    missing = mesh_types.varying_axes(*others) - mesh_types.varying_axes(example(value))
+    if not missing:
         return value
-    return mesh_types.varying_alike(computed(value), *others)[0]
+
+    def varying(*arrays: Any) -> jax.Array:
+        return lax.pcast(value.compute_from(*arrays), tuple(missing), to="varying")
+
+    return Deferred.of(varying, *value.arrays, readers=value.readers)
+
+
+def noting(call: Call, obstacle: str | None) -> Call:
+    """The call, with a reason for `explain` why work on its input is not fused. The first stays."""
+    return dataclasses.replace(call, prologue_stopped_by=call.prologue_stopped_by or obstacle)
 
 
 def bind(call: Call, lhs: Input, rhs: Input, operands: Sequence[Source] = ()) -> list[jax.Array]:
@@ -81,11 +102,15 @@ def bind(call: Call, lhs: Input, rhs: Input, operands: Sequence[Source] = ()) ->
     prologues, sources, prologue_operands = [], [], []
     for value in (lhs, rhs):
         found = None
-        if isinstance(value, Deferred) and not call.out_sharding:
+        if isinstance(value, Deferred) and call.out_sharding:
+            call = noting(call, "the mesh has explicit axes")
+        elif isinstance(value, Deferred):
             try:
                 found = _as_prologue(value, call.excess_precision)
             except NotFusableError as error:
-                call = dataclasses.replace(call, prologue_stopped_by=str(error))
+                call = noting(call, str(error))
+            if found and not found[0] and not value.keeps_its_derivative:
+                found = None  # nothing is fused, so it may as well keep its rules
             if found and rules.has_own_derivative(value.jaxpr):
                 call = dataclasses.replace(call, own_derivative=True)
         prologue, source, own = found or (Prologue(), computed(value), ())
@@ -104,7 +129,7 @@ def with_tangent(
     moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
 
     def compute(*moved: jax.Array) -> jax.Array:
-        return core.jaxpr_as_fun(value.jaxpr)(*jaxprs.replaced(value.arrays, moving, moved))[0]
+        return value.compute_from(*jaxprs.replaced(value.arrays, moving, moved))
 
     primals, directions = [value.arrays[i] for i in moving], list(moving.values())
     may_defer &= value.keeps_its_derivative
@@ -137,15 +162,7 @@ def _as_prologue(
     if len(program.steps) == 1:  # it only joins
         own = Epilogue()
     prologue = Prologue(own, program.operands[number].parts, value.readers, value.max_is_relu)
-    if not prologue and (reason := next(filter(None, map(_obstacle, value.jaxpr.eqns)), None)):
-        raise NotFusableError(reason)
     return prologue or Prologue(), arrays[number], arrays[:number] + arrays[number + 1 :]
-
-
-def _obstacle(eqn: Any) -> str | None:
-    if epilogue.tracing.is_elementwise(eqn):
-        return epilogue.tracing.obstacle(eqn)
-    return f"it uses {eqn.params.get('name', jaxprs.name(eqn))}, which no kernel does"
 
 
 def _with_input(program: Epilogue, number: int) -> Epilogue:

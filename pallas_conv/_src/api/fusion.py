@@ -41,7 +41,13 @@ def run(
         mesh_types.sharded_like(call.out_sharding, lax.broadcast_to_rank(term, rank))
         for term in terms
     ]
+    if isinstance(x, Deferred):
+        call = deferred.noting(call, epilogue.tracing.last_obstacle(x.jaxpr))
+        if x.jaxpr.effects:  # which must happen once, and a derivative would repeat them
+            call, x = deferred.noting(call, "it has side effects"), x.compute()
     if call.acc_dtype != jnp.float32:  # only XLA can run it, and XLA does its own fusing
+        if isinstance(x, Deferred):
+            call = deferred.noting(call, f"it gives {call.problem.dtype}, which no prologue does")
         bilinear = call.with_problem(out_dtype=call.acc_dtype)
         total = _add(primitive.bind(bilinear, deferred.computed(x), w)[0], terms)
     else:
@@ -133,6 +139,10 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
     if isinstance(x, Deferred):
         # Only a forward pass in one dtype has a weight gradient that can run the prologue again.
         may_defer = call.problem.computes == "y" and call.derivative_dtype == call.problem.dtype
+        if not x.keeps_its_derivative:
+            call = deferred.noting(call, "it has a derivative rule of its own")
+        elif not may_defer:
+            call = deferred.noting(call, "this derivative needs it stored")
         x, dx = deferred.with_tangent(x, dx.arrays, may_defer)
     if rules.has_forward_rule(activation):
         moving = [tangent is not None for tangent in d_closed_over]

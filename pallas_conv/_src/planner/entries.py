@@ -49,7 +49,10 @@ class Choice:
         kernel = fields["kernel"]
         if kernel.partition(".")[0] not in ALGORITHMS:
             raise ValueError(f"there is no kernel {kernel!r}")
-        separate = fields.get("separate_stats"), frozenset(fields.get("separate_inputs", ()))
+        separate_inputs = frozenset(fields.get("separate_inputs", ()))
+        if not separate_inputs <= {"lhs", "rhs", "operands"}:
+            raise ValueError(f"there is no such work as {fields['separate_inputs']!r}")
+        separate = fields.get("separate_stats"), separate_inputs
         choice = cls(kernel, fields.get("revision", 0), decisions, *separate)
         hash(choice)  # which refuses a list or an object in place of a value
         return choice
@@ -107,26 +110,33 @@ def _subject(spec: Spec) -> Entry:
 
 
 def _prologue(prologue: Prologue) -> Entry:
-    steps = [step.operation for step in prologue.program.steps]
     return {
         "parts": _plain(prologue.parts),
         "operands": _plain(prologue.program.operands),
-        "steps": [step for step in steps if step != "convert_element_type"],
+        "steps": [step.operation for step in prologue.program.steps],
         "readers": prologue.readers,
     }
 
 
 def _key(entry: Entry) -> str:
-    """The same however an entry is spelled. Where an epilogue rounds differs between releases."""
+    """The same however an entry is spelled."""
     problem = _without_defaults(Problem, entry["problem"])
     problem["axes"] = [_without_defaults(Axis, axis) for axis in problem["axes"]]
-    epilogue: Entry = {"operands": [], "steps": [], "saved": []}
-    epilogue |= {part: value for part, value in entry["epilogue"].items() if value is not None}
-    for part in ("steps", "stats"):
-        if part in epilogue:
-            epilogue[part] = [step for step in epilogue[part] if step != "convert_element_type"]
-    key = [entry["device"], entry["cores"], problem, epilogue, *entry.get("prologues", ())]
+    epilogue = _program_key(entry["epilogue"], saved=[], stats_per_image=False)
+    prologues = [_program_key(each, parts=[], readers=1) for each in entry.get("prologues") or ()]
+    key = [entry["device"], entry["cores"], problem, epilogue, *prologues]
     return json.dumps(key, sort_keys=True)
+
+
+def _program_key(fields: Entry, **defaults: Any) -> Entry:
+    """Of an epilogue or a prologue. Where one rounds differs between releases."""
+    program: Entry = {"operands": [], "steps": [], **defaults}
+    program |= {part: value for part, value in fields.items() if value is not None}
+    program["operands"] = [{"parts": []} | operand for operand in program["operands"]]
+    for part in ("steps", "stats"):
+        if part in program:
+            program[part] = [step for step in program[part] if step != "convert_element_type"]
+    return program
 
 
 def _without_defaults(kind: type, fields: dict[str, Any]) -> dict[str, Any]:

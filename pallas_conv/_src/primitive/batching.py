@@ -12,6 +12,7 @@ from jax.interpreters import batching
 
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call, Role
+from pallas_conv._src.spec.joined import Joined
 from pallas_conv._src.util import mesh_types
 from pallas_conv._src.util.mesh_types import MeshAxes
 
@@ -94,6 +95,8 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
     folded, folds = _folds(call, shared, count)
     fold, shape = folds[call.roles[-1]], call.shape(call.roles[-1])
     size = shape[fold.axis]
+    sources = jax.tree.leaves(places, is_leaf=lambda each: isinstance(each, Joined))
+    joined = {i for source in sources if isinstance(source, Joined) for i in source.arrays}
 
     def fold_argument(i: int) -> jax.Array:
         for role, side in zip(call.roles[:2], places[:2], strict=True):
@@ -101,6 +104,8 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
                 return (
                     args[i] if role == shared else _fold_input(folds[role], args[i], dims[i], count)
                 )
+        if i in joined:
+            return _fold_input(fold, args[i], dims[i], count)
         return _fold_operand(fold, args[i], dims[i], count, size)
 
     arrays = list(map(fold_argument, range(len(args))))
@@ -131,7 +136,7 @@ def _apart(call: Call, *arrays: jax.Array) -> list[jax.Array]:
 
 
 def _fold_input(fold: _Fold, array: jax.Array, dim: int | None, count: int) -> jax.Array:
-    """One part of a joined input may be the same for all."""
+    """One part of a joined array may be the same for all."""
     if dim is None:
         array, dim = lax.broadcast(array, [count]), 0
     return fold.into(array, dim)

@@ -29,7 +29,7 @@ def tangent(
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> Any:
-    if call.is_bilinear:
+    if call.is_bilinear and not call.own_derivative:
         nonzero = [None if isinstance(t, ad.Zero) else t for t in tangents]
         convolve = functools.partial(primitive.bind, call)
         return convolve(*primals), [tangent(convolve, primals, nonzero)]

@@ -144,7 +144,8 @@ def _plan(call: Call, target: devices.Device, layer: str) -> ExplainedPlan:
     if call.stopped_by:
         reason += f"; fusion stops where {call.stopped_by}"
     if call.prologue_stopped_by:
-        reason += f"; the work on its input is not fused, as {call.prologue_stopped_by}"
+        work = "other work" if any(call.prologues) else "the work"
+        reason += f"; {work} on its input is not fused, as {call.prologue_stopped_by}"
     fused = summary(call.epilogue)
     if call.excess_precision and call.epilogue.saved:
         fused += f", {len(call.result_dtypes)} results"

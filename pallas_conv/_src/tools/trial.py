@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +55,23 @@ def _distance(a: Plan, b: Plan) -> float:
     return stored.distance(a.decisions, b.decisions) + fusions
 
 
+class _SharedPrologue(NamedTuple):
+    side: str
+    readers: int
+    program: Any  # which runs it alone, on the call's arrays
+
+
+def _shared_prologues(call: Call, types: Sequence[Any]) -> Iterator[_SharedPrologue]:
+    def alone(index: int, *arrays: jax.Array) -> jax.Array:
+        named = call.inputs(arrays)
+        return call.prologues[index].apply(named[:2][index], named.prologue_operands[index])
+
+    for index, (side, prologue) in enumerate(zip(("lhs", "rhs"), call.prologues, strict=True)):
+        if prologue.readers > 1:
+            program = jax.jit(functools.partial(alone, index)).lower(*types).compile()
+            yield _SharedPrologue(side, prologue.readers, program)
+
+
 class Trial:
     """Only `enter` for XLA, which autotunes, and `run` need the GPU to themselves."""
 
@@ -65,6 +82,7 @@ class Trial:
         self._agree = jax.jit(functools.partial(_agree, call)).lower(results, results).compile()
         periods = list(_random_periods(call, types, exact=False))
         self._repeat = jax.jit(functools.partial(_repeat, self._types)).lower(periods).compile()
+        self._shared = list(_shared_prologues(call, self._types))
 
     def enter(self, plan: Plan) -> None:
         """Compiles a plan. One that fails is left out, with a warning."""
@@ -77,12 +95,22 @@ class Trial:
             self._leave_out(plan, error)
 
     def run(self, **timing_options: int) -> dict[Plan, float]:
-        """The microseconds of XLA, and of each plan that gives XLA's values."""
+        """The microseconds of XLA, and of each plan that gives XLA's values.
+
+        A prologue that runs apart counts only for its share, if other layers read its result too.
+        """
         if not (right := self._checked()):
             return {}
         programs, arrays = [self._programs[plan] for plan in right], self._arrays(exact=False)
-        times = timing.kernel_microseconds(programs, *arrays, **timing_options)
-        return dict(zip(right, times, strict=True))
+        passes = [each.program for each in self._shared]
+        times = timing.kernel_microseconds([*programs, *passes], *arrays, **timing_options)
+        found = dict(zip(right, times, strict=False))
+        for each, time in zip(self._shared, times[len(right) :], strict=True):
+            for plan in right:
+                if not plan.kernel or each.side in plan.separate_inputs:
+                    # XLA may run it within its convolution, in less time than it takes alone.
+                    found[plan] -= min(time, found[plan]) * (1 - 1 / each.readers)
+        return found
 
     def _checked(self) -> list[Plan]:
         arrays, expected, right = self._arrays(exact=True), None, list[Plan]()
@@ -117,6 +145,9 @@ def _random_periods(call: Call, types: Sequence[Any], exact: bool) -> Iterator[n
     density = _TERMS * math.prod(call.problem.result_shape) / call.problem.multiply_adds
     places = call.inputs(range(len(types)))
     lhs, rhs = map(jax.tree.leaves, places[:2])
+    has_program = [bool(prologue.program.steps) for prologue in call.prologues]
+    transformed = jax.tree.leaves(list(itertools.compress((lhs, rhs), has_program)))
+    sparse = rhs if has_program[0] else lhs  # a prologue would fill the zeros in
     for number, kind in enumerate(types):
         size = min(kind.size, _PERIOD)
         values: np.ndarray
@@ -124,10 +155,13 @@ def _random_periods(call: Call, types: Sequence[Any], exact: bool) -> Iterator[n
             values = rng.integers(0, 256 if number < 2 else 2, size, np.uint8)
         elif number not in lhs + rhs:  # a program may divide by it, or take its root
             values = rng.integers(4, 12, size, np.uint8) / np.float32(8)
+        elif number in transformed:  # likewise
+            values = rng.integers(1, 3, size) if exact else 0.5 + rng.random(size, np.float32)
         else:
             values = 2 * rng.random(size, np.float32) - 1
             if exact:
-                values = np.sign(values) * (1 / 8 if number in rhs else abs(values) < density)
+                values = np.sign(values) * (abs(values) < density if number in sparse else 1)
+                values /= 8 if number in rhs else 1
         yield values.astype(kind.dtype)
 
 

@@ -39,9 +39,14 @@ def sharded_like(sharding: jax.NamedSharding | None, array: jax.Array) -> jax.Ar
     return jax.reshard(array, sharding.update(spec=spec(axes)))
 
 
+def varying_axes(*arrays: Any) -> frozenset[Any]:
+    """Inside `jax.shard_map`, the mesh axes over which any of these varies."""
+    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+
+
 def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
     """Inside `jax.shard_map`, a primitive's arguments must vary over the same mesh axes."""
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    varying = list(map(varying_axes, arrays))
     union = frozenset().union(*varying)
     return [
         array if own == union else lax.pcast(array, tuple(union - own), to="varying")

@@ -47,7 +47,7 @@ class Operand:
 
     @property
     def varies_by_pixel(self) -> bool:
-        return math.prod(self.shape[1:-1]) > 1
+        return math.prod(self.shape[1:-1]) not in (0, 1)  # a symbolic size has no order
 
     def is_vector(self, images: int) -> bool:
         """Whether it has one value for each channel, on a tile of so many images."""

@@ -150,6 +150,25 @@ def obstacle(eqn: Any) -> str | None:
     return next(filter(None, map(obstacle, inner)), None)
 
 
+def last_obstacle(jaxpr: Any) -> str | None:
+    """Of all that a jaxpr does to its last argument, the last thing that no program can do."""
+    *others, source = (_Value(aval.shape, aval.dtype) for aval in jaxpr.in_avals)
+    source.on_accumulator = True
+    equations: list[_Equation] = []
+    needed = set(_inline(jaxpr, [*others, source], equations))
+    for equation in reversed(equations):
+        if not any(value.on_accumulator and value in needed for value in equation.outputs):
+            continue
+        needed.update(equation.inputs)
+        shape = equation.outputs[0].shape
+        is_view = _viewed_axes(equation, _without_units(shape, (*range(len(shape)),))) is not None
+        if is_view or (shape and joined.ranges(equation.original, 0)):
+            continue
+        if reason := _obstacle(equation.original):
+            return reason
+    return None
+
+
 def _callee(eqn: Any) -> Any:
     """The jaxpr of an equation that only calls a function on its inputs."""
     if _name(eqn) not in _CALLS:
