@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
 import sys
@@ -15,7 +16,7 @@ import jax
 
 from benchmarks.common import processes, table
 from benchmarks.common.turns import Turns
-from benchmarks.models import start_up
+from benchmarks.models import pytorch, start_up
 from benchmarks.models.cases import CASES
 from benchmarks.models.measure import SIDES, Row, measure
 from benchmarks.models.start_up import Start
@@ -35,6 +36,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default=True,
         help="time each side's cold and warm start too, in fresh processes",
     )
+    add(
+        "--torch",
+        action=argparse.BooleanOptionalAction,
+        default=importlib.util.find_spec("torch") is not None,
+        help=f"time torch.compile on {' and '.join(pytorch.NETWORKS)} (default: if installed)",
+    )
     args = parser.parse_args(argv)
     if unknown := [name for name in args.names if name not in CASES]:
         parser.error(f"no model is named {unknown[0]}; there are {', '.join(CASES)}")
@@ -49,10 +56,7 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
         turns = Turns(args.tuners, Path(folder))
         cold = start_up_seconds(args, turns, "cold") if args.start_up else {}
         warm = start_up_seconds(args, turns, "warm") if args.start_up else {}
-        work = functools.partial(measure, tiny=args.tiny, turns=turns, cached=args.start_up)
-        for row in processes.as_they_finish(
-            work, args.names, args.jobs, lambda name, why: Row(name, failure=why), args.start_up
-        ):
+        for row in measured_rows(args, turns):
             for found, by_side in ((cold, row.compile_seconds), (warm, row.warm_seconds)):
                 for side in SIDES:
                     match found.get(Start(row.name, side)):
@@ -60,6 +64,24 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
                             by_side[side] = seconds
                         case str(why):
                             row.failure = row.failure or why
+            yield row
+
+
+def measured_rows(args: argparse.Namespace, turns: Turns) -> Iterator[Row]:
+    """PyTorch can crash a process, or spoil its CUDA context. The row is then measured without."""
+    work = functools.partial(measure, tiny=args.tiny, turns=turns, cached=args.start_up)
+    with_torch = pytorch.NETWORKS.keys() & args.names if args.torch else set()
+
+    def crashed(name: str, why: str) -> Row:
+        return Row(name, failure=why, torch_failure=why if name in with_torch else None)
+
+    first, again = (functools.partial(work, torch=torch) for torch in (args.torch, False))
+    fresh = args.start_up or bool(with_torch)
+    for row in processes.as_they_finish(first, args.names, args.jobs, crashed, fresh):
+        if row.torch_failure and not row.milliseconds:
+            second = processes.apart(again, row.name, crashed)
+            yield dataclasses.replace(second, torch_failure=row.torch_failure)
+        else:
             yield row
 
 
@@ -87,6 +109,11 @@ def cells(row: Row) -> dict[str, str]:
     def agreement(key: str) -> str:
         return f"{row.difference[key]:.1e} ({row.noise[key]:.1e})" if key in row.noise else ""
 
+    def torch_time() -> str:
+        if row.torch_failure:
+            return "FAILED"
+        return f"{row.milliseconds['torch']:.3f}" if "torch" in row.milliseconds else ""
+
     times = {} if row.failure else row.milliseconds
     return {
         "model": row.name,
@@ -94,6 +121,7 @@ def cells(row: Row) -> dict[str, str]:
         "convolutions": ", ".join(f"{n} {name}" for name, n in sorted(row.algorithms.items())),
         "ms": both(row.milliseconds, ".3f"),
         "speed-up": f"{times['xla'] / times['ours']:.2f}×" if times else "FAILED",
+        "torch.compile ms": torch_time(),
         "output (noise)": agreement("output"),
         "gradient (noise)": agreement("gradient"),
         "peak MiB": both(row.peak_bytes, ".0f", 2**20),
@@ -107,8 +135,11 @@ def report(rows: Sequence[Row]) -> str:
     parts = [
         f"{rows[0].device}, jax {jax.__version__}. Without → with `accelerate`.",
         table.markdown(list(cells(rows[0])), lines, text_columns=3),
-        *(f"- {row.name}: {row.failure.splitlines()[0]}" for row in rows if row.failure),
     ]
+    for row in rows:
+        for label, why in ((row.name, row.failure), (f"{row.name} in PyTorch", row.torch_failure)):
+            if why:
+                parts.append(f"- {label}: {why.splitlines()[0]}")
     return "\n\n".join(parts) + "\n"
 
 

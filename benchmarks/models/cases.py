@@ -24,6 +24,7 @@ class Program:
     function: Callable[..., dict[str, Any]]
     arguments: tuple[Any, ...]  # of `jax.ShapeDtypeStruct`s
     trains: bool = False
+    network: Any = None  # the Flax module, for the sizes of its twin in PyTorch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ def _inference(network: Any, shape: tuple[int, ...], **options: Any) -> Program:
     def infer(variables: Any, x: jax.Array) -> dict[str, Any]:
         return {"output": model.apply(variables, x, train=False)}
 
-    return Program(infer, (_variables(model, x), x))
+    return Program(infer, (_variables(model, x), x), network=model)
 
 
 def _training(network: Any, shape: tuple[int, ...], **options: Any) -> Program:
@@ -76,7 +77,9 @@ def _denoising(shape: tuple[int, ...], trains: bool, **options: Any) -> Program:
 
     if trains:
         return Program(_descent(loss), (variables, x, steps, x), trains=True)
-    return Program(lambda *args: {"output": model.apply(*args)}, (variables, x, steps))
+    return Program(
+        lambda *args: {"output": model.apply(*args)}, (variables, x, steps), network=model
+    )
 
 
 def _descent(loss: Callable[..., Any]) -> Callable[..., dict[str, Any]]:

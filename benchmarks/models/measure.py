@@ -1,11 +1,13 @@
 """Compiles, compares and times one case, in a process that shares the GPU with others."""
 
 import collections
+import contextlib
 import dataclasses
+import functools
 import statistics
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +17,8 @@ from jax.stages import Compiled
 
 import pallas_conv
 from benchmarks.common.turns import Turns
-from benchmarks.models import cases, start_up
+from benchmarks.models import cases, pytorch, start_up
+from pallas_conv._src.tools import timing
 
 SIDES = ("xla", "ours")
 ROUNDS, ROUND_SECONDS = 7, 0.06
@@ -24,7 +27,10 @@ ALLOWED_NOISES = 2  # how many times the effect of one more rounding the two sid
 
 @dataclasses.dataclass
 class Row:
-    """A dict by side has "xla" and "ours". One by result has "output", and maybe "gradient"."""
+    """A dict by side has "xla" and "ours". One by result has "output", and maybe "gradient".
+
+    Where PyTorch ran, `milliseconds` has "torch" too.
+    """
 
     name: str
     device: str = ""
@@ -36,23 +42,31 @@ class Row:
     peak_bytes: dict[str, int] = dataclasses.field(default_factory=dict)  # by side
     difference: dict[str, float] = dataclasses.field(default_factory=dict)  # by result
     noise: dict[str, float] = dataclasses.field(default_factory=dict)  # by result
+    torch_difference: float | None = None  # of its output from XLA's
     failure: str | None = None
+    torch_failure: str | None = None
 
 
-def measure(name: str, tiny: bool, turns: Turns, cached: bool) -> Row:
+def measure(name: str, tiny: bool, turns: Turns, cached: bool, torch: bool) -> Row:
     """What goes wrong is recorded in the row, and not raised."""
     if cached:
         start_up.use_persistent_cache(turns.folder / name)
     row = Row(name, jax.devices()[0].device_kind)
-    try:
-        _measure(row, tiny, turns)
-    except Exception as error:
-        traceback.print_exception(error, limit=-5, chain=False)
-        row.failure = f"{type(error).__name__}: {error}"
+    with _recording(row, "failure"):
+        _measure(row, tiny, turns, torch and name in pytorch.NETWORKS)
     return row
 
 
-def _measure(row: Row, tiny: bool, turns: Turns) -> None:
+@contextlib.contextmanager
+def _recording(row: Row, field: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exception(error, limit=-5, chain=False)
+        setattr(row, field, f"{type(error).__name__}: {error}")
+
+
+def _measure(row: Row, tiny: bool, turns: Turns, torch: bool) -> None:
     with turns.busy():
         program = cases.CASES[row.name].program(tiny)
         on_host = cases.random_arguments(program)
@@ -64,8 +78,20 @@ def _measure(row: Row, tiny: bool, turns: Turns) -> None:
             ours = sides["ours"](*arguments)
             results = jax.device_get([sides["xla"](*arguments), sides["xla"](*nudged), ours])
         _compare(row, *results)
+        rival = None
+        if torch:
+            with _recording(row, "torch_failure"):
+                rival = pytorch.prepare(row.name, program.network, on_host, turns)
+                _compare_torch(row, results[0]["output"], rival.output)
+
+    launches = {side: timing.Launch(functools.partial(sides[side], *arguments)) for side in SIDES}
+    rounds = 1 if tiny else ROUNDS
     with turns.quiet():
-        row.milliseconds = _milliseconds(sides, arguments, 1 if tiny else ROUNDS)
+        if rival:
+            with _recording(row, "torch_failure"):
+                row.milliseconds = _milliseconds(launches | {"torch": rival.run}, rounds)
+        if not row.milliseconds:
+            row.milliseconds = _milliseconds(launches, rounds)
 
 
 def _compile(row: Row, program: cases.Program, arguments: Any, turns: Turns) -> dict[str, Compiled]:
@@ -99,10 +125,22 @@ def _compare(row: Row, xla: dict[str, Any], nudged: dict[str, Any], ours: dict[s
     """A deep network magnifies rounding, so the bound is what it makes of one more."""
     for key in sorted(xla.keys() - {"state"}, reverse=True):
         difference, noise = _distance(ours[key], xla[key]), _distance(nudged[key], xla[key])
-        if not difference <= ALLOWED_NOISES * noise:  # a NaN fails too
-            row.failure = f"the {key}s differ by {difference:.1e}; rounding explains {noise:.1e}"
+        row.failure = _disagreement(key, difference, noise) or row.failure
         if np.isfinite(difference + noise):  # JSON has no NaN
             row.difference[key], row.noise[key] = difference, noise
+
+
+def _compare_torch(row: Row, xla: np.ndarray, torch: np.ndarray) -> None:
+    difference = _distance(torch, xla)
+    row.torch_failure = _disagreement("output", difference, row.noise.get("output", np.nan))
+    if np.isfinite(difference):
+        row.torch_difference = difference
+
+
+def _disagreement(key: str, difference: float, noise: float) -> str | None:
+    if difference <= ALLOWED_NOISES * noise:  # a NaN fails this
+        return None
+    return f"the {key}s differ by {difference:.1e}; rounding explains {noise:.1e}"
 
 
 def _distance(tree: Any, reference: Any) -> float:
@@ -114,14 +152,15 @@ def _distance(tree: Any, reference: Any) -> float:
     return float(np.linalg.norm(a - b) / np.linalg.norm(b))
 
 
-def _milliseconds(sides: dict[str, Compiled], arguments: Any, rounds: int) -> dict[str, float]:
+def _milliseconds(sides: dict[str, timing.Launch], rounds: int) -> dict[str, float]:
     """The median wall-clock time of a call. The sides take turns, with a burst of calls each."""
 
     def burst(side: str, calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
-            result = sides[side](*arguments)
+            result = sides[side].start()
         jax.block_until_ready(result)
+        sides[side].wait()
         return (time.perf_counter() - start) / calls
 
     calls = {side: max(3, int(ROUND_SECONDS / burst(side, 2))) for side in sides}
