@@ -72,6 +72,7 @@ GRADIENT = Work(
 RESIDUAL = Work(lambda xp, y, skip: [y + skip], (FULL,))
 TWO = (all_of(64), Part(56, 16, 40))
 THREE = (Part(96, 32, 96), all_of(32), all_of(32))
+WIDE = (Part(96, 32, 96), all_of(64))  # its seam is one between tiles of features too
 
 
 @dataclasses.dataclass
@@ -126,6 +127,9 @@ def case(*arguments, kernel="", rhs=NOTHING, after=NOTHING, **decisions):
 SMALL = {
     "activation": case(layer((3, 5, 7, 16), 72), GEMM, ACTIVATION),
     "norm_with_a_channel_tail": case(layer((2, 5, 9, 72), 24), GEMM, NORM),
+    "boxes_ahead_of_weights": case(
+        layer((3, 5, 9, 72), 72), GEMM, NORM, weights="streamed", halo="rows"
+    ),
     "strided_groups": case(layer((2, 7, 8, 48), 32, stride=2, groups=2, dtype=F16), GEMM, GAIN),
     "dx": case(layer((2, 8, 6, 24), 40, "dx", stride=2), GEMM, GRADIENT),
     "tf32": case(layer((2, 21, 12), 16, dtype=F32), GEMM, NORM),
@@ -165,9 +169,9 @@ LARGE = {
     "joined": case(layer((4, 20, 20, 128), 64), GEMM, NORM.joined(*THREE)),
     "joined_operand": case(layer((4, 20, 20, 64), 128, "dx"), GEMM, GRADIENT.joined(others=THREE)),
     "joined_residual": case(
-        layer((4, 20, 20, 64), 128), GEMM, NOTHING, after=RESIDUAL.joined(others=THREE)
+        layer((4, 20, 20, 64), 128), GEMM, NOTHING, after=RESIDUAL.joined(others=WIDE)
     ),
-    "winograd_joined": case(layer((4, 20, 20, 128), 64), WINOGRAD, NOTHING.joined(*THREE)),
+    "winograd_joined": case(layer((4, 20, 20, 128), 64), WINOGRAD, NOTHING.joined(*WIDE)),
     "dw": case(layer((5, 27, 29, 136), 72, "dw"), GEMM, NORM),
     "dw_both": case(layer((5, 14, 14, 64), 256, "dw", taps=1), GEMM, GAIN, rhs=GRADIENT),
     "dw_joined": case(layer((4, 20, 20, 128), 64, "dw"), GEMM, NORM.joined(*THREE)),

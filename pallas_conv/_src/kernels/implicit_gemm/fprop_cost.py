@@ -76,8 +76,10 @@ def _cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
     busy = min(1, cost.memory_cycles(spec) / (waves * max(taps, 1) * tap))
     latency = rate.latency + rate.busy_latency * busy
     latency += rate.box_byte * arrays * box_bytes + rate.transformed_byte * transformed_bytes
-    latency += prologue
-    waits = [latency / tiles.lookahead(problem, config, allocation.x.count, allocation.w.count)]
+    lookahead = tiles.lookahead(spec, config, allocation.x.count, allocation.w.count)
+    waits = [(latency + prologue) / lookahead]
+    if tiles.loads_early(spec, config, allocation.x.count):  # then the weights may be late first
+        waits.append(rate.latency / (allocation.w.count - 1))
     if streams:  # a stage is free only once the next product has started
         waits.append(rate.refill * boxes_per_tap / (allocation.x.count - 1))
 
@@ -99,7 +101,8 @@ def _cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
     ping_pong = (mainloop + _phases(problem) * epilogue) / tiles.CONSUMERS
     tile = cost.smooth_max(mainloop, copies, transform, ping_pong)
 
-    total = cost.smooth_max(waves * tile, work.memory) + rate.last_finish * epilogue + latency
+    total = cost.smooth_max(waves * tile, work.memory) + rate.last_finish * epilogue
+    total += latency + prologue
     if not streams:
         weight_bytes = math.prod(tiles.w_block(problem, config)) * problem.dtype.itemsize
         total += rate.resident_byte * weight_bytes

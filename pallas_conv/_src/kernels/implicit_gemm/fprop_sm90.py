@@ -87,6 +87,7 @@ class _Body:
 
     arrays: Arrays
     helpers: roles.Helpers
+    loads_early: bool  # each box is asked for before the weights of the box before it
     input: Input
     w_gmem: list[Window]  # one for each part
     output: Output
@@ -100,6 +101,7 @@ class _Body:
         self.schedule = Schedule(geometry.grid(self.problem, self.config))
         self.k_steps = geometry.k_steps(self.problem, self.config)
         self.streams_weights = self.config.weights == Weights.STREAMED
+        self.phase_counts = [taps.phases for taps in self.arrays.taps]
 
     def run(self) -> None:
         works = [self.producer, self.transform_stage]
@@ -181,6 +183,8 @@ class _Body:
     def producer(self) -> None:
         if not self.streams_weights:
             self.w_ring.fill(0, self.w_gmem, [TileIndex(*self.schedule[0])])
+        if self.loads_early:
+            self.load_box_at(0)
         end = self.for_each_work_tile(self.load_work_tile)
         self.x_ring.drain(end.x)
         if self.streams_weights:
@@ -192,12 +196,26 @@ class _Body:
                 self.w_ring.fill(position, self.w_gmem, (work, step, Spatial(*tap)), work.consumer)
                 return position + 1
 
-            self.x_ring.fill(cursor.x, self.input.windows, (work, step), work.consumer)
+            if self.loads_early:
+                self.load_box_at(cursor.x + 1)
+            else:
+                self.x_ring.fill(cursor.x, self.input.windows, (work, step), work.consumer)
             if not self.streams_weights:
                 return Cursor(cursor.x + 1, cursor.w)
             return Cursor(cursor.x + 1, nested(self.taps_served(work, step), load_tap, cursor.w))
 
         self.for_each_box(work, load_box, start)
+
+    def load_box_at(self, position: Index) -> None:
+        """If there is one. Every work tile must have the same boxes."""
+        counts: Any = self.box_counts(self.work_tile(0))
+        number, box = divide(position, math.prod(counts))
+
+        @pl.when(number < self.schedule.count)
+        def _() -> None:
+            work, (k, *first_tap) = self.work_tile(number), unravel(box, counts)
+            step = Step(k, Spatial(*first_tap))
+            self.x_ring.fill(position, self.input.windows, (work, step), work.consumer)
 
     # The transform stage.
 
@@ -229,24 +247,25 @@ class _Body:
     # The loops that every role runs.
 
     def for_each_work_tile(self, visit: Callable[[WorkTile, Cursor], None]) -> Cursor:
-        phase_counts = [taps.phases for taps in self.arrays.taps]
-
         def step(number: Index, start: Cursor) -> Cursor:
-            tile_number, phase_number = divide(number, math.prod(phase_counts))
-            first_output = Spatial(*unravel(phase_number, phase_counts))
-            phases = list(map(Taps.phase, self.arrays.taps, first_output))
-            tile = TileIndex(*self.schedule[tile_number])
-            split: Index = 0
-            if self.config.split_k > 1:
-                split, group = divide(tile.group, self.problem.groups)
-                tile = tile._replace(group=group)
-            work = WorkTile(tile, first_output, phases, divide(number, CONSUMERS)[1], split)
+            work = self.work_tile(number)
             visit(work, start)
-            taps = self.k_range(work).length * math.prod(phase.taps for phase in phases)
+            taps = self.k_range(work).length * math.prod(phase.taps for phase in work.phases)
             return Cursor(start.x + math.prod(self.box_counts(work)), start.w + taps)
 
-        count = self.schedule.count * math.prod(phase_counts)
+        count = self.schedule.count * math.prod(self.phase_counts)
         return lax.fori_loop(0, count, step, Cursor(jnp.int32(0), jnp.int32(0)))
+
+    def work_tile(self, number: Index) -> WorkTile:
+        tile_number, phase_number = divide(number, math.prod(self.phase_counts))
+        first_output = Spatial(*unravel(phase_number, self.phase_counts))
+        phases = list(map(Taps.phase, self.arrays.taps, first_output))
+        tile = TileIndex(*self.schedule[tile_number])
+        split: Index = 0
+        if self.config.split_k > 1:
+            split, group = divide(tile.group, self.problem.groups)
+            tile = tile._replace(group=group)
+        return WorkTile(tile, first_output, phases, divide(number, CONSUMERS)[1], split)
 
     def for_each_box[T](self, work: WorkTile, body: Callable[[Step, T], T], carry: T) -> T:
         first_k = self.k_range(work).first
@@ -344,6 +363,7 @@ def _launch(
         x_ring = TransformRing.of(allocation.x, readers=CONSUMERS, loads=len(x.windows))
     output = arrays.output(spec.epilogue, inputs.operands)
     w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0])
+    loads_early = tiles.loads_early(spec, config, allocation.x.count)
     shares_weights = config.weights != Weights.STREAMED
     resources = (
         x,
@@ -355,7 +375,7 @@ def _launch(
         checksums := Checksums.of(problem, (*grid, *phases), config.features),
     )
     launched = launch_with(
-        lambda *resources: _Body(arrays, helpers, *resources).run(),
+        lambda *resources: _Body(arrays, helpers, loads_early, *resources).run(),
         Launch(resources, allocation.ctas, allocation.warpgroups),
         KERNEL.name,
         interpret,

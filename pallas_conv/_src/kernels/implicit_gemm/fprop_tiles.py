@@ -259,7 +259,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     if not choices:
         return None
     # Of two that look equally far ahead, the one with fewer boxes.
-    x_stages, w_stages = max(choices, key=lambda n: (lookahead(problem, config, *n), -n[0]))
+    x_stages, w_stages = max(choices, key=lambda n: (lookahead(spec, config, *n), -n[0]))
     return Allocation(
         ctas=ctas(spec, config),
         warpgroups=roles.warpgroups(CONSUMERS, helpers(spec)),
@@ -274,10 +274,27 @@ def _staging_bytes(spec: Spec, block: tuple[int, ...]) -> int:
     return staging.bytes(CONSUMERS)
 
 
-def lookahead(problem: Problem, config: Config, x_stages: int, w_stages: int) -> float:
+def loads_early(spec: Spec, config: Config, x_stages: int) -> bool:
+    """One producer fills both rings in order, so the weights' ring holds back the boxes too.
+
+    That leaves too little time for a load and a prologue, and so such boxes go one place earlier.
+    """
+    each_step = geometry.boxes_of(spec.problem, config.halo)
+    return (
+        bool(spec.prologues[0].program.steps)
+        and config.weights == Weights.STREAMED
+        and each_step.taps > each_step.boxes
+        and x_stages > 2  # or it would wait for a release that comes only after those weights
+        and config.split_k == 1
+        and all(taps.phases == 1 for taps in taps_of(spec.problem))
+    )
+
+
+def lookahead(spec: Spec, config: Config, x_stages: int, w_stages: int) -> float:
     """How many taps before its use a box is asked for."""
-    each_step = geometry.boxes_of(problem, config.halo)
+    each_step = geometry.boxes_of(spec.problem, config.halo)
     served = each_step.taps / each_step.boxes if each_step.boxes else 1
     if config.weights != Weights.STREAMED:  # nothing then keeps each consumer from holding a box
         return (x_stages - 1.7) * served
-    return min(math.floor((x_stages - 1) * served), w_stages - 1)
+    earlier = served if loads_early(spec, config, x_stages) else 0
+    return min(math.floor((x_stages - 1) * served), w_stages - 1 + earlier)
