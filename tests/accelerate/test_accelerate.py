@@ -120,8 +120,8 @@ CHAINS = {
     "custom_vjp": (lambda y, x, b: halves_its_gradient(y + b), "bias, tanh"),
     "custom_jvp": (lambda y, x, b: rounds_straight_through(y) * b, "round, scale"),
     "stop_gradient": (lambda y, x, b: y * lax.stop_gradient(y), "mul"),
-    "also_returned": (lambda y, x, b: (y, jax.nn.relu(y)), ""),
-    "used_twice": (lambda y, x, b: (jnp.sin(z := y + b), z.sum()), "bias"),
+    "also_returned": (lambda y, x, b: (y, jax.nn.relu(y)), "relu, 2 results"),
+    "used_twice": (lambda y, x, b: (jnp.sin(z := y + b), z.sum()), "bias, sin, 2 results"),
     "batch_statistics": (
         lambda y, x, b: batch_norm_in_training(y + b) * (x + b),  # or `b` has no gradient
         "bias, 2 sums over the pixels",

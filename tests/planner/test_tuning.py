@@ -169,6 +169,7 @@ def fused(lhs=None, rhs=None, epilogue=None, problem=PROBLEM):
 
 
 BIAS, PARTS = adding(Operand((1, 1, 1, 64), F32)), (Part(32, 0, 32), Part(64, 16, 48))
+RANGE = (Part(128, 64, 128),)  # an epilogue reads no seam within a tile
 DW = dataclasses.replace(PROBLEM, computes="dw")
 FUSIONS = {  # the first six are the entries of tuning_v2.json
     "plain": fused(),
@@ -183,7 +184,7 @@ FUSIONS = {  # the first six are the entries of tuning_v2.json
     "joined": fused(Prologue(parts=PARTS)),
     "joined_otherwise": fused(Prologue(parts=PARTS[::-1])),
     "residual": fused(epilogue=adding(Operand(PROBLEM.y_shape, BF16))),
-    "joined_residual": fused(epilogue=adding(Operand(PROBLEM.y_shape, BF16, PARTS))),
+    "joined_residual": fused(epilogue=adding(Operand(PROBLEM.y_shape, BF16, RANGE))),
     "dw_of_x": fused(Prologue(BIAS), problem=DW),
     "dw_of_dy": fused(rhs=Prologue(BIAS), problem=DW),
     "dw_of_both": fused(Prologue(BIAS), Prologue(BIAS), problem=DW),

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from pallas_conv._src.accelerate import chains, layout, pools, sums
+from pallas_conv._src.accelerate import chains, layout, parameters, pools, sums
 from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
@@ -23,11 +23,17 @@ def call(thunk: Callable[[], Any], interpret: bool) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(jaxpr, interpret)).join()
 
 
-def evaluate(jaxpr: Any, interpret: bool, *args: Any) -> list[Any]:
-    """The jaxpr's results, computed by the rewritten program."""
+def evaluate(jaxpr: Any, interpret: bool, *args: Any, has_parameters: bool = False) -> list[Any]:
+    """The jaxpr's results, computed by the rewritten program.
+
+    With `has_parameters`, the arrays that it closes over are whole buffers that XLA cannot fold.
+    """
     bind = functools.partial(_bind, interpret)
     channels_last = jax.make_jaxpr(lambda: layout.evaluate(jaxpr, args, interpret, bind))()
-    fuse = functools.partial(chains.evaluate, sums.simplify(channels_last))
+    simplified = sums.simplify(channels_last)
+    if has_parameters:
+        simplified = parameters.gather(simplified, interpret)
+    fuse = functools.partial(chains.evaluate, simplified)
     has_pools = not pools.PRIMITIVES.isdisjoint(jaxprs.primitive_names(channels_last))
     results = pools.evaluate(jax.make_jaxpr(fuse)(), interpret) if has_pools else fuse()
     return list(map(_as_weak_as, jaxpr.out_avals, results))

@@ -41,6 +41,14 @@ class Inputs:
     def numbers(self) -> dict[int, Any]:
         return {i: leaf for i, leaf in self.others.items() if numbers.is_number(leaf)}
 
+    @functools.cached_property
+    def has_constants(self) -> bool:
+        """Whether it is traced with arrays that are known already. XLA folds the work on those."""
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in self.leaves):
+            return False
+        known = (leaf for leaf in self.leaves if not isinstance(leaf, jax.core.Tracer))
+        return any(is_array(leaf) and leaf.ndim > 2 for leaf in known)
+
     @property
     def key(self) -> Hashable:
         """Calls with one key share a `Specialisation`."""
@@ -59,6 +67,7 @@ class Convention:
     numbers: Hashable  # those that are constants
     keras_count: int
     donated: frozenset[int]
+    has_constants: bool  # arrays that the caller's own `jit` closes over
     rest: Rest = dataclasses.field(compare=False)
     keras_variables: tuple[Any, ...] = dataclasses.field(compare=False)
     nnx_sharing: tuple[int, ...] = dataclasses.field(compare=False)
@@ -207,6 +216,7 @@ class Specialisation:
                 numbers=snapshot({i: n for i, n in inputs.numbers.items() if i in others}),
                 keras_count=len(self._keras_variables),
                 donated=self._donated,
+                has_constants=inputs.has_constants,
                 rest=Rest(inputs.tree, others),
                 keras_variables=tuple(self._keras_variables.values()),
                 nnx_sharing=state.nnx_sharing(inputs.nnx_variables),
@@ -254,7 +264,9 @@ class Specialisation:
             self._keras_variables |= keras_used
             raise _OtherConventionError
 
-        results = rewrite.evaluate(jaxpr, self._interpret)
+        results = rewrite.evaluate(
+            jaxpr, self._interpret, has_parameters=not convention.has_constants
+        )
         outputs = jax.tree.unflatten(jax.tree.structure(types), results)
         outline = numbers.Outline.of(jaxpr, types.result, _weak_scalars(jaxpr, leaves))
         return dataclasses.replace(outputs, outline=outline)

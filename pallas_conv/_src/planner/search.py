@@ -15,18 +15,22 @@ def handicap(algorithm: str) -> float:
 
 
 def ranked(spec: Spec, algorithms: Iterable[str]) -> Iterator[Plan]:
-    """Every plan that fits, the fastest first. Asking for only the first few is quick.
+    """Every plan that fits, the fastest first. Asking for only the first few is quick."""
+    return ranked_among(setup for algorithm in algorithms for setup in setups(spec, algorithm))
 
-    Each candidate waits in a heap under its cheap lower bound. It is allocated and estimated only
-    when it comes to the top, and is given out when it comes to the top again.
+
+def ranked_among(ways: Iterable[Setup]) -> Iterator[Plan]:
+    """Each candidate waits in a heap under its cheap lower bound.
+
+    It is allocated and estimated only when it comes to the top, and is given out when it comes to
+    the top again.
     """
     heap: list[tuple[float, int, Setup, Any]] = []
-    for algorithm in algorithms:
-        factor = handicap(algorithm)
-        for setup in setups(spec, algorithm):
-            bound, inner, around = setup.kernel.min_cycles, setup.spec, setup.cycles_around
-            for config in setup.kernel.candidates(inner):
-                heap.append((factor * (bound(inner, config) + around), len(heap), setup, config))
+    for setup in ways:
+        factor = handicap(setup.kernel.algorithm)
+        bound, inner, around = setup.kernel.min_cycles, setup.spec, setup.cycles_around
+        for config in setup.kernel.candidates(inner):
+            heap.append((factor * (bound(inner, config) + around), len(heap), setup, config))
     heapq.heapify(heap)
     while heap:
         _, order, setup, entry = heapq.heappop(heap)

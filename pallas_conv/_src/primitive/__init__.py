@@ -1,7 +1,13 @@
 """The JAX primitives. Importing their rules registers them."""
 
-from pallas_conv._src.primitive import batching, checks, derivatives, lowering, taylor
-from pallas_conv._src.primitive.pooling import lowering as pool_lowering
+from pallas_conv._src.primitive import (
+    batching,
+    checks,
+    derivatives,
+    lowering,
+    optional_lowering,
+    taylor,
+)
 from pallas_conv._src.primitive.pooling import transformations as pool_transformations
 
 __all__ = [
@@ -9,7 +15,7 @@ __all__ = [
     "checks",
     "derivatives",
     "lowering",
-    "pool_lowering",
+    "optional_lowering",
     "pool_transformations",
     "taylor",
 ]

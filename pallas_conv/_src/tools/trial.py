@@ -1,5 +1,6 @@
 """A race among the ways to run one convolution: which to enter, and their values and times."""
 
+import collections
 import functools
 import itertools
 import math
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_conv._src.planner import search, stored
-from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.planner.plan import Plan, setups
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
+from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.tools import accuracy, timing
 from pallas_conv._src.util.warnings import warn
 
@@ -29,8 +31,7 @@ def shortlist(usual: Plan, algorithms: Sequence[str], count: int) -> list[Plan]:
     The best estimates tend to be near copies, which are wrong together. So each next plan is one
     that is both promising and unlike those before it.
     """
-    best = (itertools.islice(search.ranked(usual.spec, [name]), _POOL) for name in algorithms)
-    pool = list(itertools.chain.from_iterable(best))
+    pool = [plan for name in algorithms for plan in _best_of_each_way(usual.spec, name)]
     chosen = [usual.replace(interpret=False)]
     novelty = [math.inf] * len(pool)
     while len(chosen) < count:
@@ -44,6 +45,15 @@ def shortlist(usual: Plan, algorithms: Sequence[str], count: int) -> list[Plan]:
             break
         chosen.append(pool[max(scores, key=scores.__getitem__)])
     return [Plan(usual.spec), *chosen]
+
+
+def _best_of_each_way(spec: Spec, algorithm: str) -> Iterator[Plan]:
+    """Or the plans that fuse the work on the inputs could crowd out those that do not."""
+    ways = collections.defaultdict(list)
+    for setup in setups(spec, algorithm):
+        ways[setup.separate_inputs].append(setup)
+    for alike in ways.values():
+        yield from itertools.islice(search.ranked_among(alike), _POOL // len(ways))
 
 
 def _distance(a: Plan, b: Plan) -> float:

@@ -85,7 +85,10 @@ def edits(sums: PixelSums) -> dict[Any, Formula]:
 
 def _waits(sums: PixelSums, term: _Term) -> bool:
     """Whether one of its factors is known only after all its arrays."""
-    return any(all(sums.is_late(small, array) for array in term.arrays) for small in term.smalls)
+    if not term.arrays:
+        return bool(term.smalls)
+    last = max(term.arrays, key=sums.last_layer)
+    return any(sums.is_late(small, last) for small in term.smalls)
 
 
 def _add_up(

@@ -8,7 +8,7 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 from pallas_conv._src.planner import choose
-from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive import foreach, primitive
 from pallas_conv._src.primitive.building import modules, precompile, remembered, workers
 from pallas_conv._src.primitive.building.modules import ConvRequest, Request
 from pallas_conv._src.primitive.pooling.primitive import pool_p
@@ -83,8 +83,13 @@ def _requests(program: Any, module_context: Any, target: devices.Device) -> Iter
     if getattr(module_context.axis_context, "num_devices", None) != 1:
         maps = (eqn for eqn in jaxprs.equations(program) if jaxprs.name(eqn) == "shard_map")
         bodies = [body for eqn in maps for body in jaxprs.callees(eqn)]
-    ours = (e for e in jaxprs.equations(*bodies) if e.primitive in (primitive.conv_p, pool_p))
-    parameters = module_context.lowering_parameters
+    eqns, parameters = list(jaxprs.equations(*bodies)), module_context.lowering_parameters
+    for eqn in eqns:
+        is_wanted = eqn.primitive is foreach.foreach_p and not eqn.params["interpret"]
+        if is_wanted and foreach.has_kernel(target):
+            avals = [var.aval for var in eqn.invars]
+            yield foreach.ForeachRequest.of(eqn.params["program"], target, avals, parameters)
+    ours = (eqn for eqn in eqns if eqn.primitive in (primitive.conv_p, pool_p))
     for call, eqn in {eqn.params["call"]: eqn for eqn in ours}.items():
         avals = [var.aval for var in eqn.invars]
         if call.interpret:
