@@ -124,7 +124,7 @@ CHAINS = {
     "used_twice": (lambda y, x, b: (jnp.sin(z := y + b), z.sum()), "bias, sin, 2 results"),
     "batch_statistics": (
         lambda y, x, b: batch_norm_in_training(y + b) * (x + b),  # or `b` has no gradient
-        "bias, 2 sums over the pixels",
+        "bias, 1 sum over the pixels",  # a float32 variance keeps its second pass
     ),
     "softmax": (lambda y, x, b: jax.nn.softmax(y * b), "scale"),
     "mask": (lambda y, x, b: jnp.where(jnp.cumsum(x, 1) > 0, y + b, 0), "bias"),
@@ -148,7 +148,9 @@ def test_fuses_what_is_elementwise_and_loses_nothing(name):
 def test_a_relu_layer_stores_only_its_result_in_training():
     step = with_gradients(lambda x, w, b: layer(layer(x, w, b), w, b))
     first, last, *_ = fused(step, X, W, B)
-    assert (first, last) == ("bias, relu", "bias, relu, 1 sum over the pixels")  # the last bias's
+    assert first == "bias, relu"
+    # The last result is returned, beside the masked gradient that follows from it.
+    assert last == "bias, relu, gt, cos, select_n, 1 sum over the pixels, 2 results"
 
 
 @pytest.mark.parametrize(("devices", "barriers"), [(1, 2), (4, 0)])
@@ -417,13 +419,13 @@ def test_the_table_names_the_layer_and_what_was_fused():
     def fn(x, w, b):
         with jax.named_scope("stem"):
             y = layer(x, w, b)
-        return y, y + 1
+        return jnp.cumsum(y, 1)
 
     header, row, _ = str(plans_of(accelerate(fn), X, W, B)).splitlines()
     assert header.split() == ["#", "layer", "pass", "x", "w", "algorithm", "fused", "reason"]
     assert row.startswith("0  stem ")
     assert "  bias, relu  " in row
-    assert row.endswith("fusion stops where a value is used more than once")
+    assert row.endswith("fusion stops where it meets cumsum, which no kernel does")
 
 
 def test_mistakes():

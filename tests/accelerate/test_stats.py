@@ -184,7 +184,7 @@ def test_a_batch_norm_trains_from_its_layers_kernels(activation):
 
     assert kinds("y") == [(0, 2)] * 5
     # A mask follows from the batch norm's input, unless a residual was added to that.
-    assert kinds("dx") == [(1, 3), (3, 3), (1, 3), (2, 3)]
+    assert kinds("dx") == [(1, 2), (3, 2), (1, 2), (2, 2)]
     results, expected = accelerate(step)(params, X), jax.jit(step)(params, X)
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, 0, 1e-4 * abs(b).max()), results, expected
@@ -197,7 +197,7 @@ def statistics(x, w, b):
 
 
 def test_stats_keep_their_derivatives_and_their_examples_apart():
-    assert fused(statistics, X, W, B) == ["bias, relu, 2 sums over the pixels"]
+    assert fused(statistics, X, W, B) == ["bias, relu, 2 sums over each image"]
     assert_same(statistics, X, W, B)
     for axes, args in {
         (0, None, None): (np.stack([X, -X]), W, B),
@@ -296,6 +296,7 @@ def test_a_bias_gradient_comes_from_the_kernel_of_the_next_layers_dx():
     args = [harness.integers(rng, s, BF16, 1) for s in ((1, 4, 4, 8), (1, 2, 8, 8), (8,))]
     ours = accelerate(gradients, interpret=not device.current().hopper)
     _, dx = explain(ours, *args)
-    assert (dx.algorithm != "xla", dx._fused) == (True, "select_n, 1 sum over the pixels")
+    assert dx.algorithm != "xla"
+    assert dx._fused == "bias, gt, select_n, 1 sum over the pixels"  # no ReLU's result is stored
     assert "afterwards" not in dx.reason
     harness.assert_exact(ours(*args)[0], jax.jit(gradients)(*map(np.float32, args))[0], BF16)

@@ -447,6 +447,7 @@ def test_autotune_races_a_prologue_inside_and_outside_the_kernel(monkeypatch):
     monkeypatch.setattr(device, "current", lambda platform=None: GPU)
     monkeypatch.setattr(choose, "automatic", lambda problem: [GEMM])
     monkeypatch.setattr(autotune, "_CANDIDATES", 4)
+    monkeypatch.setattr(trial, "_SLOWER", 10)  # a second launch doubles so small a layer's time
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     args = [jax.ShapeDtypeStruct(shape, BF16) for shape in [(1, 20, 16), (2, 16, 16), (16,)]]
     with pytest.warns(RuntimeWarning, match="its values are not XLA's"):  # which NaNs would hide
