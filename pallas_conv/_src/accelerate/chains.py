@@ -1,4 +1,4 @@
-"""The second pass: the elementwise work around a convolution moves into its kernel."""
+"""The third pass: the elementwise work around a convolution moves into its kernel."""
 
 import dataclasses
 import math

@@ -53,6 +53,8 @@ class _Pass:
         for var, view in zip(variables, views, strict=True):
             if var in self._upstream.grouped and view.is_whole and not view.leads:
                 view = dataclasses.replace(view.held_as(self._upstream.grouped[var]), leads=True)
+            if var in self._upstream.batched and view.is_whole and not view.leads:
+                view = _as_one_batch(view, self._upstream.batched[var])
             if view.summed and len(self._program.readers[var]) > 1:  # it would run twice
                 view = dataclasses.replace(view, summed=None)
             self._views[var] = view
@@ -186,6 +188,14 @@ class _Pass:
                 [padded], [array] = jaxprs.bind(eqn, [view.array]), jaxprs.bind(eqn, [array])
                 return [dataclasses.replace(view, array=padded, unpadded=(array, edges))]
         return results
+
+
+def _as_one_batch(view: View, order: Sequence[int]) -> View:
+    """With its first two axes held as one. `order` is that of the axes after they are joined."""
+    maps, images, *rest = view.shape
+    joined = view.reshaped((maps * images, *rest))
+    held = joined and dataclasses.replace(joined.held_as(order), leads=True)
+    return (held and held.reshaped(view.shape)) or view
 
 
 def _without_idle_sharding(eqn: Any) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from pallas_conv._src.accelerate import operands
-from pallas_conv._src.accelerate.program import Program
+from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.spec import joined
 from pallas_conv._src.spec.epilogue import tracing
@@ -28,6 +28,8 @@ class Storage:
         """Whether it is an argument or a result, or a kernel writes it or reads it."""
         eqn = self.flat.producer(var)
         if not self.is_free(eqn) or eqn.primitive.name.startswith(_KERNELS + _WINDOWS):
+            return True
+        if _moves_nothing(eqn) and self.is_stored(eqn.invars[0]):
             return True
         readers = self.flat.readers[var]
         return var not in self.deferred and (None in readers or any(map(_is_kernel, readers)))
@@ -64,6 +66,11 @@ def images_of(eqn: Any) -> list[Any]:
     if any(list(order := call.order(role)) != sorted(order) for role in call.roles):
         return []
     return [atom for atom, role in zip(eqn.invars, call.roles, strict=False) if role != "w"]
+
+
+def _moves_nothing(eqn: Any) -> bool:
+    is_reshape = eqn.primitive.name == "reshape" and not eqn.params["dimensions"]
+    return is_reshape and bool(variables(eqn.invars[:1]))
 
 
 def _is_kernel(eqn: Any) -> bool:

@@ -1,0 +1,133 @@
+"""The work before a layer that `accelerate` moves into its kernel: prologues and joins."""
+
+import functools
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from test_accelerate import (
+    NCHW,
+    W_FIRST,
+    X_FIRST,
+    B,
+    W,
+    X,
+    assert_same,
+    conv,
+    exact_float32,
+    normal,
+    plans_of,
+    with_gradients,
+)
+from test_reshapes import CHANNELS_LAST
+
+from pallas_conv import accelerate
+from pallas_conv._src.spec import device
+
+__all__ = ["exact_float32"]
+
+
+def prologues(fn, *args):
+    return [plan._prologue for plan in plans_of(accelerate(fn), *args)]
+
+
+def halves_swapped(x):
+    return jnp.concatenate(jnp.split(x, 2, -1)[::-1], -1)
+
+
+# What comes before a convolution, given an image and a vector; and its prologue.
+BEFORE = {
+    "activation": (lambda x, b: jax.nn.relu(x), "relu"),
+    "scale_and_shift": (lambda x, b: jax.nn.silu(x * b + b), "scale, bias, silu"),
+    "gate": (lambda x, b: x * jax.nn.sigmoid(x.mean((1, 2), keepdims=True)), "scale"),
+    "group_norm": (lambda x, b: jax.nn.silu(CHANNELS_LAST["flax"](x, b)), "norm, silu"),
+    "not_zero_at_zero": (lambda x, b: jnp.cos(x), "cos"),  # the padding must stay zero
+    "concatenation": (lambda x, b: halves_swapped(x), "2 joined"),
+    "work_on_a_concatenation": (lambda x, b: jnp.tanh(halves_swapped(x)), "2 joined, tanh"),
+    "after_what_no_kernel_does": (lambda x, b: jnp.tanh(jnp.cumsum(x, 1)), ""),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE)
+def test_the_work_on_an_input_becomes_a_prologue(name):
+    before, expected = BEFORE[name]
+
+    def fn(x, w, b):
+        return conv(before(x, b), w)
+
+    assert prologues(fn, X, W, B) == [expected]
+    assert_same(fn, X, W, B)
+
+
+@pytest.mark.parametrize("name", ["activation", "group_norm", "work_on_a_concatenation"])
+def test_also_under_vmap_of_a_function_that_takes_a_batch(name):
+    before, expected = BEFORE[name]
+    fn = jax.vmap(lambda x, w, b: conv(before(x, b), w), (0, None, None))
+    args = normal(3, *X.shape), W, B
+    assert prologues(fn, *args) == [expected]
+    assert_same(fn, *args)
+
+
+def test_and_under_vmap_with_the_channels_first():
+    fn = jax.vmap(lambda x, w: conv(jnp.tanh(x), w, layout=NCHW), (0, None))
+    assert_same(fn, normal(3, *X_FIRST.shape), W_FIRST)
+
+
+def test_explain_names_what_stopped_a_prologue():
+    [plan] = plans_of(accelerate(lambda x, w: conv(jnp.tanh(jnp.cumsum(x, 1)), w)), X, W)
+    assert "the work on its input is not fused, as it uses cumsum" in plan.reason
+
+
+def test_each_layer_reads_its_own_range_of_channels():
+    def fn(x, w):
+        first, second = jnp.split(conv(x, w), [3], -1)
+        return conv(first, w[:, :, :3]), conv(second, w[:, :, 3:])
+
+    assert prologues(fn, X, W) == ["", "slice", "slice"]
+    assert_same(fn, X, W)
+
+
+def test_the_weight_gradient_takes_the_prologue_too():
+    def fn(x, w, b):
+        return conv(jax.nn.relu(x * b), w)
+
+    plans = plans_of(accelerate(with_gradients(fn)), X, W, B)
+    [dw] = [plan for plan in plans if plan._problem.computes == "dw"]
+    assert dw._prologue.startswith("x: scale, relu")
+
+
+def test_an_input_that_is_also_returned_is_stored_once():
+    def fn(x, w):
+        return conv(z := jnp.tanh(x), w), z
+
+    assert prologues(fn, X, W) == [""]
+    assert_same(fn, X, W)
+
+
+def dense_block(x, skip, weights, gain):
+    """Joins, a gate from each image's sums, and a value with two uses, all in whole numbers."""
+    y = conv(jax.nn.relu(jnp.concatenate([x, skip], -1)), weights[0])
+    gate = jnp.sign(y.astype(jnp.float32).sum((1, 2), keepdims=True)).astype(y.dtype)
+    z = conv(jnp.clip(y, -2, 2) * gate + gain, weights[1])
+    return z + y
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("never_xla")
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_on_the_kernels(in_a_loop):
+    def fn(x, *rest):
+        if not in_a_loop:
+            return dense_block(x, *rest)
+        return jax.lax.fori_loop(0, 2, lambda _, x: jnp.sign(dense_block(x, *rest)), x)
+
+    draw = functools.partial(harness.integers, np.random.default_rng(0), most=1)
+    images = [draw((2, 4, 4, 16), jnp.bfloat16) for _ in range(2)]
+    weights = [draw((1, 2, channels, 16), jnp.bfloat16) for channels in (32, 16)]
+    args = *images, weights, draw((16,), jnp.bfloat16)
+    ours = accelerate(fn, interpret=not device.current().hopper)
+    plans = plans_of(ours, *args)
+    assert all(plan._prologue and not plan._plan.separate_inputs for plan in plans), plans
+    harness.assert_exact(ours(*args), jax.jit(fn)(*jax.tree.map(np.float32, args)), jnp.bfloat16)
