@@ -33,9 +33,9 @@ class Upstream:
     def _pass_batch_through(self, eqn: Any) -> None:
         result = next((var for var in eqn.outvars if var in self.batched), None)
         if result is not None and (eqn.primitive.name in JOINS or tracing.is_elementwise(eqn)):
-            shape = result.aval.shape
-            for var in variables(eqn.invars):
-                if var.aval.shape[:-1] == shape[:-1]:
+            inputs: list[Any] = variables(eqn.invars)
+            for var in inputs:
+                if var.aval.shape[:-1] == result.aval.shape[:-1]:
                     self.batched[var] = self.batched[result]
 
     def _pass_through(self, flat: Program, eqn: Any, convolution: Any) -> None:
