@@ -136,6 +136,30 @@ def test_a_concatenation_is_summed_in_parts_and_a_skip_only_once():
     assert_same(fn, X, W, B)
 
 
+@pytest.mark.parametrize(
+    ("window", "padding", "pixels"),
+    [
+        ((1, 3, 3, 1), "SAME", (3, 3)),
+        ((1, 2, 2, 1), "VALID", (3, 2)),
+        ((1, 2, 2, 2), "SAME", (6, 5)),  # over channels too
+        ((1, 2, 2, 1), ((0, 0), (2, 0), (0, 0), (0, 0)), (6, 5)),  # one window is all padding
+    ],
+)
+def test_a_bias_before_a_max_pool_sums_the_smaller_gradient(window, padding, pixels):
+    def gradient(x, w, b):
+        def pooled(b):
+            y = conv(x, w) + b
+            return jax.lax.reduce_window(y, -np.inf, jax.lax.max, window, (1, 2, 2, 1), padding)
+
+        y, pull_back = jax.vjp(pooled, b)
+        return pull_back(normal(*y.shape) * x[0, 0, 0, 0])
+
+    flat = Program(sums.simplify(laid_out(gradient, X, W, B)))
+    summed = [eqn.invars[0].aval.shape for eqn in flat.eqns if eqn.primitive.name == "reduce_sum"]
+    assert summed[0][1:3] == pixels
+    assert_close(accelerate(gradient)(X, W, B), jax.jit(gradient)(X, W, B))
+
+
 def test_the_parts_of_a_split_share_one_sum():
     def fn(x, w, b):
         first, second = jnp.split(conv(x, w), [3], -1)

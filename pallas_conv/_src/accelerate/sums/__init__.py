@@ -6,17 +6,17 @@ Each rewrite leaves fewer passes over memory, so it also pays where XLA makes th
 from typing import Any
 
 from pallas_conv._src.accelerate.program import Program
-from pallas_conv._src.accelerate.sums import duplicates, joins, linear, variances
+from pallas_conv._src.accelerate.sums import duplicates, joins, linear, maxima, variances
 from pallas_conv._src.accelerate.sums.pixels import PixelSums
 
-_REWRITES = (variances.edits, duplicates.edits, linear.edits, joins.edits, duplicates.edits)
+_REWRITES = (variances, maxima, duplicates, linear, joins, duplicates)
 
 
 def simplify(jaxpr: Any) -> Any:
     """An equal jaxpr. The convolutions must be channels-last."""
     sums = PixelSums(Program(jaxpr))
     for rewrite in _REWRITES:
-        if edits := rewrite(sums):
+        if edits := rewrite.edits(sums):
             jaxpr = sums.flat.edited(edits)
             sums = PixelSums(Program(jaxpr))
     return jaxpr
