@@ -98,6 +98,28 @@ def test_the_weight_gradient_takes_the_prologue_too():
     assert dw._prologue.startswith("x: scale, relu")
 
 
+def test_an_input_that_a_deep_weight_gradient_reads_is_stored_for_both_passes():
+    def fn(x, w, b):
+        return conv(jax.nn.relu(x * b), w)
+
+    forward, *_ = plans = plans_of(accelerate(with_gradients(fn)), X, normal(3, 3, 8, 128), B)
+    assert not any("relu" in plan._prologue for plan in plans)
+    assert "the weight gradient is faster on the stored value" in forward.reason
+
+
+def test_a_mask_comes_from_an_input_that_turns_out_to_be_stored():
+    """From the two arrays before it, it would be more than the epilogue of `dx` can read."""
+
+    def fn(x, w):
+        y, skip = (each - each.mean((0, 1, 2)) for each in (conv(x, w), conv(x, -w[::-1])))
+        z = jax.nn.relu(y + skip)
+        return conv(z, w), conv(z, w[:1])
+
+    plans = plans_of(accelerate(with_gradients(fn)), X, W)
+    assert any(plan._fused.startswith("residual, select_n") for plan in plans), plans
+    assert_same(fn, X, W)
+
+
 def test_an_input_that_is_also_returned_is_stored_once():
     def fn(x, w):
         return conv(z := jnp.tanh(x), w), z

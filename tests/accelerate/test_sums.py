@@ -169,6 +169,15 @@ def test_the_parts_of_a_split_share_one_sum():
     assert_same(fn, X, W, B)
 
 
+def test_a_sum_of_one_part_is_made_before_the_split():
+    def fn(x, w):
+        first, second = jnp.split(conv(x, w), [3], -1)
+        return first.sum((0, 1, 2)), second
+
+    assert list(sums_of(fn, X, W)) == [(8, False)]
+    assert_same(fn, X, W)
+
+
 def test_a_factor_that_needs_an_earlier_sum_is_taken_out():
     def fn(x, w):
         y = conv(x, w)

@@ -56,16 +56,19 @@ def evaluate(jaxpr: Any) -> list[Any]:
 
 def _plan(flat: Program) -> tuple[dict[int, _Chain], Storage, dict[Any, prologues.Prologue]]:
     """The chains, by their last equation, and the prologues, by the value that they compute."""
-    storage, chains = Storage(flat), []
+    storage = Storage(flat)
     # Until prologues are found, any input that might have one counts as not stored.
     inputs = (var for eqn in flat.eqns for var in variables(images_of(eqn)))
     storage.deferred.update(filter(storage.could_be_deferred, inputs))
     # Backwards, so that a sum of two convolutions goes to the later one. Gradients come last, as
     # they read what the forward pass stores.
-    convolutions = filter(_takes_epilogue, reversed(flat.eqns))
-    for eqn in sorted(convolutions, key=lambda eqn: eqn.params["call"].problem.computes == "dx"):
-        chains.append(_follow(storage, eqn))
-        storage.taken.update(map(id, (eqn, *chains[-1].steps)))
+    convolutions = list(filter(_takes_epilogue, reversed(flat.eqns)))
+    gradients = [eqn for eqn in convolutions if eqn.params["call"].problem.computes == "dx"]
+    forward = [eqn for eqn in convolutions if eqn.params["call"].problem.computes != "dx"]
+    chains = _follow_each(storage, forward)
+    if gradients:
+        storage.deferred.difference_update(_stored_inputs(storage, forward))
+        chains += _follow_each(storage, gradients)
 
     storage.deferred.clear()
     found = prologues.find(storage)
@@ -80,6 +83,20 @@ def _plan(flat: Program) -> tuple[dict[int, _Chain], Storage, dict[Any, prologue
         if not found.keys().isdisjoint(variables(images_of(eqn))):
             chains.append(_Chain(eqn, []))
     return {id(chain.last): chain for chain in chains}, storage, found
+
+
+def _follow_each(storage: Storage, convolutions: list[Any]) -> list[_Chain]:
+    chains = []
+    for eqn in convolutions:
+        chains.append(_follow(storage, eqn))
+        storage.taken.update(map(id, (eqn, *chains[-1].steps)))
+    return chains
+
+
+def _stored_inputs(storage: Storage, convolutions: list[Any]) -> set[Any]:
+    """Those that will get no prologue."""
+    prologues.find(trial := Storage(storage.flat, storage.taken))
+    return {var for eqn in convolutions for var in variables(images_of(eqn))} - trial.deferred
 
 
 def _after_weight_gradient(flat: Program, convolution: Any, values: layers.Values) -> None:

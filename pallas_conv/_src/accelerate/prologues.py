@@ -15,6 +15,8 @@ from pallas_conv._src.util import jaxprs
 
 _MAX_EQUATIONS = 64
 _MAX_ARRAYS = 3  # of the input's size
+# With more products for each element, a weight gradient loads it so often that a pass costs less.
+_MAX_DW_PRODUCTS = 768
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +63,18 @@ def _prologue(storage: Storage, value: Any) -> Prologue:
     if obstacle := _obstacle(storage, value, cone):
         return Prologue([], stopped_by=obstacle)
     # Were it stored, it would be made once for all these, and that by a pass that reads the same.
-    readers = sum(value in images_of(eqn) for eqn in filter(None, flat.readers[value]))
-    if (arrays := len(cone.arrays)) * readers >= arrays + 1 + readers:
+    layers = [eqn for eqn in filter(None, flat.readers[value]) if value in images_of(eqn)]
+    arrays, readers = len(cone.arrays), len(layers)
+    if arrays * readers >= arrays + 1 + readers:
         return Prologue([], stopped_by=f"it would read {arrays} arrays in {readers} kernels")
+    if not storage.join(value) and any(_repeats_it_often(eqn, value) for eqn in layers):
+        return Prologue([], stopped_by="the weight gradient is faster on the stored value")
     return Prologue([flat.eqns[place] for place in sorted(cone.places)], readers)
+
+
+def _repeats_it_often(layer: Any, value: Any) -> bool:
+    problem = layer.params["call"].problem
+    return problem.computes == "dw" and problem.multiply_adds > _MAX_DW_PRODUCTS * value.aval.size
 
 
 def _cone(storage: Storage, value: Any, stops_at_shared: bool) -> _Cone:

@@ -67,7 +67,7 @@ def edits(sums: PixelSums) -> dict[Any, Formula]:
     chosen = [
         (each, terms)
         for each, terms in expansions
-        if terms and (len(terms) > 1 or uses[terms[0].key] > 1 or _waits(sums, terms[0]))
+        if terms and (len(terms) > 1 or uses[terms[0].key] > 1 or _frees_the_sum(sums, terms[0]))
     ]
     # One sum for each image serves a sum over the batch too.
     per_image = {
@@ -81,6 +81,11 @@ def edits(sums: PixelSums) -> dict[Any, Formula]:
         reads = [atom for t in terms for atom in (*t.arrays, *(s.source for s in t.smalls))]
         formulas[each.result] = Formula(reads, functools.partial(_add_up, each, terms, per_image))
     return formulas
+
+
+def _frees_the_sum(sums: PixelSums, term: _Term) -> bool:
+    """Whether it takes out what would keep a kernel from making it: a split, or a late factor."""
+    return term.channels is not None or _waits(sums, term)
 
 
 def _waits(sums: PixelSums, term: _Term) -> bool:
