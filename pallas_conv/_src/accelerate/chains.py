@@ -214,7 +214,7 @@ def _with_extras(storage: Storage, chain: _Chain, claimed: set[Any]) -> _Chain:
     flat, [result], call = storage.flat, chain.last.outvars, chain.convolution.params["call"]
     if call.out_sharding or any(map(jax.export.is_symbolic_dim, result.aval.shape)):
         return chain
-    products = call.problem.multiply_adds / max(1, math.prod(call.problem.result_shape))
+    products = call.problem.useful_multiply_adds / max(1, math.prod(call.problem.result_shape))
     recomputer, extras = Recomputer(storage, result.aval, chain.last), []
     for var in recomputer.followers(_FURTHEST_EXTRA):
         is_wanted = storage.is_stored(var)

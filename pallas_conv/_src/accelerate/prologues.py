@@ -74,7 +74,8 @@ def _prologue(storage: Storage, value: Any) -> Prologue:
 
 def _repeats_it_often(layer: Any, value: Any) -> bool:
     problem = layer.params["call"].problem
-    return problem.computes == "dw" and problem.multiply_adds > _MAX_DW_PRODUCTS * value.aval.size
+    is_deep = problem.useful_multiply_adds > _MAX_DW_PRODUCTS * value.aval.size
+    return problem.computes == "dw" and is_deep
 
 
 def _cone(storage: Storage, value: Any, stops_at_shared: bool) -> _Cone:

@@ -51,7 +51,7 @@ def cycles(spec: Spec) -> float:
     is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
     products = problem.multiply_adds
     if problem.computes == "dx":  # a transposed layer's is a strided one, which meets no zeros
-        products //= math.prod(axis.lhs_dilation for axis in problem.axes)
+        products = problem.useful_multiply_adds
     if problem.exact_float32:  # cuDNN's transforms save it products in a wide 3×3 layer's dw
         is_3x3 = [(axis.taps, axis.stride) for axis in problem.axes] == [(3, 1)] * 2
         saves = is_dw and is_3x3 and min(problem.group_channels, problem.group_features) >= 256

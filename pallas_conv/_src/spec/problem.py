@@ -128,6 +128,11 @@ class Problem:
     def multiply_adds(self) -> int:
         return math.prod(self.y_shape) * math.prod(self.w_shape[:-1])
 
+    @property
+    def useful_multiply_adds(self) -> int:
+        """Without those of the zeros that `lhs_dilation` inserts."""
+        return self.multiply_adds // math.prod(axis.lhs_dilation for axis in self.axes)
+
 
 def span(count: int, spacing: int) -> int:
     """The extent that `count` points cover when they lie `spacing` apart."""
