@@ -117,7 +117,7 @@ CHAINS = {
     "gelu": (lambda y, x, b: jax.nn.gelu(y), "gelu"),
     "where": (lambda y, x, b: jnp.where(y > 0, y, b * y), "gt, scale, select_n"),
     "gate": (lambda y, x, b: jax.nn.silu(y) * jax.nn.silu(x), "silu, scale"),
-    "custom_vjp": (lambda y, x, b: halves_its_gradient(y + b), "bias, tanh"),
+    "custom_vjp": (lambda y, x, b: halves_its_gradient(y + b), "bias"),
     "custom_jvp": (lambda y, x, b: rounds_straight_through(y) * b, "round, scale"),
     "stop_gradient": (lambda y, x, b: y * lax.stop_gradient(y), "mul"),
     "also_returned": (lambda y, x, b: (y, jax.nn.relu(y)), "relu, 2 results"),
@@ -143,6 +143,21 @@ def test_fuses_what_is_elementwise_and_loses_nothing(name):
     assert fused(fn, X, W, B) == [expected]
     assert passes(with_gradients(accelerate(fn)), X, W, B) == ["dw", "dx", "y"]
     assert_same(fn, X, W, B)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: halves_its_gradient(conv(x, w)),
+        lambda x, w: conv(halves_its_gradient(x), w),
+        lambda x, w: (y := conv(x, w)) * halves_its_gradient(y).mean((1, 2), keepdims=True),
+    ],
+    ids=["after", "before", "summed"],
+)
+def test_the_gradient_of_a_mapped_model_with_a_custom_vjp(fn):
+    ours, plain = (with_gradients(jax.vmap(each, (0, None))) for each in (accelerate(fn), fn))
+    args = np.stack([X, -X]), W
+    assert_close(jax.jit(ours)(*args), jax.jit(plain)(*args))
 
 
 def test_a_relu_layer_stores_only_its_result_in_training():

@@ -187,6 +187,26 @@ def test_a_factor_that_needs_an_earlier_sum_is_taken_out():
     assert_same(fn, X, W)
 
 
+def test_a_sum_still_shows_that_float16_overflowed():
+    def fn(x, w):
+        y = conv(x, w)
+        scaled = (y * 6e4).astype(jnp.float16)
+        return jnp.isfinite(scaled.astype(jnp.float32).sum((0, 1, 2))), y.sum((0, 1, 2))
+
+    assert not accelerate(fn)(X, W)[0].any()
+
+
+@pytest.mark.parametrize("near", [lambda y: y + jnp.sin(y) ** 2 / 1000, lambda y: 1000.25])
+def test_a_mean_of_small_differences_is_not_a_difference_of_large_means(near):
+    def fn(x, w):
+        y = conv(x, w) + 1000
+        other = jnp.broadcast_to(near(y), y.shape)
+        return [each.mean((0, 1, 2)) for each in (other - y, other, y)]
+
+    args = np.sign(X), np.sign(W) / 64  # so that the layer is exact
+    assert_close(accelerate(fn)(*args), jax.jit(fn)(*args))
+
+
 def test_the_mean_of_a_rounded_sum_is_not_made_from_those_of_its_parts():
     """Beside the squares of the rounded values, it would ruin the variance."""
 

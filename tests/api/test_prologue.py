@@ -69,6 +69,23 @@ def test_the_kernels_run_it_forward_and_in_the_weight_gradient():
     assert_close(harness.run(ours, *args), run(plain, *args), tolerance=0)
 
 
+@pytest.mark.usefixtures("always_fused")
+@pytest.mark.parametrize(
+    ("algorithm", "groups", "dtype"),
+    [("implicit_gemm", 1, jnp.bfloat16), ("direct", 8, jnp.float16)],
+)
+def test_a_kernel_adds_a_16_bit_vector(algorithm, groups, dtype):
+    def ours(x, w, shift, interpret=False):
+        options = {"algorithm": algorithm, "groups": groups, "interpret": interpret}
+        return pallas_conv.conv(x, w, prologue=lambda v: jax.nn.relu(v + shift), **options)
+
+    rng, shapes = np.random.default_rng(0), (X.shape, (3, 8 // groups, 8), SCALE.shape)
+    x, w, shift = args = [harness.integers(rng, shape, dtype, 1) for shape in shapes]
+    assert not explained(ours, *args)[0]._plan.separate_inputs
+    expected = lax_conv(np.maximum(np.float32(x + shift), 0), np.float32(w), groups=groups)
+    harness.assert_exact(harness.run(ours, *args), expected, dtype)
+
+
 @pytest.mark.parametrize("name", ["relu", "sigmoid", "gelu"])
 def test_a_name_is_its_function(name):
     options = {"stride": 2, "activation": jnp.tanh}

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.accelerate import layers, operands, program, prologues, stats
+from pallas_conv._src.accelerate import layers, movable, operands, program, prologues, stats
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.accelerate.recompute import Recomputer
 from pallas_conv._src.accelerate.storage import Storage, images_of
@@ -195,7 +195,7 @@ def _obstacle(eqn: Any, result: Any, whole_arrays: set[Any]) -> str | None:
         return "it reads a mask, which XLA need not store"
     if len(whole_arrays) > _MAX_WHOLE_ARRAYS:
         return f"it reads more than {_MAX_WHOLE_ARRAYS} arrays of the result's size"
-    return tracing.obstacle(eqn)
+    return movable.obstacle(eqn)
 
 
 def _is_worth_storing(flat: Program, step: Any, dtype: np.dtype) -> bool:

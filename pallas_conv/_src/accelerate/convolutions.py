@@ -108,7 +108,7 @@ def _weight_gradient(call: Call, eqn: Any, lhs: View, rhs: View) -> tuple[Call, 
         channels=lhs.shape[channels] * count,
     )
     call, x = _image(call, lhs, image_order(eqn))
-    if count > 1:
+    if count != 1:
         x = jnp.moveaxis(x.reshape(count, -1, *x.shape[1:]), 0, -2).reshape(call.problem.x_shape)
     return call, x, rhs.arranged((dy_images, *outputs, features))
 

@@ -35,6 +35,11 @@ type Axes = tuple[Factors, ...]
 type Cuts = dict[int, list[int]]  # for each of the value's axes, the strides inside it, ascending
 
 
+def differ_by_unit_axes(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two shapes are equal but for axes of length 1."""
+    return [size for size in a if size != 1] == [size for size in b if size != 1]
+
+
 def of_axis(axis: int, shape: Sequence[int]) -> Factors:
     return () if shape[axis] == 1 else (Factor(int(axis), 1, shape[axis]),)
 

@@ -7,8 +7,8 @@ such as a batch norm's `rsqrt`, stays outside, where it is done once for each ch
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from pallas_conv._src.accelerate import movable
 from pallas_conv._src.accelerate.program import Program, variables
-from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.spec.epilogue.program import FLOATS
 
 VIEWS = ("broadcast_in_dim", "pvary", "convert_element_type")
@@ -60,8 +60,7 @@ def _gate(flat: Program, var: Any, steps: Sequence[Any], taken: Collection[int])
         return (
             eqn is not None
             and id(eqn) not in taken
-            and tracing.is_elementwise(eqn)
-            and not tracing.obstacle(eqn)
+            and movable.is_step(eqn)
             and bool(whole_arrays(flat, eqn.outvars, result))
             and all(id(reader) in inside for reader in flat.readers[eqn.outvars[0]])
         )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pallas_conv._src.accelerate import operands
+from pallas_conv._src.accelerate import movable, operands
 from pallas_conv._src.accelerate.program import variables
 from pallas_conv._src.accelerate.storage import Storage, images_of
 from pallas_conv._src.spec.epilogue import tracing
@@ -116,7 +116,7 @@ def _obstacle(storage: Storage, value: Any, cone: _Cone) -> str | None:
         if not (storage.is_stored(array) or storage.join(array) or storage.is_step(eqn)):
             # XLA would do all the rest in the same pass.
             name = eqn.params.get("name", jaxprs.name(eqn))
-            return tracing.obstacle(eqn) or f"it uses {name}, which no kernel does"
+            return movable.obstacle(eqn) or f"it uses {name}, which no kernel does"
         if array.aval.dtype != value.aval.dtype:
             return f"it reads {array.aval.dtype}"
     return None

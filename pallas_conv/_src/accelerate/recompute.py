@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from pallas_conv._src.accelerate import operands
+from pallas_conv._src.accelerate import movable, operands
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.accelerate.storage import COMPARISONS, Storage
 from pallas_conv._src.spec.epilogue import tracing
@@ -101,7 +101,7 @@ class Recomputer:
             elif is_whole or not is_ready or (is_view and is_free):
                 if not is_free or len(eqns) == _MAX_EQUATIONS:
                     return None
-                is_step = tracing.is_elementwise(eqn) and not tracing.obstacle(eqn)
+                is_step = movable.is_step(eqn)
                 if not (is_step or is_view or (eqn.primitive.name in _RELABELS and not is_whole)):
                     return None
                 if id(eqn) not in eqns:

@@ -113,8 +113,7 @@ def _only_changes_unit_axes(eqn: Any) -> bool:
         return False
     if eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None:
         return False
-    before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
-    return [size for size in before if size != 1] == [size for size in after if size != 1]
+    return factors.differ_by_unit_axes(eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape)
 
 
 def _only_rounds(eqn: Any) -> bool:

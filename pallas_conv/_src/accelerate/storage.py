@@ -3,11 +3,10 @@
 import dataclasses
 from typing import Any
 
-from pallas_conv._src.accelerate import operands
+from pallas_conv._src.accelerate import movable, operands
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.spec import joined
-from pallas_conv._src.spec.epilogue import tracing
 
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # What these read and write is stored. Each of our own primitives is named so.
@@ -56,7 +55,7 @@ class Storage:
         """Whether a kernel's program can hold this equation."""
         if operands.view(self.flat, eqn.outvars[0]):
             return True
-        return tracing.is_elementwise(eqn) and not tracing.obstacle(eqn)
+        return movable.is_step(eqn)
 
 
 def images_of(eqn: Any) -> list[Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import lax
 
-from pallas_conv._src.accelerate import convolutions
+from pallas_conv._src.accelerate import convolutions, factors
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.spec.joined import JOINS
@@ -61,5 +61,5 @@ def _joins_batches(reshape: Any) -> bool:
 
 def _splits_channels(reshape: Any, convolution: Any) -> bool:
     before, after = reshape.invars[0].aval.shape, reshape.outvars[0].aval.shape
-    is_relabel = [size for size in before if size != 1] == [size for size in after if size != 1]
+    is_relabel = factors.differ_by_unit_axes(before, after)
     return before == convolution.invars[0].aval.shape and not is_relabel

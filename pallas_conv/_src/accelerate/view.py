@@ -93,10 +93,10 @@ class View:
 
     def with_unit_axes(self, shape: Sequence[int]) -> Self | None:
         """The value in this shape, if that only adds and drops axes of length 1."""
+        if not factors.differ_by_unit_axes(self.shape, shape):
+            return None
         before = [axis for axis, size in enumerate(self.shape) if size != 1]
         after = [axis for axis, size in enumerate(shape) if size != 1]
-        if [self.shape[axis] for axis in before] != [shape[axis] for axis in after]:
-            return None
         return self.moved(dict(zip(before, after, strict=True)), shape)
 
     def reshaped(self, shape: Sequence[int]) -> Self | None:

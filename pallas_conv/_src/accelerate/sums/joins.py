@@ -20,8 +20,7 @@ _MAX_STEPS = 8  # between the concatenation and the sum
 
 
 def edits(sums: PixelSums) -> dict[Any, Formula]:
-    formulas = {each.result: _formula(sums, each) for each in sums.found}
-    return {var: formula for var, formula in formulas.items() if formula}
+    return sums.formulas(_formula)
 
 
 def _formula(sums: PixelSums, pixel_sum: PixelSum) -> Formula | None:

@@ -154,10 +154,24 @@ class _Expander:
             return [term.times(step.scale) for term in self.terms(*step.arrays)] if step else []
         if not all(self._sums.small(atom) or _is_whole(atom, eqn) for atom in eqn.invars):
             return []
+        if self._may_cancel(eqn):
+            return []
         left, right = map(self.terms, eqn.invars)
         if eqn.primitive.name == "sub":
             right = [term.times(_MINUS) for term in right]
         return left + right if left and right and len(left + right) <= _MAX_TERMS else []
+
+    def _may_cancel(self, eqn: Any) -> bool:
+        """Two large sums lose what their terms' differences keep.
+
+        That is below the error of a gradient's parts, and of bfloat16 values less their mean.
+        """
+        if eqn.primitive.name == "add_any":
+            return False
+        if (place := self._sums.last_layer(*eqn.outvars)) < 0:
+            return True
+        is_rounded = self._flat.eqns[place].outvars[0].aval.dtype == jnp.bfloat16
+        return not (is_rounded and any(map(self._sums.small, eqn.invars)))
 
     def _factored(self, var: Any) -> _Term:
         term = self._stripped(var)
@@ -209,10 +223,13 @@ class _Expander:
         return _Term(arrays, smalls, is_negated=eqn.primitive.name == "neg")
 
     def _is_open(self, var: Any) -> bool:
-        """Sums of `x` and `x²` must see the same roundings, or the variance from them is lost."""
+        """Whether a sum may skip its rounding.
+
+        Float16's can overflow. Sums of `x` and `x²` must see the same, or the variance is lost.
+        """
         readers = filter(None, self._flat.readers[var])
         is_squared = any(self._sums.squared(out) is var for eqn in readers for out in eqn.outvars)
-        return var.aval.dtype in FLOATS and not is_squared
+        return var.aval.dtype in (jnp.bfloat16, jnp.float32) and not is_squared
 
 
 def _is_whole(atom: Any, eqn: Any) -> bool:

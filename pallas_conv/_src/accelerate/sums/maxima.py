@@ -13,8 +13,7 @@ from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums, total
 
 
 def edits(sums: PixelSums) -> dict[Any, Formula]:
-    formulas = {each.result: _formula(sums, each) for each in sums.found}
-    return {var: formula for var, formula in formulas.items() if formula}
+    return sums.formulas(_formula)
 
 
 def _formula(sums: PixelSums, pixel_sum: PixelSum) -> Formula | None:

@@ -1,14 +1,15 @@
 """Finds the sums over a layer's pixels, and tells the small operands of their terms from arrays."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from pallas_conv._src.accelerate.program import Program, Read, variables
+from pallas_conv._src.accelerate.program import Formula, Program, Read, variables
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.util import mesh_types
@@ -58,6 +59,10 @@ class PixelSums:
         images = {shape[:-1] for shape in shapes}
         candidates = (eqn for eqn in sums if eqn.invars[0].aval.shape[:-1] in images)
         self.found = list(filter(None, map(_pixel_sum, candidates)))
+
+    def formulas(self, of: Callable[[Self, PixelSum], Formula | None]) -> dict[Any, Formula]:
+        """For each sum that has one."""
+        return {each.result: formula for each in self.found if (formula := of(self, each))}
 
     def last_layer(self, atom: Any) -> int:
         return self._last_layer.get(atom, -1) if isinstance(atom, core.Var) else -1

@@ -18,7 +18,7 @@ from pallas_conv._src.blocks.sm90 import masks
 from pallas_conv._src.blocks.sm90.convert import convert, row_multiple
 from pallas_conv._src.blocks.sm90.gemm import Matrix
 from pallas_conv._src.blocks.sm90.window import Window, bounds, origin
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.epilogue import Epilogue, Operand
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.util.integers import round_up
 
@@ -88,11 +88,14 @@ class Input(Resource):
                 return split(value, layout)
             numbers = iter(range(len(program.operands)))
 
-            def vector() -> jax.Array:  # a step of 0 repeats it for every pixel
-                start = (next(numbers), chunk.first_column)
-                return loaded[-1].slice(start, chunk.shape, (0, 1)).read(layout)
+            def read(operand: Operand) -> jax.Array:
+                if operand.varies_by_pixel:
+                    return others.pop(0)
+                start, steps = (next(numbers), chunk.first_column), (0, 1)  # alike for every pixel
+                vector = loaded[-1].slice(start, chunk.shape, steps).read(layout)
+                return vector.astype(operand.dtype)
 
-            operands = [others.pop(0) if o.varies_by_pixel else vector() for o in program.operands]
+            operands = list(map(read, program.operands))
             [result] = pointwise.apply(program, layout, packed.widened(value, layout), *operands)
             result = result.astype(value.dtype)
             if (mask := masks.inside(chunk, in_array, layout)) is not None:
