@@ -28,12 +28,21 @@ def _margin(spec: Spec) -> float:
     problem = spec.problem
     is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
     if is_matrix and (problem.channels_first or not is_dw):
-        return 1.05 if _epilogue_cycles(spec) else 1.2  # on a bare one the kernels only tie
+        return _matrix_margin(spec)
     if _is_thin(problem):
         return 0.8
     if problem.dtype.itemsize == 4:
         return 1.1
     return 0.8 if is_dw else 1
+
+
+def _matrix_margin(spec: Spec) -> float:
+    """On a bare product the kernels only tie. The more there is to fuse, the surer they win."""
+    if spec.epilogue.stats:
+        return 0.95
+    if _epilogue_cycles(spec):
+        return 1.05
+    return 1.1 if spec.epilogue.operands else 1.2
 
 
 def cycles(spec: Spec) -> float:
