@@ -14,6 +14,12 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+def slow_except(names, *quick):
+    """Parameters of which the oldest jax needs to run only a few."""
+    assert set(quick) <= set(names)
+    return [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in names]
+
+
 def lowered_for_cuda(fn, *args):
     """Lowering for CUDA finds layout errors and overflows that the interpreter does not."""
     traced = jax.jit(fn).trace(*args)

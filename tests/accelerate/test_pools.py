@@ -104,6 +104,7 @@ ON_KERNELS = {
 
 @pytest.mark.usefixtures("always_a_kernel")
 @pytest.mark.parametrize("name", ON_KERNELS)
+@pytest.mark.slow
 def test_runs_on_kernels(name):
     build, x = ON_KERNELS[name], X.astype(jnp.bfloat16)
     text = for_an_h100(build(accelerate), x)

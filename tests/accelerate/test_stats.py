@@ -90,7 +90,7 @@ CASES = {
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", harness.slow_except(CASES, "bands", "across_warps"))
 def test_a_kernel_sums_what_it_stores(name):
     problem, algorithm, wanted = CASES[name]
     inside = [plan for plan in plans(problem, algorithm, cores=2) if not plan.separate_stats]
@@ -114,7 +114,7 @@ RAGGED = {
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("name", RAGGED)
+@pytest.mark.parametrize("name", harness.slow_except(RAGGED, "gemm_images", "direct"))
 def test_what_lies_past_the_output_is_not_summed(name):
     problem, algorithm, per_image, axes = RAGGED[name]
     inside = (p for p in plans(problem, algorithm, 2, per_image) if not p.separate_stats)

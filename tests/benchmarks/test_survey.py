@@ -80,6 +80,7 @@ def test_the_table_holds_only_what_the_model_gets_wrong(measured, tmp_path, monk
     assert entry["choices"][0]["decisions"] == fastest.stated_decisions
 
 
+@pytest.mark.slow
 def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path):
     def worst_error(rates):
         return max(abs(fit.kernel_errors(each, rates)).max() for each in exact)

@@ -104,6 +104,7 @@ def through(rewritten, a, b):
 @hypothesis.given(
     axes(size=20, taps=7, step=4, padding=4), st.integers(1, 7), st.sampled_from(["y", "dw"])
 )
+@pytest.mark.slow
 def test_overlapping_pixels_keep_the_result(axis, channels, computes):
     axis = dataclasses.replace(axis, dilation=1, lhs_dilation=1)
     hypothesis.assume(axis.outputs > 0)

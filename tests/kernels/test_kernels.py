@@ -462,6 +462,7 @@ def check_repeats(problem, how, tolerance, repeats):
 
 
 @pytest.mark.ragged
+@pytest.mark.slow
 def test_float32_weight_gradient_keeps_more_bits_than_tf32_and_repeats():
     problem = layer((2, 30, 8), 8, "dw", dtype=F32)
     check_repeats(problem, gemm_dw((64, 1), (1, 3), 16, (1, 1, 32), 3), 2**-11, repeats=2)

@@ -151,7 +151,9 @@ SMALL = {
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize(
+    "name", harness.slow_except(SMALL, "norm_with_a_channel_tail", "joined", "dw", "depthwise")
+)
 def test_a_kernel_does_the_work_on_its_input(name):
     each = SMALL[name]()
     each.check(each.plans(cores=2)[0])

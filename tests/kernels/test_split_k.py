@@ -85,7 +85,7 @@ SMALL = {
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", harness.slow_except(SMALL, "even"))
 def test_the_partials_add_up(name):
     (problem, config, fused), rng = SMALL[name], np.random.default_rng(0)
     arrays = fused.arrays(problem.result_shape, rng)
@@ -140,6 +140,7 @@ def test_the_same_inputs_give_the_same_bits():
         on_gpu(layer((2, 14, 14, 128), 712, "dx", stride=2), GRADIENT, NOTHING),
     ],
 )
+@pytest.mark.slow
 def test_prologues_and_joins_stay_in_the_kernel(problem, before, after):
     each = Case(problem, GEMM, before, after=after)
     plan = split(each.plans(cores=132))[0]
@@ -150,6 +151,7 @@ def test_prologues_and_joins_stay_in_the_kernel(problem, before, after):
 @pytest.mark.parametrize(
     "problem", [layer((1, 4, 4, 192), 24, out=F32), on_gpu(layer((2, 8, 8, 704), 320, out=F32))]
 )
+@pytest.mark.slow
 def test_stats_are_those_of_the_whole_sum(problem):
     rng = np.random.default_rng(0)
     # So small that the sums of squares are exact too.

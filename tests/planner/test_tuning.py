@@ -374,6 +374,7 @@ def test_concurrent_writers_lose_nothing(cache):
     assert batches(cache) == list(range(1, 33))
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_write_loses_nothing(cache):
     tuning.remember([on_xla()])
     script = """
@@ -393,6 +394,7 @@ def test_the_shipped_table_is_readable():
     assert len(tuning._table(SHIPPED)) == len(tuning._read(SHIPPED))
 
 
+@pytest.mark.slow
 def test_autotune_keeps_the_fastest_that_is_right(monkeypatch, capsys):
     ran, timed = [], []
 

@@ -234,6 +234,7 @@ def test_a_worker_gives_the_same_program(built, precompiled, one_worker_goes_fir
     ],
     ids=["does_not_start", "prints", "dies_on_a_request"],
 )
+@pytest.mark.slow
 def test_a_worker_that_fails_changes_nothing(command, built, precompiled, monkeypatch):
     def start(requests, deliver):
         jobs = {request: futures.Future() for request in requests}
@@ -286,6 +287,7 @@ raise KeyboardInterrupt
 """
 
 
+@pytest.mark.slow
 def test_an_exit_does_not_wait_for_the_queue():
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-c", EXITS_AT_ONCE]

@@ -141,6 +141,7 @@ for entry in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_without_a_private_name_the_package_imports_and_xla_runs():
     names = [
         "jax._src.pallas.mosaic.interpret:thread_map",
