@@ -193,9 +193,10 @@ class _Pass:
 def _as_one_batch(view: View, order: Sequence[int]) -> View:
     """With its first two axes held as one. `order` is that of the axes after they are joined."""
     maps, images, *rest = view.shape
-    joined = view.reshaped((maps * images, *rest))
-    held = joined and dataclasses.replace(joined.held_as(order), leads=True)
-    return (held and held.reshaped(view.shape)) or view
+    if (joined := view.reshaped((maps * images, *rest))) is None:
+        return view
+    held = dataclasses.replace(joined.held_as(order), leads=True)
+    return held.reshaped(view.shape) or view
 
 
 def _without_idle_sharding(eqn: Any) -> Any:

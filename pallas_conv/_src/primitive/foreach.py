@@ -15,10 +15,11 @@ from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from pallas_conv._src.kernels import registry
+from pallas_conv._src.primitive import plain_rules
 from pallas_conv._src.primitive.building.modules import Function, Request
 from pallas_conv._src.spec.device import Device
 from pallas_conv._src.spec.epilogue import Epilogue, Step
-from pallas_conv._src.util import jaxprs, private
+from pallas_conv._src.util import jaxprs
 
 foreach_p = core.Primitive("pallas_foreach")
 foreach_p.multiple_results = True
@@ -109,22 +110,7 @@ def _batch(axis_data: Any, args: Any, dims: Any, *, program: Epilogue, interpret
     return results, places
 
 
-def _taylor(primals: Any, series: Any, *, program: Epilogue, interpret: bool) -> Any:
-    plain = functools.partial(on_xla, program)
-    return private.jet.jet(plain, primals, series, factorial_scaled=False)
-
-
-def _check(
-    context: Any, error: Any, enabled: Any, *arrays: jax.Array, program: Epilogue, interpret: bool
-) -> Any:
-    plain = jax.make_jaxpr(functools.partial(on_xla, program))(*arrays)
-    return private.checkify.checkify_jaxpr(context, plain, enabled, error, *arrays)
-
-
 ad.primitive_jvps[foreach_p] = _jvp
 pe.custom_partial_eval_rules[foreach_p] = _partly_known
 batching.fancy_primitive_batchers[foreach_p] = _batch
-if private.jet:
-    private.jet.jet_rules[foreach_p] = _taylor
-if private.checkify:
-    private.checkify.error_checks[foreach_p] = _check
+plain_rules.register(foreach_p, lambda *arrays, program, interpret: on_xla(program, *arrays))

@@ -279,11 +279,11 @@ def loads_early(spec: Spec, config: Config, x_stages: int) -> bool:
 
     That leaves too little time for a load and a prologue, and so such boxes go one place earlier.
     """
+    if not spec.prologues[0].program.steps or config.weights != Weights.STREAMED:
+        return False
     each_step = geometry.boxes_of(spec.problem, config.halo)
     return (
-        bool(spec.prologues[0].program.steps)
-        and config.weights == Weights.STREAMED
-        and each_step.taps > each_step.boxes
+        each_step.taps > each_step.boxes
         and x_stages > 2  # or it would wait for a release that comes only after those weights
         and config.split_k == 1
         and all(taps.phases == 1 for taps in taps_of(spec.problem))

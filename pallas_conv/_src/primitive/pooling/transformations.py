@@ -10,11 +10,11 @@ from typing import Any
 import jax
 from jax.interpreters import ad, batching
 
+from pallas_conv._src.primitive import plain_rules
 from pallas_conv._src.primitive.pooling import xla
 from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.primitive.pooling.primitive import bind, pool_p
 from pallas_conv._src.spec.problem import Axis
-from pallas_conv._src.util import private
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: PoolCall) -> Any:
@@ -56,20 +56,7 @@ def _batch(axis_data: Any, args: Sequence[Any], dims: Sequence[Any], *, call: Po
     return results, [0] * len(results)
 
 
-def _taylor(primals: Sequence[jax.Array], series: Sequence[Any], *, call: PoolCall) -> Any:
-    plain = functools.partial(xla.run, call)
-    return private.jet.jet(plain, primals, series, factorial_scaled=False)
-
-
-def _check(context: Any, error: Any, enabled: Any, *arrays: jax.Array, call: PoolCall) -> Any:
-    plain = jax.make_jaxpr(functools.partial(xla.run, call))(*arrays)
-    return private.checkify.checkify_jaxpr(context, plain, enabled, error, *arrays)
-
-
 ad.primitive_jvps[pool_p] = _jvp
 ad.primitive_transposes[pool_p] = _transpose
 batching.fancy_primitive_batchers[pool_p] = _batch
-if private.jet:
-    private.jet.jet_rules[pool_p] = _taylor
-if private.checkify:
-    private.checkify.error_checks[pool_p] = _check
+plain_rules.register(pool_p, lambda *arrays, call: xla.run(call, *arrays))

@@ -1,0 +1,26 @@
+"""`jet` and `checkify` for a primitive that gives way to plain JAX under both."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from pallas_conv._src.util.private import checkify, jet
+
+
+def register(primitive: core.Primitive, plain: Callable[..., list[jax.Array]]) -> None:
+    """`plain` takes the primitive's arrays, and its parameters by name."""
+
+    def taylor(primals: Any, series: Any, **params: Any) -> Any:
+        return jet.jet(functools.partial(plain, **params), primals, series, factorial_scaled=False)
+
+    def check(context: Any, error: Any, enabled: Any, *arrays: jax.Array, **params: Any) -> Any:
+        jaxpr = jax.make_jaxpr(functools.partial(plain, **params))(*arrays)
+        return checkify.checkify_jaxpr(context, jaxpr, enabled, error, *arrays)
+
+    if jet:
+        jet.jet_rules[primitive] = taylor
+    if checkify:
+        checkify.error_checks[primitive] = check
