@@ -170,7 +170,7 @@ def _without_negative_padding(call: Call, x: jax.Array) -> tuple[Problem, jax.Ar
     """Pads `x` itself where XLA's CPU convolution could read outside it (openxla/xla#48713)."""
     axes, edges = list(call.problem.axes), [(0, 0, 0)] * x.ndim
     for i, (axis, dimension) in enumerate(zip(axes, call.layout.lhs_spec[2:], strict=True)):
-        if not all(isinstance(n, int) for n in dataclasses.astuple(axis)) or not axis.outputs:
+        if not all(isinstance(n, int) for n in vars(axis).values()) or not axis.outputs:
             continue
         high, adjoint = axis.exact_high(axis.outputs), axis.adjoint()
         paddings = {
