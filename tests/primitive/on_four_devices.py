@@ -140,6 +140,15 @@ def test_sharded_batch_and_features(path, groups, launches):
     assert collectives(compiled) == sums_of((*w.shape[:-1], 16), (16,), *partial_dx)
 
 
+def test_a_padding_mode_on_a_sharded_batch_and_sharded_pixels():
+    w, spec = weights(1), P("data", "model")
+    fn = functools.partial(layer, padding_mode="edge", algorithm="xla")
+    wanted = with_gradients(fn)(DY, X, w, BIAS)
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        args = jax.device_put((DY, X, w, BIAS), (spec, spec, P(), P()))
+        assert_close(with_gradients(functools.partial(fn, out_sharding=spec))(*args), wanted)
+
+
 @pytest.mark.parametrize(
     ("x_spec", "w_spec", "y_spec"),
     [

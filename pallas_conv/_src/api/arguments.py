@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_conv._src.api.padding_modes import Mode
 from pallas_conv._src.planner.plan import ALGORITHMS
 from pallas_conv._src.spec.problem import span
 
@@ -19,6 +20,14 @@ ACTIVATIONS = (
     *("soft_sign", "softplus", "sparse_plus", "sparse_sigmoid", "squareplus", "swish", "tanh"),
 )
 _PADDINGS = ("SAME", "SAME_LOWER", "VALID", "CAUSAL")
+_PADDING_MODES = {
+    "zeros": Mode.ZEROS,
+    "reflect": Mode.REFLECT,
+    "edge": Mode.EDGE,
+    "replicate": Mode.EDGE,
+    "circular": Mode.CIRCULAR,
+    "wrap": Mode.CIRCULAR,
+}
 
 
 def check_algorithm(algorithm: Any, interpret: Any) -> None:
@@ -115,6 +124,13 @@ def padding(
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
         raise ValueError(problem)
     return [(operator.index(low), operator.index(high)) for low, high in pairs]
+
+
+def padding_mode(value: Any) -> Mode:
+    if isinstance(value, str) and value.lower() in _PADDING_MODES:
+        return _PADDING_MODES[value.lower()]
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"padding_mode must be one of {_list(tuple(_PADDING_MODES))}; got {value!r}")
 
 
 def addend(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:

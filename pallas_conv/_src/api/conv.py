@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_conv._src.api import arguments, deferred, eager, fusion
+from pallas_conv._src.api import arguments, deferred, eager, fusion, padding_modes
 from pallas_conv._src.api.equations import ask_lax, describe
 from pallas_conv._src.primitive import long_sums, primitive
 from pallas_conv._src.primitive.call import Call
@@ -36,6 +36,7 @@ def conv(
     out_sharding: jax.NamedSharding | jax.P | None = None,
     algorithm: str = "auto",
     interpret: bool = False,
+    padding_mode: str = "zeros",
 ) -> jax.Array:
     """`activation(prologue(x) ⋆ w + bias + residual)`, computed in float32 and rounded once.
 
@@ -59,6 +60,8 @@ def conv(
       algorithm: "auto" takes the fastest of the kernels and XLA. "implicit_gemm", "direct",
         "winograd" and "xla" each run, or raise a `ValueError` that says why they cannot.
       interpret: run the kernels in Pallas's interpreter, which is slow but needs no GPU.
+      padding_mode: what the padding holds: "zeros", "reflect", "edge" (or "replicate") or
+        "circular" (or "wrap"), as in `numpy.pad`.
 
     Returns:
       An array of shape `(N, *output_spatial, K)`.
@@ -72,13 +75,14 @@ def conv(
     # What the prologue reads may be sharded where `x` is not.
     options = stride, padding, dilation, groups, precision, out_sharding, algorithm, interpret
     call = channels_last(deferred.example(source), w, *options)
+    call, source = padding_modes.apply(arguments.padding_mode(padding_mode), call, source)
     activate = arguments.activation(activation)
     final_dtype = arguments.out_dtype(out_dtype, x.dtype)
     if (
         all(each is None for each in (bias, residual, activation, prologue))
         and final_dtype == x.dtype
     ):
-        return primitive.bind(call, x, w)[0]
+        return primitive.bind(call, deferred.computed(source), w)[0]
 
     acc_dtype = _acc_dtype(x.dtype, final_dtype)
     if jnp.issubdtype(final_dtype, jnp.floating) and long_sums.may_overflow(call):
