@@ -13,7 +13,10 @@ from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
 # Primitives that stay valid when their jaxprs are replaced by others of the same types.
-_HOLDERS = {"jit", "scan", "while", "cond", "remat2", "closed_call", "eval_jaxpr"}
+_HOLDERS = {
+    *("jit", "scan", "while", "cond", "remat2"),
+    *("closed_call", "eval_jaxpr", "custom_linear_solve"),
+}
 _REWRITTEN = pools.PRIMITIVES | {lax.conv_general_dilated_p.name}
 
 

@@ -32,6 +32,8 @@ def parameters(eqn: Any) -> dict[str, Any]:
 
 def callees(eqn: Any) -> list[Any]:
     """The jaxprs that an equation holds. Of a custom derivative, that is the plain function."""
+    if name(eqn) == "custom_linear_solve":  # its other three only serve its derivatives
+        return [eqn.params["jaxprs"].solve]
     if name(eqn) == eqn.primitive.name:
         return list(core.jaxprs_in_params(eqn.params))
     params = parameters(eqn)
@@ -49,7 +51,7 @@ def bind_with_jaxprs(eqn: Any, inputs: Sequence[Any], change: Callable[[Any], An
 
     def changed(value: Any) -> Any:
         if isinstance(value, tuple) and any(isinstance(entry, core.Jaxpr) for entry in value):
-            return tuple(map(changed, value))
+            return getattr(value, "_make", tuple)(map(changed, value))  # it may be a named one
         return change(value) if isinstance(value, core.Jaxpr) else value
 
     if name(eqn) != eqn.primitive.name:
