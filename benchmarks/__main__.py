@@ -35,7 +35,9 @@ def run(layers: Sequence[Layer], args: argparse.Namespace) -> Results:
     start, order = time.perf_counter(), [layer.name for layer in layers]
     with tempfile.TemporaryDirectory() as folder:
         turns = Turns(args.tuners, Path(folder))
-        options = measure.Options(args.passes, args.algorithm, args.interpret, args.torch, turns)
+        options = measure.Options(
+            args.passes, args.algorithm, args.interpret, args.torch, turns, args.xla_seconds
+        )
         work = functools.partial(measure.measure, options=options)
         crashed = functools.partial(_crashed, options)
         finished = processes.as_they_finish(work, layers, args.jobs, crashed)

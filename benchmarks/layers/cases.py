@@ -1,4 +1,4 @@
-"""The benchmark's layers: real models' shapes, channels-last."""
+"""The benchmark's layers: real models' shapes, and filters of images and signals, channels-last."""
 
 import dataclasses
 import fnmatch
@@ -13,7 +13,7 @@ from pallas_conv._src.spec.problem import Axis, Problem
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """An entry of layers.json."""
+    """An entry of layers.json or filters.json."""
 
     name: str
     family: str
@@ -30,6 +30,10 @@ class Layer:
     dtype: str
     precision: str
     channels_first: bool = False  # NCHW and OIHW
+
+    @property
+    def is_filter(self) -> bool:
+        return self.family == "filter"
 
     @property
     def is_8_bit(self) -> bool:
@@ -63,8 +67,9 @@ class Layer:
         return Problem(self.n, axes, self.cin, self.cout, self.groups, *dtypes, exact_float32)
 
 
-def load() -> list[Layer]:
-    entries = json.loads(Path(__file__).with_name("layers.json").read_text())
+def load(file: str = "layers.json") -> list[Layer]:
+    """By default the models' layers, which are those of a run that names none."""
+    entries = json.loads(Path(__file__).with_name(file).read_text())
     return [
         Layer(**entry | {"padding": [tuple(pair) for pair in entry["padding"]]})
         for entry in entries
@@ -72,8 +77,8 @@ def load() -> list[Layer]:
 
 
 def select(patterns: Sequence[str]) -> list[Layer]:
-    """The layers that any of these names, globs or families match, in the file's order."""
-    layers = load()
+    """The layers that any of these names, globs or families match, in the files' order."""
+    layers = load() + load("filters.json")
     chosen: set[str] = set()
     for pattern in patterns:
         names = {

@@ -14,6 +14,8 @@ from jax import lax
 
 from benchmarks.layers import passes
 from benchmarks.layers.cases import Layer
+from pallas_conv._src.kernels.rewrites.adjoint import exchange_operands
+from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
 from pallas_conv._src.spec.problem import Problem, span
 from pallas_conv._src.tools import accuracy
 
@@ -53,7 +55,17 @@ def expected(layer: Layer, name: str, operands: passes.Operands) -> jax.Array:
             return in_layout(_exact_dw, "xyw", operands.x, operands.residual)
 
 
+def _adjoint(problem: Problem) -> Rewrite | None:
+    """That of a transposed layer, whose input may not fit in memory once it has its zeros."""
+    is_transposed = any(axis.lhs_dilation > 1 for axis in problem.axes)
+    if is_transposed and all(axis.stride == 1 for axis in problem.axes):
+        return exchange_operands(problem)  # its `result` mirrors the weights, in either direction
+    return None
+
+
 def _exact_y(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    if adjoint := _adjoint(problem):
+        return _exact_dx(adjoint.problem, x, adjoint.result(w))
     padded, w = _pad(problem, x), w.reshape(-1, *w.shape[-2:])
 
     def add_tap(index: jax.Array, total: jax.Array) -> jax.Array:
@@ -63,6 +75,8 @@ def _exact_y(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _exact_dx(problem: Problem, dy: jax.Array, w: jax.Array) -> jax.Array:
+    if adjoint := _adjoint(problem):
+        return _exact_y(adjoint.problem, dy, adjoint.result(w))
     x, w = jnp.zeros(problem.x_shape, dy.dtype), w.reshape(-1, *w.shape[-2:])
 
     def add_tap(index: jax.Array, total: jax.Array) -> jax.Array:
@@ -74,6 +88,8 @@ def _exact_dx(problem: Problem, dy: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _exact_dw(problem: Problem, x: jax.Array, dy: jax.Array) -> jax.Array:
+    if adjoint := _adjoint(problem):
+        return adjoint.result(_exact_dw(adjoint.problem, dy, x))
     padded, w = _pad(problem, x), jax.ShapeDtypeStruct(problem.w_shape[-2:], x.dtype)
 
     def tap(index: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.layers import cases, passes
 from benchmarks.layers.cases import Layer
 from benchmarks.layers.passes import PASSES, USUAL
+from benchmarks.layers.time_limit import FILTER_SECONDS
 from pallas_conv._src.spec.problem import span
 
 
@@ -32,7 +33,9 @@ def _layers(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[L
     for flag in _LAYER_FLAGS:
         if getattr(args, flag) != parser.get_default(flag):
             raise ValueError(f"--{flag.replace('_', '-')} describes a layer given by --input")
-    return cases.select(args.layers or ["*"])
+    if args.layers or args.list:
+        return cases.select(args.layers or ["*"])
+    return cases.load()
 
 
 def _as_asked(layer: Layer, args: argparse.Namespace) -> Layer:
@@ -55,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         "python -m benchmarks", description="Checks and times convolution layers beside XLA."
     )
     add = parser.add_argument
-    add("layers", nargs="*", help="names, globs or families (default: every layer)")
+    add("layers", nargs="*", help="names, globs or families (default: all but the filters)")
     add("--list", action="store_true", help="show the layers and stop")
     add(
         "--passes", type=_passes, default=list(USUAL), help=f"{','.join(USUAL)} (the default), relu"
@@ -90,6 +93,11 @@ def _parser() -> argparse.ArgumentParser:
         type=_count,
         default=1,
         help="rivals' programs that autotune at once; more is quicker, but noisier (default: 1)",
+    )
+    add(
+        "--xla-seconds",
+        type=_count,
+        help=f"XLA's time to tune a pass (default: {FILTER_SECONDS} for a filter, else no limit)",
     )
     add("--interpret", action="store_true", help="only check values, in Pallas's interpreter")
     add("--out", type=Path, default=Path("results"), help="where the files go (default: results)")

@@ -10,14 +10,19 @@ from benchmarks.layers.cases import Layer
 # The best rates measured on an H100 80GB: a large bfloat16 matrix product, and a large copy.
 FLOPS = 816e12
 BYTES_PER_SECOND = 3.05e12
+CUDA_CORE_FLOPS = 60e12  # not measured: 132 × 128 multiply-adds in a cycle, at 1.77 GHz
 
 
 def microseconds(layer: Layer, name: str) -> float:
-    """The longer of the arithmetic on tensor cores and one trip of each array through memory."""
+    """The longer of the arithmetic and one trip of each array through memory."""
     problem = layer.problem
     # Taps in the padding count; the zeros that a transposed convolution inserts do not.
     flops = 2 * problem.multiply_adds / math.prod(layer.lhs_dilation)
-    if layer.dtype == "float32":  # TF32 runs at half the rate, and full accuracy takes three passes
+    if layer.is_filter and max(problem.group_channels, problem.group_features) <= 4:
+        flops *= FLOPS / CUDA_CORE_FLOPS  # too few channels for tensor cores
+    elif (
+        layer.dtype == "float32"
+    ):  # TF32 runs at half the rate, and full accuracy takes three passes
         flops *= 6 if problem.exact_float32 else 2
     elif layer.is_8_bit:
         flops /= 2

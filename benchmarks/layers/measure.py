@@ -19,7 +19,7 @@ from jax.stages import Compiled, Lowered
 
 import pallas_conv
 from benchmarks.common.turns import Turns
-from benchmarks.layers import check, limit, passes, pytorch
+from benchmarks.layers import check, limit, passes, pytorch, time_limit
 from benchmarks.layers.cases import Layer
 from benchmarks.layers.results import Row
 from pallas_conv._src.tools import timing
@@ -32,6 +32,7 @@ class Options:
     interpret: bool
     torch: bool
     turns: Turns
+    xla_seconds: float | None = None
 
 
 @dataclasses.dataclass
@@ -56,6 +57,7 @@ def measure(layer: Layer, options: Options) -> list[Row]:
     rows, ready = empty_rows(layer, options.passes), []
     with ThreadPoolExecutor() as threads:
         for row in rows:
+            row.xla_failure = _why_not_xla(layer, row.pass_name, options)
             with _recording(row, "failure"):
                 ready.append(_compile(layer, row, options, threads))
         operands = _random_operands(layer)
@@ -77,6 +79,13 @@ def measure(layer: Layer, options: Options) -> list[Row]:
     return rows
 
 
+def _why_not_xla(layer: Layer, name: str, options: Options) -> str | None:
+    seconds = options.xla_seconds or (time_limit.FILTER_SECONDS if layer.is_filter else None)
+    if seconds is None or options.interpret:
+        return None
+    return time_limit.why_not_xla(layer, name, seconds, options.turns)
+
+
 def _in_bfloat16(layer: Layer) -> Layer:
     return dataclasses.replace(layer, dtype="bfloat16")
 
@@ -89,7 +98,7 @@ def _random_operands(layer: Layer) -> passes.Operands:
 
 def _compile(layer: Layer, row: Row, options: Options, threads: ThreadPoolExecutor) -> _Pass:
     name, shapes = row.pass_name, passes.operand_shapes(layer)
-    ours, plan, row.compile_seconds = _compile_ours(layer, name, options)
+    ours, plan, row.compile_seconds = _compile_ours(layer, name, options, row.xla_failure)
     row.algorithm, row.reason = plan.algorithm, plan.reason
     if memory := ours.memory_analysis():
         row.temporary_bytes = memory.temp_size_in_bytes
@@ -102,7 +111,9 @@ def _compile(layer: Layer, row: Row, options: Options, threads: ThreadPoolExecut
     return compiled
 
 
-def _compile_ours(layer: Layer, name: str, options: Options) -> tuple[Compiled, Any, float]:
+def _compile_ours(
+    layer: Layer, name: str, options: Options, xla_failure: str | None = None
+) -> tuple[Compiled, Any, float]:
     """The program, its plan, and the seconds to trace, lower and compile it from nothing."""
     call = passes.our_call(layer, name, options.algorithm, options.interpret)
     shapes = passes.operand_shapes(layer)
@@ -111,6 +122,8 @@ def _compile_ours(layer: Layer, name: str, options: Options) -> tuple[Compiled, 
     seconds = time.perf_counter() - start
 
     (plan,) = pallas_conv.explain(call, shapes)
+    if plan.algorithm == "xla" and xla_failure:
+        raise RuntimeError(f"it is left to XLA, where {xla_failure}")
     with options.turns.take(1) if plan.algorithm == "xla" else contextlib.nullcontext():
         start = time.perf_counter()
         compiled = lowered.compile()
@@ -129,8 +142,9 @@ def _tune_rivals(
             each.xla = lowered.compile()
 
     load_cudnn()
-    calls = [jax.jit(passes.xla_call(layer, each.row.pass_name)) for each in ready]
-    list(threads.map(tune_xla, ready, [call.lower(operands) for call in calls]))
+    in_time = [each for each in ready if not each.row.xla_failure]
+    calls = [jax.jit(passes.xla_call(layer, each.row.pass_name)) for each in in_time]
+    list(threads.map(tune_xla, in_time, [call.lower(operands) for call in calls]))
     for each in ready if options.torch else ():
         with _recording(each.row, "torch_failure"):
             torch = pytorch.load()

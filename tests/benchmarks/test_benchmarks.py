@@ -13,7 +13,17 @@ from absl.testing import parameterized
 import pallas_conv
 from benchmarks import __main__ as command
 from benchmarks.common.turns import Turns
-from benchmarks.layers import cases, check, flags, limit, measure, passes, pytorch, report
+from benchmarks.layers import (
+    cases,
+    check,
+    flags,
+    limit,
+    measure,
+    passes,
+    pytorch,
+    report,
+    time_limit,
+)
 from benchmarks.layers.results import Results, Row
 from pallas_conv._src.tools import reference, timing
 
@@ -31,13 +41,18 @@ def custom_layer(text):
 
 class LayersTest(parameterized.TestCase):
     @parameterized.parameters(
-        (["*"], 39),
+        (["*"], 51),
+        (["filter"], 12),
         (["depthwise"], 9),
         (["vae_*"], 4),
         (["grouped", "resnext_*", "vit_patch16"], 4),
     )
     def test_selection(self, patterns, count):
         self.assertLen(cases.select(patterns), count)
+
+    def test_the_filters_are_listed_but_run_only_if_chosen(self):
+        self.assertLen(flags.parse([])[1], 39)
+        self.assertLen(flags.parse(["--list"])[1], 51)
 
     @parameterized.parameters(
         ("resnet50_56x64", "forward", 36.3),  # bound by arithmetic
@@ -48,6 +63,8 @@ class LayersTest(parameterized.TestCase):
         ("mamba_causal_k4", "forward", 176.0),
         ("f32_resnet50_28x128", "forward", 72.5),
         ("f32_highest_28x128", "forward", 217.6),
+        ("psf_512_k21", "forward", 123.3),  # on CUDA cores
+        ("istft_k1024_s256", "forward", 103.0),
     )
     def test_limit(self, name, pass_name, microseconds):
         (layer,) = cases.select([name])
@@ -57,6 +74,7 @@ class LayersTest(parameterized.TestCase):
         ("--input 2,9,6 --features 9 --groups 3 --stride 2 --padding 3:0", (2, 5, 9)),
         ("--input 2,7,6,4 --kernel 3,2 --dilation 1,2 --padding=-1:2,0", (2, 6, 4, 4)),
         ("--input 1,4,5,3 --kernel 4 --lhs-dilation 2 --features 6 --groups 3", (1, 7, 9, 6)),
+        ("--input 1,5,2 --lhs-dilation 3 --stride 2", (1, 7, 2)),
         ("--input 1,3,4,5,2 --groups 2", (1, 3, 4, 5, 2)),
     )
     def test_the_check_agrees_with_numpy(self, text, y_shape):
@@ -188,6 +206,24 @@ def test_8_bit_rows_are_timed_beside_bfloat16_even_where_xla_cannot(dtype, timed
     assert [(row.pass_name, row.failure) for row in rows] == [("forward", None), ("fused", None)]
     printed = " ".join(report.report(Results("H100", "0", "xla", rows)).split())
     assert "| custom | XLA | 2.0 | cannot | - | 1.50 |" in printed
+
+
+@pytest.mark.slow
+def test_xla_is_tried_in_a_process_that_ends_at_the_limit(tmp_path):
+    layer, turns = custom_layer("--input 1,6,8"), Turns(1, tmp_path)
+    assert "took over 1e-06 s" in time_limit.why_not_xla(layer, "dw", 1e-6, turns)
+    assert time_limit.why_not_xla(layer, "dw", 600, turns) is None  # it got the turn back, too
+
+
+@pytest.mark.slow
+def test_a_pass_on_which_xla_is_too_slow(timed_rows, monkeypatch):
+    def why_not_xla(layer, name, seconds, turns):
+        return f"it took over {seconds} s" if name == "dw" else None
+
+    monkeypatch.setattr(time_limit, "why_not_xla", why_not_xla)
+    forward, dw = timed_rows("--input 1,6,8 --passes forward,dw --xla-seconds 5")
+    assert forward.speedup == 1.5
+    assert dw.failure == "RuntimeError: it is left to XLA, where it took over 5 s"
 
 
 def test_a_failure_of_torch_fails_no_row(timed_rows, monkeypatch):
