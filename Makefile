@@ -32,14 +32,14 @@ test: $(DEV)
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest \
 		-n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# Compiles programs for an H100 that is not there. The installed jax must have a CUDA plugin.
+# Compiles programs for GPUs that are not there. The installed jax must have a CUDA plugin.
 offline: $(DEV)
 	$(BIN)/python -m pip install --quiet --no-compile nvidia-cuda-nvcc \
 		jax-cuda13-plugin==$$($(BIN)/python -c 'import jax; print(jax.__version__)')
 	JAX_PLATFORMS=cpu XLA_FLAGS= $(BIN)/python -m pytest -n auto --maxprocesses 8 \
-		tests/programs/on_an_absent_h100.py $(ARGS)
+		tests/programs/on_an_absent_h100.py tests/programs/on_absent_cards.py $(ARGS)
 
-# These three need a Hopper GPU.
+# These three need a GPU. With PALLAS_CONV_DEVICE=A100 they test that card's kernels on it.
 CASES ?= 2400
 SWEEP = $(BIN)/python -m pytest -n auto --maxprocesses 15 --dist worksteal -m sweep \
 	--cases $(CASES) -q --tb=short -o console_output_style=count

@@ -5,16 +5,17 @@ The rest, the `winograd_*_tiles` among them, work inside `launch`.
 """
 
 from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.pointwise import pointwise
 from pallas_conv._src.blocks.registers import lane_layout, zeros
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Buffer, Tile
 from pallas_conv._src.blocks.slide import slide
-from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix, accumulator, gemm, gemm_result
+from pallas_conv._src.blocks.sm90.gemm import accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.roles import specialize
-from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.blocks.sm90.window import TmaWindow as Window
 from pallas_conv._src.blocks.winograd import (
     winograd_input_tiles,
     winograd_output_tiles,

@@ -12,7 +12,6 @@ from jax import lax
 from problems import BF16, F8, F16, F32, I8, I32, U8
 
 import pallas_conv
-from pallas_conv._src.spec import device
 from pallas_conv._src.spec.problem import Axis, Problem, span
 
 RESULTS = {  # each dtype's `preferred_element_type`s
@@ -111,7 +110,7 @@ def check(algorithm, call, rng):
     print(algorithm, call)  # pytest shows it if the test fails
     *types, result_type = map(call.type, call.roles)
     fn = functools.partial(call.run, pallas_conv, algorithm=algorithm)
-    on_gpu, on_xla = device.current().hopper, algorithm == "xla"
+    on_gpu, on_xla = harness.ON_GPU, algorithm == "xla"
     if algorithm == "auto" and on_gpu:
         [plan] = pallas_conv.explain(fn, *types)
         on_xla = plan.algorithm == "xla"

@@ -30,7 +30,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(100_000)  # tracing makes millions of objects, which JAX's caches keep alive
-    config.addinivalue_line("markers", "gpu: too large to interpret, so it needs a Hopper GPU")
+    config.addinivalue_line("markers", "gpu: too large to interpret, so it needs a GPU")
+    config.addinivalue_line("markers", "hopper: skipped where the tests' target is another card")
     # Every kernel and block needs a case without this mark, since they use JAX's private parts.
     config.addinivalue_line("markers", "slow: CI runs it on the newest jax, but not on the oldest")
     config.addinivalue_line("markers", "sweep(usual, share): runs on so many seeds, or of --cases")
@@ -48,10 +49,12 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
-    from pallas_conv._src.spec import device
+    import harness
 
-    if item.get_closest_marker("gpu") and not device.current().hopper:
-        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("gpu") and not harness.ON_GPU:
+        pytest.skip("needs a GPU since Ampere")
+    if item.get_closest_marker("hopper"):
+        harness.needs_hopper()
 
 
 def pytest_exception_interact(node, call):

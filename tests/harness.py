@@ -1,4 +1,4 @@
-"""How a test runs a kernel: on a Hopper GPU if there is one, else lowered and interpreted."""
+"""How a test runs a kernel: on the GPU if it has kernels, else lowered and interpreted."""
 
 import functools
 
@@ -7,6 +7,14 @@ import numpy as np
 import pytest
 
 from pallas_conv._src.spec import device
+
+ON_GPU = device.current().architecture is not None
+TARGET = device.current() if ON_GPU else device.interpreted()  # PALLAS_CONV_DEVICE changes it
+
+
+def needs_hopper():
+    if not TARGET.hopper:
+        pytest.skip("only Hopper has this kernel")
 
 
 def on_gpu(*values):
@@ -38,7 +46,7 @@ def assert_lowers_to_a_kernel(fn, *args):
 def compiled(fn, *args):
     """`fn(*args, interpret=...)` as this machine can run it, once it is known to be a kernel."""
     lowered = assert_lowers_to_a_kernel(functools.partial(fn, interpret=False), *args)
-    if device.current().hopper:
+    if ON_GPU:
         return lowered.compile()
     return jax.jit(functools.partial(fn, interpret=True))
 

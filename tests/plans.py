@@ -21,6 +21,7 @@ from pallas_conv._src.spec import device, epilogue
 from pallas_conv._src.spec.spec import Spec
 
 GEMM, DIRECT, WINOGRAD = "implicit_gemm", "direct", "winograd"
+CORES, L4 = harness.TARGET.cores, device.named("L4")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,16 +74,17 @@ REQUANTISE = Fused(
 )
 
 
-def spec_of(problem, program=None, cores=device.H100.cores):
-    target = dataclasses.replace(device.H100, cores=cores)
-    return Spec(problem, program or epilogue.Epilogue(), target)
+def spec_of(problem, program=None, cores=CORES, target=harness.TARGET):
+    return Spec(problem, program or epilogue.Epilogue(), dataclasses.replace(target, cores=cores))
 
 
-def ranked(problem, algorithm, program=None, cores=device.H100.cores, count=None):
+def ranked(problem, algorithm, program=None, cores=CORES, count=None, target=harness.TARGET):
     """An algorithm's plans, the cost model's choice first."""
-    return list(
-        itertools.islice(search.ranked(spec_of(problem, program, cores), [algorithm]), count)
-    )
+    is_exact_product = problem.exact_float32 and algorithm == GEMM
+    if algorithm == WINOGRAD or problem.dtype.itemsize == 1 or is_exact_product:
+        harness.needs_hopper()
+    every = search.ranked(spec_of(problem, program, cores, target), [algorithm])
+    return list(itertools.islice(every, count))
 
 
 class Having:
@@ -90,14 +92,17 @@ class Having:
 
     def __init__(self, algorithm, variant="", **decisions):
         self.algorithm, self.variant, self.decisions = algorithm, variant, decisions
+        self.target = L4 if variant == "sm80" and harness.TARGET.hopper else harness.TARGET
 
     def plans(self, problem, program, cores):
         def fits(value, wanted):
             return wanted(value) if callable(wanted) else value == wanted
 
+        if self.variant in ("adjoint", "channels_first") or "weights" in self.decisions:
+            harness.needs_hopper()
         return [
             plan
-            for plan in ranked(problem, self.algorithm, program, cores)
+            for plan in ranked(problem, self.algorithm, program, cores, target=self.target)
             if self.variant in plan.kernel.name
             and all(fits(plan.decisions.get(name), want) for name, want in self.decisions.items())
         ]
@@ -107,7 +112,7 @@ def several(count):
     return count > 1
 
 
-def plan_for(problem, how, fused, arrays, cores=device.H100.cores):
+def plan_for(problem, how, fused, arrays, cores=CORES):
     """`how` is a config, or an algorithm or a `Having` whose best config is taken."""
     program = fused.program(problem.result_shape, arrays)
     if isinstance(how, str):
@@ -116,10 +121,12 @@ def plan_for(problem, how, fused, arrays, cores=device.H100.cores):
         return (how.plans(problem, program, cores=2) or how.plans(problem, program, cores=6))[0]
     # Two CTAs and two stages on the GPU too, so that each takes several tiles and its rings wrap.
     found = next(each for each in registry.KERNELS if each.config_type is type(how))
-    cores = 2
+    cores, target = 2, L4 if found.name.endswith("sm80") else harness.TARGET
+    if not target.architecture.takes(found.name):
+        harness.needs_hopper()
     if getattr(how, "weights", None) == "stationary":
         cores = problem.groups * -(-problem.group_features // how.features)
-    return Plan(spec_of(problem, program, cores), with_short_rings(found), how)
+    return Plan(spec_of(problem, program, cores, target), with_short_rings(found), how)
 
 
 def with_short_rings(kernel):

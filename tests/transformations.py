@@ -2,16 +2,16 @@
 
 import functools
 
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import pallas_conv
-from pallas_conv._src.spec import device
 
 XLA = {"algorithm": "xla", "precision": "highest"}
 # A named algorithm never turns into XLA, so a test fails if XLA runs in a kernel's place.
-DIRECT = {"algorithm": "direct", "interpret": not device.current().hopper}
+DIRECT = {"algorithm": "direct", "interpret": not harness.ON_GPU}
 GEMM = DIRECT | {"algorithm": "implicit_gemm"}
 
 

@@ -1,6 +1,7 @@
 """`python -m benchmarks.survey`: times the survey's layers, and fits and checks the cost model."""
 
 import argparse
+import dataclasses
 import fnmatch
 import functools
 import math
@@ -24,6 +25,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("action", choices=["measure", "fit", "table", "report"])
     add("--set", choices=cases.SETS, action="append", help="may be repeated (default: all)")
     add("--cases", default="*", metavar="GLOB", help="only those with such a name")
+    add("--kernels", choices=["sm90", "sm80"], default="sm90", help="Hopper's, or the others'")
     add("--times", type=Path, default=records.H100, help="the file of measured times")
     add("--candidates", type=int, default=6, help="plans timed beside XLA (default: 6)")
     add("--jobs", type=int, default=os.cpu_count(), help="processes that compile at once")
@@ -33,6 +35,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--candidates, --jobs and --tuners must be at least 1")
     if args.action == "table" and (args.set or args.cases != "*"):
         parser.error("table replaces the whole table, so it takes neither --set nor --cases")
+    if args.action == "table" and args.kernels != "sm90":
+        parser.error("only Hopper's kernels have a table")
     return args
 
 
@@ -62,7 +66,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.action == "measure" and not device.current().hopper:
         sys.exit("measure needs a Hopper GPU. The other actions work from the times in the file.")
     sets = {
-        name: [case for case in cases.load(name) if fnmatch.fnmatchcase(case.name, args.cases)]
+        name: [
+            dataclasses.replace(case, kernels=args.kernels)
+            for case in cases.load(name)
+            if fnmatch.fnmatchcase(case.name, args.cases)
+            and (args.kernels == "sm90" or case.call.problem.dtype.itemsize > 1)
+        ]
         for name in args.set or cases.SETS
     }
     if not any(sets.values()):
@@ -73,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     joined = {name: list(timed.join(chosen, args.times)) for name, chosen in sets.items()}
     seen = [each for name in joined if name != "aside" for each in joined[name]]
     if args.action == "fit":
-        fit.fit(seen, device.SM90.rates).save(device.SM90.folder / "rates.json")
+        fit.fit(seen, device.SM90.rates, args.kernels).save(device.SM90.folder / "rates.json")
         print("The new rates are stored. `report` shows what they choose.")
         return 0
     if args.action == "table":

@@ -1,6 +1,7 @@
 """The survey's cases: each layer of networks.toml, in two of the passes and batch sizes."""
 
 import dataclasses
+import functools
 import itertools
 import re
 import tomllib
@@ -17,6 +18,7 @@ from benchmarks.layers.cases import Layer
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
+from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.spec.epilogue.summary import summary
 from pallas_conv._src.spec.problem import span
 from pallas_conv._src.spec.spec import Spec
@@ -45,14 +47,25 @@ class Case:
     name: str
     call: Call
     types: Sequence[jax.ShapeDtypeStruct]  # of its arrays
+    kernels: str = "sm90"
 
     def spec(self, target: device.Device = device.H100) -> Spec:
+        """The `target` is a Hopper GPU, which runs the kernels of sm80 too."""
+        assert target.architecture
+        if self.kernels != "sm90":
+            architecture = _with_kernels(target.architecture, self.kernels)
+            target = dataclasses.replace(target, architecture=architecture)
         return primitive.spec_of(self.call, target)
 
     @classmethod
     def of(cls, name: str, eqn: Any) -> Self:
         types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
         return cls(name, eqn.params["call"], types)
+
+
+@functools.cache
+def _with_kernels(architecture: device.Architecture, kernels: str) -> device.Architecture:
+    return dataclasses.replace(architecture, kernels=(f"*.{kernels}",), dtypes=tuple(FLOATS))
 
 
 def load(which: str) -> list[Case]:

@@ -21,10 +21,12 @@ _OUTLIER = 0.15
 _STEPS = 6  # of the optimiser, for each group of constants
 
 
-def fit(timed: Sequence[Timed], rates: Rates) -> Rates:
+def fit(timed: Sequence[Timed], rates: Rates, kernels: str = "sm90") -> Rates:
     """One group of constants after another: those that all kernels share, and each kernel's."""
+    if kernels == "sm80":
+        return fit_group(rates, "sm80", timed, kernel_errors)
     groups = [field.name for field in dataclasses.fields(rates)]
-    of_kernels = [name for name in groups if name not in ("physical", "common", "xla")]
+    of_kernels = [name for name in groups if name not in ("physical", "common", "sm80", "xla")]
     for group in ("common", *of_kernels, "common"):
         rates = fit_group(rates, group, timed, kernel_errors)
     return fit_group(rates, "xla", timed, xla_errors)

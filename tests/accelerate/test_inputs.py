@@ -24,7 +24,6 @@ from test_accelerate import (
 from test_reshapes import CHANNELS_LAST
 
 from pallas_conv import accelerate
-from pallas_conv._src.spec import device
 
 __all__ = ["exact_float32"]
 
@@ -149,7 +148,7 @@ def test_on_the_kernels(in_a_loop):
     images = [draw((2, 4, 4, 16), jnp.bfloat16) for _ in range(2)]
     weights = [draw((1, 2, channels, 16), jnp.bfloat16) for channels in (32, 16)]
     args = *images, weights, draw((16,), jnp.bfloat16)
-    ours = accelerate(fn, interpret=not device.current().hopper)
+    ours = accelerate(fn, interpret=not harness.ON_GPU)
     plans = plans_of(ours, *args)
     assert all(plan._prologue and not plan._plan.separate_inputs for plan in plans), plans
     harness.assert_exact(ours(*args), jax.jit(fn)(*jax.tree.map(np.float32, args)), jnp.bfloat16)

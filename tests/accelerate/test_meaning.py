@@ -32,7 +32,6 @@ from test_accelerate import (
 import pallas_conv
 from pallas_conv import accelerate
 from pallas_conv._src.api.arguments import ACTIVATIONS
-from pallas_conv._src.spec import device
 
 __all__ = ["exact_float32"]
 
@@ -75,7 +74,7 @@ def test_a_kernel_sees_them_so_too():
 
     x, w = float16_sums()
     for w in (w, w[..., ::-1]):  # noqa: B020
-        fast = accelerate(lambda x, w: guards(conv(x, w)), interpret=not device.current().hopper)
+        fast = accelerate(lambda x, w: guards(conv(x, w)), interpret=not harness.ON_GPU)
         [plan] = pallas_conv.explain(fast, x, w)
         assert plan.algorithm != "xla"
         assert "stops" not in plan.reason

@@ -188,7 +188,7 @@ def test_explain_prints_the_pools():
         "",
         "pool  pass     x                        window  stride  algorithm  reason",
         "max   forward  bfloat16 128×112×112×64  3×3     2×2     xla        "
-        "the kernels need a Hopper GPU, and the target is NVIDIA A100",
+        "the pooling kernel needs a Hopper GPU, and the target is NVIDIA A100",
     ]
 
 

@@ -17,7 +17,7 @@ from test_accelerate import B, W, X, assert_close, assert_same, conv, exact_floa
 from pallas_conv import accelerate, explain
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.primitive.run import run
-from pallas_conv._src.spec import device, epilogue
+from pallas_conv._src.spec import epilogue
 from pallas_conv._src.tools.explain import convolutions
 
 __all__ = ["exact_float32"]
@@ -294,7 +294,7 @@ def test_a_bias_gradient_comes_from_the_kernel_of_the_next_layers_dx():
 
     rng = np.random.default_rng(0)
     args = [harness.integers(rng, s, BF16, 1) for s in ((1, 4, 4, 8), (1, 2, 8, 8), (8,))]
-    ours = accelerate(gradients, interpret=not device.current().hopper)
+    ours = accelerate(gradients, interpret=not harness.ON_GPU)
     _, dx = explain(ours, *args)
     assert dx.algorithm != "xla"
     assert dx._fused == "bias, gt, select_n, 1 sum over the pixels"  # no ReLU's result is stored

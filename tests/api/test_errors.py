@@ -107,5 +107,5 @@ def test_drop_in_raises_what_lax_raises(changes):
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_named_kernel_refuses_other_platforms(platform):
     traced = jax.jit(functools.partial(pallas_conv.conv, algorithm="direct")).trace(X, W)
-    with pytest.raises(ValueError, match=f"Hopper GPU.*{platform.upper()}.*interpret=True"):
+    with pytest.raises(ValueError, match=f"since Ampere.*{platform.upper()}.*interpret=True"):
         traced.lower(lowering_platforms=(platform,))

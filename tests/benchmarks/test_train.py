@@ -2,6 +2,7 @@
 
 import functools
 
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,6 @@ from transformations import passes
 import pallas_conv
 from benchmarks.train import __main__ as train
 from benchmarks.train import autoencoder
-from pallas_conv._src.spec import device
 
 
 def test_every_convolution_of_a_step_has_a_kernel():
@@ -26,7 +26,7 @@ def test_every_convolution_of_a_step_has_a_kernel():
 @pytest.mark.slow
 def test_a_short_run(tmp_path, capsys):
     # Interpreting fourteen kernels at every step would take minutes.
-    algorithm = "pallas" if device.current().hopper else "xla"
+    algorithm = "pallas" if harness.ON_GPU else "xla"
     flags = f"--steps 20 --batch 4 --size 16 --algorithm {algorithm} --out {tmp_path}"
     assert train.main(flags.split()) == 0
     [row] = [line for line in capsys.readouterr().out.splitlines() if "| pallas_conv" in line]

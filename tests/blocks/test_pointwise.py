@@ -2,6 +2,7 @@
 
 import functools
 
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.api.arguments import ACTIVATIONS
 from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.launch import launch
-from pallas_conv._src.spec import device
 from pallas_conv._src.spec.epilogue import Epilogue, Step, program, trace
 
 SIZE = 1024
@@ -42,7 +42,7 @@ def run(programs):
     """Lowers the programs for CUDA, and runs them: on a Hopper GPU, else in the interpreter."""
     inputs = [[jnp.asarray(array) for array in arrays] for _, arrays in programs]
     on_tile(programs, interpret=False).trace(inputs).lower(lowering_platforms=("cuda",))
-    return jax.device_get(on_tile(programs, interpret=not device.current().hopper)(inputs))
+    return jax.device_get(on_tile(programs, interpret=not harness.ON_GPU)(inputs))
 
 
 def traced(fn, *arrays):

@@ -111,7 +111,7 @@ def test_overlapping_pixels_keep_the_result(axis, channels, computes):
     problem = Problem(2, (Axis(3, 2), axis), channels, 3, 1, BF16, F32, False, computes)
     rewritten = rewrite.three_axes(problem, 1).then(fold.fold_thin_input)
     hypothesis.assume(rewritten.problem.pixel_pitch)
-    assert rewritten.problem.pixel_pitch * BF16.itemsize % tma.ALIGNMENT == 0
+    assert rewritten.problem.pixel_pitch * BF16.itemsize % 16 == 0
     a, b = problems.inputs(problem, np.random.default_rng(0))
     np.testing.assert_array_equal(through(rewritten, a, b), problems.expected(problem, a, b))
 
@@ -158,8 +158,8 @@ cuts = st.builds(
 
 def copied_by_tma(memory, view, start):
     """What the hardware loads: a box of a strided view, with zeros outside its extents."""
-    assert len(view.box) <= tma.MAX_RANK
-    assert all(stride * memory.itemsize % tma.ALIGNMENT == 0 for stride in view.strides[:-1])
+    assert len(view.box) <= 5
+    assert all(stride * memory.itemsize % 16 == 0 for stride in view.strides[:-1])
     index = np.moveaxis(np.indices(view.box), 0, -1) + start
     inside = ((index >= 0) & (index < view.extents)).all(axis=-1)
     return np.where(inside, memory[np.where(inside, index @ view.strides, 0)], 0)

@@ -1,4 +1,4 @@
-"""Every kernel's candidates against Hopper's limits, as NVIDIA's documents give them.
+"""Every kernel's candidates against its GPU's limits, as NVIDIA's documents give them.
 
 The numbers are written out here, so that a wrong constant in the package cannot pass.
 """
@@ -14,21 +14,22 @@ import pytest
 from hypothesis import strategies as st
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from plans import BROADCAST, PLAIN, REQUANTISE, RESIDUAL, SAVING, call_of, spec_of
+from plans import BROADCAST, L4, PLAIN, REQUANTISE, RESIDUAL, SAVING, call_of, spec_of
 from problems import BF16, F8, F16, F32, I8, axes, layer, quick
 
 from pallas_conv._src.blocks.launch import rehearsal
 from pallas_conv._src.blocks.sm90 import roles, tma
-from pallas_conv._src.blocks.sm90.window import OverlappingWindow, Window
+from pallas_conv._src.blocks.sm90.window import TMA, _descriptors
+from pallas_conv._src.blocks.window import OverlappingWindow, Window
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles, wgrad_tiles
 from pallas_conv._src.planner import choose, execute, inputs, search
 from pallas_conv._src.planner.plan import setups
 from pallas_conv._src.primitive.run import run
-from pallas_conv._src.spec import epilogue
+from pallas_conv._src.spec import device, epilogue
 from pallas_conv._src.spec.problem import Problem
 
-SMEM_BYTES = 227 * 1024
+SMEM_BYTES = {"9.0": 227 * 1024, "8.0": 99 * 1024 - 16}  # by instruction set, on the least card
 REGISTERS = 65_536
 WARPGROUP = 128
 
@@ -38,7 +39,7 @@ def check_windows(resources):
     for window in (leaf for leaf in leaves if isinstance(leaf, Window)):
         box, itemsize = window.box, window.box.dtype.itemsize
         assert box.part_size * itemsize % (8 * box.swizzle if box.swizzle else 128) == 0
-        for _, view, _ in window._descriptors([0] * len(window.shape)):
+        for _, view, _ in _descriptors(window, [0] * len(window.shape)):
             assert len(view.box) <= 5
             assert max(view.box) <= 256
             assert view.box[-1] * itemsize % 16 == 0
@@ -46,7 +47,7 @@ def check_windows(resources):
             assert all(stride * itemsize % 16 == 0 for stride in view.strides[:-1])
 
 
-def check_shared_memory(resources, reserved):
+def check_shared_memory(resources, reserved, limit):
     leaves = [leaf for leaf in jax.tree.leaves(resources) if not isinstance(leaf, jax.Array)]
     total = reserved
     for leaf in leaves:
@@ -59,7 +60,7 @@ def check_shared_memory(resources, reserved):
             size = math.prod(buffer.shape) * buffer.dtype.itemsize
             assert size % 1024 == 0  # so that the next starts a swizzle's pattern
             total += size
-    assert reserved + 2048 < total <= SMEM_BYTES
+    assert reserved + 2048 < total <= limit
 
 
 def fprop_product(spec, config):
@@ -113,11 +114,13 @@ def check_launches(plans):
                 execute._launch(
                     plan, inputs.after(plan.separate_inputs, plan.spec.prologues, arrays)
                 )
-            problem, (resources, ctas, warpgroups) = plan.setup.spec.problem, launches[-1]
-            assert 0 < ctas < 2**31
-            check_windows(resources)
-            check_shared_memory(resources, reserved=2048 if problem.spreads_nan else 0)
-            check_registers(plan.setup.spec, plan, warpgroups)
+            problem, launch = plan.setup.spec.problem, launches[-1]
+            assert 0 < launch.ctas < 2**31
+            reserved, capability = 2048 if problem.spreads_nan else 0, launch.capability or "9.0"
+            check_shared_memory(launch.resources, reserved, SMEM_BYTES[capability])
+            if capability == "9.0":
+                check_windows(launch.resources)
+                check_registers(plan.setup.spec, plan, launch.warpgroups)
 
     jax.eval_shape(rehearse, inputs.types(plans[0].spec))
 
@@ -128,6 +131,7 @@ def spec_with(problem, fused):
 
 
 def plans_of(kernel, spec):
+    spec = spec.replace(device=L4 if kernel.name.endswith("sm80") else device.H100)
     return [plan for plan in search.ranked(spec, [kernel.algorithm]) if plan.kernel is kernel]
 
 
@@ -160,6 +164,16 @@ LAYERS = {
     ],
     "direct.wgrad.sm90": [(layer((9, 30, 70, 72), 72, "dw", groups=72, taps=7), PLAIN)],
 }
+LAYERS |= {
+    "implicit_gemm.fprop.sm80": [
+        (layer((9, 30, 29, 136), 136), SAVING),
+        (layer((4, 3000, 24), 11, "dx", taps=33, stride=2, dtype=F32), PLAIN),
+        (layer((8, 28, 28, 128), 128, groups=32), RESIDUAL),
+    ],
+    "implicit_gemm.wgrad.sm80": [(layer((1, 30, 29, 72), 72, "dw", taps=[4, 5]), PLAIN)],
+    "direct.fprop.sm80": [(layer((9, 30, 70, 72), 72, groups=72, taps=[9, 31]), SAVING)],
+    "direct.wgrad.sm80": LAYERS["direct.wgrad.sm90"],
+}
 EVERY_KERNEL = pytest.mark.parametrize("kernel", registry.KERNELS, ids=repr)
 
 
@@ -167,7 +181,8 @@ EVERY_KERNEL = pytest.mark.parametrize("kernel", registry.KERNELS, ids=repr)
 @EVERY_KERNEL
 def test_every_candidate_fits(kernel):
     for problem, fused in LAYERS[kernel.name]:
-        check_launches(plans_of(kernel, spec_with(problem, fused)))
+        plans = plans_of(kernel, spec_with(problem, fused))
+        check_launches(plans[::7] if kernel.name.endswith("sm80") else plans)  # many are alike
 
 
 @EVERY_KERNEL
@@ -196,9 +211,10 @@ def test_the_driver_would_take_the_descriptors_of_tiny_thin_layers(spatial, size
 def test_a_window_refuses_a_stride_that_would_abort_the_process():
     spec = pl.BlockSpec((2, 8), lambda: (0, 0))
     with pytest.raises(tma.DescriptorError, match="strides that are multiples of 16 bytes"):
-        OverlappingWindow(np.zeros(64, BF16), (4, 8), (4, 1), spec)
+        OverlappingWindow(TMA, np.zeros(64, BF16), (4, 8), (4, 1), spec)
 
 
+@pytest.mark.hopper
 def test_the_planner_passes_over_a_plan_that_the_driver_would_refuse(monkeypatch):
     def check(view, itemsize):
         if not refused:
@@ -229,6 +245,7 @@ def with_stats(problem):
 # Between them, their candidates have every width of tile, on which the register layouts depend.
 WITH_STATS = {
     "implicit_gemm.fprop.sm90": [(16, 16, 1), (16, 24, 1), (16, 136, 1)],
+    "implicit_gemm.fprop.sm80": [(16, 16, 1), (16, 24, 1), (16, 48, 1), (16, 128, 1)],
     "direct.fprop.sm90": [(8, 8, 8), (1, 16, 1), (264, 264, 264)],
 }
 

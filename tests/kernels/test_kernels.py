@@ -11,6 +11,7 @@ import pytest
 from absl.testing import parameterized
 from plans import (
     BROADCAST,
+    CORES,
     DIRECT,
     GEMM,
     INTEGER,
@@ -32,10 +33,10 @@ from plans import (
 from problems import BF16, F8, F16, F32, I8, I32, U8, layer
 
 import pallas_conv
-from pallas_conv._src.kernels import direct, implicit_gemm, registry
+from pallas_conv._src.kernels import implicit_gemm, registry
+from pallas_conv._src.kernels.direct import sm90 as direct
 from pallas_conv._src.kernels.implicit_gemm.geometry import Halo, Weights
 from pallas_conv._src.kernels.rewrites import groups
-from pallas_conv._src.spec import device
 from pallas_conv._src.spec.problem import Axis
 from pallas_conv._src.tools import accuracy
 
@@ -51,11 +52,11 @@ def gemm_dw(features, taps, channels, pixels, split_k):
 
 
 def sliding(lanes, columns, taps, channels=1, consumers=2):
-    return direct.FPROP_SM90.config_type(*lanes, columns, *taps, channels, consumers)
+    return direct.FPROP.config_type(*lanes, columns, *taps, channels, consumers)
 
 
 def sliding_dw(lanes, columns, taps, split_k, consumers=2):
-    return direct.WGRAD_SM90.config_type(*lanes, columns, *taps, 1, consumers, split_k=split_k)
+    return direct.WGRAD.config_type(*lanes, columns, *taps, 1, consumers, split_k=split_k)
 
 
 TRANSPOSED = {"taps": [4, 1], "lhs_dilation": [2, 3], "stride": [1, 2]}
@@ -197,6 +198,67 @@ SMALL = {
     ),
 }
 
+
+def on_sm80(algorithm, **decisions):
+    return Having(algorithm, "sm80", **decisions)
+
+
+BOTH_HALOS = {"halo": Halo.ROWS_AND_COLUMNS}
+SMALL |= {
+    "sm80_gemm_tile_of_any_width": (
+        layer((3, 7, 7, 40), 72),
+        on_sm80(GEMM, columns=7, images=several, stages=3, **BOTH_HALOS),
+        RESIDUAL,
+    ),
+    "sm80_gemm_strided_groups": (
+        layer((2, 11, 7, 80), 96, stride=2, groups=2, dtype=F16, out=F32),
+        on_sm80(GEMM, **BOTH_HALOS),
+        BROADCAST,
+    ),
+    "sm80_gemm_long_filter_in_subtiles": (
+        layer((1, 256, 16), 24, taps=11, dilation=2),
+        on_sm80(GEMM, tap_rows=4, epilogue_subtiles=several),
+        SAVING,
+    ),
+    "sm80_gemm_transposed": (layer((2, 5, 4, 16), 24, **TRANSPOSED), on_sm80(GEMM), SAVING),
+    "sm80_gemm_3d_float32": (layer((1, 3, 5, 6, 12), 21, dtype=F32, **CROPPED), on_sm80(GEMM)),
+    "sm80_gemm_thin_stem": (
+        layer((2, 22, 21, 3), 16, taps=[2, 7], stride=2),
+        on_sm80(GEMM, tiles_per_cta=several),
+        RESIDUAL,
+    ),
+    "sm80_gemm_one_stage": (layer((2, 9, 9, 24), 40, taps=1), on_sm80(GEMM, stages=1), RESIDUAL),
+    "sm80_gemm_dx_strided_merged_groups": (
+        layer((2, 11, 9, 32), 16, "dx", taps=[3, 4], stride=2, groups=4),
+        on_sm80(GEMM, **BOTH_HALOS),
+    ),
+    "sm80_gemm_dw_nine_taps_split": (
+        layer((3, 5, 7, 24), 40, "dw"),
+        on_sm80(GEMM, stacked_rows=3, tap_columns=3, split_k=several),
+    ),
+    "sm80_gemm_dw_strided_float32": (
+        layer((2, 9, 7, 36), 20, "dw", taps=[3, 2], stride=2, dtype=F32),
+        on_sm80(GEMM, stacked_rows=3),
+    ),
+    "sm80_gemm_dw_wide_pointwise": (
+        layer((2, 40, 136), 24, "dw", taps=1, dtype=F16),
+        on_sm80(GEMM, channels=192, split_k=1),
+    ),
+    "sm80_direct_depthwise": (
+        layer((2, 9, 13, 40), 40, groups=40),
+        on_sm80(DIRECT, tiles_per_cta=4),
+        RESIDUAL,
+    ),
+    "sm80_direct_dx_groups_exact_float32": (
+        layer((1, 5, 6, 6), 15, "dx", groups=3, stride=2, dtype=F32, exact=True),
+        on_sm80(DIRECT, stages=1),
+    ),
+    "sm80_direct_dw_depthwise": (
+        layer((3, 9, 13, 40), 40, "dw", groups=40, taps=[3, 5], padding=[(2, 0), (-1, 3)]),
+        on_sm80(DIRECT, split_k=several),
+    ),
+}
+
 LARGE = {
     f"{name}_{computes}": (layer(x_shape, features, computes, **options), algorithm, fused)
     for name, algorithm, x_shape, features, options in [
@@ -310,7 +372,7 @@ def random_case(seed, pixels):
     fused = rng.choice([PLAIN, RESIDUAL, BROADCAST, SAVING]) if computes == "y" else PLAIN
     arrays = fused.arrays(problem.result_shape, rng)
     program = fused.program(problem.result_shape, arrays)
-    cores, count = int(rng.choice([3, device.H100.cores])), int(rng.choice(RANKS))
+    cores, count = int(rng.choice([3, CORES])), int(rng.choice(RANKS))
     plan = rng.choice(ranked(problem, algorithm, program, cores, count))
     return plan, fused, *problems.inputs(problem, rng), arrays
 
@@ -388,7 +450,7 @@ def variant_case(name, seed, pixels):
         if not 0 < problem.multiply_adds < 40_000 * pixels:
             continue
         arrays = fused.arrays(problem.result_shape, rng)
-        cores = int(rng.choice([3, device.H100.cores]))
+        cores = int(rng.choice([3, CORES]))
         if plans := how.plans(problem, fused.program(problem.result_shape, arrays), cores):
             plan = rng.choice(plans[: rng.choice(RANKS)])
             return plan, fused, *problems.inputs(problem, rng), arrays

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import types
 
 import calls
 import harness
@@ -17,10 +16,6 @@ from plans import DIRECT, GEMM, PLAIN, WINOGRAD, Having, check, kernel, plan_for
 from problems import BF16, F32, I8, I32, layer
 
 import pallas_conv
-from pallas_conv._src.planner import choose
-from pallas_conv._src.spec import device
-from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.spec import Spec
 
 PASSES = ("y", "dx", "dw")
 VALID = {"padding": (0, 0)}
@@ -234,47 +229,3 @@ def test_the_search_and_the_program_stay_small(name, algorithm):
     problem = HUGE[name]
     assert 0 < len(plans.ranked(problem, algorithm)) < 2000
     assert len(harness.assert_lowers_to_a_kernel(*traced(problem, algorithm)).as_text()) < 10**6
-
-
-# Devices.
-
-
-@pytest.mark.parametrize(
-    ("kind", "capability", "cores"),
-    [
-        ("NVIDIA H100 PCIe", "9.0", 114),
-        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "9.0", 16),
-        ("NVIDIA GH200 480GB", "9.0", 132),
-        ("NVIDIA H20", "9.0", 78),
-        ("NVIDIA A100-SXM4-80GB", "8.0", 108),
-        ("NVIDIA L40S", "8.9", 142),
-        ("NVIDIA B200", "10.0", 148),
-        ("NVIDIA GeForce RTX 5090", "12.0", 170),
-        ("AMD Instinct MI300X", "gfx942", 304),
-    ],
-)
-def test_auto_takes_a_kernel_on_every_hopper_and_on_no_other_gpu(
-    monkeypatch, kind, capability, cores
-):
-    gpu = types.SimpleNamespace(
-        platform="gpu", device_kind=kind, compute_capability=capability, core_count=cores
-    )
-    abstract = jax.sharding.AbstractDevice(device_kind=kind, num_cores=cores, platform="cuda")
-    with jax.sharding.use_abstract_mesh(
-        jax.sharding.AbstractMesh((), (), abstract_device=abstract)
-    ):
-        described = device.current("cuda")
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [gpu])
-    assert device.current() == described
-
-    plan = choose.plan(Spec(layer((8, 28, 64), 64, groups=64), Epilogue(), described), "auto")
-    if capability == "9.0":
-        assert (plan.algorithm, plan.spec.device.cores) == (DIRECT, cores)
-    else:
-        assert plan.algorithm == "xla"
-        assert plan.reason == f"the kernels need a Hopper GPU, and the target is {kind}"
-
-
-def test_explain_knows_each_hopper_by_name():
-    assert device.named("nvidia h100") == device.H100
-    assert [device.named(name).cores for name in ("H100 PCIe", "H20", "GH200")] == [114, 78, 132]

@@ -44,7 +44,7 @@ def test_a_named_algorithm_never_turns_into_another(algorithm):
 
 
 OBSTACLES = {
-    "need a Hopper GPU, and the target is NVIDIA A100": (DENSE, PLAIN, device.named("A100")),
+    "since Ampere, and the target is NVIDIA T4": (DENSE, PLAIN, device.named("T4")),
     "the target is an unknown GPU": (DENSE, PLAIN, device.UNKNOWN_GPU),
     "not float64": (layer((1, 8, 8), 8, dtype=np.dtype(np.float64)),),
     "do not turn bfloat16 into int32": (layer((1, 8, 8), 8, out=np.dtype(np.int32)),),

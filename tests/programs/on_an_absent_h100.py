@@ -9,11 +9,11 @@ import os
 import pathlib
 import re
 
+import absent
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from jax.experimental import topologies
 from random_programs import STEPS, Program
 
 from benchmarks.layers import cases, passes
@@ -21,20 +21,6 @@ from pallas_conv import accelerate, blocks, conv
 
 pytestmark = [pytest.mark.filterwarnings("error:pallas_conv"), pytest.mark.usefixtures("never_xla")]
 
-DESCRIPTION = """
-gpu_device_info {
-  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472  core_count: 132  fpus_per_core: 128
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  clock_rate_ghz: 1.98
-  device_memory_size: 80000000000
-  registers_per_core_limit: 65536  registers_per_block_limit: 65536
-  cuda_compute_capability { major: 9  minor: 0  feature_extension: ACCELERATED_FEATURES }
-}
-platform_name: "CUDA"  dnn_version_info { major: 9  minor: 10 }
-device_description_str: "NVIDIA H100"
-"""
 H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
 
 
@@ -44,20 +30,8 @@ def plan_for_an_h100():
         yield
 
 
-@functools.cache
-def absent_h100():
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=DESCRIPTION, topology="1x1x1"
-    )
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
-
-
 def optimised(fn, *args):
-    """The text of the program, after all of XLA's passes."""
-    types = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=absent_h100()), args
-    )
-    return jax.jit(fn).lower(*types).compile().as_text()
+    return absent.optimised("H100", fn, *args)
 
 
 def bfloat16(*shape):

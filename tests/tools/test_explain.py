@@ -22,7 +22,7 @@ def algorithms(fn, device):
 
 def test_plan_depends_on_the_device():
     assert algorithms(depthwise, "H100") == ["direct"]
-    assert algorithms(depthwise, "A100") == ["xla"]
+    assert algorithms(depthwise, "T4") == ["xla"]
     assert algorithms(functools.partial(depthwise, interpret=True), "CPU") == ["direct"]
 
 
@@ -77,27 +77,27 @@ def test_keyword_arguments_reach_the_function():
 
 
 @pytest.mark.parametrize(
-    ("name", "hopper", "cores"),
+    ("name", "has_kernels", "cores"),
     [
         ("h100", True, 132),
         ("NVIDIA H100 80GB HBM3", True, 132),
         ("NVIDIA H100 PCIe", True, 114),
         ("NVIDIA H20", True, 78),
         ("NVIDIA GH200 480GB", True, 132),
-        ("NVIDIA A100-SXM4-40GB", False, 108),
+        ("NVIDIA A100-SXM4-40GB", True, 108),
         ("Tesla T4", False, 40),
-        ("L4", False, 58),
-        ("RTX4090", False, 128),
-        ("NVIDIA GeForce RTX 4070 Ti", False, 60),
-        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", False, 188),
+        ("L4", True, 58),
+        ("RTX4090", True, 128),
+        ("NVIDIA GeForce RTX 4070 Ti", True, 60),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", True, 188),
         ("TPU v5 lite", False, 0),
         (jax.devices("cpu")[0], False, 0),
     ],
     ids=str,
 )
-def test_a_device_by_any_of_its_names(name, hopper, cores):
+def test_a_device_by_any_of_its_names(name, has_kernels, cores):
     [plan] = pallas_conv.explain(depthwise, X, W, device=name)
-    assert plan.algorithm == ("direct" if hopper else "xla")
+    assert plan.algorithm == ("direct" if has_kernels else "xla")
     assert device.named(name).cores == cores
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
@@ -29,6 +30,7 @@ class Launch(NamedTuple):
     resources: Sequence[Any]
     ctas: int
     warpgroups: int
+    capability: str | None = None  # whose instructions Mosaic may use, if not the attached GPU's
 
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)
@@ -111,13 +113,13 @@ def launch_with(
     min_ctas: int = 1,
 ) -> tuple[jax.Array, ...]:
     """`launch`, to `overwrite` outputs that are there, or for a body that needs `min_ctas`."""
-    resources, ctas, warpgroups = request
+    resources, ctas, warpgroups, capability = request
     with _tracing(interpret):
         leaves, tree = jax.tree.flatten(resources)
         leaves = [leaf() if callable(leaf) else leaf for leaf in leaves]
     inputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
     outputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
-    scratch = [i for i in range(len(leaves)) if i not in inputs + outputs]
+    scratch = [i for i in range(len(leaves)) if i not in inputs + outputs and leaves[i] is not None]
     if (launches := _rehearsed.get()) is not None:
         launches.append(request)
         return tuple(lax.empty(leaves[i].shape, leaves[i].dtype) for i in outputs)
@@ -125,7 +127,7 @@ def launch_with(
     def kernel(*refs: Any) -> None:
         by_leaf = dict(zip(inputs + outputs + scratch, refs, strict=True))
         with _tracing(interpret):
-            body(*jax.tree.unflatten(tree, (by_leaf[i] for i in range(len(leaves)))))
+            body(*jax.tree.unflatten(tree, map(by_leaf.get, range(len(leaves)))))
 
     call = functools.partial(
         plgpu.kernel,
@@ -148,13 +150,30 @@ def launch_with(
             )
         return tuple(run(*arrays))
     if overwrite:
-        return _in_place(call, kernel, arrays, overwrite)
+        with _instructions_of(capability):
+            return _in_place(call, kernel, arrays, overwrite)
 
     @custom_batching.sequential_vmap  # which is a loop over slices too
     def run_on_own_buffers(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        return _results(run(*_own_buffers(arrays)))
+        with _instructions_of(capability):
+            results = run(*_own_buffers(arrays))
+        return _results(results)
 
     return run_on_own_buffers(*arrays)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _InstructionSet(jax.sharding.AbstractDevice):
+    compute_capability: str
+
+
+def _instructions_of(capability: str | None) -> contextlib.AbstractContextManager[Any]:
+    """Mosaic would go by the attached GPU, and without one take any card for an H100."""
+    if capability is None:
+        return contextlib.nullcontext()
+    mesh = jax.sharding.get_abstract_mesh()
+    device = _InstructionSet(f"compute capability {capability}", None, "cuda", capability)
+    return jax.sharding.use_abstract_mesh(mesh.update(abstract_device=device))
 
 
 def _results(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:

@@ -68,6 +68,11 @@ class Box:
         rows = round_up(self.rows, self.row_multiple)
         return round_up(rows * self.part_width, alignment // self.dtype.itemsize)
 
+    def offset(self, row: Any, column: Any) -> Any:
+        """In elements, before the swizzle."""
+        width = self.part_width
+        return column // width * self.part_size + row * width + column % width
+
     @functools.cached_property
     def _tile_bytes(self) -> int:
         return self.parts * self.part_size * self.dtype.itemsize

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from pallas_conv._src.blocks import chunks, pointwise
-from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.spec.epilogue import Epilogue
@@ -31,13 +31,8 @@ def run(program: Epilogue, jobs: Sequence[Sequence[jax.Array]], interpret: bool)
 
         repeat(schedule.count, work)
 
-    results = launch(
-        kernel,
-        [[array.ravel() for array in arrays] for arrays in zip(*jobs, strict=True)],
-        [jax.ShapeDtypeStruct((size,), dtype) for size in sizes],
-        blocks=count,
-        warpgroups=1,
-        name="foreach",
-        interpret=interpret,
-    )
+    inputs = [[array.ravel() for array in arrays] for arrays in zip(*jobs, strict=True)]
+    outputs = [jax.ShapeDtypeStruct((size,), dtype) for size in sizes]
+    request = Launch((inputs, outputs), count, warpgroups=1, capability="8.0")
+    results = launch_with(kernel, request, "foreach", interpret)
     return [result.reshape(job[0].shape) for result, job in zip(results, jobs, strict=True)]

@@ -82,10 +82,6 @@ class Kernel[C, A: Allocation]:
         """What users ask for."""
         return self.name.partition(".")[0]
 
-    @functools.cached_property
-    def architecture(self) -> str:
-        return self.name.rpartition(".")[-1]
-
     def __repr__(self) -> str:
         return self.name
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from pallas_conv._src.blocks.launch import Overwrite, Resource
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.sm90.window import align_channels
+from pallas_conv._src.blocks.window import align_channels
 from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels.kernel import Outputs
 from pallas_conv._src.spec.problem import Problem
@@ -21,19 +21,19 @@ from pallas_conv._src.spec.spec import Spec
 
 
 class Checksums(Resource):
-    """For each work tile, each feature's accumulators added up."""
+    """For each work tile, each row of its accumulators added up."""
 
     parts = ("_sums",)
 
-    def __init__(self, work_tiles: Sequence[int], features: int) -> None:
-        self._sums: Any = jax.ShapeDtypeStruct((*work_tiles, features), jnp.float32)
+    def __init__(self, work_tiles: Sequence[int], rows: int) -> None:
+        self._sums: Any = jax.ShapeDtypeStruct((*work_tiles, rows), jnp.float32)
 
     @classmethod
-    def of(cls, problem: Problem, work_tiles: Sequence[int], features: int) -> Self | None:
-        return cls(work_tiles, features) if problem.spreads_nan else None
+    def of(cls, problem: Problem, work_tiles: Sequence[int], rows: int) -> Self | None:
+        return cls(work_tiles, rows) if problem.spreads_nan else None
 
     def store(self, work_tile: Sequence[Index], acc: jax.Array) -> None:
-        """`acc` is `features × pixels`, and must hold no pixel from beyond the tile."""
+        """`acc` is in `MATRIX_LAYOUT`, and must hold nothing from beyond the box."""
         self._sums[*work_tile] = acc.sum(axis=1)
 
     @staticmethod

@@ -4,8 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from pallas_conv._src.blocks.sm90.input import Input
-from pallas_conv._src.blocks.sm90.window import Window, channel_multiple
+from pallas_conv._src.blocks.input import Input
+from pallas_conv._src.blocks.window import Window, channel_multiple
 from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.spec.epilogue import Epilogue, Operand
@@ -43,7 +43,7 @@ def _is_fusable(prologue: Prologue, source: Operand, groups: int) -> bool:
 
 
 def _is_aligned(array: Operand, groups: int) -> bool:
-    """Whether TMA can read it where it lies."""
+    """Whether a window can read it where it lies."""
     if array.parts and groups > 1:
         return False
     edges = [n for part in array.parts for n in (part.channels, part.start, part.stop)]

@@ -6,16 +6,22 @@ from pallas_conv._src.util.warnings import warn
 
 def _kernels() -> tuple[AnyKernel, ...]:
     """Of two plans with the same estimate, the planner takes that of the earlier kernel."""
-    from pallas_conv._src.kernels import direct, implicit_gemm, winograd
+    from pallas_conv._src.kernels import implicit_gemm, winograd
+    from pallas_conv._src.kernels.direct import sm80 as direct_sm80
+    from pallas_conv._src.kernels.direct import sm90 as direct_sm90
 
     return (
         implicit_gemm.FPROP_SM90,
         implicit_gemm.WGRAD_SM90,
         implicit_gemm.CHANNELS_FIRST_SM90,
         implicit_gemm.WGRAD_ADJOINT_SM90,
-        direct.FPROP_SM90,
-        direct.WGRAD_SM90,
+        direct_sm90.FPROP,
+        direct_sm90.WGRAD,
         winograd.FPROP_SM90,
+        implicit_gemm.FPROP_SM80,
+        implicit_gemm.WGRAD_SM80,
+        direct_sm80.FPROP,
+        direct_sm80.WGRAD,
     )
 
 

@@ -6,10 +6,13 @@ undilated input, with some of the taps. Without it there is one phase, which has
 
 import functools
 import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, where
-from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis, Problem
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.loops import Index, ceil_divide, divide, minimum, where
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis, Problem, span
 from pallas_conv._src.util.integers import cdiv
 
 
@@ -56,3 +59,31 @@ class Taps:
 def taps_of(problem: Problem) -> tuple[Taps, ...]:
     """Those of the planes, the rows and the columns."""
     return tuple(map(Taps, problem.axes))
+
+
+class WeightBlocks(NamedTuple):
+    """Blocks of `counts` taps along each axis, which lie `spacings` apart in the filter.
+
+    In mirrored weights a block ends at its first tap, and may begin in front of the array.
+    """
+
+    problem: Problem
+    counts: Sequence[int]
+    spacings: Sequence[int]
+
+    @property
+    def elements(self) -> list[pl.Element]:
+        mirrored, axes = self.problem.mirrored, zip(self.counts, self.spacings, strict=True)
+        return [pl.Element(n, (span(n, by) - 1 if mirrored else 0, 0)) for n, by in axes]
+
+    def starts(self, first_taps: Iterable[Index]) -> list[Index]:
+        if not self.problem.mirrored:
+            return list(first_taps)
+        axes = zip(self.problem.axes, first_taps, strict=True)
+        return [axis.taps - minimum(1 + first, axis.taps) for axis, first in axes]
+
+    def position(self, tap: Sequence[Index]) -> list[Index]:
+        """Where a block's tap lies in it."""
+        if not self.problem.mirrored:
+            return list(tap)
+        return [count - 1 - i for count, i in zip(self.counts, tap, strict=True)]

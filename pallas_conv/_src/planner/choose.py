@@ -10,6 +10,7 @@ from pallas_conv._src.kernels import registry
 from pallas_conv._src.planner import execute, limits, search, stored, xla_cost
 from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.planner.plan import ALGORITHMS, Plan, kernels_for, setup
+from pallas_conv._src.spec import device
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
@@ -25,7 +26,7 @@ def plan(
     """
     if algorithm == "xla":
         return Plan(spec, reason="it was asked for")
-    if obstacle := _why_no_kernel(spec):
+    if obstacle := _why_no_kernel(spec, algorithm):
         return _on_xla(spec, algorithm, obstacle)
     allowed = allowed_algorithms(spec.problem, algorithm, may_yield=not interpret)
     chosen = stored.plan(spec, allowed, stored.tuned(spec) if tuned is None else tuned)
@@ -35,10 +36,12 @@ def plan(
 
 def may_take_kernel(spec: Spec, algorithm: str) -> bool:
     """As far as can be told without a search."""
-    return algorithm != "xla" and not _why_no_kernel(spec)
+    return algorithm != "xla" and not _why_no_kernel(spec, algorithm)
 
 
-def _why_no_kernel(spec: Spec) -> str | None:
+def _why_no_kernel(spec: Spec, algorithm: str) -> str | None:
+    if algorithm == "auto" and (reason := device.why_auto_is_off()):
+        return reason
     return registry.why_off or limits.why_no_kernel(spec)
 
 
@@ -57,6 +60,10 @@ def _modelled(spec: Spec, algorithm: str, may_yield: bool) -> Plan:
         return _on_xla(spec, algorithm, "a kernel would run for most of a minute")
     in_place = best.setup.kernel.reads_channels_first  # where XLA would transpose
     if algorithm == "auto" and may_yield and not in_place and xla_cost.is_faster(spec, best.cycles):
+        if spec.device.published:
+            return Plan(
+                spec, reason="no kernel is sure to win on this card, until `autotune` has timed it"
+            )
         return Plan(spec, reason="it is expected to be as fast as the kernels here")
     return best
 
@@ -105,7 +112,7 @@ def _obstacle(spec: Spec, algorithm: str) -> str:
     """That of the kernel that would have been the first choice."""
     [first, *_], *_ = _rounds(spec.problem, algorithm)
     if not (kernels := kernels_for(spec, first)):
-        return "it has no weight gradient"
+        return "it has no weight gradient" if spec.device.hopper else "it needs a Hopper GPU"
     obstacle = setup(spec, kernels[0], bool(spec.epilogue.stats), spec.input_work).obstacle
     return obstacle or "the epilogue's arrays leave no room for a tile in shared memory"
 

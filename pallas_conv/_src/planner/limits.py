@@ -20,10 +20,13 @@ def why_no_kernel(spec: Spec) -> str | None:
     sizes = [problem.batch, problem.channels, problem.features, problem.groups]
     sizes += [size for axis in problem.axes for size in vars(axis).values()]
     if not device.architecture:
-        return f"the kernels need a Hopper GPU, and the target is {device.name}"
+        return device.why_no_kernel
     if problem.dtype not in device.architecture.dtypes:
         *others, last = device.architecture.dtypes
-        return f"the kernels take {', '.join(map(str, others))} and {last}, not {problem.dtype}"
+        here = "" if device.hopper else f"on {device.name} "
+        return (
+            f"{here}the kernels take {', '.join(map(str, others))} and {last}, not {problem.dtype}"
+        )
     results = FLOATS | ({_INT32} | _BYTES if problem.dtype in _BYTES else {problem.dtype})
     if problem.out_dtype not in results:
         return f"the kernels do not turn {problem.dtype} into {problem.out_dtype}"

@@ -169,7 +169,7 @@ def kernels_for(spec: Spec, algorithm: str | None = None) -> list[AnyKernel]:
     return [
         kernel
         for kernel in registry.KERNELS
-        if kernel.architecture == spec.architecture.name
+        if spec.architecture.takes(kernel.name)
         and spec.problem.computes in kernel.passes
         and algorithm in (None, kernel.algorithm)
     ]

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from pallas_conv._src.kernels import cost, registry
-from pallas_conv._src.spec.device import Device
+from pallas_conv._src.spec.device import Device, why_auto_is_off
 from pallas_conv._src.spec.pooling import Pooling
 from pallas_conv._src.spec.problem import MAX_ELEMENTS
 from pallas_conv._src.spec.rates import Rates
@@ -31,10 +31,10 @@ class PoolPlan:
 
 def plan(pooling: Pooling, device: Device, unfused: tuple[int, ...], may_yield: bool) -> PoolPlan:
     """`unfused` has the bytes of each array that only a kernel makes XLA store."""
-    if registry.why_off:
-        return PoolPlan(registry.why_off)
+    if reason := registry.why_off or why_auto_is_off():
+        return PoolPlan(reason)
     if not device.hopper:
-        return PoolPlan(f"the kernels need a Hopper GPU, and the target is {device.name}")
+        return PoolPlan(f"the pooling kernel needs a Hopper GPU, and the target is {device.name}")
     shapes = pooling.x_shape, pooling.y_shape
     if (
         max(math.prod(pixels) * round_up(channels, 16) for *pixels, channels in shapes)

@@ -9,6 +9,7 @@ from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
 
 _TILE = 128
+_WIDE_MARGIN = 1.2  # on a card that neither estimate was fitted on
 # The steps of bias, residual and ReLU, which XLA hands to cuDNN or cuBLAS with the convolution.
 FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
 
@@ -20,7 +21,21 @@ def is_faster(spec: Spec, our_cycles: float) -> bool:
         return False
     if problem.computes == "dw" and _is_plainly_transposed(problem):
         return False  # XLA is never near on these, and can be fifty times slower
+    if spec.device.published:
+        return not _suits_the_kernels(spec) or cycles(spec) < _WIDE_MARGIN * our_cycles
     return cycles(spec) < _margin(spec) * our_cycles
+
+
+def _suits_the_kernels(spec: Spec) -> bool:
+    """Whether they win for a reason that holds on any card, and not by a better mainloop."""
+    problem = spec.problem
+    is_transposed = any(axis.lhs_dilation * axis.upsampling > 1 for axis in problem.axes)
+    if problem.groups > 1 or _is_thin(problem) or is_transposed:
+        return True
+    saves_a_pass = bool(spec.input_work or _epilogue_cycles(spec))
+    tensor = min(spec.rates.physical.tensor_multiply_adds, spec.rates.sm80.mma_multiply_adds)
+    products = problem.multiply_adds * problem.dtype.itemsize / 2 / (tensor * spec.device.cores)
+    return saves_a_pass and products < cost.memory_cycles(spec)
 
 
 def _margin(spec: Spec) -> float:

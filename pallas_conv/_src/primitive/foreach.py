@@ -17,7 +17,7 @@ from jax.interpreters import partial_eval as pe
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.primitive import plain_rules
 from pallas_conv._src.primitive.building.modules import Function, Request
-from pallas_conv._src.spec.device import Device
+from pallas_conv._src.spec.device import Device, why_auto_is_off
 from pallas_conv._src.spec.epilogue import Epilogue, Step
 from pallas_conv._src.util import jaxprs
 
@@ -52,7 +52,7 @@ class ForeachRequest(Request):
 
 
 def has_kernel(device: Device) -> bool:
-    return device.hopper and not registry.why_off
+    return device.architecture is not None and not (registry.why_off or why_auto_is_off())
 
 
 def _jobs[T](program: Epilogue, arrays: Sequence[T]) -> list[tuple[T, ...]]:

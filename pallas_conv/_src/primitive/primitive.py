@@ -47,7 +47,7 @@ def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[j
         sums = long_sums.in_pieces(lambda *piece: bind(*piece)[0], wide, a, b)
         return call.finish(sums, *operands)
     if call.algorithm != "auto":  # which always can, and planning takes time
-        plan_for(call, device.H100)
+        plan_for(call, device.interpreted())
     arrays = mesh_types.varying_alike(a, b, *operands)
     return conv_p.bind(*arrays, call=call.on_mesh_of(arrays))
 
@@ -57,14 +57,13 @@ def plan_for(call: Call, target: device.Device) -> Plan:
 
 
 def spec_for(call: Call, target: device.Device) -> Spec:
-    """What to plan, if `call` is lowered for `target`. The interpreter stands for an H100."""
+    """What to plan, if `call` is lowered for `target`."""
     names_kernel = call.algorithm not in ("auto", "xla")
     if call.interpret or (names_kernel and target == device.UNKNOWN_GPU):
-        target = device.H100
-    if names_kernel and not target.hopper:
+        target = device.interpreted()
+    if names_kernel and target.why_no_kernel:
         raise ValueError(
-            f"algorithm={call.algorithm!r} cannot run this convolution: the kernels need a Hopper "
-            f"GPU, and this is lowered for {target.name}. "
+            f"algorithm={call.algorithm!r} cannot run this convolution: {target.why_no_kernel}. "
             "Pass interpret=True to run them anywhere, or algorithm='auto'"
         )
     return spec_of(call, target)

@@ -1,38 +1,63 @@
 """What the planner needs to know about the device that a program is lowered for."""
 
 import dataclasses
+import fnmatch
+import functools
+import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_conv._src.spec.rates import Rates
+from pallas_conv._src.spec.rates import Physical, Rates
 
 _DATA = Path(__file__).with_name("data")
 _TABLES = tomllib.loads((_DATA / "cards.toml").read_text("utf-8"))
+_VARIABLE = "PALLAS_CONV_DEVICE"
+_ACHIEVED_BANDWIDTH = 0.9  # of the published one, as by a large copy on an H100
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Architecture:
-    """What all the GPUs of one compute capability share."""
+    """What all the GPUs of one compute capability share. `cards.toml` describes the fields."""
 
-    name: str  # the last part of its kernels' names
-    smem_bytes: int  # for one CTA
+    name: str
+    kernels: tuple[str, ...]
+    smem_bytes: int
     dtypes: tuple[np.dtype, ...]  # that its kernels take
-    folder: Path = dataclasses.field(repr=False)  # of the rates and the shipped plans
-    rates: Rates = dataclasses.field(repr=False)
+    core_multiply_adds: int
+    typical: str | None
+    folder: Path = dataclasses.field(repr=False)
+    rates: Rates = dataclasses.field(repr=False)  # Hopper's, unless it has its own
 
     @classmethod
-    def of(cls, name: str, smem_bytes: int, dtypes: list[str], folder: str) -> Self:
-        rates = Rates.load(_DATA / folder / "rates.json")
-        return cls(name, smem_bytes, tuple(map(jnp.dtype, dtypes)), _DATA / folder, rates)
+    def of(cls, entry: dict[str, Any]) -> Self:
+        folder = _DATA / entry.get("folder", "h100")
+        return cls(
+            entry["name"],
+            tuple(entry["kernels"]),
+            entry["smem_bytes"],
+            tuple(map(jnp.dtype, entry.get("dtypes", ["bfloat16", "float16", "float32"]))),
+            entry.get("core_multiply_adds", 128),
+            entry.get("typical"),
+            folder,
+            _load_rates(folder / "rates.json"),
+        )
+
+    def takes(self, kernel: str) -> bool:
+        return any(fnmatch.fnmatchcase(kernel, pattern) for pattern in self.kernels)
+
+    def can_stand_for(self, other: "Architecture") -> bool:
+        """Whether it runs every kernel of the other's. Those of sm80 run on them all."""
+        return all(pattern.endswith(".sm80") or self.takes(pattern) for pattern in other.kernels)
 
 
-_ARCHITECTURES = {key: Architecture.of(**entry) for key, entry in _TABLES["architectures"].items()}
+_load_rates = functools.cache(Rates.load)
+_ARCHITECTURES = {key: Architecture.of(entry) for key, entry in _TABLES["architectures"].items()}
 SM90 = _ARCHITECTURES["9.0"]
 
 
@@ -41,10 +66,17 @@ class Device:
     name: str
     architecture: Architecture | None = None  # if there are kernels for it
     cores: int = 0  # streaming multiprocessors
+    published: Physical | None = None  # where no rates were fitted
 
     @property
     def hopper(self) -> bool:
         return self.architecture is not None and self.architecture.name == SM90.name
+
+    @property
+    def why_no_kernel(self) -> str | None:
+        if self.architecture:
+            return None
+        return f"the kernels need an NVIDIA GPU since Ampere, and the target is {self.name}"
 
 
 H100 = Device("NVIDIA H100", SM90, cores=132)
@@ -81,16 +113,61 @@ def current(platform: str | None = None) -> Device:
     attached = _default()
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     if abstract is not None and abstract.device_kind not in (attached.device_kind, "cpu"):
-        card = _card(abstract.device_kind) or Device(abstract.device_kind)
-        return Device(abstract.device_kind, card.architecture, abstract.num_cores or card.cores)
+        card = _card(abstract.device_kind, abstract.num_cores)
+        return dataclasses.replace(card or UNKNOWN_GPU, name=abstract.device_kind)
     if attached.platform != "gpu" and platform is not None:
-        return UNKNOWN_GPU
-    return _attached(attached)
+        return _asked_for() or UNKNOWN_GPU
+    return _running_on(attached)
+
+
+def explained() -> Device:
+    """The target of `explain`: without a GPU, any card that the environment names."""
+    on_cuda = current("cuda")
+    return current() if on_cuda == UNKNOWN_GPU else on_cuda
+
+
+def interpreted() -> Device:
+    """The card that the interpreter stands for."""
+    card = _asked_for()
+    return card if card and card.architecture else H100
+
+
+def why_auto_is_off() -> str | None:
+    return f"{_VARIABLE} is none" if _setting().lower() == "none" else None
 
 
 def attached_as(target: Device) -> Any:
-    """JAX's default device, if that is `target`."""
-    return default if _attached(default := _default()) == target else None
+    """JAX's default device, if that is `target` or stands for it."""
+    return default if _running_on(default := _default()) == target else None
+
+
+def _setting() -> str:
+    return os.environ.get(_VARIABLE, "").strip()
+
+
+def _asked_for() -> Device | None:
+    if not (name := _setting()) or why_auto_is_off():
+        return None
+    if card := _card(name):
+        return card
+    raise ValueError(
+        f"{_VARIABLE} must be 'none' or an NVIDIA card's name, such as 'A100', 'L4' or 'RTX 4090'; "
+        f"got {name!r}"
+    )
+
+
+def _running_on(device: Any) -> Device:
+    attached, card = _attached(device), _asked_for()
+    if card is None or device.platform != "gpu":
+        return attached
+    own = attached.architecture
+    if card.architecture and not (own and own.can_stand_for(card.architecture)):
+        raise ValueError(
+            f"{_VARIABLE} is {_setting()!r}, but the attached {attached.name} lacks the "
+            "instructions of that card's kernels"
+        )
+    # What `autotune` measures here says nothing of the card itself, so the name differs.
+    return dataclasses.replace(card, name=f"{card.name} on {attached.name}")
 
 
 def _default() -> Any:
@@ -101,25 +178,56 @@ def _default() -> Any:
 def _attached(device: Any) -> Device:
     if device.platform != "gpu":
         return Device(device.platform.upper())
-    architecture = _ARCHITECTURES.get(getattr(device, "compute_capability", ""))
-    return Device(device.device_kind, architecture, device.core_count)
+    capability = getattr(device, "compute_capability", "")
+    return _device(device.device_kind, capability, device.core_count)
 
 
-def _card(name: str) -> Device | None:
+def _card(name: str, cores: int | None = None) -> Device | None:
+    if not (found := _listed(name)):
+        return None
+    # The tuning cache knows a GPU by its whole `device_kind`.
+    name = f"NVIDIA {found.model}" if _words(found.model) == _words(name) else name
+    return _device(name, found.capability, cores or found.figures["cores"])
+
+
+@functools.cache
+def _device(name: str, capability: str, cores: int) -> Device:
+    major, _, _ = capability.partition(".")
+    architecture = _ARCHITECTURES.get(capability) or _ARCHITECTURES.get(major)
+    if not (architecture and architecture.typical):
+        return Device(name, architecture, cores)
+    card = _listed(name)
+    if not card or "bandwidth" not in card.figures:
+        card = _listed(architecture.typical)
+    assert card
+    figures = card.figures
+    bandwidth = figures["bandwidth"] * cores / figures["cores"]  # for a laptop's, or a MIG slice
+    published = Physical(
+        cycles_per_microsecond=1000 * figures["clock"],
+        memory_bytes=_ACHIEVED_BANDWIDTH * bandwidth / figures["clock"],
+        tensor_multiply_adds=figures["tensor"],
+        core_multiply_adds=architecture.core_multiply_adds,
+    )
+    return Device(name, architecture, cores, published)
+
+
+class _Listed(NamedTuple):
+    model: str
+    capability: str
+    figures: dict[str, Any]
+
+
+@functools.cache
+def _listed(name: str) -> _Listed | None:
     """The card with the longest name that this one begins with."""
     words = _words(name)
-    matches = [
-        (len(_words(model)), model, capability, cores)
+    matches = (
+        _Listed(model, capability, figures)
         for capability, cards in _TABLES["cards"].items()
-        for model, cores in cards.items()
+        for model, figures in cards.items()
         if words[: len(_words(model))] == _words(model)
-    ]
-    if not matches:
-        return None
-    length, model, capability, cores = max(matches)
-    # The tuning cache knows a GPU by its whole `device_kind`.
-    name = f"NVIDIA {model}" if length == len(words) else name
-    return Device(name, _ARCHITECTURES.get(capability), cores)
+    )
+    return max(matches, key=lambda each: len(_words(each.model)), default=None)
 
 
 def _words(name: str) -> list[str]:

@@ -149,6 +149,35 @@ class Winograd:
 
 
 @dataclasses.dataclass(frozen=True)
+class Sm80:
+    """All the kernels on `cp.async`."""
+
+    start: float
+    mma_multiply_adds: float  # in a cycle: newer tensor cores need newer instructions for more
+    fragment: float  # instructions, like the next six
+    float32_fragment: float
+    move: float
+    step: float
+    gemm_finish: float  # for each of `cost.epilogue_instructions`, like the next
+    direct_finish: float
+    stat: float
+    issue: float  # cycles for each instruction
+    shared: float  # its time over the least that the banks need
+    byte: float  # from or to the L2 cache, like the next
+    row: float
+    lone_arithmetic: float  # the share of each that a CTA does not overlap, like the next two
+    lone_issue: float
+    lone_shared: float
+    latency: float
+    cta: float
+    subtile: float
+    tail: float  # of a round of CTAs
+    traffic: float  # its time over that of a copy
+    short_run: float  # bytes
+    partial_traffic: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Pool:
     """The pooling kernel's, and XLA's. `python -m benchmarks.pooling --fit` fits these."""
 
@@ -208,6 +237,7 @@ class Rates:
     direct: Direct
     direct_wgrad: DirectWgrad
     winograd: Winograd
+    sm80: Sm80
     pool: Pool
     xla: Xla
 

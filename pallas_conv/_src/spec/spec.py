@@ -27,7 +27,8 @@ class Spec:
 
     @functools.cached_property
     def rates(self) -> Rates:
-        return self.architecture.rates
+        rates, published = self.architecture.rates, self.device.published
+        return dataclasses.replace(rates, physical=published) if published else rates
 
     @functools.cached_property
     def input_work(self) -> InputWork:

@@ -13,11 +13,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Buffer
-from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.spec import device
 from pallas_conv._src.standalone.checks import check_dtype
 
@@ -43,7 +44,7 @@ def _fill_zero(shape: tuple[int, ...], dtype: np.dtype, interpret: bool) -> jax.
     size = math.prod(shape)
     rows, tiles = pl.cdiv(size, _SIDE), pl.cdiv(size, _SIDE * _SIDE)
     spec = pl.BlockSpec((_SIDE, _SIDE), lambda i: (i, 0))
-    window = Window(jax.ShapeDtypeStruct((rows, _SIDE), dtype), spec, swizzle=128)
+    window = Window(TMA, jax.ShapeDtypeStruct((rows, _SIDE), dtype), spec, swizzle=128)
 
     def kernel(window: Window, buffer: Buffer) -> None:
         schedule = Schedule((tiles,))

@@ -11,13 +11,14 @@ from jax.typing import DTypeLike
 
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
-from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import cooperative_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.spec import device, epilogue
 from pallas_conv._src.spec.epilogue.program import FLOATS
 
@@ -61,13 +62,14 @@ def matmul(
             (*lead, *block[order]),
             lambda *index: (*index[: len(lead)], *(index[i] for i in axes[order])),
         )
-        return Window(align_channels(array), spec, swizzle=128)
+        return Window(TMA, align_channels(array), spec, swizzle=128)
 
     windows = (
         window(a, (_CONSUMERS * _ROWS, _DEPTH), (-3, -1), transpose_a),
         window(b, (_DEPTH, _COLUMNS), (-1, -2), transpose_b),
     )
     output = Output(
+        TMA,
         jax.ShapeDtypeStruct(shape, dtype),
         pl.BlockSpec((*stack, _ROWS, _PIECE), lambda *index: index),
         *epilogue.trace(lambda sums: sums if c is None else sums + c, shape),

@@ -13,12 +13,13 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.output import Output, Staging
 from pallas_conv._src.blocks.shared import Stages, Tile, buffer_room
-from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.sm90.output import Output, Staging
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.spec import device, epilogue
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.standalone.checks import check_dtype
@@ -139,13 +140,14 @@ def _launch(
     block = [_SIDE if axis in (rows, last) else 1 for axis in range(x.ndim)]
     grid, inverse = tuple(map(pl.cdiv, shape, block)), np.argsort(order)
     spec = pl.BlockSpec([block[i] for i in inverse], lambda *index: [index[i] for i in inverse])
-    source = Window(align_channels(x), spec, swizzle=min(128, _SIDE * x.dtype.itemsize))
+    source = Window(TMA, align_channels(x), spec, swizzle=min(128, _SIDE * x.dtype.itemsize))
 
     staging = Staging.of(tuple(block), (), dtype, program, swizzled=True)
     room = buffer_room(device.SM90) - staging.bytes(_CONSUMERS)
     if (stages := Stages.filling(room, [source.box], _MAX_SLOTS)).count < 1:
         raise ValueError(f"op reads {len(operands)} arrays, too many to fit in shared memory")
     output = Output(
+        TMA,
         jax.ShapeDtypeStruct(shape, dtype),
         pl.BlockSpec(block, lambda *index: index),
         program,

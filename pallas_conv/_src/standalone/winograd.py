@@ -18,14 +18,15 @@ from jax.typing import DTypeLike
 from pallas_conv._src.blocks import winograd
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index, unravel
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
-from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import cooperative_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.standalone.winograd_weights import transform_weights
@@ -129,7 +130,7 @@ def _input(x: jax.Array, axis: int, low: int, pairs: int, interpret: bool) -> ja
     def window(offset: int) -> Window:
         block = (None, pl.Element(SIDE, (low, 0)), SIDE)
         spec = pl.BlockSpec(block, lambda i, j, k: (i, 2 * SIDE * j + offset, k))
-        return Window(lines, spec, step=(1, 2, 1), swizzle=128)
+        return Window(TMA, lines, spec, step=(1, 2, 1), swizzle=128)
 
     result = map_tiles(
         winograd.winograd_input_tiles,
@@ -151,7 +152,7 @@ def _output(products: jax.Array, axis: int, size: int, dtype: Any, interpret: bo
 
     def window(product: int) -> Window:
         spec = pl.BlockSpec((None, None, SIDE, SIDE), lambda *index: (product, *index))
-        return Window(lines, spec, swizzle=128)
+        return Window(TMA, lines, spec, swizzle=128)
 
     block = (None, pl.Element(SIDE), SIDE)
     result = map_tiles(
@@ -197,8 +198,8 @@ def _matmul(
     pixel_spec = pl.BlockSpec((*block[:2], *spatial, SIDE), pixel_index)
     weight_spec = pl.BlockSpec((*[None] * rank, SIDE, _FEATURES), weight_index)
     windows = [
-        Window(align_channels(inputs), pixel_spec, swizzle=128),
-        Window(align_channels(weights), weight_spec, swizzle=128),
+        Window(TMA, align_channels(inputs), pixel_spec, swizzle=128),
+        Window(TMA, align_channels(weights), weight_spec, swizzle=128),
     ]
     accumulator, grid = (
         Accumulator(SIDE, _FEATURES, jnp.dtype(jnp.float32)),
@@ -208,7 +209,7 @@ def _matmul(
         jax.ShapeDtypeStruct(shape, accumulator.dtype),
         pl.BlockSpec(share, lambda *index: index),
     )
-    output = Output(y, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True)
+    output = Output(TMA, y, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True)
 
     def operands(tiles: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
         return [Matrix.of(tiles[0]).rows(consumer * SIDE, SIDE)], [Matrix.of(tiles[1])]

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks import winograd
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT
 from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
-from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT
 from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.window import Window, align_channels
 
 
 def transform_weights(
@@ -26,7 +27,7 @@ def transform_weights(
 
     def tap_window(tap: int) -> Window:
         spec = pl.BlockSpec(block, lambda first, *rest: (first, tap, *rest))
-        return Window(padded, spec, swizzle=128)
+        return Window(TMA, padded, spec, swizzle=128)
 
     def transform(taps: list[jax.Array]) -> list[jax.Array]:
         tiles = winograd.winograd_weight_tiles(taps)

@@ -43,7 +43,7 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
       `explain(fn, *args, **kwargs)`, after tuning.
     """
     target, found = device.current(), convolutions(fn, *args, **kwargs)
-    if not target.architecture or registry.why_off:
+    if not target.architecture or registry.why_off or device.why_auto_is_off():
         warn(f"there is nothing to tune: on {target.name}, every convolution runs on XLA")
         return explanation(found)
 

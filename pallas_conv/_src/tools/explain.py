@@ -133,7 +133,7 @@ def _explain(eqn: Any, layer: str, target: devices.Device | None) -> ExplainedPl
         problem = equations.describe(eqn, "xla", interpret=False).problem
         return ExplainedPlan("xla", "it calls jax.lax, not pallas_conv", problem, layer)
     with eqn.ctx.manager:  # for any abstract device that it was traced under
-        return _plan(eqn.params["call"], target or devices.current(), layer)
+        return _plan(eqn.params["call"], target or devices.explained(), layer)
 
 
 def _plan(call: Call, target: devices.Device, layer: str) -> ExplainedPlan:
@@ -181,7 +181,7 @@ def cells(problem: Problem) -> tuple[str, ...]:
 def _pool_cells(eqn: Any, layer: str, target: devices.Device | None) -> tuple[str, ...]:
     call = eqn.params["call"]
     with eqn.ctx.manager:
-        plan = call.plan(target or devices.current())
+        plan = call.plan(target or devices.explained())
     axes = [call.axes[i] for i in call.pooled]
     return (
         call.operation if call.divisor == 1 else "average",

@@ -34,7 +34,7 @@ fragmented_array = _module(
     "FragmentedArray._pointwise",
     "FragmentedArray._lift_fast_instr",
 )
-gpu_utils = _module("jax.experimental.mosaic.gpu.utils", "memref_ptr")
+gpu_utils = _module("jax.experimental.mosaic.gpu.utils", "memref_ptr", "is_smem_ref")
 profiler = _module("jax.experimental.mosaic.gpu.profiler", "Cupti")
 
 # For the interpreter: a thread for each warpgroup, races on strided slices, and recovery.

@@ -13,13 +13,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import WARPGROUP_AXIS
 from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel
+from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
-from pallas_conv._src.blocks.sm90.gemm import Matrix
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
-from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.blocks.window import Window
 
 type TileIndex = tuple[Index, ...]
 

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index, divide, minimum, repeat
 from pallas_conv._src.blocks.shared import Box, Buffer, Stages, Tile
-from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.blocks.window import Window
 
 MAX_BARRIERS = 32  # in one of Pallas's arrays of barriers
 

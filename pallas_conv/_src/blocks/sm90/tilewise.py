@@ -9,12 +9,13 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Stages, Tile
-from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.sm90.output import Output
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.spec.epilogue import Epilogue
 
 SIDE = 64  # of a square tile
@@ -38,7 +39,9 @@ def map_tiles(
 
     The last axis of what it returns is aligned for TMA.
     """
-    output = Output(result, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True, **placement)
+    output = Output(
+        TMA, result, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True, **placement
+    )
 
     def read(index: tuple[Index, ...], tiles: list[Tile], _: None) -> list[jax.Array]:
         return [(Matrix.of(tile).T if transpose else Matrix.of(tile)).read() for tile in tiles]

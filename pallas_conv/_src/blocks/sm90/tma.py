@@ -18,11 +18,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_conv._src.blocks.shared import restride
+from pallas_conv._src.blocks.window import ALIGNMENT, MAX_RANK
 from pallas_conv._src.util.private import gpu_lowering, state
 
 MAX_EXTENT = 256  # of a box, along any axis
-MAX_RANK = 5
-ALIGNMENT = 16  # bytes, of every stride but the last
 
 
 def _index(scalar: Any) -> ir.Value:
@@ -118,6 +117,10 @@ def _lower_copy(
     view: TensorMap,
     parts: Any,
 ) -> tuple[()]:
+    if mgpu.utils.get_arch().major < 9:  # the compiler would abort the process
+        raise ValueError(
+            "a Window's copies need a GPU with TMA, such as an H100, or interpret=True"
+        )
     start, signal = [*map(_index, rest[: len(view.box)])], rest[len(view.box) :]
     count, spacing = parts
     leader = ctx.module_ctx.single_lane_predicate

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from pallas_conv._src.blocks.output import Staging
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles
-from pallas_conv._src.blocks.sm90.output import Staging
 from pallas_conv._src.kernels import cost, prologues, tiling
 from pallas_conv._src.kernels.direct import geometry
 from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation, TileShape
@@ -30,29 +30,34 @@ def grid(problem: Problem, config: Config) -> tuple[int, ...]:
     return (*pixels, math.prod(taps.phases for taps in taps_of(problem)), features)
 
 
-def candidates(spec: Spec) -> Iterator[Config]:
-    problem = spec.problem
+def shapes(spec: Spec, consumers: Iterable[int]) -> Iterator[TileShape]:
+    """Those that can take the spec's fusions."""
     # A step's channels divide a group's: past its end lie the next group's, which may hold a NaN.
-    divisors = [n for n in range(1, 33) if problem.group_channels % n == 0]
-    for shape in geometry.tile_shapes(spec, dict.fromkeys((1, divisors[-1])), (1, 2, 3)):
-        if not (
+    divisors = [n for n in range(1, 33) if spec.problem.group_channels % n == 0]
+    for shape in geometry.tile_shapes(spec, dict.fromkeys((1, divisors[-1])), consumers):
+        if (
             tiling.keeps_images_apart(spec, shape.images)
             and prologues.box_fits(spec.prologues[0], shape.images, shape.features)
             and prologues.tile_fits(spec.epilogue, shape.features)
         ):
-            continue
+            yield shape
+
+
+def candidates(spec: Spec) -> Iterator[Config]:
+    problem = spec.problem
+    for shape in shapes(spec, consumers=(1, 2, 3)):
         if shape.consumers > 1:
             yield Config(*shape.fields)
             continue
         # Persistent CTAs drift apart in the array, so DRAM serves them from more pages at a time.
         # Short ones start in order.
         counts = [2, 3]
-        if 3 < (interleaved := _interleaved_tiles(problem, shape)) <= 16:
+        if 3 < (interleaved := interleaved_tiles(problem, shape)) <= 16:
             counts.append(interleaved)
         yield from (Config(*shape.fields, tiles_per_cta=count) for count in counts)
 
 
-def _interleaved_tiles(problem: Problem, shape: TileShape) -> int:
+def interleaved_tiles(problem: Problem, shape: TileShape) -> int:
     """The consecutive tiles whose outputs interleave in memory: all the phases of one row."""
     phases = taps_of(problem)[-1].phases
     return phases * cdiv(problem.features, shape.features) if phases > 1 else 0
@@ -60,9 +65,8 @@ def _interleaved_tiles(problem: Problem, shape: TileShape) -> int:
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     problem = spec.problem
-    w = Box(config.w_block, (0, 1, 2, 3, 4), problem.dtype, None)
-    boxes = (*geometry.loaded_boxes(config.x_box(problem), spec.prologues[0]), w)
-    room = buffer_room(spec.architecture) - _staging_bytes(spec, config.y_block, config.consumers)
+    boxes = stage_boxes(spec, config)
+    room = buffer_room(spec.architecture) - staging_bytes(spec, config.y_block, config.consumers)
     if not (stages := geometry.deepest_ring(config, boxes, room)):
         return None
     tiles = math.prod(grid(problem, config))
@@ -74,8 +78,13 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     return Allocation(ctas, roles.warpgroups(config.consumers), stages)
 
 
+def stage_boxes(spec: Spec, config: Config) -> tuple[Box, ...]:
+    w = Box(config.w_block, (0, 1, 2, 3, 4), spec.problem.dtype, None)
+    return *geometry.loaded_boxes(config.x_box(spec.problem), spec.prologues[0]), w
+
+
 @functools.lru_cache(maxsize=256)
-def _staging_bytes(spec: Spec, block: tuple[int, ...], consumers: int) -> int:
+def staging_bytes(spec: Spec, block: tuple[int, ...], consumers: int) -> int:
     staging = Staging.of(block, SMEM_ORDER, spec.problem.out_dtype, spec.epilogue, swizzled=False)
     return staging.bytes(consumers)
 
@@ -83,9 +92,7 @@ def _staging_bytes(spec: Spec, block: tuple[int, ...], consumers: int) -> int:
 def min_cycles(spec: Spec, config: Config) -> float:
     """With every load hidden and free, and the schedulers never waiting."""
     rate = spec.rates.direct
-    tile = rate.issue * (
-        _mainloop_instructions(spec, config) + _epilogue_instructions(spec, config)
-    )
+    tile = rate.issue * (mainloop_instructions(spec, config) + epilogue_instructions(spec, config))
     rounds = cdiv(math.prod(grid(spec.problem, config)), spec.device.cores)
     return _total(spec, config, rounds * tile)
 
@@ -93,10 +100,10 @@ def min_cycles(spec: Spec, config: Config) -> float:
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     problem, epilogue, rate = spec.problem, spec.epilogue, spec.rates.direct
     steps, tiles_read = math.prod(config.steps(problem)), cost.tiles_read(epilogue, config.images)
-    finish = _epilogue_instructions(spec, config)
+    finish = epilogue_instructions(spec, config)
     x_box = allocation.stages.boxes[0]
     prologue = geometry.prologue_instructions(spec, spec.prologues[0], x_box)
-    instructions = _mainloop_instructions(spec, config) + steps * prologue + finish
+    instructions = mainloop_instructions(spec, config) + steps * prologue + finish
     y_box = Box(config.y_block, SMEM_ORDER, problem.out_dtype, None)
     copy = steps * sum(box_cycles(spec, box) for box in allocation.stages.boxes[:-1])
     copy += (1 + len(epilogue.saved) + tiles_read) * box_cycles(spec, y_box)
@@ -128,7 +135,7 @@ def _total(spec: Spec, config: Config, compute: float) -> float:
     return total + cost.partials_cycles(spec, config.y_block)
 
 
-def _mainloop_instructions(spec: Spec, config: Config) -> float:
+def mainloop_instructions(spec: Spec, config: Config) -> float:
     problem, rate = spec.problem, spec.rates.direct
     products = config.columns * config.tap_columns
     reads = min(config.x_columns(problem), products) * (2 if problem.is_depthwise else 1)
@@ -136,7 +143,7 @@ def _mainloop_instructions(spec: Spec, config: Config) -> float:
     return math.prod(config.steps(problem)) * config.tap_rows * config.group_channels * row
 
 
-def _epilogue_instructions(spec: Spec, config: Config) -> float:
+def epilogue_instructions(spec: Spec, config: Config) -> float:
     rate = spec.rates.direct
     is_ragged = bool(tiling.ragged_axes(spec.problem, config.y_block))
     each_output = cost.epilogue_instructions(spec, config.images, is_ragged)
@@ -146,7 +153,7 @@ def _epilogue_instructions(spec: Spec, config: Config) -> float:
 
 def _line_cuts(problem: Problem, config: Config) -> int:
     """How often, at worst, a cache line of the output is cut between the phases' CTAs."""
-    if config.tiles_per_cta >= _interleaved_tiles(problem, config):
+    if config.tiles_per_cta >= interleaved_tiles(problem, config):
         return 0
     piece = math.gcd(problem.features, config.features) * problem.out_dtype.itemsize
     return 128 // math.gcd(128, piece) - 1
@@ -157,7 +164,7 @@ def _resident_ctas(spec: Spec, config: Config, allocation: Allocation) -> int:
     if not config.tiles_per_cta:
         return 1
     size = Stages(allocation.stages.boxes[:-1], allocation.stages.count).bytes + 4096
-    size += _staging_bytes(spec, config.y_block, config.consumers)
+    size += staging_bytes(spec, config.y_block, config.consumers)
     tiles_held = 2 if spec.epilogue.stats else 1
     registers = 2 * (config.columns * tiles_held + config.tap_columns) + 24
     return max(1, min(buffer_room(spec.architecture) // size, 256 // registers))

@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.registers import LANES
 from pallas_conv._src.blocks.shared import Box, Stages
 from pallas_conv._src.blocks.sm90 import tma
-from pallas_conv._src.blocks.sm90.input import in_place, input_boxes
 from pallas_conv._src.blocks.sm90.ring import MAX_BARRIERS
-from pallas_conv._src.blocks.sm90.window import channel_multiple
+from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.kernels import kernel, prologues, tiling
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem, span
@@ -110,10 +110,11 @@ def tile_shapes(
         lanes, widths, tap_rows, tap_columns, group_channels, consumers
     ):
         yield TileShape(*lane, *rest)
+    consumer_count = min(2, max(consumers))
     # One tap of one column at a time fits whatever the strides and dilations.
     for lane, channels, width in itertools.product(lanes, group_channels, (1, 4)):
-        yield TileShape(*lane, width, 1, min(width, columns.most), channels, 2)
-    yield TileShape(LANES // narrowest, 1, narrowest, 1, 1, 1, 1, 2)
+        yield TileShape(*lane, width, 1, min(width, columns.most), channels, consumer_count)
+    yield TileShape(LANES // narrowest, 1, narrowest, 1, 1, 1, 1, consumer_count)
 
 
 def loaded_boxes(box: Box, prologue: Prologue) -> tuple[Box, ...]:

@@ -9,12 +9,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_conv._src.blocks import packed
+from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.registers import lane_layout
-from pallas_conv._src.blocks.shared import Tile, read_only
-from pallas_conv._src.blocks.sm90.input import Input
-from pallas_conv._src.blocks.sm90.joins import window_on
-from pallas_conv._src.blocks.sm90.window import Window, channel_multiple
+from pallas_conv._src.blocks.shared import Stages, Tile
+from pallas_conv._src.blocks.window import Copies, Window, channel_multiple
 from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.direct.geometry import (
     COLUMN_AXIS,
@@ -26,6 +26,15 @@ from pallas_conv._src.kernels.taps import Phase, taps_of
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
+
+
+class Blocks(NamedTuple):
+    """All that these kernels take from an architecture."""
+
+    name: str
+    copies: Copies
+    ring: Callable[[Sequence[Window], Stages, int], Any]  # for so many consumers
+    pipeline: Callable[..., None]
 
 
 class Place(NamedTuple):
@@ -45,19 +54,11 @@ def fuses_input_work(spec: Spec) -> bool:
     return (spec.problem.is_depthwise or not has_prologue) and prologues.are_fusable(spec, groups=1)
 
 
-def after_prologue(source: Input, index: Sequence[Index], loaded: Sequence[Tile]) -> Tile:
-    """An input's box. The consumer first runs the prologue on it, once for all taps."""
-    if source.program.steps:
-        source.transform(index, loaded, loaded[:1])
-        plgpu.commit_smem()  # each thread goes on to read what others wrote
-    return read_only(loaded[0])
-
-
 class InputRows:
     """Boxes of `x`, and the rows of them that the window slides along."""
 
-    def __init__(self, problem: Problem, config: TileShape) -> None:
-        self.problem, self.config = problem, config
+    def __init__(self, copies: Copies, problem: Problem, config: TileShape) -> None:
+        self.copies, self.problem, self.config = copies, problem, config
         self.taps = taps_of(problem)
         self.layout = lane_layout(config.lanes)
 
@@ -82,7 +83,7 @@ class InputRows:
             x = x.swapaxes(-3, -2).reshape(self.problem.x_shape)
         spatial = (pl.Element(n, (t.low, 0)) for n, t in zip(extents, self.taps, strict=True))
         spec = pl.BlockSpec((images, *spatial, pl.Element(channels)), index_map)
-        return window_on(x, spec, order=SMEM_ORDER)
+        return window_on(self.copies, x, spec, order=SMEM_ORDER)
 
     def row(
         self, place: Place, box: Tile, tap_row: Index, channel: Index
@@ -97,14 +98,19 @@ class InputRows:
                 (1, step, rows.stride, 1, 1),
             )
             if self.problem.is_depthwise:
-                return row.read(self.layout)
+                return self.read(row)
             sources = [self._source_channels(place) + channel] * length
             return row.gather(lax.concatenate(sources, COLUMN_AXIS), self.layout)
 
         return read
 
+    def read(self, tile: Tile) -> jax.Array:
+        """16-bit floats come in float32, which takes fewer instructions here than later."""
+        values = tile.read(self.layout)
+        return packed.widened(values, self.layout) if tile.dtype.itemsize == 2 else values
+
     def _first_channel(self, place: Place) -> Index:
-        """Where a box starts: at its first feature's group, rounded down for TMA."""
+        """Where a box starts: at its first feature's group, rounded down for alignment."""
         channel = self._group_start(place, place.feature * self.config.features)
         multiple = channel_multiple(self.problem.dtype)
         return divide(channel, multiple)[0] * multiple

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -35,45 +35,56 @@ class Config(TileShape):
     def pixel_tiles(self, problem: Problem) -> int:
         return math.prod(self.tiles(problem)[:-1])
 
+    def split_steps(self, problem: Problem) -> int:
+        return cdiv(self.pixel_tiles(problem), self.split_k)
+
 
 def candidates(spec: Spec) -> Iterator[Config]:
-    problem = spec.problem
-    for shape in geometry.tile_shapes(spec, group_channels=[1], consumers=(2, 3)):
-        if not all(
+    for shape in shapes(spec, consumers=(2, 3)):
+        if registers(shape) <= roles.consumer_registers(shape.consumers):
+            choices = split_k_choices(spec, shape, workers=spec.device.cores * shape.consumers)
+            yield from (Config(*shape.fields, split_k=count) for count in choices[:3])
+
+
+def shapes(spec: Spec, consumers: Iterable[int]) -> Iterator[TileShape]:
+    """Those that can take the spec's prologues, in code that is not too long."""
+    for shape in geometry.tile_shapes(spec, group_channels=[1], consumers=consumers):
+        products = shape.tap_rows * shape.tap_columns * shape.columns
+        if products <= _MAX_PRODUCTS and all(
             prologues.box_fits(each, shape.images, shape.features) for each in spec.prologues
         ):
-            continue
-        taps = shape.tap_rows * shape.tap_columns
-        registers = 2 * (taps + shape.columns) + 48
-        if (
-            registers > roles.consumer_registers(shape.consumers)
-            or taps * shape.columns > _MAX_PRODUCTS
-        ):
-            continue
-        whole = Config(*shape.fields)
-        choices = tiling.split_k_choices(
-            tiles=math.prod(whole.grid(problem)),
-            steps=whole.pixel_tiles(problem),
-            workers=spec.device.cores * shape.consumers,
-            partial_bytes=_partial_bytes(problem, shape),
-        )
-        yield from (Config(*shape.fields, split_k=count) for count in choices[:3])
+            yield shape
+
+
+def registers(shape: TileShape) -> int:
+    return 2 * (shape.tap_rows * shape.tap_columns + shape.columns) + 48
+
+
+def split_k_choices(spec: Spec, shape: TileShape, workers: int) -> list[int]:
+    problem, whole = spec.problem, Config(*shape.fields)
+    tiles, steps = math.prod(whole.grid(problem)), whole.pixel_tiles(problem)
+    return tiling.split_k_choices(tiles, steps, workers, partial_bytes(problem, shape))
 
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     problem = spec.problem
-    x, dy = map(geometry.loaded_boxes, _boxes(problem, config), spec.prologues)
-    boxes = x + dy
-    staging = Box(config.tap_row_block, (), _FLOAT32, None).buffer_bytes(config.consumers)
-    if not (
-        stages := geometry.deepest_ring(config, boxes, buffer_room(spec.architecture) - staging)
-    ):
+    room = buffer_room(spec.architecture) - staging_bytes(config)
+    if not (stages := geometry.deepest_ring(config, stage_boxes(spec, config), room)):
         return None
     ctas = min(spec.device.cores, math.prod(config.grid(problem)))
     return Allocation(ctas, roles.warpgroups(config.consumers), stages)
 
 
-def _boxes(problem: Problem, config: Config) -> tuple[Box, Box]:
+def stage_boxes(spec: Spec, config: Config) -> tuple[Box, ...]:
+    x, dy = map(geometry.loaded_boxes, boxes(spec.problem, config), spec.prologues)
+    return x + dy
+
+
+def staging_bytes(config: Config) -> int:
+    return Box(config.tap_row_block, (), _FLOAT32, None).buffer_bytes(config.consumers)
+
+
+def boxes(problem: Problem, config: Config) -> tuple[Box, Box]:
     return config.x_box(problem), Box(config.y_block, SMEM_ORDER, problem.dtype, None)
 
 
@@ -81,19 +92,19 @@ def min_cycles(spec: Spec, config: Config) -> float:
     """With every load hidden and free."""
     rate = spec.rates.direct
     issue = rate.issue + rate.lone_issue / config.consumers
-    return _total(spec, config, step=issue * _step_instructions(spec, config))
+    return _total(spec, config, step=issue * step_instructions(spec, config))
 
 
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
-    stages, instructions = allocation.stages, _step_instructions(spec, config)
-    for prologue, box in zip(spec.prologues, _boxes(spec.problem, config), strict=True):
+    stages, instructions = allocation.stages, step_instructions(spec, config)
+    for prologue, box in zip(spec.prologues, boxes(spec.problem, config), strict=True):
         instructions += geometry.prologue_instructions(spec, prologue, box)
     multiply = fprop_tiles.step_cycles(spec, config.consumers, stages.count, instructions)
     copy = spec.rates.direct_wgrad.copy * sum(fprop_tiles.box_cycles(spec, b) for b in stages.boxes)
     return _total(spec, config, step=cost.smooth_max(multiply, copy))
 
 
-def _step_instructions(spec: Spec, config: Config) -> float:
+def step_instructions(spec: Spec, config: Config) -> float:
     rate, products = spec.rates.direct_wgrad, config.columns * config.tap_columns
     row = 2 * products + rate.read * min(config.x_columns(spec.problem), products)
     return config.tap_rows * row + rate.step
@@ -101,16 +112,16 @@ def _step_instructions(spec: Spec, config: Config) -> float:
 
 def _total(spec: Spec, config: Config, step: float) -> float:
     problem, rate, memory = spec.problem, spec.rates.direct_wgrad, cost.memory_cycles(spec)
-    tile = cdiv(config.pixel_tiles(problem), config.split_k) * step
+    tile = config.split_steps(problem) * step
     tiles = max(cdiv(math.prod(config.grid(problem)), spec.device.cores), config.consumers)
     if problem.features > config.features:  # CTAs far apart in time share lines of memory
         straddles = problem.features * problem.dtype.itemsize % 128 > 0
         wasted = rate.straddled_line if straddles else rate.shared_line
         memory *= 1 + wasted / (config.features * problem.dtype.itemsize)
-    partials = rate.partial_traffic * config.split_k * _partial_bytes(problem, config)
+    partials = rate.partial_traffic * config.split_k * partial_bytes(problem, config)
     partials /= spec.rates.physical.memory_bytes
     return cost.smooth_max(tiles * tile, memory) + partials + rate.start
 
 
-def _partial_bytes(problem: Problem, shape: TileShape) -> int:
+def partial_bytes(problem: Problem, shape: TileShape) -> int:
     return math.prod(problem.w_shape) * shape.rows * shape.images * _FLOAT32.itemsize

@@ -9,7 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from pallas_conv._src.blocks.sm90.window import channel_multiple
+from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.kernels import cost, tiling
 from pallas_conv._src.kernels.kernel import DW, FORWARD_AND_DX, Allocation, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import (

@@ -1,31 +1,29 @@
-"""Where the forward kernel finds each tile of `x`, `w` and `y`."""
+"""Where the forward kernel finds each tile of `x` and `y`, on any architecture."""
 
 import functools
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Tile
-from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
-from pallas_conv._src.blocks.sm90.gemm import Matrix
-from pallas_conv._src.blocks.sm90.input import Input
-from pallas_conv._src.blocks.sm90.output import Output
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.input import Input
+from pallas_conv._src.blocks.loops import Index, divide, unravel
+from pallas_conv._src.blocks.output import Output
+from pallas_conv._src.blocks.shared import Box
+from pallas_conv._src.blocks.stats import reduce_partials
+from pallas_conv._src.blocks.window import Copies, Window
 from pallas_conv._src.kernels import prologues, tiling
-from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
-from pallas_conv._src.kernels.implicit_gemm import geometry
-from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
+from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config
+from pallas_conv._src.kernels.kernel import Outputs
+from pallas_conv._src.kernels.nan_fallback import Checksums
 from pallas_conv._src.kernels.rewrites import fold
 from pallas_conv._src.kernels.rewrites.groups import by_group
-from pallas_conv._src.kernels.taps import Phase, taps_of
+from pallas_conv._src.kernels.taps import Phase, Taps, taps_of
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.spec import Spec
 
 
 class Spatial(NamedTuple):
@@ -69,14 +67,15 @@ class Step(NamedTuple):
 class Arrays:
     """A `tap` here counts those that one box serves."""
 
-    def __init__(self, problem: Problem, config: Config) -> None:
-        self.problem, self.config = problem, config
-        self.taps, self.boxes = taps_of(problem), geometry.boxes_of(problem, config.halo)
-        self._features_lead = tiles.features_lead(problem)
+    def __init__(self, copies: Copies, problem: Problem, config: Config, used_k: int) -> None:
+        self.copies, self.problem, self.config = copies, problem, config
+        self.used_k = used_k  # the channels of a step that are multiplied
+        self.taps, self.boxes = taps_of(problem), config.boxes(problem)
+        self.phase_counts = [taps.phases for taps in self.taps]
 
     def input(self, x: Source, box: Box, program: Epilogue, operands: Sequence[Source]) -> Input:
         masked = prologues.padded_axes(self.problem)
-        if self.problem.group_channels % tiles.used_k(self.problem, self.config):
+        if self.problem.group_channels % self.used_k:
             masked.append(len(box.block) - 1)  # its weights are zero, but zero times NaN is NaN
         return Input(functools.partial(self._x_window, box), x, program, operands, masked)
 
@@ -96,6 +95,7 @@ class Arrays:
 
         padded = (pl.Element(n, (t.low, 0)) for n, t in zip(extents, self.taps, strict=True))
         return fold.pixel_window(
+            self.copies,
             self.problem,
             x,
             pl.BlockSpec((images, *padded, None, tile_k), index_map),
@@ -104,52 +104,28 @@ class Arrays:
             swizzle=box.swizzle,
         )
 
-    def x_matrix(self, x_smem: Tile, tap: Spatial) -> Matrix:
-        """One tap's `pixels × tile_k`."""
-        problem, config = self.problem, self.config
-        box_row = config.images * (config.columns + self.boxes.columns.halo)  # in pixels
-        # The box includes the halo, so each tap is the same tile at another offset.
-        first = tap.row * self.boxes.rows.shift * box_row
-        first += tap.column * self.boxes.columns.shift * config.images
-        pitch = box_row if config.halo == Halo.ROWS_AND_COLUMNS else SWIZZLE_ROWS
-        matrix = Matrix.of(x_smem).rows(first, tiles.pixels(problem, config), pitch)
-        return matrix.columns(0, tiles.used_k(problem, config))
+    def work_tile(self, index: Sequence[Index], phase: Index, consumer: Index) -> WorkTile:
+        """From its index in `geometry.grid`, and the number of its phase."""
+        first_output = Spatial(*unravel(phase, self.phase_counts))
+        phases = list(map(Taps.phase, self.taps, first_output))
+        tile = TileIndex(*index)
+        split: Index = 0
+        if self.config.split_k > 1:
+            split, group = divide(tile.group, self.problem.groups)
+            tile = tile._replace(group=group)
+        return WorkTile(tile, first_output, phases, consumer, split)
 
-    def w_windows(self, w: jax.Array, box: Box) -> list[Window]:
-        """One for each part of the weights."""
-        problem = self.problem
-        w = by_group(w.reshape(-1, *w.shape[-2:]), problem.groups)  # (tap, channel, group, feature)
-        if self._features_lead and not problem.mirrored:
-            w = w.swapaxes(1, 3)
-        if box.block[0] > len(w):  # steps of channels count as taps
-            w = w.reshape(*box.block[:2], *w.shape[2:])
-        parts = [w]
-        if w.dtype == jnp.float32:
-            parts = tf32_parts(w, tiles.accumulator_type(problem).parts)
-        streams = self.config.weights == Weights.STREAMED
-        spec = pl.BlockSpec(box.block, self._w_index if streams else self._resident_w_index)
-        return [Window(align_channels(part), spec, swizzle=box.swizzle) for part in parts]
+    def first_pixel(self, tap: Spatial) -> Index:
+        """The box includes the halo, so each tap is the same tile at another offset."""
+        rows, columns = tap.row * self.boxes.rows.shift, tap.column * self.boxes.columns.shift
+        return rows * self.box_row + columns * self.config.images
 
-    def w_matrix(self, w_smem: Tile, work: WorkTile, step: Step, tap: Spatial) -> Matrix:
-        """One tap's `features × tile_k`, from a stage of just that or of all that stays."""
-        config = self.config
-        number: Index = 0
-        k: Index = 0
-        feature: Index = 0
-        if config.weights != Weights.STREAMED:
-            number, k = self._tap_number(work, step, tap), step.k
-        if config.weights == Weights.RESIDENT:
-            feature = work.tile.feature
+    @property
+    def box_row(self) -> int:
+        """In pixels."""
+        return self.config.images * (self.config.columns + self.boxes.columns.halo)
 
-        _, tap_channels, _, tap_features = tiles.w_block(self.problem, config)
-        used_k, matrix = tiles.used_k(self.problem, config), Matrix.of(w_smem)
-        if self._features_lead:
-            matrix = matrix.rows(number * tap_features + feature * config.features, config.features)
-            return matrix.columns(k * used_k, used_k)
-        matrix = matrix.rows(number * tap_channels + k * used_k, used_k)
-        return matrix.columns(feature * config.features, config.features).T
-
-    def output(self, epilogue: Epilogue, operands: Sequence[Source]) -> Output:
+    def output(self, epilogue: Epilogue, operands: Sequence[Source], **options: Any) -> Output:
         problem, config = self.problem, self.config
         images, *sizes, _, features = config.subtile_block
 
@@ -162,34 +138,30 @@ class Arrays:
 
         shape = (*problem.y_shape[:-1], config.split_k * problem.groups, problem.group_features)
         return Output(
+            self.copies,
             jax.ShapeDtypeStruct(shape, problem.out_dtype),
             pl.BlockSpec((images, *map(pl.Element, sizes), None, features), index_map),
             epilogue,
             [by_group(operand, problem.groups) for operand in operands],
-            consumers=tiles.CONSUMERS,
             swizzled=True,
             ragged=tiling.ragged_axes(problem, config.y_block),
             step=(1, *(taps.phases for taps in self.taps), 1, 1),
             order=SMEM_ORDER,
+            **options,
         )
 
-    def _tap_number(self, work: WorkTile, step: Step, tap: Spatial) -> Index:
-        """Its place among all the filter's taps."""
-        counts = self.problem.w_shape[:3]
-        number: Index = 0
-        for axis, (phase, sharing) in enumerate(zip(work.phases, self.boxes.axes, strict=True)):
-            in_phase = step.first_tap[axis] + tap[axis] * sharing.period
-            number = number * counts[axis] + phase.first + in_phase * self.taps[axis].spacing
-        return math.prod(counts) - 1 - number if self.problem.mirrored else number
 
-    def _w_index(self, work: WorkTile, step: Step, tap: Spatial) -> tuple[Index, ...]:
-        number = self._tap_number(work, step, tap)
-        return self._as_w_lies(number, step.k, work.tile.group, work.tile.feature)
+def with_phases[T](tile: Sequence[T], phases: Sequence[T]) -> tuple[T, ...]:
+    """For `Stats`, the phases count among the pixels."""
+    image, *rest = tile
+    return (image, *phases, *rest)
 
-    def _resident_w_index(self, tile: TileIndex) -> tuple[Index, ...]:
-        if self.config.weights == Weights.STATIONARY:
-            return self._as_w_lies(0, 0, tile.group, tile.feature)
-        return (0, 0, 0, 0)
 
-    def _as_w_lies(self, tap: Index, k: Index, group: Index, feature: Index) -> tuple[Index, ...]:
-        return (tap, feature, group, k) if self._features_lead else (tap, k, group, feature)
+def outputs(
+    spec: Spec, launched: Iterable[jax.Array], output: Output, stats: object, checksums: object
+) -> Outputs:
+    """From a launch with these resources, in this order."""
+    problem, results = spec.problem, iter(launched)
+    y, *saved = (array.reshape(*problem.y_shape[:-1], -1) for array in output.take(results))
+    sums = reduce_partials(next(results), spec.epilogue, problem.group_features) if stats else None
+    return Outputs(y, saved, sums, met_nan=Checksums.met_nan(next(results)) if checksums else None)

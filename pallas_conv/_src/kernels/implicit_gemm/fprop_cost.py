@@ -4,8 +4,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from pallas_conv._src.blocks.sm90 import tma, wgmma
+from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.blocks.sm90.accumulators import HalvedAccumulator
+from pallas_conv._src.blocks.window import ALIGNMENT
 from pallas_conv._src.kernels import cost, nan_fallback, prologues, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
@@ -142,7 +143,7 @@ def _phases(problem: Problem) -> int:
 
 def _splits_sectors(problem: Problem, config: Config) -> bool:
     """Whether two tiles each write a part of the same 32 bytes, which L2 must then merge."""
-    pixel_bytes = round_up(problem.group_features * problem.out_dtype.itemsize, tma.ALIGNMENT)
+    pixel_bytes = round_up(problem.group_features * problem.out_dtype.itemsize, ALIGNMENT)
     if pixel_bytes % 32 == 0:
         return False
     return geometry.weight_tiles(problem, config) * taps_of(problem)[-1].phases > 1

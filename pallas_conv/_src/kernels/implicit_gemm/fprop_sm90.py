@@ -12,6 +12,7 @@ epilogue. A transform stage between them runs any prologue on each box, and roun
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import (
     Index,
@@ -32,37 +34,31 @@ from pallas_conv._src.blocks.loops import (
     unravel,
     where,
 )
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.output import Output, Piece, transposed_pieces
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator, tf32_parts
-from pallas_conv._src.blocks.sm90.gemm import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.sm90.input import Input
-from pallas_conv._src.blocks.sm90.output import Output, Piece, transposed_pieces
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
-from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
-from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.blocks.stats import Stats
+from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues
-from pallas_conv._src.kernels.implicit_gemm import fprop_cost, fprop_split_k, geometry
+from pallas_conv._src.kernels.implicit_gemm import fprop_cost, fprop_split_k, geometry, rewrites
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
-    Arrays,
     Spatial,
     Step,
     TileIndex,
     WorkTile,
+    outputs,
+    with_phases,
 )
+from pallas_conv._src.kernels.implicit_gemm.fprop_operands_sm90 import Operands
 from pallas_conv._src.kernels.implicit_gemm.fprop_tiles import CONSUMERS, Allocation
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Weights
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.nan_fallback import Checksums
-from pallas_conv._src.kernels.rewrites.adjoint import as_forward
-from pallas_conv._src.kernels.rewrites.alignment import note_alignment
-from pallas_conv._src.kernels.rewrites.fold import fold_thin_input
-from pallas_conv._src.kernels.rewrites.groups import merge_groups
-from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
-from pallas_conv._src.kernels.taps import Taps
-from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
 
@@ -85,7 +81,7 @@ class Range(NamedTuple):
 class _Body:
     """The kernel, inside one CTA."""
 
-    arrays: Arrays
+    arrays: Operands
     helpers: roles.Helpers
     loads_early: bool  # each box is asked for before the weights of the box before it
     input: Input
@@ -101,7 +97,7 @@ class _Body:
         self.schedule = Schedule(geometry.grid(self.problem, self.config))
         self.k_steps = geometry.k_steps(self.problem, self.config)
         self.streams_weights = self.config.weights == Weights.STREAMED
-        self.phase_counts = [taps.phases for taps in self.arrays.taps]
+        self.phase_count = math.prod(self.arrays.phase_counts)
 
     def run(self) -> None:
         works = [self.producer, self.transform_stage]
@@ -175,7 +171,7 @@ class _Body:
                 (work, subtile), work.consumer, pieces, MATRIX_LAYOUT, feature_axis, terms
             )
         if self.stats:
-            index = _with_phases(work.tile, work.first_output)
+            index = with_phases(work.tile, work.first_output)
             self.stats.store(index, work.consumer, terms, MATRIX_LAYOUT, feature_axis)
 
     # The producer.
@@ -253,19 +249,14 @@ class _Body:
             taps = self.k_range(work).length * math.prod(phase.taps for phase in work.phases)
             return Cursor(start.x + math.prod(self.box_counts(work)), start.w + taps)
 
-        count = self.schedule.count * math.prod(self.phase_counts)
+        count = self.schedule.count * self.phase_count
         return lax.fori_loop(0, count, step, Cursor(jnp.int32(0), jnp.int32(0)))
 
     def work_tile(self, number: Index) -> WorkTile:
-        tile_number, phase_number = divide(number, math.prod(self.phase_counts))
-        first_output = Spatial(*unravel(phase_number, self.phase_counts))
-        phases = list(map(Taps.phase, self.arrays.taps, first_output))
-        tile = TileIndex(*self.schedule[tile_number])
-        split: Index = 0
-        if self.config.split_k > 1:
-            split, group = divide(tile.group, self.problem.groups)
-            tile = tile._replace(group=group)
-        return WorkTile(tile, first_output, phases, divide(number, CONSUMERS)[1], split)
+        tile_number, phase = divide(number, self.phase_count)
+        return self.arrays.work_tile(
+            self.schedule[tile_number], phase, divide(number, CONSUMERS)[1]
+        )
 
     def for_each_box[T](self, work: WorkTile, body: Callable[[Step, T], T], carry: T) -> T:
         first_k = self.k_range(work).first
@@ -302,12 +293,6 @@ class _Body:
         return Spatial(*counts)
 
 
-def _with_phases[T](tile: Sequence[T], phases: Sequence[T]) -> tuple[T, ...]:
-    """For `Stats`, the phases count among the pixels."""
-    image, *rest = tile
-    return (image, *phases, *rest)
-
-
 def _for_each_tap(
     counts: Spatial,
     body: Callable[[Spatial, Any, Index], tuple[Any, Index]],
@@ -332,36 +317,17 @@ def _for_each_tap(
 # The host's side.
 
 
-def rewrite(spec: Spec) -> Rewrite:
-    rewritten = merge_groups(spec.problem)
-    # A folded input gradient is unfolded afterwards, which must come before any epilogue.
-    if spec.problem.computes == "y" or spec.epilogue == Epilogue():
-        rewritten = rewritten.then(fold_thin_input)
-    rewritten = rewritten.then(as_forward).then(fold_thin_input)
-    return rewritten.then(note_alignment, rewritten.problem.groups, spec.epilogue)
-
-
-def run(
+def _launch(
     spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
-    if config.split_k == 1:
-        return _launch(spec, config, allocation, inputs, interpret)
-    bare = fprop_split_k.launched(spec, config)
-    partials = _launch(bare, config, allocation, inputs._replace(operands=()), interpret).result
-    return fprop_split_k.finish(spec, partials, inputs.operands)
-
-
-def _launch(
-    spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, interpret: bool
-) -> Outputs:
-    problem, arrays = spec.problem, Arrays(spec.problem, config)
-    grid, phases = geometry.grid(problem, config), [taps.phases for taps in arrays.taps]
+    problem, arrays = spec.problem, Operands(spec.problem, config)
+    grid, phases = geometry.grid(problem, config), arrays.phase_counts
     program, helpers = spec.prologues[0].program, tiles.helpers(spec)
     x = arrays.input(inputs.lhs, allocation.x.boxes[0], program, inputs.prologue_operands[0])
     x_ring = Ring.of(allocation.x, readers=CONSUMERS)
     if helpers != roles.PRODUCER:
         x_ring = TransformRing.of(allocation.x, readers=CONSUMERS, loads=len(x.windows))
-    output = arrays.output(spec.epilogue, inputs.operands)
+    output = arrays.output(spec.epilogue, inputs.operands, consumers=CONSUMERS)
     w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0])
     loads_early = tiles.loads_early(spec, config, allocation.x.count)
     shares_weights = config.weights != Weights.STREAMED
@@ -371,20 +337,17 @@ def _launch(
         output,
         x_ring,
         Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights),
-        stats := Stats.of(spec.epilogue, _with_phases(grid, phases), config.features, CONSUMERS),
+        stats := Stats.of(spec.epilogue, with_phases(grid, phases), config.features, CONSUMERS),
         checksums := Checksums.of(problem, (*grid, *phases), config.features),
     )
     launched = launch_with(
         lambda *resources: _Body(arrays, helpers, loads_early, *resources).run(),
-        Launch(resources, allocation.ctas, allocation.warpgroups),
+        Launch(resources, allocation.ctas, allocation.warpgroups, arrays.copies.capability),
         KERNEL.name,
         interpret,
         min_ctas=geometry.min_ctas(problem, config),
     )
-    results = iter(launched)  # in the order of the resources
-    y, *saved = (array.reshape(*problem.y_shape[:-1], -1) for array in output.take(results))
-    sums = reduce_partials(next(results), spec.epilogue, problem.group_features) if stats else None
-    return Outputs(y, saved, sums, met_nan=Checksums.met_nan(next(results)) if checksums else None)
+    return outputs(spec, launched, output, stats, checksums)
 
 
 KERNEL: Kernel[Config, Allocation] = Kernel(
@@ -394,12 +357,12 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     passes=FORWARD_AND_DX,
     signal_axis=1,  # down the rows, where a halo is free
     config_type=Config,
-    rewrite=rewrite,
+    rewrite=rewrites.for_fprop,
     candidates=tiles.candidates,
     allocate=tiles.allocate,
     min_cycles=fprop_cost.min_cycles,
     cycles=fprop_cost.cycles,
-    run=run,
+    run=functools.partial(fprop_split_k.run, _launch),
     fuses_input_work=lambda spec: prologues.are_fusable(spec, spec.problem.groups),
     implied={"split_k": 1},
 )

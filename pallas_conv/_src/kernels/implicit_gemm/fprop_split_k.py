@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo
-from pallas_conv._src.kernels.kernel import Outputs
+from pallas_conv._src.kernels.kernel import Inputs, Outputs, Run
 from pallas_conv._src.spec.epilogue import Epilogue, Step
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.spec.spec import Spec
@@ -26,13 +26,13 @@ _MIN_SAVED_TAPS = 16  # of a work tile. Fewer take less time than the pass takes
 _MAX_SPLITS = 32  # each is an operand of the pass
 
 
-def choices(spec: Spec, tile: Config) -> list[int]:
-    """The counts over 1 with which such tiles fill one wave of CTAs, or half of one."""
+def choices(spec: Spec, tile: Config, ctas: int) -> list[int]:
+    """The counts over 1 with which such tiles fill one wave of `ctas`, or half of one."""
     problem = spec.problem
     # Stats and checksums need whole sums. A plan with `separate_stats` has none here.
     if spec.epilogue.stats or problem.spreads_nan:
         return []
-    room = spec.device.cores // math.prod(geometry.grid(problem, tile))
+    room = ctas // math.prod(geometry.grid(problem, tile))
     if room < 2:
         return []
     steps, taps = geometry.k_steps(problem, tile), geometry.boxes_of(problem, Halo.NONE).taps
@@ -49,6 +49,16 @@ def launched(spec: Spec, config: Config) -> Spec:
 def _of_partials(spec: Spec) -> Spec:
     problem = dataclasses.replace(spec.problem, out_dtype=spec.problem.acc_dtype)
     return spec.replace(problem=problem, epilogue=Epilogue())
+
+
+def run[C: Config, A](
+    launch: Run[C, A], spec: Spec, config: C, allocation: A, inputs: Inputs, *, interpret: bool
+) -> Outputs:
+    if config.split_k == 1:
+        return launch(spec, config, allocation, inputs, interpret=interpret)
+    bare = inputs._replace(operands=())
+    partials = launch(launched(spec, config), config, allocation, bare, interpret=interpret)
+    return finish(spec, partials.result, inputs.operands)
 
 
 def finish(spec: Spec, partials: jax.Array, operands: Sequence[Source]) -> Outputs:

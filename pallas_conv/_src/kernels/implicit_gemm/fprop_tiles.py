@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_conv._src.blocks.input import in_place, input_boxes
+from pallas_conv._src.blocks.output import Staging
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import (
@@ -16,8 +18,6 @@ from pallas_conv._src.blocks.sm90.accumulators import (
     HalvedAccumulator,
     SplitAccumulator,
 )
-from pallas_conv._src.blocks.sm90.input import in_place, input_boxes
-from pallas_conv._src.blocks.sm90.output import Staging
 from pallas_conv._src.kernels import kernel, nan_fallback, prologues, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
@@ -127,7 +127,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
             for halo, count, weights in itertools.product(halos, subtiles, placements):
                 yield Config(features, images, rows, columns, tile_k, halo, weights, count)
             tile = Config(features, images, rows, columns, tile_k, Halo.NONE)
-            splits = fprop_split_k.choices(spec, tile)
+            splits = fprop_split_k.choices(spec, tile, spec.device.cores)
             for split_k, halo, count in itertools.product(splits, halos, subtiles):
                 yield dataclasses.replace(tile, halo=halo, epilogue_subtiles=count, split_k=split_k)
 

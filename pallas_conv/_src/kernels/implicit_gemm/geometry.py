@@ -10,6 +10,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.kernels.taps import Taps, taps_of
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.util.integers import cdiv
@@ -24,7 +25,7 @@ class Halo(enum.StrEnum):
 
     NONE = "none"
     ROWS = "rows"
-    ROWS_AND_COLUMNS = "rows_and_columns"  # needs images × columns = 8
+    ROWS_AND_COLUMNS = "rows_and_columns"  # on Hopper it needs images × columns = 8
 
 
 class Weights(enum.StrEnum):
@@ -50,6 +51,9 @@ class Config:
         """Few features become the product's N, which may be narrow, and the pixels its M."""
         return self.features < 64
 
+    def boxes(self, problem: Problem) -> "Boxes":
+        return boxes_of(problem, self.halo)
+
     @property
     def y_block(self) -> tuple[int, ...]:
         return (self.images, 1, self.rows, self.columns, 1, self.features)
@@ -60,11 +64,24 @@ class Config:
 
 
 class Sharing(NamedTuple):
-    """How the taps of one axis share boxes: box `b` serves taps `b`, `b + period`, and so on."""
+    """How the taps of one axis share boxes: a box serves taps `t`, `t + period`, and so on."""
 
     period: int
     shift: int  # from one of those taps to the next, in the box
-    halo: int  # how much longer than the tile that makes a box
+    served: int  # at most
+
+    @property
+    def halo(self) -> int:
+        """How much longer than the tile that makes a box."""
+        return (self.served - 1) * self.shift
+
+    def boxes(self, taps: int) -> int:
+        rounds, rest = divmod(taps, self.period * self.served)
+        return rounds * self.period + min(rest, self.period)
+
+    def first_tap(self, box: Index) -> Index:
+        round_, within = divide(box, self.period)
+        return round_ * (self.period * self.served) + within
 
 
 class Boxes(NamedTuple):
@@ -82,30 +99,30 @@ class Boxes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def boxes_of(problem: Problem, halo: Halo) -> Boxes:
+def boxes_of(problem: Problem, halo: Halo, tap_rows: int | None = None) -> Boxes:
+    """A box serves up to `tap_rows` rows of taps, or all that it can."""
     planes, rows, columns = axes = taps_of(problem)
     sharings = (
         _sharing(planes, shared=False),
-        _sharing(rows, shared=halo != Halo.NONE),
+        _sharing(rows, shared=halo != Halo.NONE, limit=tap_rows),
         _sharing(columns, shared=halo == Halo.ROWS_AND_COLUMNS),
     )
     count = math.prod(
-        sum(min(taps, sharing.period) for taps in axis.counts)
-        for axis, sharing in zip(axes, sharings, strict=True)
+        sum(map(sharing.boxes, axis.counts)) for axis, sharing in zip(axes, sharings, strict=True)
     )
     return Boxes(*sharings, count, taps=math.prod(sum(axis.counts) for axis in axes))
 
 
-def _sharing(taps: Taps, shared: bool) -> Sharing:
+def _sharing(taps: Taps, shared: bool, limit: int | None = None) -> Sharing:
     # A box holds every `stride`th input, so only taps a multiple of the stride apart can share it.
     common = math.gcd(taps.stride, taps.dilation)
     period = min(taps.stride // common, taps.most) if shared else taps.most
-    shift = taps.dilation // common
-    return Sharing(period, shift, halo=(taps.most - 1) // period * shift)
+    served = cdiv(taps.most, period)
+    return Sharing(period, taps.dilation // common, min(served, limit or served))
 
 
 def x_block(problem: Problem, config: Config) -> tuple[int, ...]:
-    boxes = boxes_of(problem, config.halo)
+    boxes = config.boxes(problem)
     rows, columns = config.rows + boxes.rows.halo, config.columns + boxes.columns.halo
     return (config.images, 1, rows, columns, 1, config.tile_k)
 

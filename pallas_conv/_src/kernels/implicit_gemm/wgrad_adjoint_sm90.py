@@ -7,7 +7,7 @@ import dataclasses
 import math
 
 from pallas_conv._src.blocks.sm90 import wgmma
-from pallas_conv._src.kernels.implicit_gemm import wgrad_sm90
+from pallas_conv._src.kernels.implicit_gemm import rewrites, wgrad_sm90
 from pallas_conv._src.kernels.rewrites.adjoint import (
     exchange_operands,
 )
@@ -31,7 +31,7 @@ def rewrite(spec: Spec) -> Rewrite:
         "x and dy change places", 2 * math.prod(problem.w_shape) * problem.out_dtype.itemsize
     )
     exchanged = dataclasses.replace(exchange_operands(problem), copies=(copy,))
-    return exchanged.then(wgrad_sm90.rewrite_problem)
+    return exchanged.then(rewrites.for_wgrad)
 
 
 def _waste(rows: int) -> float:

@@ -37,7 +37,7 @@ def _total(spec: Spec, config: Config, step: float) -> float:
     problem, rate = spec.problem, spec.rates.wgrad
     if tiles.parts(problem) > 1:
         step *= rate.split_sharing
-    steps = cdiv(math.prod(config.steps(problem)), config.split_k)
+    steps = config.split_steps(problem)
     tile = steps * step + rate.stored * config.consumers * config.features * config.tile_n
     waves = cdiv(config.split_k * math.prod(config.tiles(problem)), spec.device.cores)
     total = cost.smooth_max(waves * tile, rate.traffic * cost.memory_cycles(spec)) + rate.start

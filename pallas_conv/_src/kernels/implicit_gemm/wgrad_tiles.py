@@ -8,76 +8,23 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
+from pallas_conv._src.blocks.input import in_place, input_boxes
+from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator, PromotedAccumulator
-from pallas_conv._src.blocks.sm90.input import in_place, input_boxes
 from pallas_conv._src.kernels import kernel, prologues, tiling
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER
-from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import (
+    WIDE,
+    Config,
+    partial_bytes,
+    pixel_shapes,
+)
+from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util.integers import cdiv
 
-WIDE = 64  # 16-bit channels in the widest swizzle
 _FLOAT32, _BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 _MAX_LOADED_STAGES, _TRANSFORMED_STAGES = 8, 2
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Config:
-    features: int  # M, for one consumer: 64 or 128
-    feature_blocks: int  # there are `feature_blocks × tap_rows` consumers
-    tap_rows: int
-    tap_columns: int  # more than one needs a stride of 1, and at most 64 channels
-    channels: int
-    images: int  # the pixels of one step: one row, or an even number with images × columns = 8
-    rows: int
-    columns: int
-    split_k: int = 1
-    stacked_rows: int = 1  # rows of taps that a consumer sets side by side, if it takes one column
-
-    @property
-    def taps(self) -> tuple[int, int, int]:
-        return (1, self.tap_rows * self.stacked_rows, self.tap_columns)
-
-    @property
-    def tile_n(self) -> int:
-        return self.stacked_rows * self.tap_columns * self.channels
-
-    @property
-    def tile_k(self) -> int:
-        return self.images * self.rows * self.columns
-
-    @property
-    def consumers(self) -> int:
-        return self.feature_blocks * self.tap_rows
-
-    @property
-    def dy_block(self) -> tuple[int, ...]:
-        return (self.images, 1, self.rows, self.columns, 1, self.feature_blocks * self.features)
-
-    @property
-    def subtile_block(self) -> tuple[int, ...]:
-        """What a consumer stores at a time, of (split, *taps, channel, group, feature)."""
-        return (1, 1, 1, 1, min(self.channels, WIDE), 1, self.features)
-
-    def x_block(self, problem: Problem) -> tuple[int, ...]:
-        _, rows, columns = problem.axes
-        height, tap_rows = self.rows, self.tap_rows * self.stacked_rows
-        if tap_rows > 1:  # the box then holds every row, and a consumer skips some
-            height = span(self.rows, rows.stride) + span(tap_rows, rows.dilation) - 1
-        width = self.columns + span(self.tap_columns, columns.dilation) - 1
-        return (self.images, 1, height, width, 1, self.channels)
-
-    def tiles(self, problem: Problem) -> tuple[int, ...]:
-        """Along (*taps, channel, group, feature)."""
-        sizes = (*problem.w_shape[:-1], problem.groups, problem.group_features)
-        block = (*self.taps, self.channels, 1, self.feature_blocks * self.features)
-        return tuple(map(cdiv, sizes, block))
-
-    def steps(self, problem: Problem) -> tuple[int, ...]:
-        """Along (image, plane, row, column), before they are split."""
-        return tuple(map(cdiv, problem.y_shape[:-1], self.dy_block))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,15 +54,11 @@ def helpers(spec: Spec) -> roles.Helpers:
     return roles.PRODUCER
 
 
-def partial_bytes(problem: Problem) -> int:
-    return math.prod(problem.w_shape) * _FLOAT32.itemsize
-
-
 def candidates(spec: Spec) -> Iterator[Config]:
     problem, cores = spec.problem, spec.device.cores
     shapes = [
         (shape, math.prod(Config(1, 1, 1, 1, 1, *shape).steps(problem)))
-        for shape in _pixel_shapes(problem)
+        for shape in pixel_shapes(problem)
     ]
     x_prologue, dy_prologue = spec.prologues
     for tile, stacked_rows in _tiles(spec):
@@ -160,17 +103,6 @@ def _instruction_widths(spec: Spec) -> Iterator[tuple[int, int, int]]:
         yield from ((1, n, narrow) for n in tiling.even_sizes(columns.taps, [256 // narrow, 3]))
     if narrow < WIDE and (columns.stride > 1 or columns.taps == 1):
         yield from ((n, 1, narrow) for n in tiling.even_sizes(rows.taps, [256 // narrow, 4]))
-
-
-def _pixel_shapes(problem: Problem) -> Iterator[tuple[int, int, int]]:
-    batch, _, height, width, _ = problem.y_shape
-    if height == 1:
-        sizes = tiling.even_sizes(width, (16, 32, 48, 64, 96, 128), multiple=16)
-        yield from ((1, 1, columns) for columns in sizes)
-    for columns in tiling.powers_of_two(SWIZZLE_ROWS):
-        if columns == SWIZZLE_ROWS or batch * columns >= SWIZZLE_ROWS // 2:
-            for rows in tiling.even_sizes(height, (4, 8, 16), multiple=2):
-                yield SWIZZLE_ROWS // columns, rows, columns
 
 
 def stages_in_use(spec: Spec) -> int:

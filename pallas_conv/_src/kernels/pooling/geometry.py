@@ -8,7 +8,7 @@ import numpy as np
 
 from pallas_conv._src.blocks.registers import spread_layout
 from pallas_conv._src.blocks.shared import Box, Layout
-from pallas_conv._src.blocks.sm90.window import channel_multiple
+from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.spec.pooling import WINNER_DTYPE, Pooling
 from pallas_conv._src.spec.problem import Axis, span
 from pallas_conv._src.util.integers import cdiv, round_up

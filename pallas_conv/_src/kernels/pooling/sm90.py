@@ -17,7 +17,8 @@ from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Buffer, Tile, read_only, reshaped
 from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.kernels.pooling import arithmetic, geometry
 from pallas_conv._src.kernels.pooling.geometry import Config, Tiling
 from pallas_conv._src.spec.pooling import Pooling
@@ -79,7 +80,9 @@ def _window(tiling: Tiling, array: jax.Array | jax.ShapeDtypeStruct) -> Window:
     pitch, low = list(tiling.pitch), list(tiling.low)
     pitch[-2], low[-2] = pitch[-2] // tiling.joined, cdiv(low[-2], tiling.joined)
     block = [pl.Element(size, (n, 0)) for size, n in zip(tiling.box.block, low, strict=True)]
-    return Window(array, pl.BlockSpec(block, lambda *index: tuple(map(operator.mul, index, pitch))))
+    return Window(
+        TMA, array, pl.BlockSpec(block, lambda *index: tuple(map(operator.mul, index, pitch)))
+    )
 
 
 def _pixels(tiling: Tiling, box: Tile) -> Tile:

@@ -1,10 +1,10 @@
-"""The copies by which a kernel makes its rows a multiple of 16 bytes, as TMA needs."""
+"""The copies by which a kernel makes its rows a multiple of 16 bytes, as its own copies need."""
 
 import math
 
 import numpy as np
 
-from pallas_conv._src.blocks.sm90.window import channel_multiple
+from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.problem import Problem

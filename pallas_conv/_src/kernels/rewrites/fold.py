@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks.sm90.joins import window_on
-from pallas_conv._src.blocks.sm90.window import (
+from pallas_conv._src.blocks.joins import window_on
+from pallas_conv._src.blocks.window import (
+    Copies,
     OverlappingWindow,
     Window,
     channel_multiple,
@@ -36,15 +37,17 @@ def fold_thin_input(problem: Problem) -> Rewrite:
     return Rewrite(problem)
 
 
-def pixel_window(problem: Problem, x: Any, spec: pl.BlockSpec, **placement: Any) -> Window:
+def pixel_window(
+    copies: Copies, problem: Problem, x: Any, spec: pl.BlockSpec, **placement: Any
+) -> Window:
     """The window on `x`, as (image, plane, row, column, group, channel)."""
     if not problem.pixel_pitch:
-        return window_on(by_group(x, problem.groups), spec, **placement)
+        return window_on(copies, by_group(x, problem.groups), spec, **placement)
     # An axis of length 1 is never stepped along, but TMA would want its stride aligned too.
     strides = [math.prod(x.shape[axis + 1 :]) if n > 1 else 0 for axis, n in enumerate(x.shape)]
     strides[max(axis for axis in range(x.ndim - 1) if x.shape[axis] > 1)] = problem.pixel_pitch
     shape = (*problem.x_shape[:-1], 1, problem.channels)
-    return OverlappingWindow(x, shape, (*strides[:-1], 0, 1), spec, **placement)
+    return OverlappingWindow(copies, x, shape, (*strides[:-1], 0, 1), spec, **placement)
 
 
 def _aligned_channels(problem: Problem, axis: Axis) -> int:
@@ -66,7 +69,7 @@ def _may_overlap(problem: Problem, axis: Axis) -> bool:
 
 
 def _overlap(problem: Problem, index: int) -> Rewrite:
-    """An output's taps lie side by side in a padded row, so TMA can read them as one pixel."""
+    """An output's taps lie side by side in a padded row, so a copy can read them as one pixel."""
     axis, channels = problem.axes[index], _aligned_channels(problem, problem.axes[index])
     axes = (*problem.axes[:index], Axis(size=axis.outputs), *problem.axes[index + 1 :])
     folded = replace(

@@ -12,14 +12,13 @@ from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 
-_TILE = 64  # channels
 _WORTH_MERGING = 2_000_000  # outputs × taps × groups. Fewer take less time than the extra launches.
 
 
-def merge_groups(problem: Problem) -> Rewrite:
-    """Joins small groups into ones that fill a tile, with zeros in the weights between them."""
+def merge_groups(problem: Problem, tile: int) -> Rewrite:
+    """Joins small groups up to `tile` channels, with zeros in the weights between them."""
     largest = max(problem.group_channels, problem.group_features)
-    merged = max(n for n in range(1, max(1, _TILE // largest) + 1) if problem.groups % n == 0)
+    merged = max(n for n in range(1, max(1, tile // largest) + 1) if problem.groups % n == 0)
     products = problem.multiply_adds // (problem.group_channels * problem.group_features)
     if merged == 1 or products < _WORTH_MERGING:
         return Rewrite(problem)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import jax
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Box
-from pallas_conv._src.blocks.sm90.joins import window_on
-from pallas_conv._src.blocks.sm90.output import Output
-from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.winograd.tiles import FEATURES, Config
@@ -65,7 +66,7 @@ class Arrays:
         padded = (pl.Element(extent, (axis.low, 0)) for extent, axis in axes)
         spec = pl.BlockSpec((images, *padded, None, tile_k), index_map)
         step = (1, *self.spatial(1, 2, across.stride), 1, 1)
-        return window_on(x, spec, step=step, order=self.order)
+        return window_on(TMA, x, spec, step=step, order=self.order)
 
     def w_window(self, w: jax.Array, box: Box, cores: int, interpret: bool) -> Window:
         """On the transformed weights, which a kernel of their own makes first."""
@@ -84,7 +85,7 @@ class Arrays:
             return (*self.spatial(outer, product, across), work.feature, work.group, step.k)
 
         spec = pl.BlockSpec(box.block, index_map)
-        return Window(w.reshape(*taps, *w.shape[3:]), spec, swizzle=box.swizzle)
+        return Window(TMA, w.reshape(*taps, *w.shape[3:]), spec, swizzle=box.swizzle)
 
     def output(self, epilogue: Epilogue, operands: Sequence[Source]) -> Output:
         problem, config = self.problem, self.config
@@ -100,6 +101,7 @@ class Arrays:
         shape = (*problem.y_shape[:-1], problem.groups, problem.group_features)
         block = (images, *map(pl.Element, self.spatial(planes, pairs, width)), None, FEATURES)
         return Output(
+            TMA,
             jax.ShapeDtypeStruct(shape, problem.out_dtype),
             pl.BlockSpec(block, index_map),
             epilogue,

@@ -15,25 +15,19 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks import winograd
+from pallas_conv._src.blocks.convert import convert
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel, where
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.output import Output, transposed_pieces
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
-from pallas_conv._src.blocks.sm90.convert import convert
-from pallas_conv._src.blocks.sm90.gemm import (
-    MATRIX_LAYOUT,
-    Matrix,
-    accumulator,
-    as_accumulator,
-    gemm,
-    gemm_result,
-)
-from pallas_conv._src.blocks.sm90.output import Output, transposed_pieces
+from pallas_conv._src.blocks.sm90.gemm import accumulator, as_accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
-from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
-from pallas_conv._src.blocks.sm90.window import Window
+from pallas_conv._src.blocks.stats import Stats, reduce_partials
+from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import (

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pallas_conv._src.blocks.output import Staging
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma
-from pallas_conv._src.blocks.sm90.output import Staging
 from pallas_conv._src.kernels import cost, kernel, prologues, tiling
 from pallas_conv._src.spec.problem import Axis, Problem, span
 from pallas_conv._src.spec.spec import Spec

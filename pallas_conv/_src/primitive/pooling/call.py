@@ -68,10 +68,9 @@ class PoolCall:
         )
 
     def plan(self, target: device.Device) -> PoolPlan:
-        """The interpreter stands for an H100."""
         if self.computes == "dy":
             return PoolPlan("no kernel computes a maximum's tangent")
         shapes = (self.x_shape, self.x_is_fused), (self.y_shape, self.y_is_fused)
         unfused = tuple(math.prod(shape) * self.dtype.itemsize for shape, fused in shapes if fused)
-        target = device.H100 if self.interpret else target
+        target = device.interpreted() if self.interpret else target
         return planner.plan(self.pooling, target, unfused, may_yield=not self.interpret)

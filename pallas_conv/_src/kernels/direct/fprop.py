@@ -1,22 +1,21 @@
-"""The direct kernel's forward pass and input gradient on Hopper."""
+"""The direct kernel's forward pass and input gradient."""
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, minimum, nested, unravel, where
+from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Tile, read_only
 from pallas_conv._src.blocks.slide import slide
-from pallas_conv._src.blocks.sm90.input import Input
-from pallas_conv._src.blocks.sm90.output import Output
-from pallas_conv._src.blocks.sm90.pipeline import pipeline
-from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.stats import Stats, reduce_partials
-from pallas_conv._src.blocks.sm90.window import Window, align_channels
+from pallas_conv._src.blocks.stats import Stats, reduce_partials
+from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.kernels import nan_fallback, prologues, tiling
 from pallas_conv._src.kernels.direct import fprop_tiles as tiles
 from pallas_conv._src.kernels.direct.fprop_tiles import Config
@@ -27,38 +26,41 @@ from pallas_conv._src.kernels.direct.geometry import (
     Allocation,
 )
 from pallas_conv._src.kernels.direct.inputs import (
+    Blocks,
     InputRows,
     Place,
-    after_prologue,
     fuses_input_work,
 )
-from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, AnyKernel, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import (
     as_forward,
     unmirror,
 )
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
-from pallas_conv._src.kernels.taps import Taps
-from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.kernels.taps import Taps, WeightBlocks
+from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
+
+_NAME = "direct.fprop."
 
 
 class _Body:
     """An index is a work tile's (image, plane, row, column, phase, feature), and then a step's."""
 
-    def __init__(self, problem: Problem, config: Config) -> None:
-        self.problem, self.config, self.x = problem, config, InputRows(problem, config)
+    def __init__(self, blocks: Blocks, problem: Problem, config: Config) -> None:
+        self.blocks, self.problem, self.config = blocks, problem, config
+        self.x = InputRows(blocks.copies, problem, config)
         self.taps, self.layout = self.x.taps, self.x.layout
         self.phase_counts = [taps.phases for taps in self.taps]
         self.grid = tiles.grid(problem, config)
+        spacings = [taps.spacing for taps in self.taps]
+        self.w_blocks = WeightBlocks(problem, config.w_block[:3], spacings)
 
-    def run(self, x: Input, w: Window, output: Output, ring: Ring, stats: Stats | None) -> None:
+    def run(self, x: Input, w: Window, output: Output, ring: Any, stats: Stats | None) -> None:
         def step(index: tuple[Index, ...], stage: list[Tile], acc: jax.Array) -> jax.Array:
             *x_smem, w_smem = stage
-            return self.multiply_box(
-                index, after_prologue(x, index, x_smem), read_only(w_smem), acc
-            )
+            return self.multiply_box(index, x.after_prologue(index, x_smem), read_only(w_smem), acc)
 
         def begin(tile: tuple[Index, ...], consumer: Index) -> jax.Array:
             output.prefetch(tile, consumer)
@@ -71,7 +73,7 @@ class _Body:
             if stats:
                 stats.store(_in_one_group(tile, 0), consumer, terms, self.layout, FEATURE_AXIS)
 
-        pipeline(
+        self.blocks.pipeline(
             ring,
             [*x.windows, w],
             grid=self.grid,
@@ -89,17 +91,13 @@ class _Body:
 
         def add_tap_row(width: int, loop: Sequence[Index], acc: jax.Array) -> jax.Array:
             tap_row, channel = loop
-            starts = [(tap_row, tap) for tap in range(width)]
-            if self.problem.mirrored:
-                starts = [(config.tap_rows - 1 - i, config.tap_columns - 1 - j) for i, j in starts]
+            starts = [self.w_blocks.position((0, tap_row, tap)) for tap in range(width)]
             # A step of 0 gives every pixel's thread the same weights.
-            taps = [
-                w_smem.slice((0, *i, channel, 0), config.lanes, (0, 0, 0, 0, 1)) for i in starts
-            ]
+            taps = [w_smem.slice((*i, channel, 0), config.lanes, (0, 0, 0, 0, 1)) for i in starts]
             return slide(
                 acc,
                 self.x.row(place, x_smem, tap_row, channel),
-                [tap.read(self.layout) for tap in taps],
+                list(map(self.x.read, taps)),
                 axis=COLUMN_AXIS,
                 stride=across.stride,
                 dilation=across.dilation,
@@ -127,26 +125,16 @@ class _Body:
         return Place(image, (plane, row, column), feature, taps, channel, phases)
 
     def w_window(self, w: jax.Array) -> Window:
-        *counts, channels, features = self.config.w_block
-        spacings, mirrored = [taps.spacing for taps in self.taps], self.problem.mirrored
+        blocks, (*_, channels, features) = self.w_blocks, self.config.w_block
 
         def index_map(*index: Index) -> tuple[Index, ...]:
             place = self.locate(*index)
-            axes = zip(place.phases, place.taps, counts, spacings, strict=True)
-            starts = [
-                phase.first + block * count * spacing for phase, block, count, spacing in axes
-            ]
-            if mirrored:  # the block then ends at its first tap, and may begin in front of `w`
-                ends = zip(w.shape[:3], starts, strict=True)
-                starts = [size - minimum(1 + start, size) for size, start in ends]
-            return (*starts, place.channel, place.feature)
+            axes = zip(place.phases, place.taps, blocks.counts, blocks.spacings, strict=True)
+            firsts = (phase.first + block * count * by for phase, block, count, by in axes)
+            return (*blocks.starts(firsts), place.channel, place.feature)
 
-        elements = (
-            pl.Element(count, (span(count, spacing) - 1 if mirrored else 0, 0))
-            for count, spacing in zip(counts, spacings, strict=True)
-        )
-        spec = pl.BlockSpec((*elements, channels, features), index_map)
-        return Window(align_channels(w), spec, step=(*spacings, 1, 1))
+        spec = pl.BlockSpec((*blocks.elements, channels, features), index_map)
+        return Window(self.blocks.copies, align_channels(w), spec, step=(*blocks.spacings, 1, 1))
 
     def y_spec(self) -> pl.BlockSpec:
         images, *sizes, features = self.config.y_block
@@ -174,9 +162,15 @@ def rewrite(spec: Spec) -> Rewrite:
 
 
 def run(
-    spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
+    blocks: Blocks,
+    spec: Spec,
+    config: Config,
+    allocation: Allocation,
+    inputs: Inputs,
+    *,
+    interpret: bool,
 ) -> Outputs:
-    problem, body = spec.problem, _Body(spec.problem, config)
+    problem, body = spec.problem, _Body(blocks, spec.problem, config)
     x = Input(
         functools.partial(body.x.window, body.locate),
         inputs.lhs,
@@ -186,6 +180,7 @@ def run(
     )
     w = body.w_window(inputs.rhs)
     output = Output(
+        blocks.copies,
         jax.ShapeDtypeStruct(problem.y_shape, problem.out_dtype),
         body.y_spec(),
         spec.epilogue,
@@ -195,31 +190,32 @@ def run(
         step=(1, *body.phase_counts, 1),
         order=SMEM_ORDER,
     )
-    ring = Ring.for_windows([*x.windows, w], allocation.stages, readers=config.consumers)
+    ring = blocks.ring([*x.windows, w], allocation.stages, config.consumers)
     stats = Stats.of(spec.epilogue, _in_one_group(body.grid, 1), config.features, config.consumers)
-    request = Launch((x, w, output, ring, stats), allocation.ctas, allocation.warpgroups)
+    resources = x, w, output, ring, stats
+    request = Launch(resources, allocation.ctas, allocation.warpgroups, blocks.copies.capability)
     overwrite = inputs.first_attempt and nan_fallback.overwriting(
         inputs.first_attempt, problem.y_shape
     )
-    results = iter(launch_with(body.run, request, KERNEL.name, interpret, overwrite=overwrite))
+    results = iter(
+        launch_with(body.run, request, _NAME + blocks.name, interpret, overwrite=overwrite)
+    )
     y, *saved = output.take(results)
     if not stats:
         return Outputs(y, saved)
     return Outputs(y, saved, reduce_partials(next(results), spec.epilogue, problem.features))
 
 
-KERNEL: Kernel[Config, Allocation] = Kernel(
-    name="direct.fprop.sm90",
-    revision=1,
-    summary="it runs on a sliding window in registers",
-    passes=FORWARD_AND_DX,
-    signal_axis=2,  # the window slides along a signal
-    config_type=Config,
-    rewrite=rewrite,
-    candidates=tiles.candidates,
-    allocate=tiles.allocate,
-    min_cycles=tiles.min_cycles,
-    cycles=tiles.cycles,
-    run=run,
-    fuses_input_work=fuses_input_work,
-)
+def kernel(blocks: Blocks, **tiles: Any) -> AnyKernel:
+    """`tiles` are the fields that choose and cost a configuration."""
+    return Kernel(
+        name=_NAME + blocks.name,
+        revision=1,
+        summary="it runs on a sliding window in registers",
+        passes=FORWARD_AND_DX,
+        signal_axis=2,  # the window slides along a signal
+        rewrite=rewrite,
+        run=functools.partial(run, blocks),
+        fuses_input_work=fuses_input_work,
+        **tiles,
+    )

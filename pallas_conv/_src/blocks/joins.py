@@ -9,26 +9,30 @@ from jax.experimental import pallas as pl
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Tile
-from pallas_conv._src.blocks.sm90.window import Window, align_channels, origin
+from pallas_conv._src.blocks.window import Copies, Window, align_channels, origin
 from pallas_conv._src.spec.joined import Joined, Part, Source, seams
 
 
-def window_on(source: Source, spec: pl.BlockSpec, **placement: Any) -> Window:
+def window_on(copies: Copies, source: Source, spec: pl.BlockSpec, **placement: Any) -> Window:
     """A joined array's channels must be aligned already, and no block may lie across a seam."""
     if isinstance(source, Joined):
-        return _JoinedWindow(source, spec, **placement)
-    return Window(align_channels(source), spec, **placement)
+        return _JoinedWindow(copies, source, spec, **placement)
+    return Window(copies, align_channels(source), spec, **placement)
 
 
 class _JoinedWindow(Window):
     parts = ("_windows",)
 
-    def __init__(self, joined: Joined, spec: pl.BlockSpec, **placement: Any) -> None:
-        super().__init__(jax.ShapeDtypeStruct(joined.shape, joined.dtype), spec, **placement)
+    def __init__(
+        self, copies: Copies, joined: Joined, spec: pl.BlockSpec, **placement: Any
+    ) -> None:
+        super().__init__(
+            copies, jax.ShapeDtypeStruct(joined.shape, joined.dtype), spec, **placement
+        )
         placement.pop("shape", None)
         self._seams = seams(joined.parts)
         ranges = zip(joined.arrays, joined.parts, [0, *self._seams], strict=True)
-        self._windows = [_PartWindow(*each, spec, **placement) for each in ranges]
+        self._windows = [_PartWindow(copies, *each, spec, **placement) for each in ranges]
 
     def load(self, index: Sequence[Any], tile: Tile, barriers: Any, barrier: Index) -> None:
         channel = origin(self, index)[-1]
@@ -44,11 +48,17 @@ class _PartWindow(Window):
     """It has the part's channels from `first` on, and zeros after them."""
 
     def __init__(
-        self, array: jax.Array, part: Part, first: int, spec: pl.BlockSpec, **placement: Any
+        self,
+        copies: Copies,
+        array: jax.Array,
+        part: Part,
+        first: int,
+        spec: pl.BlockSpec,
+        **placement: Any,
     ) -> None:
-        super().__init__(array, spec, **placement)
+        super().__init__(copies, array, spec, **placement)
         self.shape = (*self.shape[:-1], part.stop)
-        self._low = (*self._low[:-1], first - part.start)
+        self.low = (*self.low[:-1], first - part.start)
 
     def _source(self, array: jax.Array) -> jax.Array:
         return super()._source(array[..., : self.shape[-1]] if interpreting() else array)

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import packed, pointwise
+from pallas_conv._src.blocks import masks, packed, pointwise
+from pallas_conv._src.blocks.convert import convert, row_multiple
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout, Tile
-from pallas_conv._src.blocks.sm90 import masks
-from pallas_conv._src.blocks.sm90.convert import convert, row_multiple
-from pallas_conv._src.blocks.sm90.gemm import Matrix
-from pallas_conv._src.blocks.sm90.window import Window, bounds, origin
+from pallas_conv._src.blocks.matrix import Matrix
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout, Tile, read_only
+from pallas_conv._src.blocks.window import Window, bounds, origin
 from pallas_conv._src.spec.epilogue import Epilogue, Operand
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.util.integers import round_up
@@ -49,8 +48,8 @@ def in_place(box: Box, program: Epilogue) -> Box:
 class Input(Resource):
     """`windows` load the `input_boxes`. Vectors for each image need boxes of one image.
 
-    TMA gives zeros outside the array, and a program may turn those into anything. So they are put
-    back, along the `masked` axes.
+    A load gives zeros outside the array, and a program may turn those into anything. So they are
+    put back, along the `masked` axes.
     """
 
     parts = ("windows",)
@@ -110,6 +109,13 @@ class Input(Resource):
             )
             convert(compute, sources, results)
 
+    def after_prologue(self, index: Sequence[Any], loaded: Sequence[Tile]) -> Tile:
+        """The input's box, in a kernel with no transform stage: its reader runs the program."""
+        if self.program.steps:
+            self.transform(index, loaded, loaded[:1])
+            self.windows[0].copies.sync()  # each thread goes on to read what others wrote
+        return read_only(loaded[0])
+
 
 def _vector_window(window: Window, vectors: Sequence[jax.Array]) -> Window:
     """On one array that holds them all, so that one copy brings a box's."""
@@ -126,4 +132,4 @@ def _vector_window(window: Window, vectors: Sequence[jax.Array]) -> Window:
         return start[0] if images > 1 else 0, channel
 
     block = (len(vectors), pl.Element(window.box.block[-1]))
-    return Window(packed, pl.BlockSpec(block, index_map))
+    return Window(window.copies, packed, pl.BlockSpec(block, index_map))

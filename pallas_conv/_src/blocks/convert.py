@@ -6,9 +6,9 @@ import jax
 
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index, repeat
+from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.registers import spread_layout
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout
-from pallas_conv._src.blocks.sm90.gemm import Matrix
 
 _CHUNK = 2048  # elements: enough loads in flight, in the few registers of a transform stage
 _MAX_WIDTH = 64  # of the columns that a warpgroup's threads are spread over

@@ -1,6 +1,7 @@
 """The end of every kernel: the epilogue on the accumulator, and the store."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,14 +13,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks import pointwise
+from pallas_conv._src.blocks import masks, pointwise, stats
+from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.matrix import MATRIX_ROWS, Matrix
 from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
-from pallas_conv._src.blocks.sm90 import masks, stats
-from pallas_conv._src.blocks.sm90.gemm import Matrix
-from pallas_conv._src.blocks.sm90.joins import window_on
-from pallas_conv._src.blocks.sm90.window import Window, bounds, channel_multiple
+from pallas_conv._src.blocks.window import Copies, Window, bounds, channel_multiple
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.util.integers import round_up
@@ -46,9 +46,11 @@ class Staging(NamedTuple):
         dtype: np.dtype,
         epilogue: Epilogue,
         swizzled: bool,
+        row_multiple: int = 1,
     ) -> "Staging":
         def tile(dtype: np.dtype) -> Box:
-            return Box(block, order, dtype, _swizzle(block[-1], dtype) if swizzled else None)
+            swizzle = swizzle_for(block[-1], dtype) if swizzled else None
+            return Box(block, order, dtype, swizzle, row_multiple)
 
         operands: list[Box | None] = [
             Box((1, 1, block[-1]), (0, 1, 2), kind.dtype, None)
@@ -72,13 +74,15 @@ class Output(Resource):
     """The output array, the epilogue's operands, and a tile of each for every consumer.
 
     `y` is the output in the kernel's shape, and each operand has its rank and broadcasts to it.
-    Tiles may reach past its end along the `ragged` axes, which the stats must know.
+    Tiles may reach past its end along the `ragged` axes, which the stats must know. Pieces
+    may reach past a tile's end, up to a `row_multiple`.
     """
 
     parts = ("_results", "_staging", "_windows", "_buffers", "_arrived")
 
     def __init__(
         self,
+        copies: Copies,
         y: jax.ShapeDtypeStruct,
         spec: pl.BlockSpec,
         epilogue: Epilogue,
@@ -87,9 +91,10 @@ class Output(Resource):
         consumers: int,
         swizzled: bool = False,
         ragged: Sequence[int] = (),
+        row_multiple: int = 1,
         **placement: Any,
     ) -> None:
-        self._features = y.shape[-1]
+        self._copies, self._features = copies, y.shape[-1]
         self._epilogue, self._ragged = epilogue, ragged
         width: Any = spec.block_shape and spec.block_shape[-1]
 
@@ -97,15 +102,17 @@ class Output(Resource):
             return (*y.shape[:-1], round_up(self._features, channel_multiple(dtype)))
 
         def window(array: Any) -> Window:
-            swizzle = _swizzle(width, array.dtype) if swizzled else None
-            return window_on(array, spec, swizzle=swizzle, shape=aligned(array.dtype), **placement)
+            swizzle = swizzle_for(width, array.dtype) if swizzled else None
+            return window_on(
+                copies, array, spec, swizzle=swizzle, shape=aligned(array.dtype), **placement
+            )
 
         self._results = [
             window(jax.ShapeDtypeStruct(aligned(dtype), dtype))
             for dtype in (y.dtype, *epilogue.saved_dtypes)
         ]
         box = self._results[0].box
-        staging = Staging.of(box.block, box.order, y.dtype, epilogue, swizzled)
+        staging = Staging.of(box.block, box.order, y.dtype, epilogue, swizzled, row_multiple)
         self._staging = [Buffer(box, consumers) for box in staging.results]
         self._in_place = _in_place_operand(epilogue, y.dtype, box.block[0])
         self._is_vector = [kind.is_vector(images=box.block[0]) for kind in epilogue.operands]
@@ -120,18 +127,16 @@ class Output(Resource):
                 array = jnp.broadcast_to(whole(operand), (*operand.shape[:-1], self._features))
             if is_vector:
                 vectors, shape = array.reshape(vector_axes(array.shape)), aligned(array.dtype)
-                self._windows += [window_on(vectors, vector_spec, shape=vector_axes(shape))]
+                self._windows += [window_on(copies, vectors, vector_spec, shape=vector_axes(shape))]
             else:
                 self._windows += [window(array)]
         self._buffers = [box and Buffer(box, consumers) for box in staging.operands]
-        self._arrived: Any = (
-            plgpu.Barrier(num_arrivals=len(operands), num_barriers=consumers) if operands else None
-        )
+        self._arrived = copies.barriers(len(operands), consumers) if operands else None
 
     def prefetch(self, index: Sequence[Any], consumer: Index) -> None:
         """Starts to load a tile's operands, which then arrive while its sums are made."""
         if self._in_place is not None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            self._copies.wait_for_stores()
         for window, tile in zip(self._windows, self._tiles(consumer), strict=True):
             window.load(index, tile, self._arrived, consumer)
 
@@ -149,9 +154,9 @@ class Output(Resource):
         It returns the `terms` for `Stats.store`, with this tile's added.
         """
         if self._in_place is None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            self._copies.wait_for_stores()
         if self._windows:
-            plgpu.barrier_wait(self._arrived.at[consumer])
+            self._copies.wait_for_loads(self._arrived, consumer)
         tiles, staging = self._tiles(consumer), [buffer[consumer] for buffer in self._staging]
         in_array = bounds(self._results[0], index, self._ragged if self._epilogue.stats else ())
         for acc, view in pieces:
@@ -175,12 +180,22 @@ class Output(Resource):
         return terms
 
     def take(self, launched: Iterable[jax.Array]) -> list[jax.Array]:
-        """Its own arrays, from the front of a launch's, without any channels added for TMA."""
+        """Its own arrays, from the front of a launch's, without the channels that align them."""
         own = itertools.islice(launched, len(self._results))
         return [array[..., : self._features] for array in own]
 
     def _tiles(self, consumer: Index) -> list[Tile]:
         return [(buffer or self._staging[0])[consumer] for buffer in self._buffers]
+
+
+def row_pieces(acc: jax.Array) -> Iterator[Piece]:
+    """The pieces of a tile in `MATRIX_LAYOUT` whose columns are features."""
+
+    def piece(first: int) -> Piece:
+        part = acc[first : first + MATRIX_ROWS]
+        return part, lambda tile: Matrix.of(tile).rows(first, MATRIX_ROWS)
+
+    return map(piece, range(0, len(acc), MATRIX_ROWS))
 
 
 def transposed_pieces(acc: jax.Array) -> Iterator[Piece]:
@@ -193,8 +208,9 @@ def transposed_pieces(acc: jax.Array) -> Iterator[Piece]:
     return map(piece, range(0, acc.shape[1], _PIECE_PIXELS))
 
 
-def _swizzle(width: int, dtype: np.dtype) -> int:
-    return min(128, width * dtype.itemsize)
+def swizzle_for(width: int, dtype: np.dtype) -> int:
+    """The widest that divides a row."""
+    return math.gcd(128, width * dtype.itemsize)
 
 
 def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:

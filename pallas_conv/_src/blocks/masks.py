@@ -1,4 +1,4 @@
-"""Which elements of a tile lie inside the array. TMA gave zeros for the others."""
+"""Which elements of a tile lie inside the array. A load gave zeros for the others."""
 
 import functools
 import math
@@ -12,9 +12,9 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Box, Layout, Tile
-from pallas_conv._src.blocks.sm90.gemm import Matrix
 
 
 class Interval(NamedTuple):

@@ -1,0 +1,195 @@
+"""Tiles in shared memory as matrices, for the tensor cores and for the epilogue."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+
+from pallas_conv._src.blocks import registers
+from pallas_conv._src.blocks.launch import interpreting
+from pallas_conv._src.blocks.loops import Index, divide
+from pallas_conv._src.blocks.shared import (
+    SWIZZLE_ROWS,
+    Box,
+    Layout,
+    Region,
+    Slot,
+    Tile,
+    inline,
+    signedness,
+)
+from pallas_conv._src.util import private
+from pallas_conv._src.util.integers import cdiv
+
+MATRIX_LAYOUT = plgpu.Layout.WGMMA
+MATRIX_ROWS = 64  # a tile in that layout has a multiple of so many, 16 for each warp
+_NO_SWIZZLE = 16  # as Mosaic says it
+# The same elements in the same threads, but unpaired, which is how tensor cores hold their sums.
+ACC_LAYOUT = registers.as_layout(private.fragmented_array.WGMMA_LAYOUT_ACC_32BIT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """A tile seen as a matrix: its last axis gives the columns, all others the rows.
+
+    To be multiplied, or to be read without bank conflicts in `MATRIX_LAYOUT`, it needs a swizzle.
+    """
+
+    slot: Slot
+    first_row: Index
+    row_count: int
+    first_column: Index
+    column_count: int
+    pitch: int = SWIZZLE_ROWS
+    transposed: bool = False
+    run: int = SWIZZLE_ROWS
+    repeats: tuple[tuple[int, int], ...] = ()  # each count and shift that `repeated` was given
+
+    @classmethod
+    def of(cls, tile: Tile) -> Self:
+        box = tile.slot.box
+        if tile.shape != box.shape:
+            raise ValueError(f"tile must be a whole one, of shape {box.shape}; got {tile.shape}")
+        return cls(tile.slot, 0, box.rows, 0, box.block[-1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.row_count, self.column_count)[:: -1 if self.transposed else 1]
+
+    @property
+    def T(self) -> Self:
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def rows(self, first: Index, count: int, pitch: int = SWIZZLE_ROWS) -> Self:
+        """`count` of the tile's rows from `first` on, in runs of 8 that start `pitch` rows apart.
+
+        `gemm` takes any `first` and `pitch`, since the hardware swizzles by address. That lets one
+        box with a halo serve every tap. With a swizzle, `read` and `write` need multiples of 8.
+        """
+        if self.pitch != SWIZZLE_ROWS:
+            raise ValueError(f"rows cannot cut a matrix that already has a pitch; got {self.pitch}")
+        first += self.first_row
+        return dataclasses.replace(self, first_row=first, row_count=count, pitch=pitch)
+
+    def columns(self, first: Index, count: int) -> Self:
+        """`count` of the tile's columns from `first` on, a multiple of the swizzle's width.
+
+        `gemm` takes any `count` that makes a multiple of 32 bytes; `read` and `write` whole widths.
+        """
+        if isinstance(first, int) and first % (width := self.slot.box.part_width):
+            raise ValueError(f"first must be a multiple of {width} columns; got {first}")
+        return dataclasses.replace(self, first_column=self.first_column + first, column_count=count)
+
+    def halves(self) -> tuple[Self, Self]:
+        """The first and the second half of the tile's rows, which must be a multiple of 16."""
+        first = dataclasses.replace(self, row_count=self.row_count // 2)
+        skipped = first.row_count // SWIZZLE_ROWS * self.pitch
+        return first, dataclasses.replace(first, first_row=self.first_row + skipped)
+
+    def repeated(self, count: int, shift: int) -> Self:
+        """`count` copies of a matrix one swizzle wide, side by side, each `shift` rows further on.
+
+        Only `gemm` takes it. One instruction then multiplies by several taps of a box with a halo.
+        """
+        if count == 1:
+            return self
+        if self.column_count != self.slot.box.part_width:
+            raise ValueError(f"only a matrix one swizzle wide can be repeated; got {self.shape}")
+        return repeated(self, count, shift)
+
+    def read(self, layout: Layout = MATRIX_LAYOUT) -> jax.Array:
+        """Copies the matrix, whose shape must be a multiple of (64, 8), into registers."""
+        box = self._aligned_box()
+        if interpreting():
+            return self._interpreted()
+
+        def load(ref: ir.Value) -> mgpu.FragmentedArray:
+            return mgpu.FragmentedArray.load_tiled(
+                ref,
+                box.swizzle or _NO_SWIZZLE,
+                is_signed=signedness(box.dtype),
+                layout=self._transfer_layout(layout).to_mgpu(),
+                optimized=False,
+            )
+
+        result = plgpu.ShapeDtypeStruct(self.shape, box.dtype, self._transfer_layout(layout))
+        return plgpu.layout_cast(inline(load, self._region(), result=result), layout)
+
+    def write(self, value: jax.Array, layout: Layout = MATRIX_LAYOUT) -> None:
+        """Copies registers into the matrix, rounded to its dtype."""
+        box = self._aligned_box()
+        value = plgpu.layout_cast(value, layout).astype(box.dtype)
+        if interpreting():
+            rows = self.slot.get().reshape(box.rows, -1)
+            rows = rows.at[self._indices()].set(value.T if self.transposed else value, mode="drop")
+            self.slot.set(rows.reshape(box.shape))
+            return
+
+        def store(ref: ir.Value, value: mgpu.FragmentedArray) -> None:
+            value.store_tiled(ref, box.swizzle or _NO_SWIZZLE, optimized=False)
+
+        inline(store, self._region(), (value, self._transfer_layout(layout)))
+
+    def _interpreted(self) -> jax.Array:
+        # Rows past the box hold anything on the GPU. Here they are NaN, to show any use.
+        rows = self.slot.get().reshape(self.slot.box.rows, -1)
+        value = rows.at[self._indices()].get(mode="fill")
+        return value.T if self.transposed else value
+
+    def _region(self) -> Region:
+        """The matrix as Mosaic GPU takes it: a grid of blocks of 8 rows, one swizzle wide."""
+        box, width = self.slot.box, self.slot.box.part_width
+        part, _ = divide(self.first_column, width)
+        offset = self.slot.offset + part * box.part_size + self.first_row * width
+        shape = (
+            self.row_count // SWIZZLE_ROWS,
+            cdiv(self.column_count, width),
+            SWIZZLE_ROWS,
+            width,
+        )
+        strides = (self.pitch * width, box.part_size, width, 1)
+        order = (1, 0, 3, 2) if self.transposed else range(4)
+        return Region(
+            self.slot.ref, offset, tuple(shape[i] for i in order), tuple(strides[i] for i in order)
+        )
+
+    def _aligned_box(self) -> Box:
+        box, first = self.slot.box, self.first_row
+        offsets = (first if isinstance(first, int) else 0, self.pitch)
+        if self.repeats or (box.swizzle and any(n % SWIZZLE_ROWS for n in offsets)):
+            raise ValueError("only gemm takes a repeated matrix, or rows that are not in eights")
+        if self.row_count % SWIZZLE_ROWS or self.column_count % box.part_width:
+            raise ValueError(
+                f"a matrix must be a multiple of {SWIZZLE_ROWS} rows and {box.part_width} columns;"
+                f" got {self.row_count} and {self.column_count}"
+            )
+        return box
+
+    def _transfer_layout(self, layout: Layout) -> Layout:
+        # Only 16-bit pairs can be transposed on the way; other elements go one at a time.
+        paired = self.slot.box.dtype.itemsize == 2
+        return ACC_LAYOUT if self.transposed and not paired else layout
+
+    def _indices(self) -> tuple[jax.Array, ...]:
+        row, column = place(self, *jnp.ogrid[: self.row_count, : self.column_count])
+        return self.first_row + row, self.first_column + column
+
+
+def repeated[M: Matrix](matrix: M, count: int, shift: int) -> M:
+    """`Matrix.repeated`, for `mma.sync`, which also takes copies of copies."""
+    repeats = (*matrix.repeats, (count, shift))
+    return dataclasses.replace(matrix, column_count=count * matrix.column_count, repeats=repeats)
+
+
+def place(matrix: Matrix, row: Any, column: Any) -> tuple[Any, Any]:
+    """How many rows and columns of the box lie between a matrix's first element and another."""
+    row = row // matrix.run * matrix.pitch + row % matrix.run
+    width = matrix.column_count
+    for count, shift in reversed(matrix.repeats):
+        width //= count
+        row, column = row + column // width * shift, column % width
+    return row, column

@@ -1,0 +1,142 @@
+"""The register-tile GEMM on `mma.sync`, whose operands each warp loads from shared memory.
+
+The sums lie as `wgmma`'s do, so the epilogue is the same: a warp has 16 of every 64 rows.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+
+from pallas_conv._src.blocks.launch import interpreting
+from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, MATRIX_ROWS, Matrix, place
+from pallas_conv._src.blocks.registers import zeros
+from pallas_conv._src.blocks.shared import inline
+from pallas_conv._src.blocks.sm80 import threads
+from pallas_conv._src.blocks.sm80.threads import WARP, ptx, swizzled
+from pallas_conv._src.util.integers import round_up
+
+SIDE = 16  # a fragment has so many rows of the left operand, or columns of the right
+K_BYTES = 32
+_SHAPES = {"bfloat16": "m16n8k16", "float16": "m16n8k16", "float32": "m16n8k8"}
+_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32"}
+
+
+def accumulator(rows: int, columns: int) -> jax.Array:
+    """Zeros for `gemm`, with the rows rounded up. `columns` is a multiple of 16."""
+    return zeros((round_up(rows, MATRIX_ROWS), columns), ACC_LAYOUT)
+
+
+def gemm(acc: jax.Array, a: Matrix, b: Matrix) -> jax.Array:
+    """`acc + a @ b`. Any further rows of `acc` get copies of `a`'s last ones.
+
+    Float32 is rounded to TF32, and needs just one of the two to be transposed.
+    """
+    if a.slot.box.dtype == np.float32 and a.transposed == b.transposed:
+        raise ValueError("in float32, just one of a and b must be transposed")
+    if interpreting():
+        left, right = (_as_multiplied(matrix._interpreted()) for matrix in (a, b))
+        left = jnp.pad(left, [(0, len(acc) - len(left)), (0, 0)], mode="edge")
+        return acc + jnp.dot(left, right, precision="highest")
+
+    multiply = functools.partial(_multiply, Operand(a, is_left=True), Operand(b.T, is_left=False))
+    result = plgpu.ShapeDtypeStruct(acc.shape, acc.dtype, ACC_LAYOUT)
+    return inline(multiply, (acc, ACC_LAYOUT), a._region(), b._region(), result=result)
+
+
+def gemm_result(acc: jax.Array) -> jax.Array:
+    return plgpu.layout_cast(acc, MATRIX_LAYOUT)
+
+
+def _as_multiplied(values: jax.Array) -> jax.Array:
+    return jax.lax.reduce_precision(values.astype(jnp.float32), exponent_bits=8, mantissa_bits=10)
+
+
+class Operand:
+    """A matrix of `outer × k`, in fragments of 16 × 32 bytes. Each quarter of one is a register."""
+
+    def __init__(self, matrix: Matrix, is_left: bool) -> None:
+        self.matrix, self.box = matrix, matrix.slot.box
+        self.k_step = K_BYTES // self.box.dtype.itemsize
+        self.is_left = is_left
+        # `ldmatrix` transposes only 16-bit elements.
+        self.by_words = matrix.transposed and self.box.dtype.itemsize == 4
+
+    def lane_offsets(self, first: Any, lane: Any) -> list[Any]:
+        """The bytes from the matrix's start to what a lane asks for, in the fragment at `first`."""
+        last = self.matrix.shape[0] - 1
+        if self.by_words:
+            # Both operands take the even `k` first, which spreads a warp over all the banks.
+            return [
+                self._byte((first + lane // 4 + outer * 8).clip(max=last), lane % 4 * 2 + k)
+                for outer, k in map(self._halves, range(4))
+            ]
+        # For `ldmatrix`, each lane names one row of 16 bytes, and each eight lanes a quarter.
+        (outer, k), row = self._halves(lane // 8), lane % 8
+        if self.matrix.transposed:
+            return [self._byte((first + outer * 8).clip(max=last - 7), k * 8 + row)]
+        return [self._byte((first + outer * 8 + row).clip(max=last), k * (self.k_step // 2))]
+
+    def addresses(self, lanes: list[Any], outer: int, k: int) -> list[Any]:
+        """Those of the fragment that lies so much further on."""
+        return [swizzled(each, self._byte(outer, k), self.box.swizzle) for each in lanes]
+
+    def load(self, addresses: list[Any]) -> list[ir.Value]:
+        word = ir.IntegerType.get_signless(32)
+        if self.by_words:
+            words = [ptx("ld.shared.b32 $0, [$1];", each, results=[word])[0] for each in addresses]
+        else:
+            transpose = ".trans" if self.matrix.transposed else ""
+            text = f"ldmatrix.sync.aligned.m8n8.x4{transpose}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
+            words = ptx(text, *addresses, results=[word] * 4)
+        if self.box.dtype == np.float32:  # tensor cores would truncate
+            return [ptx("cvt.rna.tf32.f32 $0, $1;", each, results=[word])[0] for each in words]
+        return words
+
+    def _halves(self, quarter: Any) -> tuple[Any, Any]:
+        """Along `outer` and `k`, in the order in which an instruction takes its registers."""
+        return (quarter % 2, quarter // 2) if self.is_left else (quarter // 2, quarter % 2)
+
+    def _byte(self, outer: Any, k: Any) -> Any:
+        row, column = (k, outer) if self.matrix.transposed else (outer, k)
+        return self.box.offset(*place(self.matrix, row, column)) * self.box.dtype.itemsize
+
+
+def _multiply(
+    a: Operand, b: Operand, acc: mgpu.FragmentedArray, a_smem: ir.Value, b_smem: ir.Value
+) -> mgpu.FragmentedArray:
+    rows, columns = acc.shape
+    warp, lane = threads.thread() // WARP, threads.thread() % WARP
+    sums = acc.registers.reshape(rows // MATRIX_ROWS, columns // 8, 4).copy()
+
+    def lanes(operand: Operand, smem: ir.Value, first: Any) -> list[Any]:
+        return [threads.address(smem) + offset for offset in operand.lane_offsets(first, lane)]
+
+    a_lanes = [lanes(a, a_smem, warp * SIDE + first) for first in range(0, rows, MATRIX_ROWS)]
+    b_lanes = lanes(b, b_smem, 0)
+    multiply = _instruction(a.box.dtype)
+    for k in range(0, a.matrix.shape[1], a.k_step):
+        right = (b.load(b.addresses(b_lanes, first, k)) for first in range(0, columns, SIDE))
+        pairs = list(itertools.batched(itertools.chain(*right), 2))  # each for 8 columns
+        for row_sums, row_lanes in zip(sums, a_lanes, strict=True):
+            left = a.load(a.addresses(row_lanes, 0, k))
+            for block, pair in zip(row_sums, pairs, strict=True):
+                block[:] = multiply(*left, *pair, *block)
+    registers = sums.reshape(acc.registers.shape)
+    return mgpu.FragmentedArray(_registers=registers, _layout=acc.layout, _is_signed=None)
+
+
+def _instruction(dtype: np.dtype) -> Callable[..., list[ir.Value]]:
+    kind = _TYPES[dtype.name]
+    text = (
+        f"mma.sync.aligned.{_SHAPES[dtype.name]}.row.col.f32.{kind}.{kind}.f32"
+        " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+    return lambda *registers: ptx(text, *registers, results=[registers[-1].type] * 4)

@@ -1,0 +1,126 @@
+"""Where the weight gradient finds each tile of `x`, `dy` and `dw`, on any architecture."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.input import Input
+from pallas_conv._src.blocks.joins import window_on
+from pallas_conv._src.blocks.loops import Index, unravel
+from pallas_conv._src.blocks.output import Output
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box
+from pallas_conv._src.blocks.window import Copies, Window
+from pallas_conv._src.kernels import prologues
+from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER
+from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import Config
+from pallas_conv._src.kernels.kernel import Inputs, Outputs
+from pallas_conv._src.kernels.rewrites import fold
+from pallas_conv._src.kernels.rewrites.groups import by_group
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.joined import Source
+from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.spec.spec import Spec
+
+
+class WorkTile(NamedTuple):
+    """Which part of the pixels it sums over, and which tile of the weights it gives."""
+
+    split: Index
+    tap_plane: Index
+    tap_row: Index
+    tap_column: Index
+    channel: Index
+    group: Index
+    feature: Index
+
+
+class Offsets(NamedTuple):
+    """Within a box of `x`, in pixels."""
+
+    tap_row: int
+    tap_column: int
+    run: int  # from one run of 8 pixels to the next
+
+    @classmethod
+    def of(cls, problem: Problem, config: Config) -> "Offsets":
+        _, rows, columns = problem.axes
+        box_row = config.images * (config.columns + span(config.tap_columns, columns.dilation) - 1)
+        if config.rows == 1:
+            run = SWIZZLE_ROWS
+        elif config.tap_rows * config.stacked_rows > 1:  # the box holds every row
+            run = box_row * rows.stride
+        else:
+            run = box_row
+        return cls(rows.dilation * box_row, columns.dilation * config.images, run)
+
+
+def sources(
+    copies: Copies, spec: Spec, config: Config, boxes: tuple[Box, Box], inputs: Inputs
+) -> list[Input]:
+    """`x` and `dy`. Their index is a work tile's, and then the step."""
+    problem, steps = spec.problem, config.split_steps(spec.problem)
+    images, *blocks = config.steps(problem)
+    x_box, dy_box = boxes
+
+    def locate(index: Sequence[Index]) -> tuple[WorkTile, tuple[Index, ...]]:
+        *tile, step = index
+        work = WorkTile(*tile)
+        # The last split may run on past the last image, where there are only zeros.
+        return work, unravel(work.split * steps + step, (images + steps, *blocks))
+
+    def x_index(*index: Index) -> tuple[Index, ...]:
+        work, (image, *pixel_blocks) = locate(index)
+        tap_blocks = work.tap_plane, work.tap_row, work.tap_column
+        sizes = 1, config.rows, config.columns
+        axes = zip(problem.axes, pixel_blocks, sizes, tap_blocks, config.taps, strict=True)
+        starts = (
+            pixel_block * size * axis.stride + tap_block * taps * axis.dilation
+            for axis, pixel_block, size, tap_block, taps in axes
+        )
+        return (image, *starts, work.group, work.channel)
+
+    def dy_index(*index: Index) -> tuple[Index, ...]:
+        work, pixel_blocks = locate(index)
+        return (*pixel_blocks, work.group, work.feature)
+
+    extents = zip(x_box.block[1:4], problem.axes, strict=True)
+    padded = (pl.Element(size, (axis.low, 0)) for size, axis in extents)
+    _, rows, columns = problem.axes
+    row_step = rows.stride if config.tap_rows * config.stacked_rows == 1 else 1
+    x_spec = pl.BlockSpec((config.images, *padded, None, config.channels), x_index)
+
+    def x_window(x: Source) -> Window:
+        step = (1, 1, row_step, columns.stride, 1, 1)
+        return fold.pixel_window(
+            copies, problem, x, x_spec, step=step, order=SMEM_ORDER, swizzle=x_box.swizzle
+        )
+
+    def dy_window(dy: Source) -> Window:
+        dy_spec = pl.BlockSpec(dy_box.block, dy_index)
+        grouped = by_group(dy, problem.groups)
+        return window_on(copies, grouped, dy_spec, order=SMEM_ORDER, swizzle=dy_box.swizzle)
+
+    runs_on = config.split_k * steps > math.prod(config.steps(problem))
+    windows = x_window, dy_window
+    return prologues.wgrad_inputs(spec, windows, inputs, config.dy_block, runs_on)
+
+
+def partials_dtype(problem: Problem, config: Config) -> np.dtype:
+    return problem.out_dtype if config.split_k == 1 else problem.acc_dtype
+
+
+def output(copies: Copies, problem: Problem, config: Config, **options: Any) -> Output:
+    """The partials, in subtiles whose index is a `WorkTile`."""
+    shape = (config.split_k, *problem.w_shape[:-1], problem.groups, problem.group_features)
+    partials = jax.ShapeDtypeStruct(shape, partials_dtype(problem, config))
+    spec = pl.BlockSpec(config.subtile_block, lambda *subtile: subtile)
+    return Output(copies, partials, spec, Epilogue(), [], swizzled=True, **options)
+
+
+def outputs(problem: Problem, launched: Iterable[jax.Array], output: Output) -> Outputs:
+    [partials] = output.take(launched)
+    return Outputs(partials.sum(0).astype(problem.out_dtype).reshape(problem.w_shape))

@@ -1,0 +1,87 @@
+"""How an implicit GEMM cuts a weight gradient into tiles and steps, on any architecture."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
+from pallas_conv._src.kernels import tiling
+from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.util.integers import cdiv
+
+WIDE = 64  # 16-bit channels in the widest swizzle
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Config:
+    features: int  # of one consumer
+    feature_blocks: int  # there are `feature_blocks × tap_rows` consumers
+    tap_rows: int
+    tap_columns: int  # more than one needs a stride of 1, and at most 64 channels
+    channels: int
+    images: int  # the pixels of one step: one row, or an even number with images × columns = 8
+    rows: int
+    columns: int
+    split_k: int = 1
+    stacked_rows: int = 1  # rows of taps that a consumer sets side by side, if it takes one column
+
+    @property
+    def taps(self) -> tuple[int, int, int]:
+        return (1, self.tap_rows * self.stacked_rows, self.tap_columns)
+
+    @property
+    def tile_n(self) -> int:
+        return self.stacked_rows * self.tap_columns * self.channels
+
+    @property
+    def tile_k(self) -> int:
+        return self.images * self.rows * self.columns
+
+    @property
+    def consumers(self) -> int:
+        return self.feature_blocks * self.tap_rows
+
+    @property
+    def dy_block(self) -> tuple[int, ...]:
+        return (self.images, 1, self.rows, self.columns, 1, self.feature_blocks * self.features)
+
+    @property
+    def subtile_block(self) -> tuple[int, ...]:
+        """What a consumer stores at a time, of (split, *taps, channel, group, feature)."""
+        return (1, 1, 1, 1, min(self.channels, WIDE), 1, self.features)
+
+    def x_block(self, problem: Problem) -> tuple[int, ...]:
+        _, rows, columns = problem.axes
+        height, tap_rows = self.rows, self.tap_rows * self.stacked_rows
+        if tap_rows > 1:  # the box then holds every row, and a consumer skips some
+            height = span(self.rows, rows.stride) + span(tap_rows, rows.dilation) - 1
+        width = self.columns + span(self.tap_columns, columns.dilation) - 1
+        return (self.images, 1, height, width, 1, self.channels)
+
+    def tiles(self, problem: Problem) -> tuple[int, ...]:
+        """Along (*taps, channel, group, feature)."""
+        sizes = (*problem.w_shape[:-1], problem.groups, problem.group_features)
+        block = (*self.taps, self.channels, 1, self.feature_blocks * self.features)
+        return tuple(map(cdiv, sizes, block))
+
+    def steps(self, problem: Problem) -> tuple[int, ...]:
+        """Along (image, plane, row, column), before they are split."""
+        return tuple(map(cdiv, problem.y_shape[:-1], self.dy_block))
+
+    def split_steps(self, problem: Problem) -> int:
+        return cdiv(math.prod(self.steps(problem)), self.split_k)
+
+
+def partial_bytes(problem: Problem) -> int:
+    return math.prod(problem.w_shape) * problem.acc_dtype.itemsize
+
+
+def pixel_shapes(problem: Problem) -> Iterator[tuple[int, int, int]]:
+    batch, _, height, width, _ = problem.y_shape
+    if height == 1:
+        sizes = tiling.even_sizes(width, (16, 32, 48, 64, 96, 128), multiple=16)
+        yield from ((1, 1, columns) for columns in sizes)
+    for columns in tiling.powers_of_two(SWIZZLE_ROWS):
+        if columns == SWIZZLE_ROWS or batch * columns >= SWIZZLE_ROWS // 2:
+            for rows in tiling.even_sizes(height, (4, 8, 16), multiple=2):
+                yield SWIZZLE_ROWS // columns, rows, columns

@@ -1,0 +1,72 @@
+"""Real layers, compiled down to SASS for the cards that have no `wgmma`. `make offline` runs this.
+
+ptxas refuses an instruction that its target lacks.
+"""
+
+import ctypes
+import multiprocessing
+import re
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import absent
+import jax
+import jax.numpy as jnp
+import pytest
+from random_programs import Program
+
+from benchmarks.layers import cases, passes
+from pallas_conv import accelerate, conv
+from pallas_conv._src.planner import xla_cost
+
+LAYERS = [
+    *(("resnet50_28x128", which) for which in ("fused", "dw")),
+    *(("f32_resnet50_28x128", which) for which in ("forward", "dw")),
+    *(("convnext_14x384_k7", which) for which in ("fused", "dw")),
+    ("resnet50_stem", "forward"),
+    ("resnext_14x512_g32", "dx"),
+]
+
+
+def programs():
+    for name, which in LAYERS:
+        [layer] = cases.select([name])
+        yield passes.our_call(layer, which, "auto"), passes.operand_shapes(layer)
+    norm = Program((("batch_norm", "dense", "silu"),), (64, 28, 28, 64), "float16", False, False)
+    shapes = norm.shape, (400_000,)
+    yield accelerate(norm.function()), *(jax.ShapeDtypeStruct(s, jnp.float16) for s in shapes)
+
+
+def compile_all(card):
+    warnings.filterwarnings("error", "pallas_conv")
+    xla_cost.is_faster = lambda *_: False
+    for program in programs():
+        assert '"mosaic_gpu' in absent.optimised(card, *program)
+    ctypes.CDLL(None).fflush(None)
+
+
+@pytest.mark.parametrize(
+    ("card", "target"),
+    [("A100", "sm_80"), ("L4", "sm_89"), ("B200", "sm_100a"), ("RTX 5090", "sm_120a")],
+)
+def test_the_kernels_compile_and_spill_no_register(card, target, capfd, monkeypatch):
+    monkeypatch.setenv("PALLAS_CONV_DEVICE", card)
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    # Mosaic keeps a compiled kernel by its hash, whatever the target, so each has its own process.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(compile_all, card).result()
+    report = capfd.readouterr().out
+    targets = re.findall(r"Compiling entry function '\w+' for '(\w+)'", report)
+    assert len(targets) > len(LAYERS)
+    assert set(targets) == {target}
+    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}, report
+    assert "ignored" not in report  # as `setmaxnreg` can be
+
+
+def test_a_t4_gets_no_kernel_which_would_abort_the_compiler(monkeypatch):
+    monkeypatch.setenv("PALLAS_CONV_DEVICE", "T4")
+    for program in programs():
+        assert "mosaic_gpu" not in absent.lowered("T4", *program).as_text()
+    x = jax.ShapeDtypeStruct((8, 8, 8), jnp.float16)
+    with pytest.raises(ValueError, match="since Ampere, and the target is NVIDIA T4"):
+        absent.lowered("T4", lambda x: conv(x, x, algorithm="direct"), x)
