@@ -20,9 +20,7 @@ def microseconds(layer: Layer, name: str) -> float:
     flops = 2 * problem.multiply_adds / math.prod(layer.lhs_dilation)
     if layer.is_filter and max(problem.group_channels, problem.group_features) <= 4:
         flops *= FLOPS / CUDA_CORE_FLOPS  # too few channels for tensor cores
-    elif (
-        layer.dtype == "float32"
-    ):  # TF32 runs at half the rate, and full accuracy takes three passes
+    elif layer.dtype == "float32":  # TF32 has half the rate, and full accuracy takes three passes
         flops *= 6 if problem.exact_float32 else 2
     elif layer.is_8_bit:
         flops /= 2
