@@ -8,9 +8,11 @@ from typing import Any
 
 from pallas_conv._src.kernels import cost, registry
 from pallas_conv._src.kernels.kernel import AnyKernel
-from pallas_conv._src.kernels.rewrites import rewrite, upsampling
-from pallas_conv._src.spec.problem import MAX_ELEMENTS
-from pallas_conv._src.spec.prologue import NO_WORK, InputWork, Prologue
+from pallas_conv._src.kernels.rewrites import dilation, long_filters, rewrite, upsampling
+from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
+from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, Problem
+from pallas_conv._src.spec.prologue import NO_PROLOGUES, NO_WORK, InputWork
 from pallas_conv._src.spec.spec import Spec
 
 ALGORITHMS = ("auto", "implicit_gemm", "direct", "winograd", "xla")
@@ -73,13 +75,21 @@ class Setup:
     ) -> None:
         self.original, self.kernel = original, kernel
         self.separate_stats, self.separate_inputs = separate_stats, separate_inputs
-        self.fused = original.without(separate_inputs)  # all that is left to the kernel
+        self._rest = original.without(separate_inputs)
         if separate_stats:
-            self.fused = self.fused.replace(epilogue=self.fused.epilogue.without_stats())
-        folded = upsampling.fold_upsampling(original.problem)
+            self._rest = self._rest.replace(epilogue=self._rest.epilogue.without_stats())
+
+        problem = original.problem
+        self.outer = _outer_rewrite(problem, kernel)
+        self.separate_epilogue = self.outer.moves_result and self._rest.epilogue != Epilogue()
+        if self.separate_epilogue:  # XLA runs it, on sums that are not rounded yet
+            unrounded = dataclasses.replace(problem, out_dtype=problem.acc_dtype)
+            self.outer = _outer_rewrite(unrounded, kernel)
+        self.fused = self.outer.applied_to(self._rest)  # all that is left to the kernel
+
+        folded = upsampling.fold_upsampling(self.fused.problem)
         self._three_axes = folded.then(rewrite.three_axes, kernel.signal_axis)
-        epilogue = rewrite.with_three_axes(self.fused.epilogue, kernel.signal_axis)
-        self._lifted = Spec(self._three_axes.problem, epilogue, original.device)
+        self._lifted = self._three_axes.applied_to(self.fused).replace(prologues=NO_PROLOGUES)
 
     @functools.cached_property
     def obstacle(self) -> str | None:
@@ -88,43 +98,39 @@ class Setup:
             return reason
         if self.rewrite.largest > MAX_ELEMENTS:  # the caller's arrays are within the limit
             return f"an array has 2³¹ elements or more once {' and '.join(self._copy_notes)}"
-        if self.spec.epilogue.stats and self.spec.problem.spreads_nan:
+        if self._rest.epilogue.stats and (self.spec.problem.spreads_nan or self.separate_epilogue):
             return "it makes no stats"
-        if self.fused.input_work and not self._fuses_input_work:
+        if self._rest.input_work and not self._fuses_input_work:
             return "it does not take such a prologue"
         return None
 
     @property
     def _fuses_input_work(self) -> bool:
-        copied = (
-            each for i, each in enumerate(self.fused.prologues) if i not in self.rewrite.sources
-        )
-        if any(copied) or self.spec.problem.spreads_nan:
+        # What works on an array that a rewrite copies is lost on the way.
+        if len(self.spec.input_work) < len(self._rest.input_work) or self.spec.problem.spreads_nan:
             return False
         return self.kernel.fuses_input_work(self.spec)
 
     @functools.cached_property
-    def rewrite(self) -> rewrite.Rewrite:
+    def rewrite(self) -> Rewrite:
+        """From `fused` to `spec`."""
         return self._three_axes.then(lambda _: self.kernel.rewrite(self._lifted))
 
     @functools.cached_property
     def spec(self) -> Spec:
         """What the kernel sees."""
-
-        def lifted(source: int | None) -> Prologue:
-            prologue = Prologue() if source is None else self.fused.prologues[source]
-            program = rewrite.with_three_axes(prologue.program, self.kernel.signal_axis)
-            return dataclasses.replace(prologue, program=program)
-
-        prologues = tuple(map(lifted, self.rewrite.sources))
-        return self._lifted.replace(problem=self.rewrite.problem, prologues=prologues)
+        return self.rewrite.applied_to(self.fused)
 
     @functools.cached_property
     def cycles_around(self) -> float:
         """Those of the call's other kernels, which XLA writes."""
         spec, problem = self.original, self.original.problem
         rate = spec.rates.common.rewrite_traffic
-        total = sum(cost.pass_cycles(spec, rate * copy.traffic) for copy in self.rewrite.copies)
+        traffics = [copy.traffic for copy in self._copies if copy.traffic]
+        if self.separate_epilogue:
+            sums = math.prod(problem.result_shape) * problem.acc_dtype.itemsize
+            traffics.append(sums + sum(each.bytes for each in self._rest.epilogue.operands))
+        total = sum(cost.pass_cycles(spec, rate * traffic) for traffic in traffics)
         total += cost.input_work_cycles(spec, self.separate_inputs)
         if self.separate_stats:
             total += cost.separate_stats_cycles(spec)
@@ -148,13 +154,19 @@ class Setup:
         if self._is_transposed:
             notes.append("the arrays are transposed around it")
         notes += [_SEPARATE_NOTES[name] for name in sorted(self.separate_inputs)]
+        if self.separate_epilogue:
+            notes.append("XLA runs the epilogue afterwards")
         if self.separate_stats:
             notes.append("XLA sums over the pixels afterwards")
         return "; ".join(notes)
 
     @property
+    def _copies(self) -> tuple[Copy, ...]:
+        return self.outer.copies + self.rewrite.copies
+
+    @property
     def _copy_notes(self) -> list[str]:
-        return list(dict.fromkeys(copy.note for copy in self.rewrite.copies))
+        return list(dict.fromkeys(copy.note for copy in self._copies))
 
     @property
     def _is_transposed(self) -> bool:
@@ -162,6 +174,16 @@ class Setup:
 
 
 setup = functools.lru_cache(maxsize=4096)(Setup)
+
+
+def _outer_rewrite(problem: Problem, kernel: AnyKernel) -> Rewrite:
+    """One that goes around all of a plan's launches, so that a NaN fallback has the same arrays."""
+    found = None
+    if not problem.is_upsampled:
+        found = dilation.split_dilation(problem)
+        if not found and kernel.algorithm == "implicit_gemm":
+            found = long_filters.fold_long_filter(problem)
+    return found if found and found.largest <= MAX_ELEMENTS else Rewrite(problem)
 
 
 def kernels_for(spec: Spec, algorithm: str | None = None) -> list[AnyKernel]:

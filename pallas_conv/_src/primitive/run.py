@@ -6,10 +6,12 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
+from pallas_conv._src.kernels.kernel import Inputs, Outputs
 from pallas_conv._src.planner import execute
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import xla
 from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec import joined
 
 
 def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) -> list[jax.Array]:
@@ -24,7 +26,20 @@ def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) 
     lhs_order, rhs_order, result_order = map(call.order, call.roles)
     lhs = jax.tree.map(lambda array: array.transpose(lhs_order), inputs.lhs)
     rhs = jax.tree.map(lambda array: array.transpose(rhs_order), inputs.rhs)
-    outputs = execute.run(plan, inputs._replace(lhs=lhs, rhs=rhs))
+    outputs = _run_rewritten(plan, inputs._replace(lhs=lhs, rhs=rhs))
     back = np.argsort(result_order).tolist()
     results = [array.transpose(back) for array in (outputs.result, *outputs.saved)]
+    if plan.setup.separate_epilogue:
+        return call.finish(results[0], *map(joined.whole, inputs.operands))
     return results if outputs.stats is None else [*results, outputs.stats]
+
+
+def _run_rewritten(plan: Plan, inputs: Inputs) -> Outputs:
+    """Runs the kernel inside the plan's outer rewrite."""
+    outer = plan.setup.outer
+    operands = () if plan.setup.separate_epilogue else inputs.operands
+    prologue_operands = [() if i is None else inputs.prologue_operands[i] for i in outer.sources]
+    rewritten = Inputs(*outer.inputs(inputs.lhs, inputs.rhs), operands, prologue_operands)
+    outputs = execute.run(plan, rewritten)
+    saved = list(map(outer.result, outputs.saved))
+    return outputs._replace(result=outer.result(outputs.result), saved=saved)

@@ -34,6 +34,17 @@ def exchange_operands(problem: Problem) -> Rewrite:
     )
 
 
+def as_adjoint(problem: Problem) -> Rewrite:
+    """Any pass is one of the adjoint convolution, in which `x` and `y` have changed places."""
+    if problem.computes == "dw":
+        rewrite = exchange_operands(problem)
+    else:
+        adjoint = replace(_adjoint(problem), computes="dx" if problem.computes == "y" else "y")
+        rewrite = Rewrite(adjoint, lambda a, w: (a, _mirror(w, problem.groups)), sources=(0, None))
+    moved = 2 * math.prod(problem.w_shape) * problem.dtype.itemsize
+    return replace(rewrite, copies=(Copy("it runs as its adjoint", moved),))
+
+
 def without_lhs_dilation(problem: Problem) -> Rewrite:
     """For a weight gradient. The adjoint convolution has this dilation as its stride."""
     if all(axis.lhs_dilation == 1 for axis in problem.axes):

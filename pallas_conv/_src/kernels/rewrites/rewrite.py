@@ -6,10 +6,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.prologue import Prologue
+from pallas_conv._src.spec.spec import Spec
 
+type Shape = tuple[int, ...]
 type Pair = tuple[jax.Array, jax.Array]
 type Map = Callable[[jax.Array], jax.Array]
 
@@ -18,7 +22,7 @@ class Copy(NamedTuple):
     """A pass over memory that a rewrite costs."""
 
     note: str  # for `explain`
-    traffic: float  # in bytes
+    traffic: float  # in bytes. A reshape has none, and is here only for its note
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +36,9 @@ class Rewrite:
     largest: int = 0  # the elements of the largest array that it makes
     # Which of the caller's inputs each of its own is, if it is only that reshaped.
     sources: tuple[int | None, ...] = (0, 1)
+    # What it makes of the shape of a prologue's or an epilogue's operand.
+    operand_shape: Callable[[Shape], Shape] = lambda shape: shape
+    moves_result: bool = False  # so that no reshape fits an epilogue's operands to the new result
 
     def then(self, step: Callable[..., "Rewrite"], *args: Any) -> "Rewrite":
         after = step(self.problem, *args)
@@ -42,6 +49,22 @@ class Rewrite:
             self.copies + after.copies,
             max(self.largest, after.largest),
             tuple(None if i is None else self.sources[i] for i in after.sources),
+            lambda shape: after.operand_shape(self.operand_shape(shape)),
+            self.moves_result or after.moves_result,
+        )
+
+    def applied_to(self, spec: Spec) -> Spec:
+        """The new problem, with those of the caller's prologues and epilogue that can follow it."""
+
+        def reshaped(program: Epilogue) -> Epilogue:
+            operands = (replace(o, shape=self.operand_shape(o.shape)) for o in program.operands)
+            return replace(program, operands=tuple(operands))
+
+        kept = (Prologue() if i is None else spec.prologues[i] for i in self.sources)
+        return spec.replace(
+            problem=self.problem,
+            epilogue=Epilogue() if self.moves_result else reshaped(spec.epilogue),
+            prologues=tuple(replace(each, program=reshaped(each.program)) for each in kept),
         )
 
 
@@ -53,16 +76,12 @@ def three_axes(problem: Problem, signal_axis: int) -> Rewrite:
         lifted,
         lambda a, b: (a.reshape(first), b.reshape(second)),
         lambda result: result.reshape(problem.result_shape),
+        operand_shape=lambda shape: (
+            shape[0],
+            *_lift(list(shape[1:-1]), 1, signal_axis),
+            shape[-1],
+        ),
     )
-
-
-def with_three_axes(epilogue: Epilogue, signal_axis: int) -> Epilogue:
-    """The epilogue, or the prologue's program, that goes with `three_axes`."""
-    operands = []
-    for operand in epilogue.operands:
-        batch, *spatial, features = operand.shape
-        operands.append(replace(operand, shape=(batch, *_lift(spatial, 1, signal_axis), features)))
-    return replace(epilogue, operands=tuple(operands))
 
 
 def _lift[T](values: list[T], filler: T, signal_axis: int) -> list[T]:
@@ -87,3 +106,10 @@ def linear(problem: Problem, new: Problem, x_map: Map | None, w_map: Map) -> Rew
     if problem.computes == "dw":
         return Rewrite(new, lambda x, dy: (x_map(x), dy), transposed(w_map), sources=(x_source, 1))
     return Rewrite(new, lambda x, w: (x_map(x), w_map(w)), sources=(x_source, None))
+
+
+def not_kept(rewrite: Rewrite) -> Rewrite:
+    """A weight gradient copies `x` again. XLA would hold on to the forward pass's copy for it."""
+    if rewrite.problem.computes != "dw":
+        return rewrite
+    return replace(rewrite, inputs=lambda *pair: rewrite.inputs(*lax.optimization_barrier(pair)))
