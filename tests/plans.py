@@ -78,11 +78,21 @@ def spec_of(problem, program=None, cores=CORES, target=harness.TARGET):
     return Spec(problem, program or epilogue.Epilogue(), dataclasses.replace(target, cores=cores))
 
 
+def skip_if_only_on_hopper(problem, algorithm, variant=""):
+    is_exact_product = problem.exact_float32 and algorithm == GEMM
+    is_hoppers = algorithm == WINOGRAD or variant in ("adjoint", "channels_first")
+    if is_hoppers or is_exact_product or problem.dtype.itemsize == 1:
+        harness.needs_hopper()
+
+
+def target_for(variant):
+    """A Hopper GPU runs the other cards' kernels too."""
+    return L4 if variant.endswith("sm80") and harness.TARGET.hopper else harness.TARGET
+
+
 def ranked(problem, algorithm, program=None, cores=CORES, count=None, target=harness.TARGET):
     """An algorithm's plans, the cost model's choice first."""
-    is_exact_product = problem.exact_float32 and algorithm == GEMM
-    if algorithm == WINOGRAD or problem.dtype.itemsize == 1 or is_exact_product:
-        harness.needs_hopper()
+    skip_if_only_on_hopper(problem, algorithm)
     every = search.ranked(spec_of(problem, program, cores, target), [algorithm])
     return list(itertools.islice(every, count))
 
@@ -92,17 +102,19 @@ class Having:
 
     def __init__(self, algorithm, variant="", **decisions):
         self.algorithm, self.variant, self.decisions = algorithm, variant, decisions
-        self.target = L4 if variant == "sm80" and harness.TARGET.hopper else harness.TARGET
 
     def plans(self, problem, program, cores):
         def fits(value, wanted):
             return wanted(value) if callable(wanted) else value == wanted
 
-        if self.variant in ("adjoint", "channels_first") or "weights" in self.decisions:
+        skip_if_only_on_hopper(problem, self.algorithm, self.variant)
+        if "weights" in self.decisions:
             harness.needs_hopper()
         return [
             plan
-            for plan in ranked(problem, self.algorithm, program, cores, target=self.target)
+            for plan in ranked(
+                problem, self.algorithm, program, cores, target=target_for(self.variant)
+            )
             if self.variant in plan.kernel.name
             and all(fits(plan.decisions.get(name), want) for name, want in self.decisions.items())
         ]
@@ -121,7 +133,7 @@ def plan_for(problem, how, fused, arrays, cores=CORES):
         return (how.plans(problem, program, cores=2) or how.plans(problem, program, cores=6))[0]
     # Two CTAs and two stages on the GPU too, so that each takes several tiles and its rings wrap.
     found = next(each for each in registry.KERNELS if each.config_type is type(how))
-    cores, target = 2, L4 if found.name.endswith("sm80") else harness.TARGET
+    cores, target = 2, target_for(found.name)
     if not target.architecture.takes(found.name):
         harness.needs_hopper()
     if getattr(how, "weights", None) == "stationary":

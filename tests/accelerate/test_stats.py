@@ -10,7 +10,7 @@ import numpy as np
 import problems
 import pytest
 from harness import on_gpu
-from plans import DIRECT, GEMM, WINOGRAD, call_of, ranked, several
+from plans import DIRECT, GEMM, WINOGRAD, call_of, ranked, several, target_for
 from problems import BF16, F32, layer
 from test_accelerate import B, W, X, assert_close, assert_same, conv, exact_float32, fused, normal
 
@@ -69,9 +69,9 @@ def check(plan):
     harness.assert_exact(stats, [term.sum(pixels) for term in terms], F32)
 
 
-def plans(problem, algorithm, cores, per_image=False):
+def plans(problem, algorithm, cores, per_image=False, target=harness.TARGET):
     joined, _ = program(problem, arrays_for(problem, per_image)[2:], per_image)
-    return ranked(problem, algorithm, joined, cores)
+    return ranked(problem, algorithm, joined, cores, target=target)
 
 
 CASES = {
@@ -114,11 +114,27 @@ RAGGED = {
 
 
 @pytest.mark.ragged
+@pytest.mark.hopper
 @pytest.mark.parametrize("name", harness.slow_except(RAGGED, "gemm_images", "direct"))
 def test_what_lies_past_the_output_is_not_summed(name):
     problem, algorithm, per_image, axes = RAGGED[name]
     inside = (p for p in plans(problem, algorithm, 2, per_image) if not p.separate_stats)
     check(next(plan for plan in inside if set(axes) <= set(is_ragged(plan))))
+
+
+RAGGED_ON_SM80 = {
+    "gemm": (layer((3, 11, 13, 16), 72), GEMM, False),
+    "gemm_images": (layer((2, 9, 21, 16), 24, "dx", stride=2), GEMM, True),
+    "direct": (layer((3, 5, 9, 24), 24, groups=24), DIRECT, True),
+}
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", harness.slow_except(RAGGED_ON_SM80, "gemm"))
+def test_nor_is_it_on_the_other_cards(name):
+    problem, algorithm, per_image = RAGGED_ON_SM80[name]
+    every = plans(problem, algorithm, 2, per_image, target_for("sm80"))
+    check(next(plan for plan in every if not plan.separate_stats and is_ragged(plan)))
 
 
 LARGE = [

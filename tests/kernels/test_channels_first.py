@@ -24,6 +24,7 @@ def layer(x, w, interpret=True):
 @pytest.mark.parametrize(
     "sizes", [(2, 20, 12, 12, 136), pytest.param((9, 200, 28, 28, 264), marks=pytest.mark.gpu)]
 )
+@pytest.mark.hopper
 def test_values_and_input_gradient(sizes):
     batch, channels, height, width, features = sizes
     integers = functools.partial(harness.integers, np.random.default_rng(0), dtype=jnp.bfloat16)
@@ -45,6 +46,7 @@ def test_values_and_input_gradient(sizes):
 @pytest.mark.parametrize(
     "sizes", [(2, 12, 8, 17, 10), pytest.param((50, 72, 28, 28, 264), marks=pytest.mark.gpu)]
 )
+@pytest.mark.hopper
 def test_weight_gradient(sizes, monkeypatch):
     monkeypatch.setattr(channels_first_sm90, "_MIN_TILES", 2)
     batch, channels, height, width, features = sizes

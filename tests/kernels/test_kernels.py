@@ -29,6 +29,7 @@ from plans import (
     plan_for,
     ranked,
     several,
+    skip_if_only_on_hopper,
 )
 from problems import BF16, F8, F16, F32, I8, I32, U8, layer
 
@@ -183,7 +184,7 @@ SMALL = {
     ),
     "direct_short_blocks": (
         layer((3, 70, 24), 24, groups=24),
-        Having(DIRECT, tiles_per_cta=2),
+        Having(DIRECT, tiles_per_cta=several),
         RESIDUAL,
     ),
     "direct_int8": (layer((1, 5, 6, 16), 16, groups=16, dtype=I8, out=I32), DIRECT, INTEGER),
@@ -533,6 +534,7 @@ def test_float32_weight_gradient_keeps_more_bits_than_tf32_and_repeats():
 def check_channels_first(x_shape, features, algorithm):
     """The result and both gradients, through the drop-in."""
     problem = layer((x_shape[0], *x_shape[2:], x_shape[1]), features)
+    skip_if_only_on_hopper(problem, algorithm)
     rng = np.random.default_rng(0)
     (x, w), dy = problems.inputs(problem, rng), harness.integers(rng, problem.y_shape, BF16)
     orders = (0, 3, 1, 2), (0, 3, 1, 2), (3, 2, 0, 1)
@@ -595,10 +597,11 @@ def test_random_geometry_and_config(seed):
 @pytest.mark.slow
 def test_the_sweeps_reach_every_kernel():
     drawn = [random_case(seed, pixels=200) for seed in range(10)]
-    drawn += [
-        variant_case(name, 0, pixels=200) for name in ("winograd", "adjoint", "channels_first")
-    ]
-    assert {plan.kernel.name for plan, *_ in drawn} == {each.name for each in registry.KERNELS}
+    if harness.TARGET.hopper:
+        others = "winograd", "adjoint", "channels_first"
+        drawn += [variant_case(name, 0, pixels=200) for name in others]
+    expected = {each for each in registry.KERNELS if harness.TARGET.architecture.takes(each.name)}
+    assert {plan.kernel for plan, *_ in drawn} == expected
 
 
 @pytest.mark.gpu

@@ -121,6 +121,7 @@ def test_auto_takes_winograd_but_never_in_float16():
 PRESETS = lax.DotAlgorithmPreset
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("precision", "exact"),
     [

@@ -7,7 +7,20 @@ import numpy as np
 import problems
 import pytest
 from harness import on_gpu
-from plans import CHANNEL, DIRECT, FULL, GEMM, IMAGE, SCALAR, WINOGRAD, Fused, call_of, spec_of
+from plans import (
+    CHANNEL,
+    DIRECT,
+    FULL,
+    GEMM,
+    IMAGE,
+    SCALAR,
+    WINOGRAD,
+    Fused,
+    call_of,
+    skip_if_only_on_hopper,
+    spec_of,
+    target_for,
+)
 from problems import F16, F32, layer
 
 from pallas_conv._src.planner import inputs, search
@@ -102,7 +115,10 @@ class Case:
 
     def plans(self, cores):
         """Those in which the kernel does all the work."""
-        spec = self.spec.replace(device=dataclasses.replace(self.spec.device, cores=cores))
+        skip_if_only_on_hopper(self.problem, self.algorithm, self.kernel)
+        if "weights" in self.decisions:
+            harness.needs_hopper()
+        spec = self.spec.replace(device=dataclasses.replace(target_for(self.kernel), cores=cores))
         return [
             plan
             for plan in search.ranked(spec, [self.algorithm])
@@ -140,13 +156,16 @@ SMALL = {
         layer((2, 5, 6, 16), 88, taps=1), GEMM, NOTHING, after=RESIDUAL.joined(others=TWO)
     ),
     "winograd_joined": case(layer((2, 4, 6, 88), 16), WINOGRAD, NOTHING.joined(*TWO)),
-    "dw": case(layer((3, 5, 7, 24), 72, "dw"), GEMM, NORM, rhs=GRADIENT, kernel="wgrad.sm90"),
+    "dw": case(layer((3, 5, 7, 24), 72, "dw"), GEMM, NORM, rhs=GRADIENT, kernel="wgrad."),
     "dw_adjoint": case(layer((3, 5, 7, 72), 16, "dw"), GEMM, NORM, rhs=GAIN, kernel="adjoint"),
     "dw_joined": case(layer((2, 3, 4, 5, 88), 16, "dw", stride=2), GEMM, GAIN.joined(*TWO)),
     "dw_tf32": case(layer((2, 21, 12), 16, "dw", dtype=F32), GEMM, NORM, rhs=ACTIVATION),
     "depthwise": case(layer((2, 5, 9, 24), 24, groups=24), DIRECT, NORM),
     "depthwise_dx": case(layer((2, 6, 6, 40), 40, "dx", groups=40, stride=2), DIRECT, GRADIENT),
     "depthwise_dw": case(layer((3, 5, 9, 24), 24, "dw", groups=24), DIRECT, NORM, rhs=GRADIENT),
+    "sm80": case(layer((2, 5, 9, 88), 24), GEMM, NORM.joined(*TWO), kernel="sm80"),
+    "sm80_dw": case(layer((3, 5, 7, 24), 40, "dw"), GEMM, NORM, rhs=GRADIENT, kernel="sm80"),
+    "sm80_depthwise": case(layer((2, 5, 9, 24), 24, groups=24), DIRECT, NORM, kernel="sm80"),
 }
 
 

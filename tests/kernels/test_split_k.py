@@ -39,6 +39,8 @@ DEEP = layer((2, 8, 8, 1280), 1280)
 
 def split(plans):
     found = [plan for plan in plans if plan.decisions.get("split_k", 1) > 1]
+    if not found:  # on the other cards, the splits must divide the steps of channels
+        harness.needs_hopper()
     assert found, "no plan has split-K"
     return found
 
@@ -170,15 +172,18 @@ def test_stats_are_those_of_the_whole_sum(problem):
     harness.assert_exact(stats, [term.sum((0, 1, 2)) for term in (expected, expected**2)], F32)
 
 
+@pytest.mark.hopper
 def test_auto_splits_a_deep_layer_on_few_pixels():
     assert choose.modelled(spec_of(DEEP), "auto", may_yield=True).decisions["split_k"] > 1
 
 
 @pytest.mark.parametrize("problem", [layer((32, 28, 28, 1280), 256), layer((1, 8, 8, 64), 64)])
+@pytest.mark.hopper
 def test_neither_a_large_layer_nor_a_shallow_one_is_split(problem):
     assert {plan.config.split_k for plan in ranked(problem, GEMM)} == {1}
 
 
+@pytest.mark.hopper
 def test_every_split_fits_one_wave_and_keeps_to_the_lower_bound():
     plans = split(ranked(DEEP, GEMM))
     check_launches(plans[::20])
@@ -188,6 +193,7 @@ def test_every_split_fits_one_wave_and_keeps_to_the_lower_bound():
         assert plan.kernel.min_cycles(spec, plan.config) <= plan.cycles
 
 
+@pytest.mark.hopper
 def test_a_name_or_a_stored_choice_without_split_k_means_one():
     plans = ranked(DEEP, GEMM)
     best = split(plans)[0]

@@ -76,7 +76,10 @@ def test_a_decoders_layer_is_planned_on_a_kernel_with_fewer_products(computes):
     assert xla_cost.cycles(spec) > xla_cost.cycles(larger)
 
 
-@pytest.mark.parametrize("options", [{"dilation": 3}, {"lhs_dilation": 2}, {"dtype": I8}])
+@pytest.mark.parametrize(
+    "options",
+    [{"dilation": 3}, {"lhs_dilation": 2}, pytest.param({"dtype": I8}, marks=pytest.mark.hopper)],
+)
 def test_what_does_not_fold_is_left_to_xla(options):
     plan = choose.plan(spec_of(layer((8, 32, 32, 64), 64, upsampling=2, **options)), "auto")
     assert plan.algorithm == "xla"

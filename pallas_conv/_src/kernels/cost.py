@@ -36,6 +36,11 @@ def memory_cycles(spec: Spec) -> float:
     return uncached / spec.rates.physical.memory_bytes
 
 
+def mma_rate(spec: Spec) -> float:
+    """A multiprocessor's 16-bit multiply-adds in a cycle, with `mma.sync`."""
+    return min(spec.rates.physical.tensor_multiply_adds, spec.rates.sm80.mma_multiply_adds)
+
+
 def pass_cycles(spec: Spec, traffic: float) -> float:
     """The time of one more kernel, which XLA writes and which only moves bytes."""
     rate = spec.rates.common

@@ -54,18 +54,23 @@ def modelled(spec: Spec, algorithm: str, may_yield: bool) -> Plan:
 
 @functools.lru_cache(maxsize=4096)
 def _modelled(spec: Spec, algorithm: str, may_yield: bool) -> Plan:
+    may_yield &= algorithm == "auto"
+    if may_yield and xla_cost.is_faster(spec, 0):  # which spares the search
+        return _yielded(spec)
     if not (best := next(by_estimate(spec, algorithm), None)):
         return _on_xla(spec, algorithm, _obstacle(spec, algorithm))
     if best.cycles > _MAX_CYCLES:
         return _on_xla(spec, algorithm, "a kernel would run for most of a minute")
     in_place = best.setup.kernel.reads_channels_first  # where XLA would transpose
-    if algorithm == "auto" and may_yield and not in_place and xla_cost.is_faster(spec, best.cycles):
-        if spec.device.published:
-            return Plan(
-                spec, reason="no kernel is sure to win on this card, until `autotune` has timed it"
-            )
-        return Plan(spec, reason="it is expected to be as fast as the kernels here")
+    if may_yield and not in_place and xla_cost.is_faster(spec, best.cycles):
+        return _yielded(spec)
     return best
+
+
+def _yielded(spec: Spec) -> Plan:
+    if spec.device.published:
+        return Plan(spec, reason="no kernel is sure to win on this card until `autotune` has run")
+    return Plan(spec, reason="it is expected to be as fast as the kernels here")
 
 
 def by_estimate(spec: Spec, algorithm: str) -> Iterator[Plan]:

@@ -33,9 +33,8 @@ def _suits_the_kernels(spec: Spec) -> bool:
     if problem.groups > 1 or _is_thin(problem) or is_transposed:
         return True
     saves_a_pass = bool(spec.input_work or _epilogue_cycles(spec))
-    tensor = min(spec.rates.physical.tensor_multiply_adds, spec.rates.sm80.mma_multiply_adds)
-    products = problem.multiply_adds * problem.dtype.itemsize / 2 / (tensor * spec.device.cores)
-    return saves_a_pass and products < cost.memory_cycles(spec)
+    rate = cost.mma_rate(spec) * spec.device.cores * 2 / problem.dtype.itemsize
+    return saves_a_pass and problem.multiply_adds / rate < cost.memory_cycles(spec)
 
 
 def _margin(spec: Spec) -> float:

@@ -13,7 +13,7 @@ from pallas_conv._src.kernels.direct import fprop, fprop_tiles, geometry, wgrad,
 from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, TileShape
 from pallas_conv._src.kernels.direct.inputs import Blocks
 from pallas_conv._src.kernels.kernel import Kernel
-from pallas_conv._src.kernels.resources_sm80 import Allocation, Work
+from pallas_conv._src.kernels.resources_sm80 import Allocation, Work, on_any_card
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
@@ -69,6 +69,10 @@ def _fprop_work(spec: Spec, config: FpropConfig) -> Work:
     return Work(tiles, steps, instructions, multiply_adds=multiply_adds)
 
 
+def _fprop_min_cycles(spec: Spec, config: FpropConfig) -> float:
+    return resources.min_cycles(spec, _fprop_work(spec, config))
+
+
 def _fprop_cycles(spec: Spec, config: FpropConfig, allocation: Allocation) -> float:
     problem, epilogue = spec.problem, spec.epilogue
     y_box = Box(config.y_block, SMEM_ORDER, problem.out_dtype, None)
@@ -110,6 +114,10 @@ def _wgrad_work(spec: Spec, config: WgradConfig) -> Work:
     return Work(math.prod(config.grid(problem)), steps, steps * each, multiply_adds=multiply_adds)
 
 
+def _wgrad_min_cycles(spec: Spec, config: WgradConfig) -> float:
+    return resources.min_cycles(spec, _wgrad_work(spec, config))
+
+
 def _wgrad_cycles(spec: Spec, config: WgradConfig, allocation: Allocation) -> float:
     problem = spec.problem
     work, run = _wgrad_work(spec, config), _run_bytes(problem, config)
@@ -127,8 +135,8 @@ FPROP: Kernel[FpropConfig, Allocation] = fprop.kernel(
     config_type=FpropConfig,
     candidates=_fprop_candidates,
     allocate=_allocate_fprop,
-    min_cycles=lambda spec, config: resources.min_cycles(spec, _fprop_work(spec, config)),
-    cycles=_fprop_cycles,
+    min_cycles=on_any_card(_fprop_min_cycles, tensor_cores=False),
+    cycles=on_any_card(_fprop_cycles, tensor_cores=False),
     implied={"consumers": 1},
 )
 
@@ -137,7 +145,7 @@ WGRAD: Kernel[WgradConfig, Allocation] = wgrad.kernel(
     config_type=WgradConfig,
     candidates=_wgrad_candidates,
     allocate=_allocate_wgrad,
-    min_cycles=lambda spec, config: resources.min_cycles(spec, _wgrad_work(spec, config)),
-    cycles=_wgrad_cycles,
+    min_cycles=on_any_card(_wgrad_min_cycles, tensor_cores=False),
+    cycles=on_any_card(_wgrad_cycles, tensor_cores=False),
     implied={"consumers": 1},
 )

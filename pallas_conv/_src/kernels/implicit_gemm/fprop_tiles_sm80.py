@@ -66,10 +66,8 @@ def steps(problem: Problem, config: Config) -> tuple[int, ...]:
 
 def candidates(spec: Spec) -> Iterator[Config]:
     problem, (prologue, _) = spec.problem, spec.prologues
-    for features, tile_k in itertools.product(feature_sizes(problem), _tile_ks(problem)):
-        if not (
-            prologues.tile_fits(spec.epilogue, features) and prologues.box_fits(prologue, 1, tile_k)
-        ):
+    for features, tile_k in itertools.product(_feature_sizes(spec), _tile_ks(problem)):
+        if not prologues.box_fits(prologue, 1, tile_k):
             continue
         for shape, (halo, tap_rows) in itertools.product(_shapes(spec, features), _halos(problem)):
             tile = Config(features, *shape, tile_k, halo, tap_rows=tap_rows)
@@ -79,8 +77,11 @@ def candidates(spec: Spec) -> Iterator[Config]:
                 yield from _schedules(spec, tile)
 
 
-def feature_sizes(problem: Problem) -> list[int]:
-    return tiling.even_sizes(problem.group_features, (64, 128), multiple=mma.SIDE)
+def _feature_sizes(spec: Spec) -> list[int]:
+    """If those that fit the features best lie across a seam, the widest that does not."""
+    sizes = tiling.even_sizes(spec.problem.group_features, (64, 128), multiple=mma.SIDE)
+    fits = functools.partial(prologues.tile_fits, spec.epilogue)
+    return list(filter(fits, sizes)) or list(filter(fits, (16, 32, 64)))[-1:]
 
 
 def _tile_ks(problem: Problem) -> list[int]:

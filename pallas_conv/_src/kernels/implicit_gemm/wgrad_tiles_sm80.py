@@ -41,7 +41,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
     problem, (x_prologue, dy_prologue) = spec.problem, spec.prologues
     workers, size = 2 * spec.device.cores, partial_bytes(problem)
     for (stacked_rows, tap_columns, channels, features), shape in itertools.product(
-        _tiles(problem), pixel_shapes(problem)
+        _tiles(spec), pixel_shapes(problem)
     ):
         tile = Config(features, 1, 1, tap_columns, channels, *shape, stacked_rows=stacked_rows)
         if not (
@@ -55,10 +55,10 @@ def candidates(spec: Spec) -> Iterator[Config]:
             yield dataclasses.replace(tile, split_k=split_k, stages=stages)
 
 
-def _tiles(problem: Problem) -> Iterator[tuple[int, int, int, int]]:
+def _tiles(spec: Spec) -> Iterator[tuple[int, int, int, int]]:
     """The rows of taps, columns of taps, channels and features."""
+    problem, itemsize = spec.problem, spec.problem.dtype.itemsize
     _, rows, columns = problem.axes
-    itemsize = problem.dtype.itemsize
     # Taps lie side by side only if each is one swizzle wide.
     widest = max(mma.SIDE, tiling.row_bytes(problem.group_channels * itemsize) // itemsize)
     widths = [n for n in (16, 32, 64) if n <= widest]
@@ -68,7 +68,9 @@ def _tiles(problem: Problem) -> Iterator[tuple[int, int, int, int]]:
     lefts += [(1, 1, n) for n in tiling.even_sizes(problem.group_channels, (128, 256), MATRIX_ROWS)]
     lefts.append((1, 1, widths[0]))  # for a seam, and for the widest strides and dilations
     all_features = tiling.even_sizes(problem.group_features, (32, 64, 128), mma.SIDE)
-    for left, features in itertools.product(dict.fromkeys(lefts), all_features):
+    if seams := prologues.seam_spacing(spec.prologues[1]):
+        all_features.append(max(mma.SIDE, math.gcd(64, seams)))
+    for left, features in itertools.product(dict.fromkeys(lefts), set(all_features)):
         height = round_up(math.prod(left), MATRIX_ROWS)
         if height <= _MAX_ROWS and height * features <= 128 * _MAX_ACCUMULATORS:
             yield *left, features
