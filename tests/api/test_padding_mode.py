@@ -53,6 +53,8 @@ def test_named_padding_with_stride_dilation_and_groups():
     [("implicit_gemm", "reflect"), ("direct", "circular"), harness.on_gpu("winograd", "edge")],
 )
 def test_a_kernel_with_a_prologue_and_an_epilogue(algorithm, mode):
+    if algorithm == "winograd":
+        harness.needs_hopper()
     x, w, shift = integers(1, 6, 8), integers(3, 8, 8), integers(1, 6, 1, seed=1)
 
     def layer(x, w, shift, interpret):

@@ -18,7 +18,6 @@ from benchmarks.layers import cases, passes
 from pallas_conv._src.kernels.rewrites.dilation import split_dilation
 from pallas_conv._src.kernels.rewrites.long_filters import fold_long_filter
 from pallas_conv._src.planner import choose, entries
-from pallas_conv._src.spec import device
 
 PASSES = ("y", "dx", "dw")
 RESHAPED, COPIED = "the stride is folded into channels", "pixels are copied into channels"
@@ -114,7 +113,7 @@ def test_kernels(name, computes):
 
 def check_accelerated(fn, *args):
     """Gives the reason of its one layer, which is on a kernel and equals XLA's."""
-    fast = pallas_conv.accelerate(fn, interpret=not device.current().hopper)
+    fast = pallas_conv.accelerate(fn, interpret=not harness.ON_GPU)
     [plan] = pallas_conv.explain(fast, *args)
     assert plan.algorithm != "xla"
     for result, wanted in zip(fast(*args), jax.jit(fn)(*args), strict=True):
@@ -139,9 +138,7 @@ def test_the_work_around_a_dilated_layer(size, dilation, never_xla):
 def test_the_epilogue_of_an_inverse_transform_follows_its_overlap_add(never_xla):
     def synthesis(x, w, bias):
         layout = ("NCW", "OIW", "NCW")
-        y = jax.lax.conv_general_dilated(
-            x, w, [1], [(49, 49)], [9], None, layout, precision="highest"
-        )
+        y = jax.lax.conv_general_dilated(x, w, [1], [(49, 49)], [9], None, layout)
         return [jnp.abs(y + bias)]
 
     reason = check_accelerated(synthesis, integers(1, 64, 3), integers(2, 64, 50), integers(2, 1))
