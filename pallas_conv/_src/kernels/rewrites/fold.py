@@ -18,7 +18,7 @@ from pallas_conv._src.blocks.window import (
 )
 from pallas_conv._src.kernels.rewrites.adjoint import unmirror
 from pallas_conv._src.kernels.rewrites.groups import by_group
-from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear
+from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear, not_kept
 from pallas_conv._src.spec.problem import Axis, Problem, span
 from pallas_conv._src.util.integers import round_up
 
@@ -90,14 +90,7 @@ def _overlap(problem: Problem, index: int) -> Rewrite:
     moved = (math.prod(problem.x_shape) + padded) * problem.dtype.itemsize
     note = f"its rows are padded, and {axis.taps} taps are read as channels"
     copies = (Copy(note, moved),) if any(map(any, edges)) else ()
-    return replace(_not_kept(rewrite), copies=copies, largest=padded)
-
-
-def _not_kept(rewrite: Rewrite) -> Rewrite:
-    """A weight gradient copies `x` again. XLA would hold on to the forward pass's copy for it."""
-    if rewrite.problem.computes != "dw":
-        return rewrite
-    return replace(rewrite, inputs=lambda *pair: rewrite.inputs(*lax.optimization_barrier(pair)))
+    return replace(not_kept(rewrite), copies=copies, largest=padded)
 
 
 def _gather(problem: Problem, index: int) -> Rewrite:
@@ -146,4 +139,4 @@ def _gather(problem: Problem, index: int) -> Rewrite:
     moved = math.prod(problem.x_shape) * problem.dtype.itemsize
     moved += math.prod(folded.x_shape) * (4 if problem.computes == "dx" else problem.dtype.itemsize)
     note = f"{axis.taps} taps are folded into channels"
-    return replace(_not_kept(rewrite), copies=(Copy(note, moved),))
+    return replace(not_kept(rewrite), copies=(Copy(note, moved),))
