@@ -159,11 +159,19 @@ def test_the_dtype_and_batch_suit_the_device(machine, platform, capability, gib,
     assert machine["suited_to"](device) == expected
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("NVIDIA H100", True), ("Tesla T4", False)])
-def test_explain_decides_whether_there_are_kernels(machine, monkeypatch, kind, expected):
-    explain = functools.partial(machine["pallas_conv"].explain, device=kind)
+@pytest.mark.parametrize(
+    ("card", "expected"),
+    [
+        ("H100", [True, True]),
+        ("L4", [True, False]),
+        ("GB10", [True, False]),
+        ("T4", [False, False]),
+    ],
+)
+def test_explain_decides_what_can_run(machine, monkeypatch, card, expected):
+    explain = functools.partial(machine["pallas_conv"].explain, device=card)
     monkeypatch.setattr(machine["pallas_conv"], "explain", explain)
-    assert machine["has_kernels"](SimpleNamespace(platform="gpu")) == expected
+    assert [machine["can_run"](name) for name in ("implicit_gemm", "winograd")] == expected
 
 
 class Runtime:
