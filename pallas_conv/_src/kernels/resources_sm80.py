@@ -1,10 +1,9 @@
 """What a CTA of one warpgroup takes of a multiprocessor, and how long its tiles take there."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from pallas_conv._src.blocks.matrix import MATRIX_ROWS
 from pallas_conv._src.blocks.shared import Box, Stages
 from pallas_conv._src.blocks.sm80 import mma, pieces
 from pallas_conv._src.kernels import cost, kernel
-from pallas_conv._src.spec import device
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
 
@@ -135,37 +133,3 @@ def product(spec: Spec, rows: int, columns: int, depth: float, conflicts: float 
         products=count * products,
         read_bytes=count * 4 * (conflicts * left + right) * mma.SIDE * mma.K_BYTES,
     )
-
-
-def on_any_card(estimate: Callable[..., float], tensor_cores: bool) -> Callable[..., float]:
-    """The constants say how near a tile comes to the limit of the GPU that they were fitted on.
-
-    On another card it is taken to come as near to that card's limit. With the card's rates in every
-    term, its slowest unit would hide all the others, and poor tiles would tie with good ones.
-    """
-
-    def scaled(spec: Spec, *rest: Any) -> float:
-        fitted, slowdown = _as_fitted(spec, tensor_cores)
-        return slowdown * estimate(fitted, *rest)
-
-    return scaled
-
-
-@functools.lru_cache(maxsize=256)
-def _as_fitted(spec: Spec, tensor_cores: bool) -> tuple[Spec, float]:
-    """The spec on so many of the fitted GPU's multiprocessors, and the ratio of the two limits."""
-    if not spec.device.published:
-        return spec, 1
-
-    def limit(spec: Spec) -> float:
-        rate = spec.rates.physical.core_multiply_adds
-        if tensor_cores:
-            rate = cost.mma_rate(spec) * 2 / spec.problem.dtype.itemsize
-        arithmetic = spec.problem.useful_multiply_adds / (rate * spec.device.cores)
-        return cost.smooth_max(arithmetic, cost.memory_cycles(spec)) + spec.rates.sm80.start
-
-    physical = spec.architecture.rates.physical
-    share = physical.memory_bytes * spec.device.cores / device.H100.cores
-    published = dataclasses.replace(physical, memory_bytes=share)
-    fitted = spec.replace(device=dataclasses.replace(spec.device, published=published))
-    return fitted, limit(spec) / limit(fitted)

@@ -2,7 +2,7 @@
 
 import math
 
-from pallas_conv._src.kernels import cost
+from pallas_conv._src.kernels import cost, unfitted
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.spec.spec import Spec
@@ -22,7 +22,8 @@ def is_faster(spec: Spec, our_cycles: float) -> bool:
     if problem.computes == "dw" and _is_plainly_transposed(problem):
         return False  # XLA is never near on these, and can be fifty times slower
     if spec.device.published:
-        return not _suits_the_kernels(spec) or cycles(spec) < _WIDE_MARGIN * our_cycles
+        estimate = unfitted.on_any_card(cycles, tensor_cores=problem.group_channels > 1)
+        return not _suits_the_kernels(spec) or estimate(spec) < _WIDE_MARGIN * our_cycles
     return cycles(spec) < _margin(spec) * our_cycles
 
 
@@ -33,8 +34,8 @@ def _suits_the_kernels(spec: Spec) -> bool:
     if problem.groups > 1 or _is_thin(problem) or is_transposed:
         return True
     saves_a_pass = bool(spec.input_work or _epilogue_cycles(spec))
-    rate = cost.mma_rate(spec) * spec.device.cores * 2 / problem.dtype.itemsize
-    return saves_a_pass and problem.multiply_adds / rate < cost.memory_cycles(spec)
+    products = unfitted.arithmetic_cycles(spec, tensor_cores=not problem.exact_float32)
+    return saves_a_pass and products < cost.memory_cycles(spec)
 
 
 def _margin(spec: Spec) -> float:

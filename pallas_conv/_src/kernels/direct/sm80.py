@@ -13,7 +13,8 @@ from pallas_conv._src.kernels.direct import fprop, fprop_tiles, geometry, wgrad,
 from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, TileShape
 from pallas_conv._src.kernels.direct.inputs import Blocks
 from pallas_conv._src.kernels.kernel import Kernel
-from pallas_conv._src.kernels.resources_sm80 import Allocation, Work, on_any_card
+from pallas_conv._src.kernels.resources_sm80 import Allocation, Work
+from pallas_conv._src.kernels.unfitted import on_any_card
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 

@@ -43,9 +43,10 @@ from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
 from pallas_conv._src.kernels.implicit_gemm.fprop_tiles_sm80 import Config
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.nan_fallback import Checksums
-from pallas_conv._src.kernels.resources_sm80 import Allocation, on_any_card
+from pallas_conv._src.kernels.resources_sm80 import Allocation
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.taps import WeightBlocks
+from pallas_conv._src.kernels.unfitted import on_any_card
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 

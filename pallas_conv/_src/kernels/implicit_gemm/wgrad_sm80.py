@@ -22,7 +22,8 @@ from pallas_conv._src.kernels.implicit_gemm import wgrad_tiles_sm80 as tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_arrays import WorkTile
 from pallas_conv._src.kernels.implicit_gemm.wgrad_tiles_sm80 import Config
 from pallas_conv._src.kernels.kernel import DW, Inputs, Kernel, Outputs
-from pallas_conv._src.kernels.resources_sm80 import Allocation, on_any_card
+from pallas_conv._src.kernels.resources_sm80 import Allocation
+from pallas_conv._src.kernels.unfitted import on_any_card
 from pallas_conv._src.spec.spec import Spec
 
 
