@@ -66,6 +66,7 @@ def test_the_program_sees_each_value_as_it_would_have_been_stored(name):
 
 
 @pytest.mark.usefixtures("never_xla")
+@pytest.mark.slow
 def test_a_kernel_sees_them_so_too():
     def guards(y):  # one for each feature
         feature = jnp.arange(len(OBSERVERS))

@@ -346,7 +346,9 @@ def test_named_kernel_lowers_for_cuda_from_any_machine():
     assert "stablehlo.convolution" not in text
 
 
-@pytest.mark.parametrize(("kind", "kernel"), [("NVIDIA H100", True), ("NVIDIA A100", False)])
+@pytest.mark.parametrize(
+    ("kind", "kernel"), [("NVIDIA H100", True), ("NVIDIA A100", True), ("Tesla T4", False)]
+)
 def test_auto_follows_the_abstract_device(kind, kernel):
     target = jax.sharding.AbstractDevice(device_kind=kind, num_cores=132, platform="cuda")
     w = jax.ShapeDtypeStruct((3, 3, 1, 64), jnp.bfloat16)

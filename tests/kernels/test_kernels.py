@@ -346,19 +346,28 @@ def merge_groups_however_small(monkeypatch):
     monkeypatch.setattr(groups, "_WORTH_MERGING", 0)
 
 
+# Every kernel, and each kind of product, for the oldest jax.
+QUICK = (
+    *("gemm_halo_on_both_axes", "gemm_exact_float32", "gemm_uint8_merged_groups"),
+    *("gemm_dw_nine_taps_split", "gemm_dw_few_features", "gemm_channels_first"),
+    *("winograd_dx_float32", "direct_depthwise", "direct_dw_depthwise"),
+    *("sm80_gemm_tile_of_any_width", "sm80_gemm_dw_strided_float32"),
+    *("sm80_direct_depthwise", "sm80_direct_dw_depthwise"),
+)
+
+
 @pytest.mark.ragged
-class SmallTest(parameterized.TestCase):
-    @named(SMALL)
-    def test_layer(self, *case):
-        check_layer(*case)
+@pytest.mark.parametrize("name", harness.slow_except(SMALL, *QUICK))
+def test_small_layer(name):
+    check_layer(*SMALL[name])
 
 
-def test_every_kernel_has_a_small_case():
-    def name(problem, how, fused=PLAIN):
+def test_every_kernel_has_a_quick_case():
+    def kernel_of(problem, how, fused=PLAIN):
         arrays = fused.arrays(problem.result_shape, np.random.default_rng(0))
         return plan_for(problem, how, fused, arrays).kernel.name
 
-    assert {name(*case) for case in SMALL.values()} == {each.name for each in registry.KERNELS}
+    assert {kernel_of(*SMALL[name]) for name in QUICK} == {each.name for each in registry.KERNELS}
 
 
 RANKS = (5, 50, sys.maxsize, sys.maxsize)  # a plan is drawn from the cost model's first so many
@@ -555,6 +564,7 @@ def check_channels_first(x_shape, features, algorithm):
         harness.assert_exact(result, wanted.transpose(order), BF16)
 
 
+@pytest.mark.slow
 def test_channels_first():
     check_channels_first((1, 9, 3, 4), 10, GEMM)
 

@@ -136,7 +136,7 @@ def test_the_same_inputs_give_the_same_bits():
 @pytest.mark.parametrize(
     ("problem", "before", "after"),
     [
-        (layer((2, 3, 4, 264), 16), NORM, NOTHING),
+        on_gpu(layer((2, 3, 4, 264), 16), NORM, NOTHING),
         (layer((1, 4, 4, 128), 88), NORM.joined(*THREE), SKIP.joined(others=TWO)),
         on_gpu(layer((2, 8, 8, 1288), 640), NORM, SKIP),
         on_gpu(layer((2, 14, 14, 128), 712, "dx", stride=2), GRADIENT, NOTHING),

@@ -80,6 +80,8 @@ def _fprop_cycles(spec: Spec, config: FpropConfig, allocation: Allocation) -> fl
     stored = [y_box] * (1 + len(epilogue.saved) + cost.tiles_read(epilogue, config.images))
     work, run = _fprop_work(spec, config), _run_bytes(problem, config)
     total = resources.cycles(spec, work, allocation, stored, run)
+    if not config.tiles_per_cta:  # persistent CTAs drift apart in the array
+        total *= 1 + spec.rates.direct.drift
     if config.group_channels < problem.group_channels:  # XLA regroups the channels of `x` first
         total += 3 * cost.memory_cycles(spec)
     return total + cost.partials_cycles(spec, config.y_block)
