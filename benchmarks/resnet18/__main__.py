@@ -167,19 +167,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
-    on_hopper = device.current().hopper
-    if not on_hopper:
-        print("No Hopper GPU: the kernels run in Pallas's interpreter, and nothing is timed.")
-    unit = functools.partial(pallas_unit, algorithm=args.algorithm, interpret=not on_hopper)
+    on_gpu = not device.current().why_no_kernel
+    if not on_gpu:
+        print("No GPU since Ampere: the kernels run in Pallas's interpreter, and nothing is timed.")
+    unit = functools.partial(pallas_unit, algorithm=args.algorithm, interpret=not on_gpu)
     ours, xla = (jax.jit(functools.partial(logits, apply)) for apply in (unit, lax_unit))
 
     # The photograph leads the batch that is timed, so each side is compiled only once.
     others = np.random.default_rng(0).standard_normal(
-        (args.batch - 1 if on_hopper else 0, SIZE, SIZE, 3), np.float32
+        (args.batch - 1 if on_gpu else 0, SIZE, SIZE, 3), np.float32
     )
     images = np.concatenate([photograph(args.photograph), others.astype(DTYPE)])
     inputs = parameters_from(pretrained.weights(args.weights)), images
-    inputs = jax.device_put(inputs, None if on_hopper else jax.devices("cpu")[0])
+    inputs = jax.device_put(inputs, None if on_gpu else jax.devices("cpu")[0])
 
     kernels = Counter(plan.algorithm for plan in pallas_conv.explain(ours, *inputs))
     counts = ", ".join(f"{count} on {algorithm}" for algorithm, count in kernels.items())
@@ -189,7 +189,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "xla" in kernels:
         print("FAILED: not every convolution is on a Pallas kernel.")
 
-    if on_hopper:
+    if on_gpu:
         # One call at a time: XLA need not launch a whole network's kernels in the same order twice.
         our_us, xla_us = timing.kernel_microseconds([ours, xla], *inputs, rounds=21, max_calls=1)
         print(

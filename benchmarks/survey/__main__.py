@@ -4,19 +4,13 @@ import argparse
 import dataclasses
 import fnmatch
 import functools
-import math
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.common import processes
-from benchmarks.common.turns import Turns
 from benchmarks.survey import cases, fit, measure, records, report, shipped, timed
 from pallas_conv._src.spec import device
-
-_CASES_IN_A_PROCESS = 8
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -42,26 +36,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def time_cases(chosen: Sequence[cases.Case], args: argparse.Namespace) -> int:
     """Adds to the file as it goes, and returns the number of cases that failed."""
-
-    def crashed(chunk: Sequence[cases.Case], why: str) -> list[records.Record]:
-        print(f"{', '.join(case.name for case in chunk)}: {why}", file=sys.stderr)
-        return []
-
-    count, done = math.ceil(len(chosen) / _CASES_IN_A_PROCESS), 0
-    chunks = [chosen[i::count] for i in range(count)]
-    with tempfile.TemporaryDirectory() as folder:
-        turns = Turns(args.tuners, Path(folder))
-        work = functools.partial(measure.measure, count=args.candidates, turns=turns)
-        for found in processes.as_they_finish(work, chunks, args.jobs, crashed):
-            records.add(args.times, found)
-            done += sum(len(record.microseconds) > 1 for record in found)
-            print(f"{done}/{len(chosen)} cases", file=sys.stderr, flush=True)
+    done, entrants = 0, functools.partial(measure.shortlist, args.candidates)
+    for found in measure.measure_all(chosen, entrants, args.jobs, args.tuners):
+        records.add(args.times, found)
+        done += sum(len(record.microseconds) > 1 for record in found)
+        print(f"{done}/{len(chosen)} cases", file=sys.stderr, flush=True)
     return len(chosen) - done
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # XLA's usual allocator keeps its largest workspace, and a few of those fill a shared GPU.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
     args, failures = parse(argv), 0
     if args.action == "measure" and not device.current().hopper:
         sys.exit("measure needs a Hopper GPU. The other actions work from the times in the file.")

@@ -1,9 +1,16 @@
 """Times XLA and a shortlist of plans on each case."""
 
 import faulthandler
-from collections.abc import Sequence
+import functools
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+from benchmarks.common import processes
 from benchmarks.common.turns import Turns
 from benchmarks.layers.measure import load_cudnn
 from benchmarks.survey.cases import Case
@@ -14,23 +21,47 @@ from pallas_conv._src.spec import device
 from pallas_conv._src.tools import trial
 
 _HUNG_SECONDS = 20
+_CASES_IN_A_PROCESS = 8
+
+type Entrants = Callable[[Case], Sequence[Plan]]  # XLA, and then the kernels' plans
 
 
-def measure(cases: Sequence[Case], count: int, turns: Turns) -> list[Record]:
+def shortlist(count: int, case: Case) -> list[Plan]:
+    usual = choose.modelled(case.spec(device.current()), "auto", may_yield=False)
+    return trial.shortlist(usual, choose.automatic(case.call.problem), count)
+
+
+def measure_all(
+    cases: Sequence[Case], entrants: Entrants, jobs: int, tuners: int
+) -> Iterator[list[Record]]:
+    """The records of a few cases at a time, as their processes finish."""
+
+    def crashed(chunk: Sequence[Case], why: str) -> list[Record]:
+        print(f"{', '.join(case.name for case in chunk)}: {why}", file=sys.stderr)
+        return []
+
+    # XLA's usual allocator keeps its largest workspace, and a few of those fill a shared GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+    count = math.ceil(len(cases) / _CASES_IN_A_PROCESS)
+    chunks = [cases[i::count] for i in range(count)]
+    with tempfile.TemporaryDirectory() as folder:
+        work = functools.partial(measure, entrants=entrants, turns=Turns(tuners, Path(folder)))
+        yield from processes.as_they_finish(work, chunks, jobs, crashed, fresh=True)
+
+
+def measure(cases: Sequence[Case], entrants: Entrants, turns: Turns) -> list[Record]:
     """All are compiled first, since waiting for the whole GPU takes longer than timing on it."""
 
     def tune_xla(race: trial.Trial, plan: Plan) -> None:
         with turns.take(1):
             race.enter(plan)
 
-    races, target = [], device.current()
+    races = []
     with ThreadPoolExecutor(1) as thread:
         started = [thread.submit(load_cudnn)]
         for case in cases:
-            call, types = case.call, case.types
-            usual = choose.modelled(case.spec(target), "auto", may_yield=False)
-            on_xla, *kernels = trial.shortlist(usual, choose.automatic(call.problem), count)
-            races.append(race := trial.Trial(call, types))
+            on_xla, *kernels = entrants(case)
+            races.append(race := trial.Trial(case.call, case.types))
             started.append(thread.submit(tune_xla, race, on_xla))
             for plan in kernels:
                 race.enter(plan)

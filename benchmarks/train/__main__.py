@@ -75,14 +75,14 @@ def draw(curves: dict[str, np.ndarray], title: str, path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def parse(argv: Sequence[str] | None, on_hopper: bool) -> argparse.Namespace:
+def parse(argv: Sequence[str] | None, on_gpu: bool) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.train", formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--steps", type=int, default=400 if on_hopper else 2, help="of Adam")
-    add("--batch", type=int, default=64 if on_hopper else 1, help="crops in each step")
-    add("--size", type=int, default=128 if on_hopper else 8, help="of a crop's side")
+    add("--steps", type=int, default=400 if on_gpu else 2, help="of Adam")
+    add("--batch", type=int, default=64 if on_gpu else 1, help="crops in each step")
+    add("--size", type=int, default=128 if on_gpu else 8, help="of a crop's side")
     add(
         "--algorithm",
         choices=["pallas", "auto", "xla"],
@@ -99,12 +99,12 @@ def parse(argv: Sequence[str] | None, on_hopper: bool) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    on_hopper = device.current().hopper
-    args = parse(argv, on_hopper)
-    if not on_hopper:
-        print("No Hopper GPU: the kernels run in Pallas's interpreter, which is slow.")
+    on_gpu = not device.current().why_no_kernel
+    args = parse(argv, on_gpu)
+    if not on_gpu:
+        print("No GPU since Ampere: the kernels run in Pallas's interpreter, which is slow.")
     layer = functools.partial(
-        autoencoder.pallas_layer, algorithm=args.algorithm, interpret=not on_hopper
+        autoencoder.pallas_layer, algorithm=args.algorithm, interpret=not on_gpu
     )
     ours, xla = (step_on_crops(f, args.steps, args.size) for f in (layer, autoencoder.lax_layer))
 

@@ -119,7 +119,7 @@ def auto(problem, card, fused=PLAIN, algorithm="auto"):
 def test_without_fitted_rates_auto_takes_only_the_sure_wins(card):
     wins = [
         auto(DEPTHWISE, card),
-        auto(layer((32, 28, 28, 256), 256, groups=32), card),
+        auto(layer((32, 28, 28, 256), 256, groups=8), card),
         auto(layer((32, 224, 224, 3), 64, taps=7, stride=2), card),
         auto(layer((32, 32, 32, 128), 64, taps=4, lhs_dilation=2, padding=(2, 2)), card),
         auto(layer((64, 56, 56, 32), 192, taps=1), card, SQUARE),

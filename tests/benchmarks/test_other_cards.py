@@ -1,0 +1,35 @@
+"""The benchmark of another card's plans."""
+
+import pytest
+
+from benchmarks import other_cards
+from benchmarks.layers import cases as layers
+from benchmarks.other_cards import Times
+from benchmarks.survey import cases
+from pallas_conv._src.spec import device
+
+
+def test_the_card_has_a_kernel_where_auto_would_take_xla(monkeypatch):
+    monkeypatch.setattr(device, "current", lambda platform=None: device.H100)
+    case = cases._case(*layers.select(["resnet50_reduce_14"]), "forward")
+    plans = other_cards.entrants("L4", case)
+    assert [str(plan).split()[0][-4:] for plan in plans] == ["xla", "sm90", "sm80"]
+    assert not any(plan.interpret for plan in plans)
+
+
+def test_the_table_has_geometric_means():
+    times = {
+        "mobilenet_112x32 forward": Times(xla=8, hopper=1, card=1),
+        "mamba_causal_k4 forward": Times(xla=8, hopper=1, card=4),
+        "mamba_causal_k4 dw": Times(xla=4, hopper=2, card=4),
+    }
+    [row] = [line for line in other_cards.report(times).splitlines() if "depthwise" in line]
+    cells = [cell.strip() for cell in row.split("|")[2:-1]]
+    assert cells == ["4.00×", "", "", "1.00×", "2.52×", "0.50×"]
+
+
+@pytest.mark.parametrize("card", ["T4", "H100", "B200", "a card"])
+def test_a_card_without_those_kernels_is_refused(card, capsys):
+    with pytest.raises(SystemExit):
+        other_cards.main([card])
+    assert repr(card) in capsys.readouterr().err
