@@ -219,6 +219,17 @@ def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
 
 
 def _work(spec: Spec, config: Config) -> Work:
+    shape = config.features, config.images, config.rows, config.columns, config.tile_k
+    return _work_of(spec, config.halo, config.tap_rows, config.split_k, *shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _work_of(spec: Spec, halo: Halo, tap_rows: int, split_k: int, *shape: int) -> Work:
+    """It is the same whatever the stages, the subtiles and the tiles of a CTA."""
+    features, images, rows, columns, tile_k = shape
+    config = Config(
+        features, images, rows, columns, tile_k, halo, split_k=split_k, tap_rows=tap_rows
+    )
     problem, rate, tile_grid = spec.problem, spec.rates.sm80, grid(spec.problem, config)
     phases = math.prod(taps.phases for taps in taps_of(problem))
     depth = (
