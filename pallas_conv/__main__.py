@@ -179,13 +179,15 @@ def layers_for(target: device.Device) -> list[Layer]:
 
 
 def main() -> int:
-    target = device.current()
+    try:
+        target, card = device.current(), device.interpreted()
+    except ValueError as error:
+        sys.exit(str(error))
     print(f"pallas_conv {pallas_conv.__version__} on {target.name}, with jax {jax.__version__}")
     if reason := registry.why_off:
         print(f"Every convolution runs on XLA: {reason}.")
         return 1
     if target.why_no_kernel:
-        card = device.interpreted()
         print(f"Every convolution runs on XLA here: {target.why_no_kernel}.")
         print(f"Pallas's interpreter runs a piece of each forward layer as on an {card.name}.")
         forward = [layer for layer in layers_for(card) if layer.kernel.endswith("fprop")]

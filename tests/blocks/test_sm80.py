@@ -65,6 +65,14 @@ def test_the_threads_copy_each_piece_of_the_padded_strided_box_once(axes, order,
     assert writes == expected.size // 4
 
 
+@pytest.mark.parametrize("step", [2**29, 2**30, 2**31 - 1])
+def test_a_coordinate_that_wraps_around_is_outside_the_array(step):
+    transfer = Transfer(Box((32, 128), (0, 1), F32, None), (30, 128), (128, 1), (step, 1))
+    groups = transfer.pieces(np.uint32([0, 0]), np.arange(128, dtype=np.uint32), 0)
+    inside = [group.in_box & piece.in_array for group in groups for piece in group.pieces]
+    assert np.sum(inside) == 128 // 4  # the first row's
+
+
 def registers(operand, memory, first, outer, k):
     """What each lane's four registers hold, by PTX's description of the loads."""
     matrix, box = operand.matrix, operand.box

@@ -14,7 +14,7 @@ from pallas_conv._src.spec import device
 
 @pytest.mark.parametrize("card", ["H100", "A100", "B200", "RTX 5090"])
 def test_it_has_a_layer_for_each_kernel_of_a_card(card, monkeypatch):
-    monkeypatch.setattr(demo, "_normal", lambda *shapes: [np.empty(s, demo.DTYPE) for s in shapes])
+    monkeypatch.setattr(demo, "_normal", lambda *shapes: [np.zeros(s, demo.DTYPE) for s in shapes])
     target, planned = device.named(card), set()
     for layer in demo.layers_for(target):
         check = demo.check_of(dataclasses.replace(layer, batch=min(layer.batch, 2)), False)

@@ -48,6 +48,8 @@ def no_card_is_asked_for(monkeypatch):
         ("NVIDIA GeForce RTX 3060 Laptop GPU", "8.6", 30, "direct.fprop.sm80"),
         ("Orin", "8.7", 16, "direct.fprop.sm80"),
         ("NVIDIA L40S", "8.9", 142, "direct.fprop.sm80"),
+        ("NVIDIA RTX 4000 SFF Ada Generation", "8.9", 48, "direct.fprop.sm80"),
+        ("NVIDIA Thor", "11.0", 20, "direct.fprop.sm80"),
         ("NVIDIA B200", "10.0", 148, "direct.fprop.sm90"),
         ("NVIDIA GB300", "10.3", 152, "direct.fprop.sm90"),
         ("NVIDIA GeForce RTX 5090", "12.0", 170, "direct.fprop.sm80"),
@@ -199,6 +201,35 @@ def test_a_gpu_stands_for_a_card_only_if_it_can_run_its_kernels(monkeypatch, att
     else:
         with pytest.raises(ValueError, match=f"PALLAS_CONV_DEVICE is '{card}', but the attached"):
             device.current()
+
+
+def test_explain_and_the_interpreter_need_no_instructions(monkeypatch):
+    attach(monkeypatch, "Tesla T4", "7.5", 40)
+    monkeypatch.setenv("PALLAS_CONV_DEVICE", "L4")
+    assert [plan.algorithm for plan in pallas_conv.explain(depthwise, X, W)] == [DIRECT]
+    assert device.kernel_cores(interpret=True)
+    assert device.interpreted() == device.named("L4")
+
+
+def test_a_card_that_is_named_in_the_call_comes_before_the_variable(monkeypatch):
+    monkeypatch.setenv("PALLAS_CONV_DEVICE", "L4")
+    x, w = (jax.ShapeDtypeStruct(shape, BF16) for shape in DENSE.input_shapes)
+    [plan] = pallas_conv.explain(pallas_conv.conv, x, w, algorithm=WINOGRAD, device="H100")
+    assert plan.algorithm == WINOGRAD
+
+
+def test_cuda_is_the_attached_gpu_even_if_the_default_device_is_a_cpu(monkeypatch):
+    cpu = jax.devices("cpu")[0]
+    attach(monkeypatch, "Tesla T4", "7.5", 40)
+    with jax.default_device(cpu):
+        assert (device.current().name, device.current("cuda").name) == ("CPU", "Tesla T4")
+
+
+@pytest.mark.parametrize("algorithm", [DIRECT, GEMM])
+def test_a_box_whose_rows_the_threads_cannot_cover_is_no_candidate(algorithm):
+    problem = layer((8, 28, 28, 512), 64, groups=64, dtype=F32)
+    assert auto(problem, "A100", algorithm=algorithm).algorithm == algorithm
+    assert auto(problem, "A100").reason
 
 
 def test_an_unknown_name_is_refused(monkeypatch):

@@ -52,7 +52,8 @@ def allocate(
     spec: Spec, stages: Stages, other_bytes: int, registers: int, tiles: int, tiles_per_cta: int = 1
 ) -> Allocation | None:
     """With no `tiles_per_cta`, there are only as many CTAs as run at one time."""
-    if not (resident := resident_ctas(spec, stages.bytes + other_bytes, registers)):
+    resident = resident_ctas(spec, stages.bytes + other_bytes, registers)
+    if not (resident and all(map(pieces.can_copy, stages.boxes))):
         return None
     ctas = cdiv(tiles, tiles_per_cta) if tiles_per_cta else min(tiles, resident * spec.device.cores)
     return Allocation(ctas, 1, stages, resident)

@@ -24,7 +24,8 @@ _MAX_ALTERNATIVES = 2  # each takes a second or so to fail, and plans that are a
 
 def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
-    spec = primitive.spec_for(call, device.current(platforms[0]))
+    target = device.interpreted() if call.interpret else device.current(platforms[0])
+    spec = primitive.spec_for(call, target)
 
     def inline(ctx: Any, plan: Plan) -> Any:
         return mlir.lower_fun(functools.partial(run, plan, platforms, call))(ctx, *arrays)

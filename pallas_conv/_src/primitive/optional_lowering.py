@@ -20,7 +20,7 @@ from pallas_conv._src.util.warnings import warn
 
 
 def _lower_pool(ctx: Any, *arrays: Any, call: PoolCall) -> Any:
-    target = _target(ctx)
+    target = device.interpreted() if call.interpret else _target(ctx)
 
     def on_kernel() -> Any:
         if not (plan := call.plan(target)).config:

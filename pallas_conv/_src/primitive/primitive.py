@@ -47,7 +47,7 @@ def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[j
         sums = long_sums.in_pieces(lambda *piece: bind(*piece)[0], wide, a, b)
         return call.finish(sums, *operands)
     if call.algorithm != "auto":  # which always can, and planning takes time
-        plan_for(call, device.interpreted())
+        plan_for(call, device.H100)  # another card's own limits show at lowering
     arrays = mesh_types.varying_alike(a, b, *operands)
     return conv_p.bind(*arrays, call=call.on_mesh_of(arrays))
 

@@ -100,8 +100,10 @@ def named(device: Any) -> Device:
 
 def kernel_cores(interpret: bool) -> int:
     """How many CTAs a kernel that is called directly should launch. It may need a Hopper GPU."""
+    if interpret:
+        return H100.cores
     target = current("cuda")
-    if not (interpret or target.hopper or target == UNKNOWN_GPU):
+    if not (target.hopper or target == UNKNOWN_GPU):
         raise ValueError(f"this needs a Hopper GPU or interpret=True; the GPU is {target.name}")
     return target.cores or H100.cores
 
@@ -111,19 +113,21 @@ def current(platform: str | None = None) -> Device:
     if platform not in (None, "cuda", "gpu"):
         return Device(platform.upper())
     attached = _default()
-    abstract = jax.sharding.get_abstract_mesh().abstract_device
-    if abstract is not None and abstract.device_kind not in (attached.device_kind, "cpu"):
-        card = _card(abstract.device_kind, abstract.num_cores)
-        return dataclasses.replace(card or UNKNOWN_GPU, name=abstract.device_kind)
-    if attached.platform != "gpu" and platform is not None:
+    if platform and attached.platform != "gpu":  # the default device may be a CPU beside a GPU
+        attached = jax.local_devices(backend=jax.default_backend())[0]
+    if abstract := _abstract(attached):
+        return abstract
+    if platform and attached.platform != "gpu":
         return _asked_for() or UNKNOWN_GPU
     return _running_on(attached)
 
 
 def explained() -> Device:
-    """The target of `explain`: without a GPU, any card that the environment names."""
-    on_cuda = current("cuda")
-    return current() if on_cuda == UNKNOWN_GPU else on_cuda
+    """The target of `explain`. It can plan for a card that the attached device cannot stand for."""
+    attached, card = _default(), _asked_for()
+    if card and not (_abstract(attached) or _stands_for(_attached(attached), card)):
+        return card
+    return current()
 
 
 def interpreted() -> Device:
@@ -139,6 +143,19 @@ def why_auto_is_off() -> str | None:
 def attached_as(target: Device) -> Any:
     """JAX's default device, if that is `target` or stands for it."""
     return default if _running_on(default := _default()) == target else None
+
+
+def _abstract(attached: Any) -> Device | None:
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    if abstract is None or abstract.device_kind in (attached.device_kind, "cpu"):
+        return None
+    card = _card(abstract.device_kind, abstract.num_cores)
+    return dataclasses.replace(card or UNKNOWN_GPU, name=abstract.device_kind)
+
+
+def _stands_for(attached: Device, card: Device) -> bool:
+    own, other = attached.architecture, card.architecture
+    return own is not None and other is not None and own.can_stand_for(other)
 
 
 def _setting() -> str:
@@ -157,11 +174,10 @@ def _asked_for() -> Device | None:
 
 
 def _running_on(device: Any) -> Device:
-    attached, card = _attached(device), _asked_for()
-    if card is None or device.platform != "gpu":
+    attached = _attached(device)
+    if device.platform != "gpu" or not (card := _asked_for()):
         return attached
-    own = attached.architecture
-    if card.architecture and not (own and own.can_stand_for(card.architecture)):
+    if card.architecture and not _stands_for(attached, card):
         raise ValueError(
             f"{_VARIABLE} is {_setting()!r}, but the attached {attached.name} lacks the "
             "instructions of that card's kernels"

@@ -17,7 +17,7 @@ from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm80 import threads
-from pallas_conv._src.blocks.sm80.pieces import Transfer
+from pallas_conv._src.blocks.sm80.pieces import Transfer, can_copy
 from pallas_conv._src.blocks.sm80.threads import Unsigned, ptx
 from pallas_conv._src.blocks.window import ALIGNMENT, Copies, Window
 from pallas_conv._src.util.private import gpu_lowering, state
@@ -34,7 +34,7 @@ class _CpAsync(Copies):
     capability = "8.0"
 
     def check(self, window: Window) -> None:
-        if window.box.block[-1] * window.box.dtype.itemsize > threads.THREADS * ALIGNMENT:
+        if not can_copy(window.box):
             raise ValueError(f"the threads cannot cover a row of the block {window.box.block}")
 
     def barriers(self, loads: int, count: int) -> Any:

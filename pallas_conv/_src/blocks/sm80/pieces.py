@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm80.threads import THREADS, swizzled
 from pallas_conv._src.blocks.window import channel_multiple
+from pallas_conv._src.spec.problem import MAX_ELEMENTS
 from pallas_conv._src.util.integers import cdiv
 
 
@@ -51,10 +52,15 @@ class Transfer:
         position, element = _first_position(box, thread), self.first_element(starts, thread)
         address += _byte(box, position)
         has_work = thread < math.prod(covered) // channel_multiple(box.dtype)
+        # A later position is outside any array, but its coordinate could wrap around into one.
+        last = [MAX_ELEMENTS // step for step in self.step]
 
         @functools.cache
         def in_array(axis: int, by: int) -> Any:
-            return element[axis] + by * self.step[axis] < self.shape[axis]
+            inside = element[axis] + min(by, last[axis]) * self.step[axis] < self.shape[axis]
+            if last[axis] < box.block[axis] - 1:
+                return inside & (position[axis] + by < last[axis] + 1)
+            return inside
 
         # The tests that many pieces share come first, so that the compiler joins them only once.
         axes = sorted(range(len(covered)), key=lambda axis: cdiv(box.block[axis], covered[axis]))
@@ -65,11 +71,18 @@ class Transfer:
             if ragged not in groups:
                 tests = (position[axis] < left[axis] for axis in ragged)
                 groups[ragged] = Group(functools.reduce(operator.and_, tests, has_work), [])
-            offset = sum(map(math.prod, zip(move, self.step, self.strides, strict=True)))
+            offset = sum(
+                map(math.prod, zip(map(min, move, last), self.step, self.strides, strict=True))
+            )
             inside = functools.reduce(operator.and_, (in_array(i, move[i]) for i in axes))
             piece = Piece(offset, swizzled(address, _byte(box, move), box.swizzle), inside)
             groups[ragged].pieces.append(piece)
         return list(groups.values())
+
+
+def can_copy(box: Box) -> bool:
+    """Whether the threads cover a row."""
+    return box.block[-1] <= THREADS * channel_multiple(box.dtype)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -43,7 +43,7 @@ class Config(geometry.Config):
 
 def why_not(spec: Spec) -> str | None:
     if spec.problem.exact_float32:
-        return "before Hopper's, these tensor cores multiply float32 only as TF32"
+        return "on this card it multiplies float32 only as TF32"
     return None
 
 
