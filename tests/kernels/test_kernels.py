@@ -258,6 +258,8 @@ SMALL |= {
         layer((3, 9, 13, 40), 40, "dw", groups=40, taps=[3, 5], padding=[(2, 0), (-1, 3)]),
         on_sm80(DIRECT, split_k=several),
     ),
+    "filter": (layer((2, 9, 21, 3), 2, taps=[3, 2]), Having(DIRECT, "filter", run=several), SAVING),
+    "filter_dw": (layer((2, 9, 21, 2), 4, "dw", groups=2), Having(DIRECT, "filter", split_k=several)),
 }
 
 LARGE = {
@@ -274,6 +276,8 @@ LARGE = {
         ("mobilenet", DIRECT, (8, 56, 56, 144), 144, {"groups": 144, "stride": 2}),
         ("mamba", DIRECT, (2, 2048, 768), 768, {"groups": 768, "taps": 4, "padding": (3, 0)}),
         ("conformer", DIRECT, (4, 500, 256), 256, {"groups": 256, "taps": 31}),
+        ("blur", Having(DIRECT, "filter"), (3, 500, 701, 3), 3, {"groups": 3, "taps": 7}),
+        ("fir", Having(DIRECT, "filter"), (2, 100_003, 1), 2, {"taps": 127}),
         ("exact_float32", DIRECT, (4, 20, 20, 32), 48, {"dtype": F32, "exact": True}),
     ]
     for computes, fused in [("y", RESIDUAL), ("dx", PLAIN), ("dw", PLAIN)]
@@ -418,6 +422,18 @@ def pointwise_channels_first(problem, rng):
     return {"axes": axes, "groups": 1, "dtype": BF16, "channels_first": True}
 
 
+def few_channels(problem, rng):
+    """With a longer filter along one axis, now and then."""
+    count = int(rng.choice([1, 1, 1, 2, 3, 4]))
+    channels, features = (count * int(rng.integers(1, 4 // count + 1)) for _ in range(2))
+    axes = [dataclasses.replace(axis, lhs_dilation=1) for axis in problem.axes]
+    if problem.computes == "dx":
+        axes = [dataclasses.replace(axis, stride=1) for axis in axes]
+    i, more = rng.integers(len(axes)), int(rng.choice([0, 0, 8, 34, 101]))
+    axes[i] = dataclasses.replace(axes[i], taps=axes[i].taps + more, low=axes[i].low + more)
+    return {"axes": tuple(axes), "groups": count, "channels": channels, "features": features}
+
+
 def unchanged(problem, rng):
     return {}
 
@@ -443,6 +459,7 @@ VARIANTS = {
         with_groups([8, 50], [1], [1]),
     ),
     "stem": (Having(GEMM), ("y", "dx", "dw"), with_groups([1], [1, 2, 3], [16, 33, 64])),
+    "filter": (Having(DIRECT, "filter"), ("y", "dw", "dx"), few_channels),
 }
 
 
@@ -607,6 +624,7 @@ def test_random_geometry_and_config(seed):
 @pytest.mark.slow
 def test_the_sweeps_reach_every_kernel():
     drawn = [random_case(seed, pixels=200) for seed in range(10)]
+    drawn += [variant_case("filter", seed, pixels=200) for seed in range(2)]
     if harness.TARGET.hopper:
         others = "winograd", "adjoint", "channels_first"
         drawn += [variant_case(name, 0, pixels=200) for name in others]
@@ -617,7 +635,7 @@ def test_the_sweeps_reach_every_kernel():
 @pytest.mark.gpu
 @pytest.mark.sweep(usual=60, share=0.2)
 def test_random_variant(seed):
-    names = [*VARIANTS, WINOGRAD, WINOGRAD]
+    names = [*VARIANTS, WINOGRAD, WINOGRAD, "filter", "filter"]
     repeat, which = divmod(seed, len(names))
     check(*variant_case(names[which], repeat + 10**6 * which, pixels=6000))
 
@@ -628,7 +646,7 @@ REPEATED = [
     *("audio_float32_y", "audio_float32_dw", "highest_y", "highest_dw", "stem_dx", "upsample_y"),
     *("winograd_rows_y", "winograd_audio_float32_dx", "resnext_y", "resnext_dw", "swapped_y"),
     *("resident_y", "bands_y", "short_blocks_y", "exact_float32_y", "exact_float32_dw", "float8"),
-    *("stationary_y", "stacked_dw", "to_rgb_dw"),
+    *("stationary_y", "stacked_dw", "to_rgb_dw", "blur_y", "blur_dw"),
 ]
 
 

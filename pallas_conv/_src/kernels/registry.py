@@ -9,6 +9,7 @@ def _kernels() -> tuple[AnyKernel, ...]:
     from pallas_conv._src.kernels import implicit_gemm, winograd
     from pallas_conv._src.kernels.direct import sm80 as direct_sm80
     from pallas_conv._src.kernels.direct import sm90 as direct_sm90
+    from pallas_conv._src.kernels.direct.filters import tiles as filters
 
     return (
         implicit_gemm.FPROP_SM90,
@@ -22,6 +23,8 @@ def _kernels() -> tuple[AnyKernel, ...]:
         implicit_gemm.WGRAD_SM80,
         direct_sm80.FPROP,
         direct_sm80.WGRAD,
+        filters.FPROP,
+        filters.WGRAD,
     )
 
 

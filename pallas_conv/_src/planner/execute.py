@@ -9,7 +9,7 @@ import jax
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
 from pallas_conv._src.planner import search
 from pallas_conv._src.planner.inputs import types
-from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.planner.plan import Plan, setups
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.util.settings import kernel_settings
@@ -51,8 +51,8 @@ def _reshaped(operands: Sequence[Source], program: Epilogue) -> list[Source]:
 
 def _nan_fallback(plan: Plan) -> Plan:
     """It almost never has work to do, so it must be quick to compile and quick to skip."""
-    spec = plan.setup.fused
-    best = next(each for each in search.ranked(spec, ["direct"]) if not each.config.tiles_per_cta)
+    ways = (way for way in setups(plan.setup.fused) if way.kernel.is_nan_fallback)
+    best = next(each for each in search.ranked_among(ways) if not each.config.tiles_per_cta)
     columns = min(best.config.columns, _FALLBACK_COLUMNS)
     narrow = dataclasses.replace(best.config, columns=columns)
     return best.replace(config=narrow, interpret=plan.interpret)

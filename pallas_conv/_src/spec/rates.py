@@ -133,6 +133,24 @@ class DirectWgrad:
 
 
 @dataclasses.dataclass(frozen=True)
+class Filters:
+    """The kernels for one to four channels."""
+
+    start: float
+    move: float  # instructions, like the next two
+    window: float
+    step: float
+    issue: float  # cycles for each instruction
+    move_accesses: float  # of shared memory and the L1 cache, which share their banks
+    shared: float  # its time over the least that the banks need
+    byte: float  # from or to the L2 cache, like the next
+    row: float
+    latency: float
+    traffic: float  # its time over that of a copy
+    short_run: float  # bytes
+
+
+@dataclasses.dataclass(frozen=True)
 class Winograd:
     start: float
     product: float
@@ -236,6 +254,7 @@ class Rates:
     wgrad: Wgrad
     direct: Direct
     direct_wgrad: DirectWgrad
+    filters: Filters
     winograd: Winograd
     sm80: Sm80
     pool: Pool

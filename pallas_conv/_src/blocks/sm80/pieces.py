@@ -89,7 +89,7 @@ def can_copy(box: Box) -> bool:
 def threads_block(box: Box) -> tuple[int, ...]:
     """Whole rows, in the shape that covers the box in the fewest moves."""
     rows = THREADS // (box.block[-1] // channel_multiple(box.dtype))
-    counts, _ = _cover(box.shape[:-1], rows)
+    counts, _ = cover(box.shape[:-1], rows)
     return (*(counts[box.order.index(axis)] for axis in range(len(counts))), box.block[-1])
 
 
@@ -99,14 +99,14 @@ def moves(box: Box) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _cover(shape: tuple[int, ...], rows: int) -> tuple[tuple[int, ...], int]:
+def cover(shape: tuple[int, ...], rows: int) -> tuple[tuple[int, ...], int]:
     """A block of at most so many rows, and its moves. Of equals, the widest."""
     if not shape:
         return (), 1
     choices = []
     for count in sorted({cdiv(shape[-1], n) for n in range(1, shape[-1] + 1)}, reverse=True):
         if count <= rows:
-            outer, outer_moves = _cover(shape[:-1], rows // count)
+            outer, outer_moves = cover(shape[:-1], rows // count)
             choices.append(((*outer, count), outer_moves * cdiv(shape[-1], count)))
     return min(choices, key=lambda choice: choice[1])
 

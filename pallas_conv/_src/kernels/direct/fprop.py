@@ -217,5 +217,6 @@ def kernel(blocks: Blocks, **tiles: Any) -> AnyKernel:
         rewrite=rewrite,
         run=functools.partial(run, blocks),
         fuses_input_work=fuses_input_work,
+        is_nan_fallback=True,
         **tiles,
     )

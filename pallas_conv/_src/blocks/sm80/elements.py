@@ -1,0 +1,152 @@
+"""Loads and stores of single elements, at addresses that each thread computes in plain JAX.
+
+A register tile here has a column for each thread, and a row for each of its values. Nothing need be
+aligned, and the interpreter runs the very same address arithmetic.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_conv._src.blocks.launch import Launch, interpreting, launch_with
+from pallas_conv._src.blocks.loops import Index, minimum, unravel
+from pallas_conv._src.blocks.registers import spread_layout, zeros
+from pallas_conv._src.blocks.shared import signedness
+from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
+from pallas_conv._src.blocks.sm80.threads import THREADS, ptx
+from pallas_conv._src.util.private import gpu_lowering, gpu_utils, state
+
+LAYOUT = spread_layout((1, THREADS))
+_ONE_EACH = (1, THREADS)
+
+type Masks = Sequence[jax.Array]  # for each offset, whether each thread's element is there
+
+
+def launch(
+    body: Callable[..., None], resources: Sequence[Any], ctas: int, name: str, interpret: bool
+) -> tuple[jax.Array, ...]:
+    """The interpreter scatters by rewriting a whole array, so there a second CTA would race."""
+    request = Launch(resources, 1 if interpret else ctas, 1, CP_ASYNC.capability)
+    return launch_with(body, request, name, interpret)
+
+
+def coordinates(counts: Sequence[int]) -> tuple[Index, ...]:
+    """Each thread's place in a block. Spare threads repeat the last place, and so need no mask."""
+    thread = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, _ONE_EACH, 1), LAYOUT)
+    return unravel(minimum(thread, int(np.prod(counts)) - 1), counts)
+
+
+def per_thread(value: Index) -> jax.Array:
+    """From an integer that may be the same in all of them."""
+    return zeros(_ONE_EACH, LAYOUT, jnp.int32) + value
+
+
+def gather(ref: Any, start: Index, offsets: Sequence[int], masks: Masks = ()) -> jax.Array:
+    """A row for each offset: the elements at `start + offset` of the flat array, or else zeros.
+
+    The offsets become part of the instructions. Only global memory takes masks.
+    """
+    if interpreting():
+        indices = _indices(ref, start, offsets, masks)
+        values = ref[...].ravel().at[indices].get(mode="fill")  # a stray read gives NaN
+        return jnp.where(jnp.concatenate(masks), values, 0) if masks else values
+    return _gather_p.bind(ref, per_thread(start), *masks, offsets=tuple(offsets))
+
+
+def scatter(
+    ref: Any, start: Index, offsets: Sequence[int], values: jax.Array, masks: Masks = ()
+) -> None:
+    """The reverse of `gather`. The values are rounded to the array's dtype."""
+    values = values.astype(ref.dtype)
+    if interpreting():
+        flat = ref[...].ravel().at[_indices(ref, start, offsets, masks)].set(values, mode="drop")
+        ref[...] = flat.reshape(ref.shape)
+        return
+    values = plgpu.layout_cast(values, LAYOUT)
+    _scatter_p.bind(ref, per_thread(start), values, *masks, offsets=tuple(offsets))
+
+
+def _indices(ref: Any, start: Index, offsets: Sequence[int], masks: Masks) -> jax.Array:
+    """For the interpreter. Those that are masked or negative lie past the end."""
+    indices = jnp.concatenate([per_thread(start) + offset for offset in offsets])
+    is_there = jnp.concatenate(masks) & (indices >= 0) if masks else indices >= 0
+    return jnp.where(is_there, indices, ref.size)
+
+
+# `inline_mgpu` counts as a write, which an input does not allow.
+_gather_p, _scatter_p = Primitive("gather_elements"), Primitive("scatter_elements")
+_scatter_p.multiple_results = True
+
+
+@_gather_p.def_effectful_abstract_eval
+def _gather_type(ref: Any, *_: Any, offsets: tuple[int, ...]) -> tuple[Any, set[Any]]:
+    return jax.core.ShapedArray((len(offsets), THREADS), ref.dtype), {state.ReadEffect(0)}
+
+
+@_scatter_p.def_effectful_abstract_eval
+def _scatter_type(*_: Any, offsets: tuple[int, ...]) -> tuple[tuple[()], set[Any]]:
+    return (), {state.WriteEffect(0)}
+
+
+@gpu_lowering.register_lowering_rule(_gather_p, plgpu.LoweringSemantics.Lane)
+def _lower_gather(ctx: Any, ref: Any, start: Any, *masks: Any, offsets: tuple[int, ...]) -> Any:
+    kind, word = ref.type.element_type, ir.IntegerType.get_signless(32)
+    bits = ir.IntegerType.get_signless(mgpu.bitwidth(kind))
+
+    def load(pointer: ir.Value, mask: Any) -> ir.Value:
+        if mask is None:
+            return llvm.load(kind, pointer)
+        text = f"mov.b32 $0, 0; @$2 ld.global.nc.u{bits.width} $0, [$1];"  # LLVM would branch
+        [value] = ptx(text, _address(pointer), *_scalars(mask), results=[word])
+        return arith.bitcast(kind, value if bits == word else arith.trunci(bits, value))
+
+    values = map(load, _pointers(ref, start, offsets), masks or [None] * len(offsets))
+    registers = [vector.broadcast(ir.VectorType.get((1,), kind), value) for value in values]
+    layout, [result] = LAYOUT.to_mgpu(), ctx.avals_out
+    return mgpu.FragmentedArray(
+        _registers=np.array(registers, object).reshape(layout.registers_shape(result.shape)),
+        _layout=layout,
+        _is_signed=signedness(result.dtype),
+    )
+
+
+@gpu_lowering.register_lowering_rule(_scatter_p, plgpu.LoweringSemantics.Lane)
+def _lower_scatter(
+    ctx: Any, ref: Any, start: Any, values: Any, *masks: Any, offsets: tuple[int, ...]
+) -> tuple[()]:
+    word = ir.IntegerType.get_signless(32)
+    bits = ir.IntegerType.get_signless(mgpu.bitwidth(ref.type.element_type))
+    stores = _pointers(ref, start, offsets), _scalars(values), masks or [None] * len(offsets)
+    for pointer, value, mask in zip(*stores, strict=True):
+        if mask is None:
+            llvm.store(value, pointer)
+            continue
+        raw = arith.bitcast(bits, value)
+        raw = raw if bits == word else arith.extui(word, raw)
+        ptx(f"@$2 st.global.u{bits.width} [$0], $1;", _address(pointer), raw, *_scalars(mask))
+    return ()
+
+
+def _pointers(ref: Any, start: Any, offsets: Sequence[int]) -> Iterator[ir.Value]:
+    kind = ref.type.element_type
+    first = gpu_utils.getelementptr(gpu_utils.memref_ptr(ref), _scalars(start), kind)
+    for offset in offsets:
+        yield gpu_utils.getelementptr(first, [mgpu.c(offset, ir.IntegerType.get_signless(32))], kind)
+
+
+def _address(pointer: ir.Value) -> ir.Value:
+    return llvm.ptrtoint(ir.IntegerType.get_signless(64), pointer)
+
+
+def _scalars(tile: Any) -> list[ir.Value]:
+    """This thread's column."""
+    return [vector.extract(register, [], [0]) for register in tile.registers.flat]

@@ -1,0 +1,159 @@
+"""Moves boxes of any shape between strided arrays, an element at a time.
+
+The threads cover a block of the box, along its rows, and then move over it together. So a thread
+computes one address, and its other elements lie at offsets known when the kernel is compiled.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.sm80 import elements
+from pallas_conv._src.blocks.sm80.pieces import cover
+from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
+from pallas_conv._src.util.integers import cdiv
+
+type Shape = tuple[int, ...]
+
+_MAX_MOVES = 16  # of a strip, on which an epilogue runs at one time
+
+
+class Strip(NamedTuple):
+    """Part of a box: the block that the threads cover, and each place that it moves to."""
+
+    block: Shape
+    moves: tuple[Shape, ...]
+
+
+class View(NamedTuple):
+    """An array in flat memory. It reads as zeros outside its shape, and drops what is put there."""
+
+    ref: Any
+    shape: Shape
+    strides: Shape  # 0 along an axis that it is broadcast along
+    first: int = 0
+
+    @classmethod
+    def of(cls, ref: Any, shape: Shape) -> Self:
+        """A whole array, broadcast to `shape`."""
+        axes = zip(ref.shape, shape, row_major(ref.shape), strict=True)
+        return cls(ref, shape, tuple(stride if own == size else 0 for own, size, stride in axes))
+
+    def load(self, strip: Strip, origin: Sequence[Index] | None = None) -> jax.Array:
+        """A row for each move, of the box that starts at `origin`."""
+        moves = [
+            tuple(by if stride else 0 for by, stride in zip(move, self.strides, strict=True))
+            for move in strip.moves
+        ]
+        distinct = list(dict.fromkeys(moves))  # a broadcast element is loaded once
+        values = elements.gather(self.ref, *self._locate(strip.block, distinct, origin))
+        if len(distinct) == len(moves):
+            return values
+        return lax.concatenate([values[i : i + 1] for i in map(distinct.index, moves)], 0)
+
+    def store(self, strip: Strip, values: jax.Array, origin: Sequence[Index] | None = None) -> None:
+        start, offsets, masks = self._locate(strip.block, strip.moves, origin)
+        elements.scatter(self.ref, start, offsets, values, masks)
+
+    def _locate(
+        self, block: Shape, moves: Sequence[Shape], origin: Sequence[Index] | None
+    ) -> tuple[Index, list[int], list[jax.Array]]:
+        """Each thread's first element, and an offset and any mask for each move."""
+        origin = origin or (0,) * len(block)
+        first = list(map(operator.add, origin, elements.coordinates(block)))
+
+        def may_leave(axis: int) -> bool:
+            start, reach = origin[axis], block[axis] + max(move[axis] for move in moves)
+            return not (isinstance(start, int) and 0 <= start <= self.shape[axis] - reach)
+
+        @functools.cache
+        def inside(axis: int, by: int) -> jax.Array:
+            coordinate = elements.per_thread(first[axis] + by).astype(jnp.uint32)
+            return coordinate < self.shape[axis]  # a negative one has wrapped
+
+        # The tests that many moves share come first, so that the compiler joins them only once.
+        tested = [axis for axis, stride in enumerate(self.strides) if stride and may_leave(axis)]
+        tested.sort(key=lambda axis: len({move[axis] for move in moves}))
+        masks = [
+            functools.reduce(operator.and_, (inside(axis, move[axis]) for axis in tested))
+            for move in (moves if tested else ())
+        ]
+        offsets = [offset(move, self.strides) for move in moves]
+        return self.first + offset(first, self.strides), offsets, masks
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def offset(position: Sequence[Any], strides: Shape) -> Any:
+    return sum(map(operator.mul, position, strides))
+
+
+def fill(*boxes: tuple[View, View, Sequence[Index]]) -> None:
+    """Fills each target with its source's box at an origin. All loads are in flight together."""
+    loaded = [
+        (target, strip, source.load(strip, origin))
+        for target, source, origin in boxes
+        for strip in strips(target.shape)
+    ]
+    for target, strip, values in loaded:
+        target.store(strip, values)
+
+
+@functools.lru_cache(maxsize=4096)
+def strips(box: Shape) -> tuple[Strip, ...]:
+    """They cover a box whose last axes are columns and a few channels, some elements twice."""
+    found = []
+    for block, first_column, columns in _bands(box):
+        *outer, _, channels = box
+        # The last move along an axis steps back into the box, and so needs no mask.
+        starts = [
+            [min(by, size - step) for by in range(0, size, step)]
+            for size, step in zip((*outer, columns, channels), block, strict=True)
+        ]
+        starts[-2] = [first_column + by for by in starts[-2]]
+        batches = itertools.batched(itertools.product(*starts), _MAX_MOVES)
+        found += [Strip(block, moves) for moves in batches]
+    return tuple(found)
+
+
+def moves(box: Shape) -> int:
+    """The loads or stores of each thread."""
+    return _count(box, _bands(box))
+
+
+type _Band = tuple[Shape, int, int]  # the threads' block, the first column, and how many columns
+
+
+@functools.lru_cache(maxsize=4096)
+def _bands(box: Shape) -> list[_Band]:
+    """A halo makes a box a little wider than the threads, so the rest has a block of its own."""
+    *outer, columns, channels = box
+
+    def band(first: int, count: int, width: int) -> _Band:
+        rows, _ = cover(tuple(outer), THREADS // (width * channels))
+        return (*rows, width, channels), first, count
+
+    def split(threads: int) -> list[_Band]:
+        width = min(columns, threads // channels)
+        rest = columns % width
+        whole = band(0, columns - rest, width)
+        return [whole, band(columns - rest, rest, rest)] if rest else [whole]
+
+    return min(map(split, (THREADS, 2 * WARP, WARP)), key=functools.partial(_count, box))
+
+
+def _count(box: Shape, bands: Sequence[_Band]) -> int:
+    *outer, _, channels = box
+    return sum(
+        math.prod(map(cdiv, (*outer, columns, channels), block)) for block, _, columns in bands
+    )
