@@ -9,6 +9,7 @@ from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
 
 _TILE = 128
+_FEW, _LONG = 4, 40  # channels, and taps
 _WIDE_MARGIN = 1.2  # on a card that neither estimate was fitted on
 # The steps of bias, residual and ReLU, which XLA hands to cuDNN or cuBLAS with the convolution.
 FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
@@ -76,17 +77,21 @@ def cycles(spec: Spec) -> float:
     products = problem.multiply_adds
     if problem.computes == "dx":  # a transposed layer's is a strided one, which meets no zeros
         products = problem.useful_multiply_adds
-    if problem.exact_float32:  # cuDNN's transforms save it products in a wide 3×3 layer's dw
+    if _has_few_channels(problem):
+        slack = rate.small_filter if _is_small_filter(problem) else rate.few_channels
+        multiply = slack / physical.core_multiply_adds
+    elif problem.exact_float32:  # cuDNN's transforms save it products in a wide 3×3 layer's dw
         is_3x3 = [(axis.taps, axis.stride) for axis in problem.axes] == [(3, 1)] * 2
         saves = is_dw and is_3x3 and min(problem.group_channels, problem.group_features) >= 256
         multiply = (rate.exact_dw if saves else rate.exact) / physical.core_multiply_adds
-    elif problem.group_channels == 1:
+    elif problem.group_channels == 1 and not _is_filter_bank(problem):
         multiply = rate.depthwise / physical.core_multiply_adds
     else:
         slacks = (rate.matrix, rate.matrix_dw) if is_matrix else (rate.dense, rate.dense_dw)
         multiply = slacks[is_dw] * problem.dtype.itemsize / 2 / physical.tensor_multiply_adds
         if not is_matrix:  # cuDNN's tiles are 64 channels deep
-            multiply *= (round_up(problem.channels, 64) / problem.channels) ** rate.ragged
+            depth = _read_channels(problem) if _is_filter_bank(problem) else problem.channels
+            multiply *= (round_up(depth, 64) / depth) ** rate.ragged
         multiply *= _waste(problem, cores) ** (rate.matrix_waves if is_matrix else rate.waves)
         if problem.dtype.itemsize == 4 and is_dw:
             multiply *= rate.float32_dw
@@ -94,7 +99,7 @@ def cycles(spec: Spec) -> float:
     finish = _epilogue_cycles(spec)
     memory = cost.memory_cycles(spec.replace(epilogue=Epilogue()) if finish else spec)
     limit = cost.smooth_max(
-        multiply * products / cores * (1 if is_matrix else _handicap(spec)),
+        multiply * products / cores * (1 if is_matrix or _has_few_channels(problem) else _handicap(spec)),
         memory * (rate.matrix_traffic if is_matrix else _traffic(spec)),
         rate.deep_step * terms / 64,
     )
@@ -156,8 +161,33 @@ def _is_thin(problem: Problem) -> bool:
     return min(problem.channels, problem.features) < 32
 
 
+def _has_few_channels(problem: Problem) -> bool:
+    return max(problem.channels, problem.features) <= _FEW and not _is_matrix_product(problem)
+
+
+def _is_small_filter(problem: Problem) -> bool:
+    """On one plane. cuDNN has a kernel for just that, but none for its weight gradient."""
+    is_plane = problem.channels == problem.features == 1 and len(problem.axes) == 2
+    is_small = all(a.taps <= 7 and a.stride * a.dilation * a.lhs_dilation == 1 for a in problem.axes)
+    return is_plane and is_small and problem.computes != "dw"
+
+
+def _read_channels(problem: Problem) -> int:
+    return problem.features if problem.computes == "dx" else problem.channels
+
+
+def _is_filter_bank(problem: Problem) -> bool:
+    """Many long filters on a thin input, which go to the tensor cores all the same."""
+    is_long = any(axis.taps >= _LONG for axis in problem.axes)
+    return is_long and problem.groups == 1 and _read_channels(problem) <= _FEW
+
+
 def _traffic(spec: Spec) -> float:
     problem, rate = spec.problem, spec.rates.xla
+    if _is_small_filter(problem):
+        return rate.small_filter_traffic
+    if problem.is_depthwise and any(axis.dilation > 1 for axis in problem.axes):
+        return rate.dilated_depthwise_traffic
     if problem.groups > 1:
         return rate.grouped_traffic
     return rate.thin_traffic if _is_thin(problem) else rate.traffic

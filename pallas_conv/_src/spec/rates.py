@@ -226,10 +226,14 @@ class Xla:
     exact: float
     exact_dw: float
     depthwise: float
+    few_channels: float
+    small_filter: float
     matrix_traffic: float
     traffic: float
     grouped_traffic: float
     thin_traffic: float
+    small_filter_traffic: float
+    dilated_depthwise_traffic: float
     float32_dw: float
     waves: float  # the power of what its tiles waste, like the next
     matrix_waves: float
