@@ -16,10 +16,10 @@ from jax import lax
 from pallas_conv._src.accelerate import factors, program
 from pallas_conv._src.accelerate.view import View
 from pallas_conv._src.api import equations
-from pallas_conv._src.kernels.rewrites import upsampling
+from pallas_conv._src.kernels.rewrites import padding, upsampling
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.spec.problem import Axis
+from pallas_conv._src.spec.problem import Axis, PaddingMode
 from pallas_conv._src.util import mesh_types
 
 
@@ -153,10 +153,12 @@ def _with_upsampling(call: Call, counts: Sequence[int]) -> Call | None:
 
 
 def _without_pad(call: Call, x: View, order: Sequence[int]) -> tuple[Call, Any]:
-    """Zeros that were put around the pixels become padding."""
+    """What was put around the pixels becomes padding."""
     if x.unpadded is None or any(axis.lhs_dilation != 1 for axis in call.problem.axes):
         return call, x.arranged(order)
-    array, edges = x.unpadded
+    array, edges, mode = x.unpadded
+    if mode != PaddingMode.ZEROS and not _takes_padding_mode(call):
+        return call, x.arranged(order)
     pixels = {factors.of_axis(axis, x.shape): axis for axis in order[1:-1]}
     padded = {each: pair for each, pair in zip(x.axes, edges, strict=True) if any(pair)}
     if not padded.keys() <= pixels.keys():
@@ -170,4 +172,11 @@ def _without_pad(call: Call, x: View, order: Sequence[int]) -> tuple[Call, Any]:
         low, high = axis.low + low, axis.high + high
         axes.append(dataclasses.replace(axis, size=shape[index], low=low, high=high))
     inner = View.laid_out(array, [pixels[a] if a in padded else a for a in x.axes], shape)
-    return call.with_problem(axes=tuple(axes)), inner.arranged(order)
+    return call.with_problem(axes=tuple(axes), padding_mode=mode), inner.arranged(order)
+
+
+def _takes_padding_mode(call: Call) -> bool:
+    """A problem has one mode, so it must pad with no zeros of its own."""
+    if not padding.may_need_no_copy(call.problem) or call.out_sharding:
+        return False
+    return all(max(axis.low, axis.high) <= 0 for axis in call.problem.axes)

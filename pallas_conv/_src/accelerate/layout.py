@@ -14,13 +14,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from pallas_conv._src.accelerate import axiswise, convolutions, factors, program, reductions, resize
+from pallas_conv._src.accelerate import (
+    axiswise,
+    convolutions,
+    factors,
+    pads,
+    program,
+    reductions,
+    resize,
+)
 from pallas_conv._src.accelerate.factors import Axes
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.upstream import Upstream
-from pallas_conv._src.accelerate.view import Summed, View
+from pallas_conv._src.accelerate.view import Summed, Unpadded, View
 from pallas_conv._src.api import rules
 from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec.problem import PaddingMode
 from pallas_conv._src.util import jaxprs
 
 type Bind = Callable[[Any, Sequence[Any]], Sequence[Any]]
@@ -82,7 +91,7 @@ class _Pass:
             results = self._relabel(eqn, inputs) or self._in_layout(eqn, inputs)
         if results is None:
             results = [View.of(y) for y in self._bind(eqn, [view.value() for view in inputs])]
-        return self._noting_zeros(eqn, inputs, results)
+        return self._noting_pad(eqn, inputs, results)
 
     def _relabel(self, eqn: Any, inputs: list[View]) -> list[View] | None:
         """The result of an equation that computes nothing, as another view of its input."""
@@ -176,18 +185,29 @@ class _Pass:
 
         return function
 
-    def _noting_zeros(self, eqn: Any, inputs: list[View], results: list[View]) -> list[View]:
-        """Remembers what a zero pad was applied to, so that a convolution can read that instead."""
-        if eqn.primitive.name == "pad" and self._program.is_zero(eqn.invars[1]):
-            config, [view] = eqn.params["padding_config"], results
-            if all(_only_adds_edges(*entry) for entry in config) and 0 not in inputs[0].shape:
-                return [dataclasses.replace(view, unpadded=_unpadded(inputs[0], view, config))]
-        if eqn.primitive.name == "convert_element_type" and inputs[0].unpadded:
-            (array, edges), [view] = inputs[0].unpadded, inputs
+    def _noting_pad(self, eqn: Any, inputs: list[View], results: list[View]) -> list[View]:
+        """Remembers what a pad was applied to, so that a convolution can read that instead."""
+        if pad := self._pad(eqn):
+            unpadded = _unpadded(self._read(pad.source), results[0], pad)
+            return [dataclasses.replace(results[0], unpadded=unpadded)]
+        if eqn.primitive.name == "convert_element_type" and (inner := inputs[0].unpadded):
+            [view] = inputs
             if eqn.params["sharding"] is None:
-                [padded], [array] = jaxprs.bind(eqn, [view.array]), jaxprs.bind(eqn, [array])
-                return [dataclasses.replace(view, array=padded, unpadded=(array, edges))]
+                [padded], [array] = jaxprs.bind(eqn, [view.array]), jaxprs.bind(eqn, [inner.array])
+                return [
+                    dataclasses.replace(view, array=padded, unpadded=inner._replace(array=array))
+                ]
         return results
+
+    def _pad(self, eqn: Any) -> pads.Pad | None:
+        if eqn.primitive.name == "concatenate" and eqn.outvars[0] in self._upstream.reaching:
+            return pads.find(self._program, eqn.outvars[0])
+        if eqn.primitive.name == "pad" and self._program.is_zero(eqn.invars[1]):
+            config, source = eqn.params["padding_config"], eqn.invars[0]
+            if all(_only_adds_edges(*entry) for entry in config) and 0 not in source.aval.shape:
+                edges = [(int(low), int(high)) for low, high, _ in config]
+                return pads.Pad(source, edges, PaddingMode.ZEROS)
+        return None
 
 
 def _as_one_batch(view: View, order: Sequence[int]) -> View:
@@ -261,15 +281,15 @@ def _intact(view: View | None) -> View | None:
     return view.held_as(view.order) if len(view.axes) == len(view.shape) else None
 
 
-def _unpadded(source: View, padded: View, config: Sequence[Any]) -> Any:
-    """The source in the layout of its padded copy, and the zeros along each axis of that."""
+def _unpadded(source: View, padded: View, pad: pads.Pad) -> Unpadded:
+    """The source in the layout of its padded copy, and the padding along each axis of that."""
     layout: list[Any] = []
     edges = []
     for each in padded.axes:
-        pair = tuple(map(int, config[each[0].axis][:2])) if each else (0, 0)
+        pair = pad.edges[each[0].axis] if each else (0, 0)
         layout.append(each[0].axis if any(pair) else each)
         edges.append(pair)
-    return source.arranged(layout), edges
+    return Unpadded(source.arranged(layout), edges, pad.mode)
 
 
 def _has_plain_jvp(eqn: Any) -> bool:

@@ -4,19 +4,26 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 from jax import lax
 
 from pallas_conv._src.accelerate import factors
 from pallas_conv._src.accelerate.factors import Axes, Factor, Factors
+from pallas_conv._src.spec.problem import PaddingMode
 from pallas_conv._src.util import mesh_types
 
 # What each axis of an array runs along: one whole axis of the value, or some factors.
 type Layout = Iterable[int | Factors]
 # Computes a `dx` anew, summed over runs of so many pixels along each spatial axis, if it can.
 type Summed = Callable[[Sequence[int]], Any | None]
+
+
+class Unpadded(NamedTuple):
+    array: Any
+    edges: Sequence[tuple[int, int]]
+    mode: PaddingMode
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +34,7 @@ class View:
     axes: Axes
     shape: tuple[int, ...]
     leads: bool = False  # it has a convolution's layout, so what reads it should keep that
-    unpadded: tuple[Any, Sequence[tuple[int, int]]] | None = None  # `array` is this plus zeros
+    unpadded: Unpadded | None = None  # what `array` is a padding of
     summed: Summed | None = None  # if `array` is a `dx` that nothing else reads
     context: Any = None  # of the equation that made `array`
     _arranged: dict[Axes, Any] = dataclasses.field(default_factory=dict, init=False)

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.api.padding_modes import Mode
 from pallas_conv._src.planner.plan import ALGORITHMS
-from pallas_conv._src.spec.problem import span
+from pallas_conv._src.spec.problem import PaddingMode, span
 
 ACTIVATIONS = (
     *("celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "identity"),
@@ -21,12 +20,12 @@ ACTIVATIONS = (
 )
 _PADDINGS = ("SAME", "SAME_LOWER", "VALID", "CAUSAL")
 _PADDING_MODES = {
-    "zeros": Mode.ZEROS,
-    "reflect": Mode.REFLECT,
-    "edge": Mode.EDGE,
-    "replicate": Mode.EDGE,
-    "circular": Mode.CIRCULAR,
-    "wrap": Mode.CIRCULAR,
+    "zeros": PaddingMode.ZEROS,
+    "reflect": PaddingMode.REFLECT,
+    "edge": PaddingMode.EDGE,
+    "replicate": PaddingMode.EDGE,
+    "circular": PaddingMode.CIRCULAR,
+    "wrap": PaddingMode.CIRCULAR,
 }
 
 
@@ -126,7 +125,7 @@ def padding(
     return [(operator.index(low), operator.index(high)) for low, high in pairs]
 
 
-def padding_mode(value: Any) -> Mode:
+def padding_mode(value: Any) -> PaddingMode:
     if isinstance(value, str) and value.lower() in _PADDING_MODES:
         return _PADDING_MODES[value.lower()]
     error = ValueError if isinstance(value, str) else TypeError

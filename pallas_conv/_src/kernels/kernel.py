@@ -73,6 +73,7 @@ class Kernel[C, A: Allocation]:
     why_not: Callable[[Spec], str | None] = _always
     fuses_input_work: Callable[[Spec], bool] = lambda spec: False  # all that the spec has
     reads_channels_first: bool = False  # so that XLA need not transpose such arrays
+    takes_padding_modes: bool = False  # when it reads `x`. For any other, XLA pads a copy
     is_nan_fallback: bool = False  # it can overwrite a `first_attempt`
     # What a plan's name or a stored choice means by leaving out one of these decisions. So a kernel
     # can gain a decision, and what was measured before still stands for the same code.

@@ -8,10 +8,10 @@ from typing import Any
 
 from pallas_conv._src.kernels import cost, registry
 from pallas_conv._src.kernels.kernel import AnyKernel
-from pallas_conv._src.kernels.rewrites import dilation, long_filters, rewrite, upsampling
+from pallas_conv._src.kernels.rewrites import dilation, long_filters, padding, rewrite, upsampling
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
 from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.problem import MAX_ELEMENTS, Problem
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, PaddingMode, Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, NO_WORK, InputWork
 from pallas_conv._src.spec.spec import Spec
 
@@ -96,7 +96,7 @@ class Setup:
         """Why the kernel cannot take it, if it cannot."""
         if reason := self.kernel.why_not(self._lifted):
             return reason
-        if self.rewrite.largest > MAX_ELEMENTS:  # the caller's arrays are within the limit
+        if max(self.outer.largest, self.rewrite.largest) > MAX_ELEMENTS:  # unlike the caller's
             return f"an array has 2³¹ elements or more once {' and '.join(self._copy_notes)}"
         if self._rest.epilogue.stats and (self.spec.problem.spreads_nan or self.separate_epilogue):
             return "it makes no stats"
@@ -178,6 +178,10 @@ setup = functools.lru_cache(maxsize=4096)(Setup)
 
 def _outer_rewrite(problem: Problem, kernel: AnyKernel) -> Rewrite:
     """One that goes around all of a plan's launches, so that a NaN fallback has the same arrays."""
+    if problem.padding_mode != PaddingMode.ZEROS:
+        if kernel.takes_padding_modes and problem.computes != "dx":
+            return Rewrite(problem)
+        return padding.copy_padding(problem).then(_outer_rewrite, kernel)
     found = None
     if not problem.is_upsampled:
         found = dilation.split_dilation(problem)

@@ -3,13 +3,14 @@
 import math
 
 from pallas_conv._src.kernels import cost, unfitted
+from pallas_conv._src.kernels.rewrites import padding
 from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.problem import FEW_CHANNELS, Axis, Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
 
 _TILE = 128
-_FEW, _LONG = 4, 40  # channels, and taps
+_LONG = 40  # taps
 _WIDE_MARGIN = 1.2  # on a card that neither estimate was fitted on
 # The steps of bias, residual and ReLU, which XLA hands to cuDNN or cuBLAS with the convolution.
 FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
@@ -67,6 +68,9 @@ def cycles(spec: Spec) -> float:
         return cost.input_work_cycles(spec, work) + cycles(spec.without(work))
     if spec.problem.is_upsampled:
         return _upsampled_cycles(spec)
+    if (padded := padding.copy_padding(spec.problem)).copies:
+        copy = cost.pass_cycles(spec, spec.rates.common.rewrite_traffic * padded.copies[0].traffic)
+        return copy + cycles(spec.replace(problem=padded.problem))
     problem, cores, rate, physical = (
         spec.problem,
         spec.device.cores,
@@ -99,7 +103,10 @@ def cycles(spec: Spec) -> float:
     finish = _epilogue_cycles(spec)
     memory = cost.memory_cycles(spec.replace(epilogue=Epilogue()) if finish else spec)
     limit = cost.smooth_max(
-        multiply * products / cores * (1 if is_matrix or _has_few_channels(problem) else _handicap(spec)),
+        multiply
+        * products
+        / cores
+        * (1 if is_matrix or _has_few_channels(problem) else _handicap(spec)),
         memory * (rate.matrix_traffic if is_matrix else _traffic(spec)),
         rate.deep_step * terms / 64,
     )
@@ -162,13 +169,17 @@ def _is_thin(problem: Problem) -> bool:
 
 
 def _has_few_channels(problem: Problem) -> bool:
-    return max(problem.channels, problem.features) <= _FEW and not _is_matrix_product(problem)
+    return max(problem.channels, problem.features) <= FEW_CHANNELS and not _is_matrix_product(
+        problem
+    )
 
 
 def _is_small_filter(problem: Problem) -> bool:
     """On one plane. cuDNN has a kernel for just that, but none for its weight gradient."""
     is_plane = problem.channels == problem.features == 1 and len(problem.axes) == 2
-    is_small = all(a.taps <= 7 and a.stride * a.dilation * a.lhs_dilation == 1 for a in problem.axes)
+    is_small = all(
+        a.taps <= 7 and a.stride * a.dilation * a.lhs_dilation == 1 for a in problem.axes
+    )
     return is_plane and is_small and problem.computes != "dw"
 
 
@@ -179,7 +190,7 @@ def _read_channels(problem: Problem) -> int:
 def _is_filter_bank(problem: Problem) -> bool:
     """Many long filters on a thin input, which go to the tensor cores all the same."""
     is_long = any(axis.taps >= _LONG for axis in problem.axes)
-    return is_long and problem.groups == 1 and _read_channels(problem) <= _FEW
+    return is_long and problem.groups == 1 and _read_channels(problem) <= FEW_CHANNELS
 
 
 def _traffic(spec: Spec) -> float:

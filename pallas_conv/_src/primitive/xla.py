@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_conv._src.kernels.rewrites import padding
 from pallas_conv._src.planner import xla_cost
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.spec.problem import PaddingMode, Problem, span
 from pallas_conv._src.util import mesh_types
 
 
@@ -67,6 +68,9 @@ def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array
 
 def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
     call, x = _upsampled(call, x)
+    if call.problem.padding_mode != PaddingMode.ZEROS:
+        x = padding.padded(call.problem, x, call.layout.lhs_spec[2:])
+        call = dataclasses.replace(call, problem=padding.after_copy(call.problem))
     problem = call.problem
     if x.dtype != w.dtype:  # int8 with uint8
         x, w = x.astype(call.acc_dtype), w.astype(call.acc_dtype)

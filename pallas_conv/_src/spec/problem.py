@@ -1,6 +1,7 @@
 """One convolution, described in the single layout that everything below the API speaks."""
 
 import dataclasses
+import enum
 import functools
 import math
 from typing import Literal
@@ -8,6 +9,14 @@ from typing import Literal
 import numpy as np
 
 MAX_ELEMENTS = 2**31 - 1  # of an array, or along a padded axis: kernels count in int32
+FEW_CHANNELS = 4  # with no more of them or of features, a layer is a filter on an image or a signal
+
+
+class PaddingMode(enum.StrEnum):
+    ZEROS = "zeros"
+    REFLECT = "reflect"
+    EDGE = "edge"
+    CIRCULAR = "circular"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +76,7 @@ class Problem:
     mirrored: bool = False  # `w` lies as in the adjoint convolution: taps reversed, C and K swapped
     spreads_nan: bool = False  # a rewrite put zeros in `w`, so the kernel also returns a checksum
     pixel_pitch: int = 0  # a rewrite made `x`'s pixels overlap: they start so many elements apart
+    padding_mode: PaddingMode = PaddingMode.ZEROS  # any other excludes dilating or upsampling `x`
 
     def __hash__(self) -> int:
         return self._hash

@@ -16,7 +16,7 @@ from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.pooling.primitive import pool_p
 from pallas_conv._src.spec import device as devices
 from pallas_conv._src.spec.epilogue.summary import summary
-from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.problem import PaddingMode, Problem
 from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
@@ -173,6 +173,8 @@ def cells(problem: Problem) -> tuple[str, ...]:
     ]
     if problem.groups != 1:
         options.append(f"groups {problem.groups}")
+    if problem.padding_mode != PaddingMode.ZEROS:
+        options.append(f"{problem.padding_mode} padding")
     name = "forward" if problem.computes == "y" else problem.computes
     x = f"{problem.dtype} {_by(problem.x_shape)}"
     return name, x, _by(problem.w_shape), ", ".join(options)

@@ -50,6 +50,10 @@ def per_thread(value: Index) -> jax.Array:
     return zeros(_ONE_EACH, LAYOUT, jnp.int32) + value
 
 
+def rows(tile: jax.Array) -> list[jax.Array]:
+    return [tile[i : i + 1] for i in range(len(tile))]
+
+
 def gather(ref: Any, start: Index, offsets: Sequence[int], masks: Masks = ()) -> jax.Array:
     """A row for each offset: the elements at `start + offset` of the flat array, or else zeros.
 
@@ -140,7 +144,9 @@ def _pointers(ref: Any, start: Any, offsets: Sequence[int]) -> Iterator[ir.Value
     kind = ref.type.element_type
     first = gpu_utils.getelementptr(gpu_utils.memref_ptr(ref), _scalars(start), kind)
     for offset in offsets:
-        yield gpu_utils.getelementptr(first, [mgpu.c(offset, ir.IntegerType.get_signless(32))], kind)
+        yield gpu_utils.getelementptr(
+            first, [mgpu.c(offset, ir.IntegerType.get_signless(32))], kind
+        )
 
 
 def _address(pointer: ir.Value) -> ir.Value:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -22,6 +22,7 @@ from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
 from pallas_conv._src.util.integers import cdiv
 
 type Shape = tuple[int, ...]
+type Source = Callable[[int, Index], Index]  # takes any coordinate of an axis to one in the array
 
 _MAX_MOVES = 16  # of a strip, on which an epilogue runs at one time
 
@@ -40,6 +41,7 @@ class View(NamedTuple):
     shape: Shape
     strides: Shape  # 0 along an axis that it is broadcast along
     first: int = 0
+    source: Source | None = None  # what it reads in place of those zeros
 
     @classmethod
     def of(cls, ref: Any, shape: Shape) -> Self:
@@ -49,45 +51,64 @@ class View(NamedTuple):
 
     def load(self, strip: Strip, origin: Sequence[Index] | None = None) -> jax.Array:
         """A row for each move, of the box that starts at `origin`."""
+        if self.source:
+            starts = self._sources(self.source, strip, origin)
+            return lax.concatenate([elements.gather(self.ref, start, [0]) for start in starts], 0)
         moves = [
             tuple(by if stride else 0 for by, stride in zip(move, self.strides, strict=True))
             for move in strip.moves
         ]
-        distinct = list(dict.fromkeys(moves))  # a broadcast element is loaded once
-        values = elements.gather(self.ref, *self._locate(strip.block, distinct, origin))
+        distinct = tuple(dict.fromkeys(moves))  # a broadcast element is loaded once
+        values = elements.gather(self.ref, *self._locate(Strip(strip.block, distinct), origin))
         if len(distinct) == len(moves):
             return values
         return lax.concatenate([values[i : i + 1] for i in map(distinct.index, moves)], 0)
 
     def store(self, strip: Strip, values: jax.Array, origin: Sequence[Index] | None = None) -> None:
-        start, offsets, masks = self._locate(strip.block, strip.moves, origin)
+        start, offsets, masks = self._locate(strip, origin)
         elements.scatter(self.ref, start, offsets, values, masks)
 
     def _locate(
-        self, block: Shape, moves: Sequence[Shape], origin: Sequence[Index] | None
+        self, strip: Strip, origin: Sequence[Index] | None
     ) -> tuple[Index, list[int], list[jax.Array]]:
         """Each thread's first element, and an offset and any mask for each move."""
-        origin = origin or (0,) * len(block)
-        first = list(map(operator.add, origin, elements.coordinates(block)))
-
-        def may_leave(axis: int) -> bool:
-            start, reach = origin[axis], block[axis] + max(move[axis] for move in moves)
-            return not (isinstance(start, int) and 0 <= start <= self.shape[axis] - reach)
+        first, leaving = self._first(strip, origin)
 
         @functools.cache
         def inside(axis: int, by: int) -> jax.Array:
             coordinate = elements.per_thread(first[axis] + by).astype(jnp.uint32)
             return coordinate < self.shape[axis]  # a negative one has wrapped
 
-        # The tests that many moves share come first, so that the compiler joins them only once.
-        tested = [axis for axis, stride in enumerate(self.strides) if stride and may_leave(axis)]
-        tested.sort(key=lambda axis: len({move[axis] for move in moves}))
         masks = [
-            functools.reduce(operator.and_, (inside(axis, move[axis]) for axis in tested))
-            for move in (moves if tested else ())
+            functools.reduce(operator.and_, (inside(axis, move[axis]) for axis in leaving))
+            for move in (strip.moves if leaving else ())
         ]
-        offsets = [offset(move, self.strides) for move in moves]
+        offsets = [offset(move, self.strides) for move in strip.moves]
         return self.first + offset(first, self.strides), offsets, masks
+
+    def _sources(self, source: Source, strip: Strip, origin: Sequence[Index] | None) -> list[Index]:
+        """Each thread's element for each move."""
+        first, leaving = self._first(strip, origin)
+
+        @functools.cache
+        def term(axis: int, by: int) -> Index:
+            coordinate = source(axis, first[axis] + by) if axis in leaving else first[axis] + by
+            return coordinate * self.strides[axis]
+
+        return [sum(itertools.starmap(term, enumerate(move)), self.first) for move in strip.moves]
+
+    def _first(self, strip: Strip, origin: Sequence[Index] | None) -> tuple[list[Index], list[int]]:
+        """Each thread's first coordinates, and the axes along which any may lie outside."""
+        origin = origin or (0,) * len(self.shape)
+
+        def may_leave(axis: int) -> bool:
+            start, reach = origin[axis], strip.block[axis] + max(by[axis] for by in strip.moves)
+            return not (isinstance(start, int) and 0 <= start <= self.shape[axis] - reach)
+
+        leaving = [axis for axis, stride in enumerate(self.strides) if stride and may_leave(axis)]
+        # The tests that many moves share come first, so that the compiler joins them only once.
+        leaving.sort(key=lambda axis: len({move[axis] for move in strip.moves}))
+        return list(map(operator.add, origin, elements.coordinates(strip.block))), leaving
 
 
 def row_major(shape: Shape) -> Shape:

@@ -4,13 +4,12 @@ A thread has one run of outputs, for all the features of one group.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
+import jax.numpy as jnp
 
 from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.loops import Index, divide, minimum, nested, repeat, where
@@ -24,24 +23,42 @@ from pallas_conv._src.blocks.sm80.elements import LAYOUT
 from pallas_conv._src.blocks.sm80.threads import THREADS
 from pallas_conv._src.blocks.sm80.views import Shape, View
 from pallas_conv._src.kernels.direct.filters import geometry
-from pallas_conv._src.kernels.direct.filters.geometry import Planar, Tile, axes_of, scaled
+from pallas_conv._src.kernels.direct.filters.geometry import (
+    Accumulators,
+    Planar,
+    Tile,
+    axes_of,
+    scaled,
+)
 from pallas_conv._src.kernels.kernel import Allocation, Inputs, Outputs
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
 
-NAME = "direct.filter.sm80"
+NAME = "direct.filter_fprop.sm80"
 _VECTOR = 4  # weights that one instruction reads, if they are aligned
 
 
 class Boxes(NamedTuple):
     x: Planar
-    w: Planar  # (channel, group, 1, tap plane, tap row, tap column, feature)
+    w: Planar
     y: Planar  # it takes the place of `x`
 
 
 def threads(problem: Problem, tile: Tile) -> Shape:
-    return problem.groups, *tile.runs
+    return geometry.groups_together(problem), *tile.runs
+
+
+def grid(problem: Problem, tile: Tile) -> Shape:
+    """(image, band, plane, row, column), which is the order of memory."""
+    images, *pixels = tile.grid(problem)
+    return images, geometry.bands(problem), *pixels
+
+
+def w_box(problem: Problem, tile: Tile) -> Shape:
+    """(channel, group, 1, tap plane, tap row, tap column, feature)"""
+    groups = geometry.groups_together(problem)
+    return problem.group_channels, groups, *tile.taps, problem.group_features
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,19 +69,19 @@ def boxes(problem: Problem, tile: Tile) -> Boxes:
     y = [*output, group * problem.group_features]
 
     # A window's weights lie together, so that they are read as vectors.
-    features, across = problem.group_features, list(tile.taps)
+    shape, features, across = w_box(problem, tile), problem.group_features, list(tile.taps)
     window, across[tile.axis] = round_up(across[tile.axis] * features, _VECTOR), 1
-    w_strides = list(views.row_major((problem.group_channels, problem.groups, *across, window)))
+    w_strides = list(views.row_major((*shape[:2], *across, window)))
     w_strides[2 + tile.axis] = features
     return Boxes(
         geometry.planar(tile.x_box(problem, tile.taps), x),
-        Planar((problem.group_channels, problem.groups, *tile.taps, features), tuple(w_strides)),
-        geometry.planar((*tile.outputs, problem.features), y),
+        Planar(shape, tuple(w_strides)),
+        geometry.planar(tile.y_box(problem), y),
     )
 
 
 def _weights(problem: Problem, ref: Any) -> View:
-    """With the axes of `Boxes.w`. Those of the adjoint are read as they lie."""
+    """With the axes of `w_box`. Those of the adjoint are read as they lie."""
     channels, features, groups = problem.group_channels, problem.group_features, problem.groups
     shape = (channels, groups, *(axis.taps for axis in axes_of(problem)), features)
     *taps, row, _ = views.row_major((1, *ref.shape))
@@ -74,87 +91,110 @@ def _weights(problem: Problem, ref: Any) -> View:
     return View(ref, shape, (1, channels, *(-stride for stride in taps), row), last_tap)
 
 
+class _Body:
+    """One thread's program."""
+
+    def __init__(
+        self, spec: Spec, tile: Tile, x: Any, w: Any, shared: Buffer, w_shared: Buffer
+    ) -> None:
+        self.problem = problem = spec.problem
+        self.epilogue, self.tile, box = spec.epilogue, tile, boxes(problem, tile)
+        self.x, self.w = geometry.x_view(problem, x), _weights(problem, w)
+        self.x_smem, self.y_smem = box.x.view(shared.ref), box.y.view(shared.ref)
+        self.w_smem = box.w.view(w_shared.ref)
+        self.group, *run = elements.coordinates(threads(problem, tile))
+        self.output = scaled(run, tile.along(tile.run))  # its first, in the tile
+
+    def work_tile(self, index: Sequence[Index], operands: list[View], results: list[View]) -> None:
+        problem, tile, (image, band, *pixels) = self.problem, self.tile, index
+        first_output = scaled([image, *pixels], tile.outputs)
+
+        def step(loop: Sequence[Index], accs: Accumulators) -> Accumulators:
+            first_tap = scaled(loop, tile.taps)
+            in_x, _ = geometry.corners(problem, first_output, first_tap, band)
+            CP_ASYNC.sync()
+            views.fill((self.x_smem, self.x, in_x), (self.w_smem, self.w, (0, band, *first_tap, 0)))
+            CP_ASYNC.sync()
+            return self.multiply_box(first_tap, accs)
+
+        accs = [zeros((tile.run, THREADS), LAYOUT) for _ in range(problem.group_features)]
+        self.stage(nested(tile.tap_grid(problem), step, accs))
+        _, in_y = geometry.corners(problem, first_output, (0,) * 4, band)
+        for strip in views.strips(self.y_smem.shape):
+            tiles = [operand.load(strip, in_y) for operand in operands]
+            values = pointwise.apply(self.epilogue, LAYOUT, self.y_smem.load(strip), *tiles)
+            for result, value in zip(results, values, strict=True):
+                result.store(strip, value, in_y)
+
+    def multiply_box(self, first_tap: Sequence[Index], accs: Accumulators) -> Accumulators:
+        """Only real taps are multiplied, as a zero would spread a NaN.
+
+        So the last box along an axis has shorter loops, and a row may end in a shorter window.
+        """
+        problem, tile, axes = self.problem, self.tile, axes_of(self.problem)
+        left = [axis.taps - first for axis, first in zip(axes, first_tap, strict=True)]
+        counts = list(map(minimum, left, tile.taps))
+        width, in_box = tile.unrolled(problem), tile.taps[tile.axis]
+        whole, rest = divide(counts[tile.axis], width)
+
+        def add_windows(taps: int, first: Index, count: Index, accs: Accumulators) -> Accumulators:
+            loops = (count if axis == tile.axis else n for axis, n in enumerate(counts))
+            add = functools.partial(self.add_window, taps, first)
+            return nested((problem.group_channels, *loops), add, accs)
+
+        accs = add_windows(width, 0, whole, accs)
+        for short in sorted({in_box % width, axes[tile.axis].taps % in_box % width} - {0}):
+            accs = add_windows(short, whole * width, where(rest == short, 1, 0), accs)
+        return accs
+
+    def add_window(
+        self, taps: int, first: Index, loop: Sequence[Index], accs: Accumulators
+    ) -> Accumulators:
+        problem, axis, (channel, *tap) = self.problem, self.tile.axis, loop
+        tap[axis] = first + tap[axis] * taps
+        pixel = geometry.x_position(problem, self.output, tap)
+        position = [*pixel, self.group * problem.group_channels + channel]
+        read = geometry.reader(self.x_smem, position, axis)
+        start = views.offset([channel, self.group, *tap], self.w_smem.strides)
+        weights = elements.rows(elements.gather(self.w_smem.ref, start, range(taps * len(accs))))
+        along = axes_of(problem)[axis]
+        window = functools.partial(slide, axis=0, stride=along.stride, dilation=along.dilation)
+        return [
+            window(acc, read, weights[feature :: len(accs)]) for feature, acc in enumerate(accs)
+        ]
+
+    def stage(self, accs: Accumulators) -> None:
+        """Through shared memory the sums get back to the order in which threads can store them."""
+        strides, axis = self.y_smem.strides, self.tile.axis
+        start = views.offset([*self.output, self.group * len(accs)], strides)
+        offsets = [i * strides[axis] for i in range(self.tile.run)]
+        CP_ASYNC.sync()
+        for feature, acc in enumerate(accs):
+            elements.scatter(self.y_smem.ref, start + feature * strides[-1], offsets, acc)
+        CP_ASYNC.sync()
+
+
 def run(
-    spec: Spec, tile: Tile, allocation: Allocation, inputs: Inputs, *, interpret: bool
+    spec: Spec, config: Tile, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
-    problem, box = spec.problem, boxes(spec.problem, tile)
-    along, features = axes_of(problem)[tile.axis], problem.group_features
+    problem, box = spec.problem, boxes(spec.problem, config)
 
-    def body(x: Any, w: Any, operands: Any, results: Any, shared: Buffer, w_shared: Buffer) -> None:
-        x_smem, y_smem = box.x.view(shared.ref), box.y.view(shared.ref)
-        w_smem = box.w.view(w_shared.ref)
-        group, *run = elements.coordinates(threads(problem, tile))
-        output = scaled(run, tile.along(tile.run))  # this thread's first, in the tile
+    def kernel(operands: Sequence[Any], results: Sequence[Any], *rest: Any) -> None:
+        body, schedule = _Body(spec, config, *rest), Schedule(grid(problem, config))
+        read = [View.of(operand, problem.y_shape) for operand in operands]
+        written = [geometry.y_view(problem, result) for result in results]
+        repeat(schedule.count, lambda number: body.work_tile(schedule[number], read, written))
 
-        def work_tile(number: Index) -> None:
-            origin = scaled(schedule[number], tile.outputs)
-            accs = [zeros((tile.run, THREADS), LAYOUT) for _ in range(features)]
-            finish(origin, nested(tile.tap_grid(problem), functools.partial(step, origin), accs))
-
-        def step(origin: list[Index], index: Sequence[Index], accs: list[Any]) -> list[Any]:
-            first_tap = scaled(index, tile.taps)
-            CP_ASYNC.sync()
-            views.fill(
-                (x_smem, View.of(x, x.shape), geometry.x_origin(problem, origin, first_tap)),
-                (w_smem, _weights(problem, w), (0, 0, *first_tap, 0)),
-            )
-            CP_ASYNC.sync()
-
-            # Only real taps are multiplied, as a zero would spread a NaN. So the last box of an
-            # axis has shorter loops, and a row may end in a shorter window.
-            axes = zip(axes_of(problem), first_tap, tile.taps, strict=True)
-            counts = [minimum(axis.taps - first, size) for axis, first, size in axes]
-            width, in_row = tile.unrolled(problem), counts[tile.axis]
-            whole, rest = divide(in_row, width)
-            windows = [(width, 0, whole)]
-            for short in {tile.taps[tile.axis] % width, along.taps % tile.taps[tile.axis] % width}:
-                if short:
-                    windows.append((short, whole * width, where(rest == short, 1, 0)))
-            for taps, first, counts[tile.axis] in windows:
-                add = functools.partial(add_window, taps, first)
-                accs = nested((problem.group_channels, *counts), add, accs)
-            return accs
-
-        def add_window(taps: int, first: Index, loop: Sequence[Index], accs: list[Any]) -> list[Any]:
-            channel, *tap = loop
-            tap[tile.axis] = first + tap[tile.axis] * taps
-            position = geometry.x_position(problem, output, tap)
-            start = views.offset([*position, group * problem.group_channels + channel], box.x.strides)
-            read = geometry.reader(x_smem, start, tile.axis)
-            start = views.offset([channel, group, *tap], box.w.strides)
-            weights = elements.gather(w_smem.ref, start, range(taps * features))
-            rows = [weights[i : i + 1] for i in range(taps * features)]
-            return [
-                slide(acc, read, rows[i::features], axis=0, stride=along.stride, dilation=along.dilation)
-                for i, acc in enumerate(accs)
-            ]
-
-        def finish(origin: list[Index], accs: list[Any]) -> None:
-            """Through shared memory, back to the order in which neighbouring threads can store."""
-            strides, corner = box.y.strides, (*origin, 0)
-            start = views.offset([*output, group * features], strides)
-            places = itertools.product(range(features), range(tile.run))
-            offsets = [feature * strides[-1] + i * strides[tile.axis] for feature, i in places]
-            CP_ASYNC.sync()
-            elements.scatter(y_smem.ref, start, offsets, lax.concatenate(accs, 0))
-            CP_ASYNC.sync()
-            for strip in views.strips(box.y.shape):
-                tiles = [View.of(each, problem.y_shape).load(strip, corner) for each in operands]
-                values = pointwise.apply(spec.epilogue, LAYOUT, y_smem.load(strip), *tiles)
-                for result, value in zip(results, values, strict=True):
-                    View.of(result, problem.y_shape).store(strip, value, corner)
-
-        schedule = Schedule(tile.grid(problem))
-        repeat(schedule.count, work_tile)
-
-    dtypes = problem.out_dtype, *spec.epilogue.saved_dtypes
+    batch, *pixels, features = problem.y_shape
+    shape = (batch, features, *pixels) if problem.channels_first else problem.y_shape
     resources = (
-        inputs.lhs,
-        inputs.rhs,
         list(inputs.operands),
-        [jax.ShapeDtypeStruct(problem.y_shape, dtype) for dtype in dtypes],
+        [jax.ShapeDtypeStruct(shape, t) for t in (problem.out_dtype, *spec.epilogue.saved_dtypes)],
+        geometry.as_stored(problem, inputs.lhs),
+        inputs.rhs,
         Buffer(geometry.storage(box.x, box.y)),
         Buffer(geometry.storage(box.w)),
     )
-    y, *saved = elements.launch(body, resources, allocation.ctas, NAME, interpret)
+    results = elements.launch(kernel, resources, allocation.ctas, NAME, interpret)
+    y, *saved = (jnp.moveaxis(each, 1, -1) if problem.channels_first else each for each in results)
     return Outputs(y, saved)

@@ -12,7 +12,7 @@ from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels import cost, kernel, tiling
 from pallas_conv._src.kernels.direct.filters import fprop, geometry, wgrad
-from pallas_conv._src.kernels.direct.filters.geometry import COLUMN_AXIS, Tile, axes_of, scaled
+from pallas_conv._src.kernels.direct.filters.geometry import COLUMN_AXIS, Tile, axes_of
 from pallas_conv._src.kernels.kernel import DW, FORWARD_AND_DX, Kernel
 from pallas_conv._src.kernels.resources_sm80 import resident_ctas
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
@@ -102,7 +102,7 @@ def _tile(runs: Shape, axis: int, run: int, taps: Shape) -> Tile:
 
 
 def _fprop_candidates(spec: Spec) -> Iterator[Tile]:
-    problem, threads = spec.problem, THREADS // spec.problem.groups
+    problem, threads = spec.problem, THREADS // geometry.groups_together(spec.problem)
     for axis, run in _windows(problem):
         widths = [threads // n for n in (1, 2, 4, 8, 16)]
         for runs in _blocks(_runs_in(problem, axis, run), threads, widths):
@@ -112,12 +112,12 @@ def _fprop_candidates(spec: Spec) -> Iterator[Tile]:
 
 
 def _fprop_loaded(problem: Problem, tile: Tile) -> list[Shape]:
-    return [tile.x_box(problem, tile.taps), (problem.channels, *tile.taps, problem.group_features)]
+    return [tile.x_box(problem, tile.taps), fprop.w_box(problem, tile)]
 
 
 def _allocate_fprop(spec: Spec, tile: Tile) -> Allocation | None:
     problem, box = spec.problem, fprop.boxes(spec.problem, tile)
-    if not _offsets_fit((box.x.shape, problem.x_shape), (box.y.shape, problem.y_shape)):
+    if not _offsets_fit(problem, box.x.shape, box.y.shape):
         return None
     sums = tile.run * problem.group_features
     buffers = geometry.storage(box.x, box.y), geometry.storage(box.w)
@@ -129,9 +129,9 @@ def _fprop_work(spec: Spec, tile: Tile, conflicts: float = 1) -> _Work:
     along, taps = axes_of(problem)[tile.axis], tile.unrolled(problem)
     terms = math.prod(problem.w_shape[:-1])
     inputs = _window_inputs(tile.run, along.stride, taps, along.dilation)
-    outputs = (*tile.outputs, problem.features)
+    outputs = tile.y_box(problem)
     return _Work(
-        ctas=math.prod(tile.grid(problem)),
+        ctas=math.prod(fprop.grid(problem, tile)),
         outputs=outputs,
         loaded=_fprop_loaded(problem, tile),
         steps=math.prod(tile.tap_grid(problem)),
@@ -157,36 +157,36 @@ def _wgrad_candidates(spec: Spec) -> Iterator[wgrad.Config]:
     for axis, run in _windows(problem):
         fitting = (list(_wgrad_tiles(problem, axis, run, taps)) for taps in _tap_blocks(problem))
         for config in itertools.chain(*itertools.islice(filter(None, fitting), 2)):
-            tap_blocks, steps = (math.prod(f(problem)) for f in (config.tap_grid, config.grid))
+            tiles, steps = math.prod(config.ctas(problem)), math.prod(config.grid(problem))
             size = 4 * math.prod(config.partials(problem))
-            for split_k in tiling.split_k_choices(tap_blocks, steps, 2 * spec.device.cores, size)[-4:]:
+            for split_k in tiling.split_k_choices(tiles, steps, 2 * spec.device.cores, size)[-4:]:
                 yield dataclasses.replace(config, split_k=split_k)
 
 
 def _wgrad_tiles(problem: Problem, axis: int, run: int, taps: Shape) -> Iterator[wgrad.Config]:
     """Those that fit, with as many lanes as these taps leave threads for."""
-    one_run = wgrad.Config(*dataclasses.astuple(_tile((1,) * 4, axis, run, taps)), 1, 1)
+    one_run = wgrad.Config(*_tile((1,) * 4, axis, run, taps).fields, lanes=1)
     *outer, columns = _runs_in(problem, axis, run)
     if (spare := THREADS // math.prod(one_run.threads(problem))) == 0:
         return
     [lanes] = tiling.even_sizes(columns, [spare])
     for outputs in (1024, 2048, 4096):
-        most = max(1, outputs // (problem.features * lanes * run))
+        most = max(1, outputs // (math.prod(one_run.y_box(problem)) * lanes))
         widths = [most, *(n // lanes for n in (WARP, 2 * WARP))]
         for *block, width in _blocks([*outer, cdiv(columns, lanes)], most, widths):
             tile = _tile((*block, width * lanes), axis, run, taps)
-            config = wgrad.Config(*dataclasses.astuple(tile), lanes, 1)
+            config = wgrad.Config(*tile.fields, lanes)
             if _can_load(_wgrad_loaded(problem, config)):
                 yield config
 
 
 def _wgrad_loaded(problem: Problem, config: wgrad.Config) -> list[Shape]:
-    return [wgrad.x_box(problem, config), (*config.outputs, problem.features)]
+    return [wgrad.x_box(problem, config), config.y_box(problem)]
 
 
 def _allocate_wgrad(spec: Spec, config: wgrad.Config) -> Allocation | None:
     problem, box = spec.problem, wgrad.boxes(spec.problem, config)
-    if not _offsets_fit((box.x.shape, problem.x_shape), (box.dy.shape, problem.y_shape)):
+    if not _offsets_fit(problem, box.x.shape, box.dy.shape):
         return None
     if math.prod(config.partials(problem)) > MAX_ELEMENTS:
         return None
@@ -202,8 +202,8 @@ def _wgrad_work(spec: Spec, config: wgrad.Config, conflicts: Sequence[float] = (
     windows = steps * math.prod(config.loops())
     inputs = _window_inputs(config.run, along.stride, taps, along.dilation), config.run * features
     return _Work(
-        ctas=config.split_k * math.prod(config.tap_grid(problem)),
-        outputs=(*config.outputs, problem.features),
+        ctas=math.prod(config.ctas(problem)),
+        outputs=config.y_box(problem),
         loaded=_wgrad_loaded(problem, config),
         steps=steps,
         windows=windows,
@@ -238,11 +238,11 @@ def _window_inputs(run: int, stride: int, taps: int, dilation: int) -> int:
     return min(run * taps, reach)
 
 
-def _offsets_fit(*pairs: tuple[Shape, Shape]) -> bool:
+def _offsets_fit(problem: Problem, x_box: Shape, y_box: Shape) -> bool:
     """Whether each box's elements, padding included, lie within an int32 of each other."""
     return all(
-        views.offset([n - 1 for n in box], views.row_major(array)) <= MAX_ELEMENTS
-        for box, array in pairs
+        views.offset([n - 1 for n in box], geometry.strides_of(problem, array)) <= MAX_ELEMENTS
+        for box, array in ((x_box, problem.x_shape), (y_box, problem.y_shape))
     )
 
 
@@ -293,6 +293,8 @@ FPROP: Kernel[Tile, Allocation] = Kernel(
     min_cycles=on_any_card(_fprop_min_cycles, tensor_cores=False),
     cycles=on_any_card(_fprop_cycles, tensor_cores=False),
     run=fprop.run,
+    reads_channels_first=True,
+    takes_padding_modes=True,
 )
 
 WGRAD: Kernel[wgrad.Config, Allocation] = Kernel(
@@ -309,4 +311,6 @@ WGRAD: Kernel[wgrad.Config, Allocation] = Kernel(
     min_cycles=on_any_card(_wgrad_min_cycles, tensor_cores=False),
     cycles=on_any_card(_wgrad_cycles, tensor_cores=False),
     run=wgrad.run,
+    reads_channels_first=True,
+    takes_padding_modes=True,
 )

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel
+from pallas_conv._src.blocks.loops import Index, ceil_divide, nested, repeat, unravel
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Buffer
@@ -23,9 +23,15 @@ from pallas_conv._src.blocks.sm80 import elements, views
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
 from pallas_conv._src.blocks.sm80.elements import LAYOUT
 from pallas_conv._src.blocks.sm80.threads import THREADS
-from pallas_conv._src.blocks.sm80.views import Shape, View
+from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels.direct.filters import geometry
-from pallas_conv._src.kernels.direct.filters.geometry import Planar, Tile, axes_of, scaled
+from pallas_conv._src.kernels.direct.filters.geometry import (
+    Accumulators,
+    Planar,
+    Tile,
+    axes_of,
+    scaled,
+)
 from pallas_conv._src.kernels.kernel import Allocation, Inputs, Outputs
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
@@ -37,22 +43,25 @@ NAME = "direct.filter_wgrad.sm80"
 @dataclasses.dataclass(frozen=True, slots=True)
 class Config(Tile):
     lanes: int  # threads with the same taps. They divide the runs along the columns
-    split_k: int
+    split_k: int = 1
 
     def windows(self, problem: Problem) -> Shape:
         return tuple(map(cdiv, self.taps, self.along(self.unrolled(problem))))
 
     def threads(self, problem: Problem) -> Shape:
-        return problem.groups, problem.group_channels, *self.windows(problem), self.lanes
+        groups = geometry.groups_together(problem)
+        return groups, problem.group_channels, *self.windows(problem), self.lanes
 
     def loops(self) -> Shape:
         """Over one thread's runs."""
         *outer, columns = self.runs
         return *outer, columns // self.lanes
 
+    def ctas(self, problem: Problem) -> Shape:
+        return self.split_k, geometry.bands(problem), *self.tap_grid(problem)
+
     def partials(self, problem: Problem) -> Shape:
-        sums = problem.group_features * self.unrolled(problem)
-        return self.split_k, math.prod(self.tap_grid(problem)), sums, THREADS
+        return *self.ctas(problem), problem.group_features, self.unrolled(problem), THREADS
 
 
 class Boxes(NamedTuple):
@@ -82,7 +91,7 @@ def boxes(problem: Problem, config: Config) -> Boxes:
     x, dy = _positions(problem, config, geometry.every_thread(config.threads(problem)), (0,) * 4)
     return Boxes(
         geometry.planar(x_box(problem, config), x),
-        geometry.planar((*config.outputs, problem.features), dy),
+        geometry.planar(config.y_box(problem), dy),
     )
 
 
@@ -91,58 +100,55 @@ def run(
 ) -> Outputs:
     problem, box = spec.problem, boxes(spec.problem, config)
     along, grid = axes_of(problem)[config.axis], config.grid(problem)
-    _, tap_blocks, sums, _ = config.partials(problem)
+    window = functools.partial(slide, axis=0, stride=along.dilation, dilation=along.stride)
+    *_, features, taps, _ = config.partials(problem)
 
-    def body(x: Any, dy: Any, partials: Any, x_shared: Buffer, dy_shared: Buffer) -> None:
+    def kernel(x_ref: Any, dy_ref: Any, partials: Any, x_shared: Buffer, dy_shared: Buffer) -> None:
+        x, dy = geometry.x_view(problem, x_ref), geometry.y_view(problem, dy_ref)
         x_smem, dy_smem = box.x.view(x_shared.ref), box.dy.view(dy_shared.ref)
         thread = elements.coordinates(config.threads(problem))
 
-        def work_tile(number: Index) -> None:
-            split, tap_block = schedule[number]
-            first_tap = scaled(unravel(tap_block, config.tap_grid(problem)), config.taps)
+        def work_tile(index: Sequence[Index]) -> None:
+            split, band, *tap_block = index
+            first_tap = scaled(tap_block, config.taps)
 
-            def step(loop: Sequence[Index], accs: list[Any]) -> list[Any]:
+            def step(loop: Sequence[Index], accs: Accumulators) -> Accumulators:
                 # The splits take turns, so that at any time they read neighbouring tiles.
-                origin = scaled(unravel(loop[0] * config.split_k + split, grid), config.outputs)
+                output = scaled(unravel(loop[0] * config.split_k + split, grid), config.outputs)
+                in_x, in_dy = geometry.corners(problem, output, first_tap, band)
                 CP_ASYNC.sync()
-                views.fill(
-                    (x_smem, View.of(x, x.shape), geometry.x_origin(problem, origin, first_tap)),
-                    (dy_smem, View.of(dy, dy.shape), (*origin, 0)),
-                )
+                views.fill((x_smem, x, in_x), (dy_smem, dy, in_dy))
                 CP_ASYNC.sync()
                 return nested(config.loops(), add_run, accs)
 
-            steps, _ = divide(math.prod(grid) + config.split_k - 1 - split, config.split_k)
-            shape = config.unrolled(problem), THREADS
-            accs = nested([steps], step, [zeros(shape, LAYOUT) for _ in range(problem.group_features)])
-            [column] = elements.coordinates([THREADS])
-            start = (split * tap_blocks + tap_block) * (sums * THREADS) + column
-            offsets = range(0, sums * THREADS, THREADS)
+            steps = ceil_divide(math.prod(grid) - split, config.split_k)
+            accs = nested([steps], step, [zeros((taps, THREADS), LAYOUT) for _ in range(features)])
+            position = [*index, 0, 0, *elements.coordinates([THREADS])]
+            start = views.offset(position, views.row_major(partials.shape))
+            offsets = range(0, features * taps * THREADS, THREADS)
             elements.scatter(partials, start, offsets, lax.concatenate(accs, 0))
 
-        def add_run(loop: Sequence[Index], accs: list[Any]) -> list[Any]:
-            in_x, in_dy = _positions(problem, config, thread, loop)
-            read = geometry.reader(x_smem, views.offset(in_x, box.x.strides), config.axis)
+        def add_run(loop: Sequence[Index], accs: Accumulators) -> Accumulators:
+            in_x, (*pixel, first_feature) = _positions(problem, config, thread, loop)
+            read = geometry.reader(x_smem, in_x, config.axis)
 
-            def add_feature(feature: int, acc: jax.Array) -> jax.Array:
-                start = views.offset(in_dy, box.dy.strides) + feature * box.dy.strides[-1]
-                dy = geometry.reader(dy_smem, start, config.axis)(0, config.run, 1)
-                rows = [dy[i : i + 1] for i in range(config.run)]
-                return slide(acc, read, rows, axis=0, stride=along.dilation, dilation=along.stride)
+            def weights(feature: int) -> list[jax.Array]:
+                read_dy = geometry.reader(dy_smem, [*pixel, first_feature + feature], config.axis)
+                return elements.rows(read_dy(0, config.run, 1))
 
-            return [add_feature(feature, acc) for feature, acc in enumerate(accs)]
+            return [window(acc, read, weights(feature)) for feature, acc in enumerate(accs)]
 
-        schedule = Schedule((config.split_k, tap_blocks))
-        repeat(schedule.count, work_tile)
+        schedule = Schedule(config.ctas(problem))
+        repeat(schedule.count, lambda number: work_tile(schedule[number]))
 
     resources = (
-        inputs.lhs,
-        inputs.rhs,
+        geometry.as_stored(problem, inputs.lhs),
+        geometry.as_stored(problem, inputs.rhs),
         jax.ShapeDtypeStruct(config.partials(problem), jnp.float32),
         Buffer(geometry.storage(box.x)),
         Buffer(geometry.storage(box.dy)),
     )
-    [partials] = elements.launch(body, resources, allocation.ctas, NAME, interpret)
+    [partials] = elements.launch(kernel, resources, allocation.ctas, NAME, interpret)
     return Outputs(_reduce(problem, config, partials).astype(problem.out_dtype))
 
 
@@ -150,16 +156,16 @@ def _reduce(problem: Problem, config: Config, partials: jax.Array) -> jax.Array:
     """Adds up the splits and then the lanes, and puts each thread's taps in their place."""
     threads, tap_grid = config.threads(problem), config.tap_grid(problem)
     sums = partials.sum(0)[..., : math.prod(threads)]
-    sums = sums.reshape(*tap_grid, problem.group_features, config.unrolled(problem), *threads)
-    # Capitals count boxes and small letters windows. Then feature, tap, group, channel and lane.
-    boxes, windows = "NDHW", "ndhw"
-    taps = [box + window for box, window in zip(boxes, windows, strict=True)]
+    sums = sums.reshape(*sums.shape[:-1], *threads)
+    # Band, box (NDHW), feature and tap. Then the thread's group, channel, window (ndhw) and lane.
+    taps = ["Nn", "Dd", "Hh", "Ww"]
     taps[config.axis] += "t"
-    sums = jnp.einsum(f"{boxes}ftgc{windows}l->{''.join(taps)}cgf", sums)
+    sums = jnp.einsum(f"bNDHWftgcndhwl->{''.join(taps)}cbgf", sums)
 
-    before = math.prod(tap_grid[: config.axis]) * math.prod(config.taps[: config.axis])
-    after = math.prod(sums.shape[2 * config.axis + 3 :])
-    sums = sums.reshape(before * tap_grid[config.axis], -1, after)[:, : config.taps[config.axis]]
-    _, *padded = scaled(tap_grid, config.taps)
-    sums = sums.reshape(*padded, *problem.w_shape[-2:])
+    # A box's last window may reach past its taps, and the last box past the filter's.
+    padded = scaled(tap_grid, config.taps)
+    rows = math.prod(padded[: config.axis]) * tap_grid[config.axis]
+    tap_size = math.prod(padded[config.axis + 1 :]) * math.prod(problem.w_shape[-2:])
+    sums = sums.reshape(rows, -1, tap_size)[:, : config.taps[config.axis]]
+    sums = sums.reshape(*padded[1:], *problem.w_shape[-2:])
     return lax.slice(sums, (0,) * sums.ndim, problem.w_shape)

@@ -1,0 +1,85 @@
+"""Padding with the input's own pixels, as a copy, for XLA and the kernels that read only zeros.
+
+`jnp.pad` would slice a sharded batch, and takes a step for each reflection of a wide padding.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear, not_kept
+from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.problem import FEW_CHANNELS, PaddingMode, Problem
+from pallas_conv._src.util import mesh_types
+from pallas_conv._src.util.integers import cdiv
+
+
+def may_need_no_copy(problem: Problem) -> bool:
+    """Whether it is a layer for the filter kernels. Any other is padded before it is planned."""
+    sizes = (*problem.x_shape, *problem.w_shape)
+    if any(map(jax.export.is_symbolic_dim, sizes)) or problem.dtype not in FLOATS:
+        return False
+    return max(problem.channels, problem.features) <= FEW_CHANNELS
+
+
+def copy_padding(problem: Problem) -> Rewrite:
+    if problem.padding_mode == PaddingMode.ZEROS:
+        return Rewrite(problem)
+    larger = after_copy(problem)
+    rewrite = not_kept(linear(problem, larger, functools.partial(padded, problem), lambda w: w))
+    size = math.prod(larger.x_shape)
+    copy = Copy("the padding is a copy", 2 * size * problem.dtype.itemsize)
+    return replace(rewrite, copies=(copy,), largest=size, moves_result=problem.computes == "dx")
+
+
+def after_copy(problem: Problem) -> Problem:
+    """Negative padding stays, so it crops only after the other end has been padded."""
+    axes = [
+        replace(
+            a, size=max(a.low, 0) + a.size + max(a.high, 0), low=min(a.low, 0), high=min(a.high, 0)
+        )
+        for a in problem.axes
+    ]
+    return replace(problem, axes=tuple(axes), padding_mode=PaddingMode.ZEROS)
+
+
+def padded(problem: Problem, x: jax.Array, dimensions: Sequence[int] = ()) -> jax.Array:
+    """`dimensions` are the spatial ones of an `x` that is not channels-last."""
+    for dimension, axis in zip(dimensions or range(1, x.ndim - 1), problem.axes, strict=True):
+        if max(axis.low, axis.high) > 0:
+            x = _padded(problem.padding_mode, x, dimension, max(axis.low, 0), max(axis.high, 0))
+    return x
+
+
+def _padded(mode: PaddingMode, x: jax.Array, axis: int, low: int, high: int) -> jax.Array:
+    if sharding := mesh_types.explicit_sharding(jax.typeof(x)):  # a split axis cannot be sliced
+        splits = mesh_types.mesh_axes(sharding, x.ndim)
+        splits[axis] = ()
+        x = jax.reshard(x, sharding.update(spec=mesh_types.spec(splits)))
+    parts = [x]
+    if low:
+        parts.insert(0, jnp.flip(_continuation(mode, jnp.flip(x, axis), axis, low), axis))
+    if high:
+        parts.append(_continuation(mode, x, axis, high))
+    return lax.concatenate(parts, axis)
+
+
+def _continuation(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Array:
+    """The `count` pixels that follow the last one."""
+    size, pixels = x.shape[axis], functools.partial(lax.slice_in_dim, x, axis=axis)
+    if mode == PaddingMode.EDGE or size == 1:
+        period = pixels(size - 1, size)
+    elif mode == PaddingMode.CIRCULAR:
+        period = pixels(0, min(count, size))
+    elif count < size:
+        period = jnp.flip(pixels(size - 1 - count, size - 1), axis)
+    else:  # back to the first pixel, and forward again
+        period = lax.concatenate([jnp.flip(pixels(0, size - 1), axis), pixels(1, size)], axis)
+    repeats = [1] * x.ndim
+    repeats[axis] = cdiv(count, period.shape[axis])
+    return lax.slice_in_dim(jnp.tile(period, repeats), 0, count, axis=axis)
