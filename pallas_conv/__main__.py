@@ -65,8 +65,10 @@ LAYERS = (
     Layer("ResNet-50's 3x3", "implicit_gemm.fprop", 128, 28, 128, 128, taps=3),
     Layer("A VAE decoder's 3x3", "winograd.fprop", 4, 128, 512, 512, taps=3),
     Layer("ConvNeXt's depthwise 7x7", "direct.fprop", 128, 14, 384, 384, taps=7, groups=384),
+    Layer("A colour blur's 7x7", "direct.filter_fprop", 8, 512, 3, 3, taps=7, groups=3),
     Layer("ResNet-50's 3x3", "implicit_gemm.wgrad", 128, 28, 128, 128, taps=3),
     Layer("ConvNeXt's depthwise 7x7", "direct.wgrad", 128, 14, 384, 384, taps=7, groups=384),
+    Layer("A colour filter's 3x3", "direct.filter_wgrad", 8, 256, 3, 3, taps=3),
     Layer("A VAE decoder's last 3x3", "implicit_gemm.wgrad_adjoint", 4, 256, 128, 3, taps=3),
     Layer("ResNet-50's 1x1", "implicit_gemm.channels_first", 128, 28, 128, 512, taps=1),
 )
@@ -89,7 +91,9 @@ def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
 
 def check_of(layer: Layer, interpret: bool) -> Check:
     algorithm, _, variant = layer.kernel.partition(".")
-    check = {"fprop": _fused, "channels_first": _channels_first}.get(variant, _weight_gradient)
+    check = _fused if variant.endswith("fprop") else _weight_gradient
+    if variant == "channels_first":
+        check = _channels_first
     return check(layer, algorithm=algorithm, interpret=interpret)
 
 

@@ -1,5 +1,6 @@
 """Convolution problems for the kernels' tests, their inputs, and their results in float64."""
 
+import dataclasses
 import math
 
 import hypothesis
@@ -8,7 +9,7 @@ import numpy as np
 from harness import integers
 from hypothesis import strategies as st
 
-from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.problem import Axis, PaddingMode, Problem
 from pallas_conv._src.tools import reference
 
 BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
@@ -91,6 +92,8 @@ def inputs(problem, rng):
 def expected(problem, a, b):
     if problem.is_upsampled:
         return _expected_with_upsampling(problem, a, b)
+    if problem.padding_mode != PaddingMode.ZEROS:
+        return _expected_with_padding(problem, a, b)
     options = {
         name: [getattr(axis, name) for axis in problem.axes]
         for name in ("stride", "dilation", "lhs_dilation")
@@ -112,3 +115,14 @@ def _expected_with_upsampling(problem, a, b):
     split = [n for axis in problem.axes for n in (axis.size, axis.upsampling)]
     larger = expected(problem.after_upsampling(), a, b).reshape(problem.batch, *split, -1)
     return larger.sum(tuple(range(2, larger.ndim - 1, 2)))
+
+
+def _expected_with_padding(problem, x, b):
+    assert problem.computes != "dx"
+    edges = [(max(axis.low, 0), max(axis.high, 0)) for axis in problem.axes]
+    x = np.pad(x, [(0, 0), *edges, (0, 0)], problem.padding_mode.replace("circular", "wrap"))
+    axes = tuple(
+        dataclasses.replace(axis, size=size, low=min(axis.low, 0), high=min(axis.high, 0))
+        for axis, size in zip(problem.axes, x.shape[1:-1], strict=True)
+    )
+    return expected(dataclasses.replace(problem, axes=axes, padding_mode=PaddingMode.ZEROS), x, b)

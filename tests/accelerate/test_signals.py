@@ -16,9 +16,11 @@ from test_accelerate import (
     assert_close,
     assert_same,
     conv,
+    count,
     exact_float32,  # noqa: F401
     normal,
     passes,
+    plans_of,
     with_gradients,
 )
 from test_accelerate_libraries import variables_of
@@ -81,6 +83,53 @@ def test_a_pad_between_two_layers(mode):
         return conv(jnp.pad(conv(x, w), [(0, 0), (1, 2), (6, 0), (0, 0)], mode), w, "VALID")
 
     assert_same(fn, X, W, orders=["outside"])
+
+
+def modes(fn, *args):
+    return [plan._problem.padding_mode for plan in plans_of(accelerate(fn), *args)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_a_pad_of_few_channels_becomes_the_layers_own(mode):
+    def fn(x, w):
+        return conv(jnp.pad(x, [(0, 0), (1, 2), (6, 0), (0, 0)], mode), w, "VALID")
+
+    args = X[..., :2], W[:, :, :2, :3]
+    assert modes(fn, *args) == [mode.replace("wrap", "circular")]
+    assert_same(fn, *args, orders=["inside" if mode == "edge" else "outside"])
+
+
+@pytest.mark.slow
+def test_what_is_not_such_a_pad():
+    def pad(x, mode, *edges):
+        return jnp.pad(x, [(0, 0), *edges, (0, 0)], mode)
+
+    def fn(x, w):
+        two_modes = pad(pad(x, "wrap", (2, 2), (0, 0)), "edge", (0, 0), (2, 2))
+        joined = jnp.concatenate([x, x[:, :2] + 1], 1)
+        inputs = two_modes, joined, pad(x, "symmetric", (2, 2), (2, 2))
+        then_zeros = conv(pad(x, "wrap", (1, 1), (0, 0)), w, "SAME")
+        return [then_zeros, *(conv(each, w, "VALID") for each in inputs)]
+
+    assert modes(fn, X[..., :1], W[:, :, :1, :1]) == ["zeros"] * 4
+
+
+@pytest.mark.slow
+def test_the_padding_of_the_libraries_on_few_channels():
+    model, x = nn.Conv(2, (3, 3), padding="CIRCULAR", dtype=jnp.bfloat16), X[..., :3]
+    assert modes(model.apply, variables_of(model, x), x) == ["circular"]
+    layer = eqx.nn.Conv2d(3, 2, 3, padding=1, padding_mode="REFLECT", key=jax.random.key(0))
+    assert modes(lambda x: jax.vmap(layer)(x), X_FIRST[:, :3]) == ["reflect"]
+
+
+@pytest.mark.parametrize("name", ["convolve", "correlate2d"])
+def test_a_plane_reaches_its_kernel_with_no_transpose(name):
+    fn, *shapes = FILTERS[name]
+    args = [normal(*shape) for shape in shapes]
+    [plan] = plans_of(accelerate(fn), *args)
+    assert plan._plan.kernel.name == "direct.filter_fprop.sm80"
+    assert count("transpose", accelerate(fn), *args) == 0
 
 
 @pytest.mark.slow

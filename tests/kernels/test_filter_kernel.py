@@ -1,11 +1,18 @@
 """The kernels for one to four channels, against NumPy. `test_kernels.py` has their sweep."""
 
+import dataclasses
+
 import harness
 import numpy as np
 import problems
 import pytest
 from plans import BROADCAST, DIRECT, PLAIN, RESIDUAL, SAVING, Having, check, check_layer, plan_for
 from problems import F16, F32, layer
+
+from benchmarks.layers import cases, passes
+from pallas_conv import explain
+from pallas_conv._src.kernels.direct.filters import fprop
+from pallas_conv._src.spec.problem import PaddingMode
 
 
 def filters(**decisions):
@@ -16,29 +23,54 @@ def under(limit):
     return lambda value: value < limit
 
 
+def padded(mode, problem):
+    return dataclasses.replace(problem, padding_mode=PaddingMode(mode))
+
+
+def planes(problem):
+    return dataclasses.replace(problem, channels_first=True)
+
+
 CROPPED = {"taps": [2, 3, 2], "padding": [(1, 0), (-1, 2), (3, -1)]}
 RAGGED = {
     "one_channel": (layer((1, 70, 261, 1), 1, taps=7, dtype=F32), filters(axis=2)),
     "one_channel_dw": (layer((2, 70, 131, 1), 1, "dw", taps=5, dtype=F32), filters(axis=2)),
     "rgb": (layer((2, 21, 77, 3), 3, taps=5), filters(), SAVING),
     "rgb_dw": (layer((2, 21, 77, 3), 3, "dw", taps=[5, 4], out=F32), filters()),
-    "depthwise": (layer((3, 37, 50, 3), 3, groups=3, padding=(0, 0), dtype=F16), filters(), BROADCAST),
+    "depthwise": (
+        layer((3, 37, 50, 3), 3, groups=3, padding=(0, 0), dtype=F16),
+        filters(),
+        BROADCAST,
+    ),
     "signal": (layer((2, 3001, 1), 2, taps=75, dtype=F32), filters(axis=3), RESIDUAL),
     "signal_dw": (layer((2, 3001, 2), 2, "dw", groups=2, taps=67, out=F32), filters(axis=3)),
-    "groups_dx": (layer((2, 19, 45, 2), 4, "dx", groups=2, taps=[4, 3], dilation=[1, 3]), filters()),
+    "groups_dx": (
+        layer((2, 19, 45, 2), 4, "dx", groups=2, taps=[4, 3], dilation=[1, 3]),
+        filters(),
+    ),
     "volume": (layer((2, 9, 10, 35, 2), 1, dtype=F32, **CROPPED), filters(), BROADCAST),
     "volume_dw": (layer((1, 9, 10, 35, 1), 4, "dw", stride=[1, 2, 3], **CROPPED), filters()),
     "strided": (layer((2, 41, 67, 4), 2, taps=5, stride=[2, 3], dilation=[3, 2]), filters()),
-    "several_boxes": (layer((1, 30, 40, 4), 1, taps=[7, 5], dilation=13), filters(tap_rows=under(7))),
-    "several_boxes_dw": (layer((1, 900, 4), 4, "dw", taps=301, out=F32), filters(tap_columns=under(301))),
+    "several_boxes": (
+        layer((1, 30, 40, 4), 1, taps=[7, 5], dilation=13),
+        filters(tap_rows=under(7)),
+    ),
+    "several_boxes_dw": (
+        layer((1, 900, 4), 4, "dw", taps=301, out=F32),
+        filters(tap_columns=under(301)),
+    ),
+    "reflect": (padded("reflect", layer((2, 3, 45, 3), 2, taps=[9, 3])), filters(), RESIDUAL),
+    "circular": (padded("circular", layer((2, 4, 9, 70, 1), 1, **CROPPED)), filters()),
+    "edge_dw": (padded("edge", layer((3, 21, 37, 2), 2, "dw", stride=2, taps=5)), filters()),
+    "planes_dx": (planes(layer((2, 17, 19, 6), 12, "dx", groups=6)), filters()),
+    "planes_dw": (planes(layer((2, 17, 19, 6), 12, "dw", groups=6)), filters()),
 }
-QUICK_ENOUGH = ("groups_dx", "volume_dw", "several_boxes")
+INTERPRETED = ("volume_dw", "several_boxes", "reflect", "planes_dx", "planes_dw")
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.slow) if n in QUICK_ENOUGH else harness.on_gpu(n) for n in RAGGED]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n if n in INTERPRETED else harness.on_gpu(n) for n in RAGGED])
 def test_ragged_layer(name):
     check_layer(*RAGGED[name])
 
@@ -52,3 +84,20 @@ def test_a_nan_reaches_only_the_outputs_that_read_it():
     x[0, 149, 0] = x[1, 60, 1] = np.nan
     assert np.isnan(problems.expected(problem, x, w)).sum() == 1 + 35
     check(plan_for(problem, filters(axis=3), PLAIN, []), PLAIN, x, w, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["H100", "L4", "B200"])
+def test_auto_takes_them_for_the_benchmarks_filters(card):
+    for each in cases.select(["blur_*", "fir_*", "rgb_to_rgb_*"]):
+        for name in ("forward", "dx", "dw"):
+            call = passes.our_call(each, name, "auto")
+            [plan] = explain(call, passes.operand_shapes(each), device=card)
+            assert plan._plan.kernel.name.startswith("direct.filter_"), (each.name, name)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_a_window_reads_no_bank_twice(channels):
+    problem = layer((8, 512, 512, channels), 1, taps=5)
+    plan = plan_for(problem, filters(), PLAIN, [])
+    assert fprop.boxes(plan.setup.spec.problem, plan.config).x.conflicts == 1

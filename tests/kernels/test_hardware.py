@@ -173,7 +173,7 @@ LAYERS |= {
     "implicit_gemm.wgrad.sm80": [(layer((1, 30, 29, 72), 72, "dw", taps=[4, 5]), PLAIN)],
     "direct.fprop.sm80": [(layer((9, 30, 70, 72), 72, groups=72, taps=[9, 31]), SAVING)],
     "direct.wgrad.sm80": LAYERS["direct.wgrad.sm90"],
-    "direct.filter.sm80": [(layer((2, 90, 70, 4), 3, taps=[9, 31], stride=[1, 2]), SAVING)],
+    "direct.filter_fprop.sm80": [(layer((2, 90, 70, 4), 3, taps=[9, 31], stride=[1, 2]), SAVING)],
     "direct.filter_wgrad.sm80": [(layer((2, 3000, 4), 4, "dw", taps=301), PLAIN)],
 }
 EVERY_KERNEL = pytest.mark.parametrize("kernel", registry.KERNELS, ids=repr)

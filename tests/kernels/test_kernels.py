@@ -38,7 +38,7 @@ from pallas_conv._src.kernels import implicit_gemm, registry
 from pallas_conv._src.kernels.direct import sm90 as direct
 from pallas_conv._src.kernels.implicit_gemm.geometry import Halo, Weights
 from pallas_conv._src.kernels.rewrites import groups
-from pallas_conv._src.spec.problem import Axis
+from pallas_conv._src.spec.problem import Axis, PaddingMode
 from pallas_conv._src.tools import accuracy
 
 
@@ -259,7 +259,10 @@ SMALL |= {
         on_sm80(DIRECT, split_k=several),
     ),
     "filter": (layer((2, 9, 21, 3), 2, taps=[3, 2]), Having(DIRECT, "filter", run=several), SAVING),
-    "filter_dw": (layer((2, 9, 21, 2), 4, "dw", groups=2), Having(DIRECT, "filter", split_k=several)),
+    "filter_dw": (
+        layer((2, 9, 21, 2), 4, "dw", groups=2),
+        Having(DIRECT, "filter", split_k=several),
+    ),
 }
 
 LARGE = {
@@ -358,6 +361,7 @@ QUICK = (
     *("sm80_gemm_tile_of_any_width", "sm80_gemm_dw_strided_float32"),
     *("sm80_direct_depthwise", "sm80_direct_dw_depthwise"),
 )
+QUICK += ("filter", "filter_dw")
 
 
 @pytest.mark.ragged
@@ -431,7 +435,10 @@ def few_channels(problem, rng):
         axes = [dataclasses.replace(axis, stride=1) for axis in axes]
     i, more = rng.integers(len(axes)), int(rng.choice([0, 0, 8, 34, 101]))
     axes[i] = dataclasses.replace(axes[i], taps=axes[i].taps + more, low=axes[i].low + more)
-    return {"axes": tuple(axes), "groups": count, "channels": channels, "features": features}
+    changes = {"axes": tuple(axes), "groups": count, "channels": channels, "features": features}
+    if problem.computes != "dx" and rng.random() < 0.3:
+        changes["padding_mode"] = list(PaddingMode)[rng.integers(len(PaddingMode))]
+    return changes | {"channels_first": rng.random() < 0.2}
 
 
 def unchanged(problem, rng):
