@@ -104,7 +104,7 @@ def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path):
 def test_the_survey_has_times_of_every_kernel_that_has_rates():
     names = {name.split()[0] for times in records.load(records.H100).values() for name in times}
     without_rates = {"implicit_gemm.channels_first.sm90"}  # its one tile leaves nothing to rank
-    without_rates |= {
+    without_rates |= {"direct.filter_fprop.sm80", "direct.filter_wgrad.sm80"}  # not fitted yet
     hoppers = {kernel.name for kernel in registry.KERNELS if device.SM90.takes(kernel.name)}
     assert names >= hoppers - without_rates
 

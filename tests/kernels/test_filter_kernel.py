@@ -62,10 +62,11 @@ RAGGED = {
     "reflect": (padded("reflect", layer((2, 3, 45, 3), 2, taps=[9, 3])), filters(), RESIDUAL),
     "circular": (padded("circular", layer((2, 4, 9, 70, 1), 1, **CROPPED)), filters()),
     "edge_dw": (padded("edge", layer((3, 21, 37, 2), 2, "dw", stride=2, taps=5)), filters()),
+    "column": (layer((2, 300, 1, 2), 1, taps=[9, 1]), filters(axis=3), BROADCAST),
     "planes_dx": (planes(layer((2, 17, 19, 6), 12, "dx", groups=6)), filters()),
     "planes_dw": (planes(layer((2, 17, 19, 6), 12, "dw", groups=6)), filters()),
 }
-INTERPRETED = ("volume_dw", "several_boxes", "reflect", "planes_dx", "planes_dw")
+INTERPRETED = ("volume_dw", "column", "several_boxes", "reflect", "planes_dx", "planes_dw")
 
 
 @pytest.mark.ragged

@@ -70,17 +70,24 @@ class Rewrite:
 
 def three_axes(problem: Problem, signal_axis: int) -> Rewrite:
     """Adds spatial axes of size one. A 1-D problem's own axis becomes `signal_axis`."""
-    lifted = replace(problem, axes=tuple(_lift(list(problem.axes), Axis(), signal_axis)))
-    first, second = lifted.input_shapes
+    return _with_axes(problem, lambda values, filler: _lift(values, filler, signal_axis))
+
+
+def unit_axes_first(problem: Problem) -> Rewrite:
+    """So that the last axis is a real one."""
+    order = sorted(range(len(problem.axes)), key=lambda i: problem.axes[i] != Axis())
+    return _with_axes(problem, lambda values, _: [values[i] for i in order])
+
+
+def _with_axes(problem: Problem, arrange: Callable[[list[Any], Any], list[Any]]) -> Rewrite:
+    """A reshape. `arrange(values, filler)` takes a list with a value for each axis."""
+    new = replace(problem, axes=tuple(arrange(list(problem.axes), Axis())))
+    first, second = new.input_shapes
     return Rewrite(
-        lifted,
+        new,
         lambda a, b: (a.reshape(first), b.reshape(second)),
         lambda result: result.reshape(problem.result_shape),
-        operand_shape=lambda shape: (
-            shape[0],
-            *_lift(list(shape[1:-1]), 1, signal_axis),
-            shape[-1],
-        ),
+        operand_shape=lambda shape: (shape[0], *arrange(list(shape[1:-1]), 1), shape[-1]),
     )
 
 

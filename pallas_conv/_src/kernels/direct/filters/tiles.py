@@ -16,7 +16,7 @@ from pallas_conv._src.kernels.direct.filters.geometry import COLUMN_AXIS, Tile, 
 from pallas_conv._src.kernels.kernel import DW, FORWARD_AND_DX, Kernel
 from pallas_conv._src.kernels.resources_sm80 import resident_ctas
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
-from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
+from pallas_conv._src.kernels.rewrites.rewrite import unit_axes_first
 from pallas_conv._src.kernels.unfitted import on_any_card
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, Problem, span
 from pallas_conv._src.spec.spec import Spec
@@ -167,7 +167,9 @@ def _wgrad_tiles(problem: Problem, axis: int, run: int, taps: Shape) -> Iterator
     """Those that fit, with as many lanes as these taps leave threads for."""
     one_run = wgrad.Config(*_tile((1,) * 4, axis, run, taps).fields, lanes=1)
     *outer, columns = _runs_in(problem, axis, run)
-    if (spare := THREADS // math.prod(one_run.threads(problem))) == 0:
+    spare = THREADS // math.prod(one_run.threads(problem))
+    # Windows along one row would meet in the same banks, so each needs a warp of its own.
+    if spare < (WARP if axis == COLUMN_AXIS and one_run.windows(problem)[axis] > 1 else 1):
         return
     [lanes] = tiling.even_sizes(columns, [spare])
     for outputs in (1024, 2048, 4096):
@@ -287,7 +289,7 @@ FPROP: Kernel[Tile, Allocation] = Kernel(
     signal_axis=2,
     config_type=Tile,
     why_not=geometry.why_not,
-    rewrite=lambda spec: as_forward(spec.problem),
+    rewrite=lambda spec: unit_axes_first(spec.problem).then(as_forward),
     candidates=_fprop_candidates,
     allocate=_allocate_fprop,
     min_cycles=on_any_card(_fprop_min_cycles, tensor_cores=False),
@@ -305,7 +307,7 @@ WGRAD: Kernel[wgrad.Config, Allocation] = Kernel(
     signal_axis=2,
     config_type=wgrad.Config,
     why_not=geometry.why_not,
-    rewrite=lambda spec: Rewrite(spec.problem),
+    rewrite=lambda spec: unit_axes_first(spec.problem),
     candidates=lambda spec: dict.fromkeys(_wgrad_candidates(spec)),
     allocate=_allocate_wgrad,
     min_cycles=on_any_card(_wgrad_min_cycles, tensor_cores=False),
