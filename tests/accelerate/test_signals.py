@@ -123,6 +123,7 @@ def test_the_padding_of_the_libraries_on_few_channels():
     assert modes(lambda x: jax.vmap(layer)(x), X_FIRST[:, :3]) == ["reflect"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["convolve", "correlate2d"])
 def test_a_plane_reaches_its_kernel_with_no_transpose(name):
     fn, *shapes = FILTERS[name]

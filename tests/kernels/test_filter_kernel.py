@@ -63,10 +63,14 @@ RAGGED = {
     "circular": (padded("circular", layer((2, 4, 9, 70, 1), 1, **CROPPED)), filters()),
     "edge_dw": (padded("edge", layer((3, 21, 37, 2), 2, "dw", stride=2, taps=5)), filters()),
     "column": (layer((2, 300, 1, 2), 1, taps=[9, 1]), filters(axis=3), BROADCAST),
+    "far_taps": (
+        layer((1, 4100, 4), 1, taps=5, dilation=999, padding=(0, 0)),
+        filters(tap_columns=3),
+    ),
     "planes_dx": (planes(layer((2, 17, 19, 6), 12, "dx", groups=6)), filters()),
     "planes_dw": (planes(layer((2, 17, 19, 6), 12, "dw", groups=6)), filters()),
 }
-INTERPRETED = ("volume_dw", "column", "several_boxes", "reflect", "planes_dx", "planes_dw")
+INTERPRETED = ("volume_dw", "column", "far_taps", "reflect", "planes_dx", "planes_dw")
 
 
 @pytest.mark.ragged
@@ -97,6 +101,7 @@ def test_auto_takes_them_for_the_benchmarks_filters(card):
             assert plan._plan.kernel.name.startswith("direct.filter_"), (each.name, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_a_window_reads_no_bank_twice(channels):
     problem = layer((8, 512, 512, channels), 1, taps=5)

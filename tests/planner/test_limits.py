@@ -44,7 +44,7 @@ NO_KERNEL = {
     "input": (layer((2**10, 2**15, 64), 8), ELEMENTS),
     "weights": (layer((1, 2, 2**15), 2**15, "dx", taps=2), ELEMENTS),
     "output": (layer((2**10, 2**15, 8), 64, "dw"), ELEMENTS),
-    "padded_channels": (layer((2**14, 2**14, 1), 1, taps=1), f"{ELEMENTS} once 1 channels"),
+    "padded_channels": (layer((2**14, 2**14, 5), 5, taps=1), f"{ELEMENTS} once 5 channels"),
     "inserted_zeros": (
         layer((1, 99, 99, 8), 8, "dw", stride=999, lhs_dilation=1000),
         f"{ELEMENTS} once zeros are inserted",
@@ -176,6 +176,7 @@ def test_more_than_65535_ctas():
     [
         (layer((1, 31, 33, 64), 64), GEMM, 2**31 - 1),  # past 2³¹ bytes, and at the limit
         (layer((1, 31, 33, 64), 64, groups=64), DIRECT, 2**31 - 1),
+        (layer((1, 131, 133, 3), 3), DIRECT, 2**31 - 1),
         (layer((1, 31, 33, 64), 64, dtype=F32), WINOGRAD, 2**30 + 2**20),  # past 2³² bytes
         (layer((1, 31, 33, 64), 64, dtype=I8, out=I32), GEMM, 2**30 + 2**20),
     ],

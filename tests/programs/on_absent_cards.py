@@ -23,6 +23,7 @@ LAYERS = [
     *(("resnet50_28x128", which) for which in ("fused", "dw")),
     *(("f32_resnet50_28x128", which) for which in ("forward", "dw")),
     *(("convnext_14x384_k7", which) for which in ("fused", "dw")),
+    *(("rgb_to_rgb_720p_k5", which) for which in ("fused", "dw")),
     ("resnet50_stem", "forward"),
     ("resnext_14x512_g32", "dx"),
 ]

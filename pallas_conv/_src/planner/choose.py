@@ -61,8 +61,8 @@ def _modelled(spec: Spec, algorithm: str, may_yield: bool) -> Plan:
         return _on_xla(spec, algorithm, _obstacle(spec, algorithm))
     if best.cycles > _MAX_CYCLES:
         return _on_xla(spec, algorithm, "a kernel would run for most of a minute")
-    # XLA would transpose such arrays.
-    in_place = spec.problem.channels_first and best.setup.kernel.reads_channels_first
+    # XLA would transpose such arrays for its tensor cores.
+    in_place = best.setup.kernel.reads_channels_first and best.algorithm == "implicit_gemm"
     if may_yield and not in_place and xla_cost.is_faster(spec, best.cycles):
         return _yielded(spec)
     return best

@@ -134,7 +134,7 @@ def fill(*boxes: tuple[View, View, Sequence[Index]]) -> None:
 def strips(box: Shape) -> tuple[Strip, ...]:
     """They cover a box whose last axes are columns and a few channels, some elements twice."""
     found = []
-    for block, first_column, columns in _bands(box):
+    for block, first_column, columns in _sections(box):
         *outer, _, channels = box
         # The last move along an axis steps back into the box, and so needs no mask.
         starts = [
@@ -149,32 +149,32 @@ def strips(box: Shape) -> tuple[Strip, ...]:
 
 def moves(box: Shape) -> int:
     """The loads or stores of each thread."""
-    return _count(box, _bands(box))
+    return _count(box, _sections(box))
 
 
-type _Band = tuple[Shape, int, int]  # the threads' block, the first column, and how many columns
+type _Section = tuple[Shape, int, int]  # the threads' block, the first column, and how many columns
 
 
 @functools.lru_cache(maxsize=4096)
-def _bands(box: Shape) -> list[_Band]:
+def _sections(box: Shape) -> list[_Section]:
     """A halo makes a box a little wider than the threads, so the rest has a block of its own."""
     *outer, columns, channels = box
 
-    def band(first: int, count: int, width: int) -> _Band:
+    def section(first: int, count: int, width: int) -> _Section:
         rows, _ = cover(tuple(outer), THREADS // (width * channels))
         return (*rows, width, channels), first, count
 
-    def split(threads: int) -> list[_Band]:
+    def split(threads: int) -> list[_Section]:
         width = min(columns, threads // channels)
         rest = columns % width
-        whole = band(0, columns - rest, width)
-        return [whole, band(columns - rest, rest, rest)] if rest else [whole]
+        whole = section(0, columns - rest, width)
+        return [whole, section(columns - rest, rest, rest)] if rest else [whole]
 
     return min(map(split, (THREADS, 2 * WARP, WARP)), key=functools.partial(_count, box))
 
 
-def _count(box: Shape, bands: Sequence[_Band]) -> int:
+def _count(box: Shape, sections: Sequence[_Section]) -> int:
     *outer, _, channels = box
     return sum(
-        math.prod(map(cdiv, (*outer, columns, channels), block)) for block, _, columns in bands
+        math.prod(map(cdiv, (*outer, columns, channels), block)) for block, _, columns in sections
     )

@@ -4,7 +4,6 @@ A thread has one run of outputs, for all the features of one group.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,11 +21,11 @@ from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
 from pallas_conv._src.blocks.sm80.elements import LAYOUT
 from pallas_conv._src.blocks.sm80.threads import THREADS
 from pallas_conv._src.blocks.sm80.views import Shape, View
-from pallas_conv._src.kernels.direct.filters import geometry
+from pallas_conv._src.kernels.direct.filters import arrays, banks, geometry
+from pallas_conv._src.kernels.direct.filters.banks import Planar
 from pallas_conv._src.kernels.direct.filters.geometry import (
     Accumulators,
-    Planar,
-    Tile,
+    TileShape,
     axes_of,
     scaled,
 )
@@ -45,25 +44,25 @@ class Boxes(NamedTuple):
     y: Planar  # it takes the place of `x`
 
 
-def threads(problem: Problem, tile: Tile) -> Shape:
+def threads(problem: Problem, tile: TileShape) -> Shape:
     return geometry.groups_together(problem), *tile.runs
 
 
-def grid(problem: Problem, tile: Tile) -> Shape:
+def grid(problem: Problem, tile: TileShape) -> Shape:
     """(image, band, plane, row, column), which is the order of memory."""
     images, *pixels = tile.grid(problem)
     return images, geometry.bands(problem), *pixels
 
 
-def w_box(problem: Problem, tile: Tile) -> Shape:
+def w_box(problem: Problem, tile: TileShape) -> Shape:
     """(channel, group, 1, tap plane, tap row, tap column, feature)"""
     groups = geometry.groups_together(problem)
     return problem.group_channels, groups, *tile.taps, problem.group_features
 
 
 @functools.lru_cache(maxsize=4096)
-def boxes(problem: Problem, tile: Tile) -> Boxes:
-    group, *run = geometry.every_thread(threads(problem, tile))
+def boxes(problem: Problem, tile: TileShape) -> Boxes:
+    group, *run = banks.every_thread(threads(problem, tile))
     output = scaled(run, tile.along(tile.run))
     x = [*geometry.x_position(problem, output, (0,) * 4), group * problem.group_channels]
     y = [*output, group * problem.group_features]
@@ -74,32 +73,21 @@ def boxes(problem: Problem, tile: Tile) -> Boxes:
     w_strides = list(views.row_major((*shape[:2], *across, window)))
     w_strides[2 + tile.axis] = features
     return Boxes(
-        geometry.planar(tile.x_box(problem, tile.taps), x),
+        banks.planar(tile.x_box(problem, tile.taps), x),
         Planar(shape, tuple(w_strides)),
-        geometry.planar(tile.y_box(problem), y),
+        banks.planar(tile.y_box(problem), y),
     )
-
-
-def _weights(problem: Problem, ref: Any) -> View:
-    """With the axes of `w_box`. Those of the adjoint are read as they lie."""
-    channels, features, groups = problem.group_channels, problem.group_features, problem.groups
-    shape = (channels, groups, *(axis.taps for axis in axes_of(problem)), features)
-    *taps, row, _ = views.row_major((1, *ref.shape))
-    if not problem.mirrored:
-        return View(ref, shape, (row, features, *taps, 1))
-    last_tap = math.prod(ref.shape) - taps[-1]
-    return View(ref, shape, (1, channels, *(-stride for stride in taps), row), last_tap)
 
 
 class _Body:
     """One thread's program."""
 
     def __init__(
-        self, spec: Spec, tile: Tile, x: Any, w: Any, shared: Buffer, w_shared: Buffer
+        self, spec: Spec, tile: TileShape, x: Any, w: Any, shared: Buffer, w_shared: Buffer
     ) -> None:
         self.problem = problem = spec.problem
         self.epilogue, self.tile, box = spec.epilogue, tile, boxes(problem, tile)
-        self.x, self.w = geometry.x_view(problem, x), _weights(problem, w)
+        self.x, self.w = arrays.x_view(problem, x), arrays.w_view(problem, w)
         self.x_smem, self.y_smem = box.x.view(shared.ref), box.y.view(shared.ref)
         self.w_smem = box.w.view(w_shared.ref)
         self.group, *run = elements.coordinates(threads(problem, tile))
@@ -175,14 +163,14 @@ class _Body:
 
 
 def run(
-    spec: Spec, config: Tile, allocation: Allocation, inputs: Inputs, *, interpret: bool
+    spec: Spec, config: TileShape, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
     problem, box = spec.problem, boxes(spec.problem, config)
 
     def kernel(operands: Sequence[Any], results: Sequence[Any], *rest: Any) -> None:
         body, schedule = _Body(spec, config, *rest), Schedule(grid(problem, config))
         read = [View.of(operand, problem.y_shape) for operand in operands]
-        written = [geometry.y_view(problem, result) for result in results]
+        written = [arrays.y_view(problem, result) for result in results]
         repeat(schedule.count, lambda number: body.work_tile(schedule[number], read, written))
 
     batch, *pixels, features = problem.y_shape
@@ -190,10 +178,10 @@ def run(
     resources = (
         list(inputs.operands),
         [jax.ShapeDtypeStruct(shape, t) for t in (problem.out_dtype, *spec.epilogue.saved_dtypes)],
-        geometry.as_stored(problem, inputs.lhs),
+        arrays.as_stored(problem, inputs.lhs),
         inputs.rhs,
-        Buffer(geometry.storage(box.x, box.y)),
-        Buffer(geometry.storage(box.w)),
+        Buffer(banks.storage(box.x, box.y)),
+        Buffer(banks.storage(box.w)),
     )
     results = elements.launch(kernel, resources, allocation.ctas, NAME, interpret)
     y, *saved = (jnp.moveaxis(each, 1, -1) if problem.channels_first else each for each in results)

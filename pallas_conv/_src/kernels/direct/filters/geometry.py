@@ -7,16 +7,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from pallas_conv._src.blocks.loops import Index, divide
-from pallas_conv._src.blocks.shared import Box
+from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.sm80 import elements, views
-from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
 from pallas_conv._src.blocks.sm80.views import Shape, View
 from pallas_conv._src.spec.problem import (
     FEW_CHANNELS,
@@ -27,7 +23,7 @@ from pallas_conv._src.spec.problem import (
     span,
 )
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util.integers import cdiv, round_up
+from pallas_conv._src.util.integers import cdiv
 
 type Accumulators = list[jax.Array]  # a register tile for each of a group's features
 
@@ -39,7 +35,7 @@ _MAX_SPAN = 64  # of those taps. A larger dilation leaves them no input to share
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Tile:
+class TileShape:
     images: int  # of outputs, like the next three
     planes: int
     rows: int
@@ -118,45 +114,8 @@ def groups_together(problem: Problem) -> int:
 
 
 def bands(problem: Problem) -> int:
-    """The sets of groups that CTAs take."""
+    """A band is the groups that one CTA takes."""
     return problem.groups // groups_together(problem)
-
-
-def as_stored(problem: Problem, images: jax.Array) -> jax.Array:
-    """This transpose undoes the caller's, and XLA drops both."""
-    return jnp.moveaxis(images, -1, 1) if problem.channels_first else images
-
-
-def strides_of(problem: Problem, shape: Shape) -> Shape:
-    """Those of images of this channels-last shape, `as_stored`."""
-    if not problem.channels_first:
-        return views.row_major(shape)
-    image, channel, *pixels = views.row_major((shape[0], shape[-1], *shape[1:-1]))
-    return image, *pixels, channel
-
-
-def y_view(problem: Problem, ref: Any) -> View:
-    return View(ref, problem.y_shape, strides_of(problem, problem.y_shape))
-
-
-def x_view(problem: Problem, ref: Any) -> View:
-    """With its padding."""
-    view = View(ref, problem.x_shape, strides_of(problem, problem.x_shape))
-    mode = problem.padding_mode
-    if mode == PaddingMode.ZEROS:
-        return view
-
-    def source(axis: int, coordinate: Index) -> Index:
-        size = view.shape[axis]
-        if mode == PaddingMode.EDGE or size == 1 or axis not in (1, 2, 3):
-            return jnp.clip(coordinate, 0, size - 1)
-        if mode == PaddingMode.CIRCULAR:
-            low = max(0, problem.axes[axis - 1].low)
-            return divide(coordinate + round_up(low, size), size)[1]
-        _, phase = divide(jnp.abs(coordinate), 2 * (size - 1))
-        return jnp.minimum(phase, 2 * (size - 1) - phase)
-
-    return view._replace(source=source)
 
 
 def axes_of(problem: Problem) -> tuple[Axis, ...]:
@@ -195,56 +154,3 @@ def reader(
         return elements.gather(smem.ref, start, offsets)
 
     return read
-
-
-class Planar(NamedTuple):
-    """How a box lies in shared memory."""
-
-    shape: Shape
-    strides: Shape
-    conflicts: float = 1  # its time to read over the least
-
-    @property
-    def size(self) -> int:
-        return views.offset([n - 1 for n in self.shape], self.strides) + 1
-
-    def view(self, ref: Any) -> View:
-        return View(ref, self.shape, self.strides)
-
-
-def storage(*boxes: Planar) -> Box:
-    """Shared memory that holds any one of these."""
-    return Box((max(box.size for box in boxes),), (0,), np.dtype(np.float32), None)
-
-
-def every_thread(counts: Shape) -> tuple[np.ndarray, ...]:
-    """`elements.coordinates`, for the planner."""
-    return np.unravel_index(np.minimum(np.arange(THREADS), math.prod(counts) - 1), counts)
-
-
-def planar(box: Shape, readers: Sequence[Any]) -> Planar:
-    """Pads the rows and the channels, so that the threads' positions fall in different banks."""
-    images, planes, rows, columns, channels = box
-    pads, copiers = np.arange(WARP)[:, None], every_thread(views.strips(box)[0].block)
-
-    def strides(row_pad: Any, channel_pad: Any) -> tuple[Any, ...]:
-        row = columns + row_pad
-        return planes * rows * row, rows * row, row, 1, images * planes * rows * row + channel_pad
-
-    def best(choices: tuple[Any, ...]) -> int:
-        reading, copying = (_conflicts(views.offset(each, choices)) for each in (readers, copiers))
-        return int(np.argmin(4 * reading + copying + pads[:, 0] / columns))
-
-    # Until the channels have their own padding, it is what suits the copy.
-    row_pad = best(strides(pads, (cdiv(WARP, channels) - strides(pads, 0)[-1]) % WARP))
-    chosen = strides(row_pad, best(strides(row_pad, pads)) if channels > 1 else 0)
-    return Planar(box, chosen, float(_conflicts(views.offset(readers, chosen))[0]))
-
-
-def _conflicts(addresses: np.ndarray) -> np.ndarray:
-    """For each row of the threads' addresses, the most in one bank, as a mean over the warps."""
-    warps = np.sort(addresses.reshape(-1, WARP))
-    is_new = np.diff(warps, prepend=-1) != 0  # threads with one address share a read
-    banks = warps % WARP + WARP * np.arange(len(warps))[:, None]
-    counts = np.bincount(banks[is_new], minlength=warps.size)
-    return counts.reshape(-1, THREADS // WARP, WARP).max(-1).mean(-1)

@@ -11,8 +11,8 @@ from pallas_conv._src.blocks.sm80 import views
 from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels import cost, kernel, tiling
-from pallas_conv._src.kernels.direct.filters import fprop, geometry, wgrad
-from pallas_conv._src.kernels.direct.filters.geometry import COLUMN_AXIS, Tile, axes_of
+from pallas_conv._src.kernels.direct.filters import arrays, banks, fprop, geometry, wgrad
+from pallas_conv._src.kernels.direct.filters.geometry import COLUMN_AXIS, TileShape, axes_of
 from pallas_conv._src.kernels.kernel import DW, FORWARD_AND_DX, Kernel
 from pallas_conv._src.kernels.resources_sm80 import resident_ctas
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
@@ -96,12 +96,12 @@ def _runs_in(problem: Problem, axis: int, run: int) -> list[int]:
     return sizes
 
 
-def _tile(runs: Shape, axis: int, run: int, taps: Shape) -> Tile:
+def _tile(runs: Shape, axis: int, run: int, taps: Shape) -> TileShape:
     images, planes, rows, columns = (n * run if i == axis else n for i, n in enumerate(runs))
-    return Tile(images, planes, rows, columns, axis, run, *taps)
+    return TileShape(images, planes, rows, columns, axis, run, *taps)
 
 
-def _fprop_candidates(spec: Spec) -> Iterator[Tile]:
+def _fprop_candidates(spec: Spec) -> Iterator[TileShape]:
     problem, threads = spec.problem, THREADS // geometry.groups_together(spec.problem)
     for axis, run in _windows(problem):
         widths = [threads // n for n in (1, 2, 4, 8, 16)]
@@ -111,20 +111,20 @@ def _fprop_candidates(spec: Spec) -> Iterator[Tile]:
             yield from itertools.islice(fitting, 1)
 
 
-def _fprop_loaded(problem: Problem, tile: Tile) -> list[Shape]:
+def _fprop_loaded(problem: Problem, tile: TileShape) -> list[Shape]:
     return [tile.x_box(problem, tile.taps), fprop.w_box(problem, tile)]
 
 
-def _allocate_fprop(spec: Spec, tile: Tile) -> Allocation | None:
+def _allocate_fprop(spec: Spec, tile: TileShape) -> Allocation | None:
     problem, box = spec.problem, fprop.boxes(spec.problem, tile)
     if not _offsets_fit(problem, box.x.shape, box.y.shape):
         return None
     sums = tile.run * problem.group_features
-    buffers = geometry.storage(box.x, box.y), geometry.storage(box.w)
+    buffers = banks.storage(box.x, box.y), banks.storage(box.w)
     return _allocate(spec, _fprop_work(spec, tile), buffers, sums)
 
 
-def _fprop_work(spec: Spec, tile: Tile, conflicts: float = 1) -> _Work:
+def _fprop_work(spec: Spec, tile: TileShape, conflicts: float = 1) -> _Work:
     problem, features = spec.problem, spec.problem.group_features
     along, taps = axes_of(problem)[tile.axis], tile.unrolled(problem)
     terms = math.prod(problem.w_shape[:-1])
@@ -143,11 +143,11 @@ def _fprop_work(spec: Spec, tile: Tile, conflicts: float = 1) -> _Work:
     )
 
 
-def _fprop_min_cycles(spec: Spec, tile: Tile) -> float:
+def _fprop_min_cycles(spec: Spec, tile: TileShape) -> float:
     return _cycles(spec, _fprop_work(spec, tile), resident=math.inf)
 
 
-def _fprop_cycles(spec: Spec, tile: Tile, allocation: Allocation) -> float:
+def _fprop_cycles(spec: Spec, tile: TileShape, allocation: Allocation) -> float:
     work = _fprop_work(spec, tile, fprop.boxes(spec.problem, tile).x.conflicts)
     return _cycles(spec, work, allocation.resident)
 
@@ -193,7 +193,7 @@ def _allocate_wgrad(spec: Spec, config: wgrad.Config) -> Allocation | None:
     if math.prod(config.partials(problem)) > MAX_ELEMENTS:
         return None
     sums = config.unrolled(problem) * problem.group_features
-    buffers = geometry.storage(box.x), geometry.storage(box.dy)
+    buffers = banks.storage(box.x), banks.storage(box.dy)
     return _allocate(spec, _wgrad_work(spec, config), buffers, sums)
 
 
@@ -243,7 +243,7 @@ def _window_inputs(run: int, stride: int, taps: int, dilation: int) -> int:
 def _offsets_fit(problem: Problem, x_box: Shape, y_box: Shape) -> bool:
     """Whether each box's elements, padding included, lie within an int32 of each other."""
     return all(
-        views.offset([n - 1 for n in box], geometry.strides_of(problem, array)) <= MAX_ELEMENTS
+        views.offset([n - 1 for n in box], arrays.strides_of(problem, array)) <= MAX_ELEMENTS
         for box, array in ((x_box, problem.x_shape), (y_box, problem.y_shape))
     )
 
@@ -281,13 +281,13 @@ def _cycles(spec: Spec, work: _Work, resident: float) -> float:
     return rate.start + cost.smooth_max(busy, traffic * cost.memory_cycles(spec))
 
 
-FPROP: Kernel[Tile, Allocation] = Kernel(
+FPROP: Kernel[TileShape, Allocation] = Kernel(
     name=fprop.NAME,
     revision=1,
     summary=_SUMMARY,
     passes=FORWARD_AND_DX,
     signal_axis=2,
-    config_type=Tile,
+    config_type=TileShape,
     why_not=geometry.why_not,
     rewrite=lambda spec: unit_axes_first(spec.problem).then(as_forward),
     candidates=_fprop_candidates,

@@ -24,11 +24,11 @@ from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
 from pallas_conv._src.blocks.sm80.elements import LAYOUT
 from pallas_conv._src.blocks.sm80.threads import THREADS
 from pallas_conv._src.blocks.sm80.views import Shape
-from pallas_conv._src.kernels.direct.filters import geometry
+from pallas_conv._src.kernels.direct.filters import arrays, banks, geometry
+from pallas_conv._src.kernels.direct.filters.banks import Planar
 from pallas_conv._src.kernels.direct.filters.geometry import (
     Accumulators,
-    Planar,
-    Tile,
+    TileShape,
     axes_of,
     scaled,
 )
@@ -41,7 +41,7 @@ NAME = "direct.filter_wgrad.sm80"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Config(Tile):
+class Config(TileShape):
     lanes: int  # threads with the same taps. They divide the runs along the columns
     split_k: int = 1
 
@@ -88,10 +88,10 @@ def x_box(problem: Problem, config: Config) -> Shape:
 
 @functools.lru_cache(maxsize=4096)
 def boxes(problem: Problem, config: Config) -> Boxes:
-    x, dy = _positions(problem, config, geometry.every_thread(config.threads(problem)), (0,) * 4)
+    x, dy = _positions(problem, config, banks.every_thread(config.threads(problem)), (0,) * 4)
     return Boxes(
-        geometry.planar(x_box(problem, config), x),
-        geometry.planar(config.y_box(problem), dy),
+        banks.planar(x_box(problem, config), x),
+        banks.planar(config.y_box(problem), dy),
     )
 
 
@@ -104,7 +104,7 @@ def run(
     *_, features, taps, _ = config.partials(problem)
 
     def kernel(x_ref: Any, dy_ref: Any, partials: Any, x_shared: Buffer, dy_shared: Buffer) -> None:
-        x, dy = geometry.x_view(problem, x_ref), geometry.y_view(problem, dy_ref)
+        x, dy = arrays.x_view(problem, x_ref), arrays.y_view(problem, dy_ref)
         x_smem, dy_smem = box.x.view(x_shared.ref), box.dy.view(dy_shared.ref)
         thread = elements.coordinates(config.threads(problem))
 
@@ -142,11 +142,11 @@ def run(
         repeat(schedule.count, lambda number: work_tile(schedule[number]))
 
     resources = (
-        geometry.as_stored(problem, inputs.lhs),
-        geometry.as_stored(problem, inputs.rhs),
+        arrays.as_stored(problem, inputs.lhs),
+        arrays.as_stored(problem, inputs.rhs),
         jax.ShapeDtypeStruct(config.partials(problem), jnp.float32),
-        Buffer(geometry.storage(box.x)),
-        Buffer(geometry.storage(box.dy)),
+        Buffer(banks.storage(box.x)),
+        Buffer(banks.storage(box.dy)),
     )
     [partials] = elements.launch(kernel, resources, allocation.ctas, NAME, interpret)
     return Outputs(_reduce(problem, config, partials).astype(problem.out_dtype))
