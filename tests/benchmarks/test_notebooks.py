@@ -114,6 +114,17 @@ def test_diffusion_learns_alike_on_both_sides(tmp_path):
     assert clean.shape == noisy.shape
 
 
+@pytest.mark.slow
+def test_filters_give_the_same_results_on_both_sides(tmp_path):
+    sizes = {"PHOTOGRAPH": 48, "ITERATIONS": 20, "GRID": 16, "STEPS": 20}
+    variables = run(FOLDER / "filters.ipynb", tmp_path, **AS_IF_WITH_KERNELS, **sizes)
+    for results in (variables["restored"], variables["ends"]):
+        np.testing.assert_allclose(results["accelerate"], results["XLA"], atol=1e-4)
+    sharp, blurred, restored = variables["sharp"], variables["blurred"], variables["restored"]
+    assert np.linalg.norm(restored["XLA"] - sharp) < 0.8 * np.linalg.norm(blurred - sharp)
+    assert figures(tmp_path) == 2
+
+
 def test_a_setting_that_names_no_variable_is_refused(tmp_path):
     cell = {"cell_type": "code", "id": "only", "source": ["STEPS = 1\n", "twice = 2 * STEPS"]}
     notebook = tmp_path / "small.ipynb"
