@@ -8,12 +8,13 @@ import statistics
 import time
 import traceback
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 
 import pallas_conv
 from benchmarks.common.turns import Turns
@@ -95,12 +96,17 @@ def _measure(row: Row, tiny: bool, turns: Turns, torch: bool) -> None:
 
 
 def _compile(row: Row, program: cases.Program, arguments: Any, turns: Turns) -> dict[str, Compiled]:
+    def compile_in_turn(lowered: Lowered) -> Compiled:
+        with turns.take(1):  # XLA autotunes, unless a start-up has left the program in the cache
+            return lowered.compile()
+
+    with ThreadPoolExecutor(1) as thread:  # XLA's side tunes while ours is lowered
+        xla = thread.submit(compile_in_turn, start_up.jitted(program, "xla").lower(*arguments))
+        plans = pallas_conv.explain(pallas_conv.accelerate(program.function), *program.arguments)
+        ours = start_up.jitted(program, "ours").lower(*arguments)
+        sides = {"xla": xla.result(), "ours": compile_in_turn(ours)}
     row.input_shape = program.arguments[1].shape
-    plans = pallas_conv.explain(pallas_conv.accelerate(program.function), *program.arguments)
     row.algorithms = dict(collections.Counter(plan.algorithm for plan in plans))
-    lowered = {side: start_up.jitted(program, side).lower(*arguments) for side in SIDES}
-    with turns.take(1):  # XLA autotunes, unless a start-up has left the program in the cache
-        sides = {side: each.compile() for side, each in lowered.items()}
     for side, compiled in sides.items():
         if memory := compiled.memory_analysis():
             parts = "argument", "output", "temp"
