@@ -117,12 +117,17 @@ def _expected_with_upsampling(problem, a, b):
     return larger.sum(tuple(range(2, larger.ndim - 1, 2)))
 
 
-def _expected_with_padding(problem, x, b):
-    assert problem.computes != "dx"
-    edges = [(max(axis.low, 0), max(axis.high, 0)) for axis in problem.axes]
-    x = np.pad(x, [(0, 0), *edges, (0, 0)], problem.padding_mode.replace("circular", "wrap"))
+def _expected_with_padding(problem, a, b):
+    edges = [(0, 0), *((max(axis.low, 0), max(axis.high, 0)) for axis in problem.axes), (0, 0)]
+    sources = np.arange(math.prod(problem.x_shape)).reshape(problem.x_shape)
+    sources = np.pad(sources, edges, problem.padding_mode.replace("circular", "wrap"))
     axes = tuple(
         dataclasses.replace(axis, size=size, low=min(axis.low, 0), high=min(axis.high, 0))
-        for axis, size in zip(problem.axes, x.shape[1:-1], strict=True)
+        for axis, size in zip(problem.axes, sources.shape[1:-1], strict=True)
     )
-    return expected(dataclasses.replace(problem, axes=axes, padding_mode=PaddingMode.ZEROS), x, b)
+    padded = dataclasses.replace(problem, axes=axes, padding_mode=PaddingMode.ZEROS)
+    if problem.computes != "dx":
+        return expected(padded, a.ravel()[sources], b)
+    dx = np.zeros(problem.x_shape)
+    np.add.at(dx.reshape(-1), sources, expected(padded, a, b))
+    return dx

@@ -16,7 +16,7 @@ from benchmarks.layers import passes
 from benchmarks.layers.cases import Layer
 from pallas_conv._src.kernels.rewrites.adjoint import exchange_operands
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
-from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.spec.problem import FEW_CHANNELS, Problem, span
 from pallas_conv._src.tools import accuracy
 
 # For programs that are not timed: they compile sooner, and without using the GPU.
@@ -113,6 +113,6 @@ def _one_tap(problem: Problem, index: jax.Array, padded: jax.Array, w: jax.Array
     window = lax.slice(window, (0,) * len(extent), extent, (1, *(a.stride for a in axes), 1))
     rows = window.reshape(-1, groups, problem.group_channels)
     w = w.reshape(problem.group_channels, groups, problem.group_features)
-    if problem.group_channels == 1:  # nothing to sum, so spare the transposes around a product
-        return (rows * w).reshape(problem.y_shape)
+    if problem.group_channels <= FEW_CHANNELS:  # as a product, its `dw` would have a single tile
+        return (rows[..., None] * w.swapaxes(0, 1)).sum(2).reshape(problem.y_shape)
     return jnp.einsum("pgc,cgk->pgk", rows, w, precision="highest").reshape(problem.y_shape)

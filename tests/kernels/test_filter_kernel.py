@@ -51,6 +51,13 @@ RAGGED = {
     "volume": (layer((2, 9, 10, 35, 2), 1, dtype=F32, **CROPPED), filters(), BROADCAST),
     "volume_dw": (layer((1, 9, 10, 35, 1), 4, "dw", stride=[1, 2, 3], **CROPPED), filters()),
     "strided": (layer((2, 41, 67, 4), 2, taps=5, stride=[2, 3], dilation=[3, 2]), filters()),
+    "strided_dx": (layer((2, 21, 67, 3), 3, "dx", groups=3, taps=5, stride=[2, 3]), filters()),
+    "transposed": (
+        layer((2, 9, 35, 2), 1, taps=4, lhs_dilation=[3, 2], stride=[2, 1], padding=(-1, 5)),
+        filters(),
+        BROADCAST,
+    ),
+    "transposed_dw": (layer((2, 701, 1), 3, "dw", taps=9, lhs_dilation=4, out=F32), filters()),
     "several_boxes": (
         layer((1, 30, 40, 4), 1, taps=[7, 5], dilation=13),
         filters(tap_rows=under(7)),
@@ -61,6 +68,11 @@ RAGGED = {
     ),
     "reflect": (padded("reflect", layer((2, 3, 45, 3), 2, taps=[9, 3])), filters(), RESIDUAL),
     "circular": (padded("circular", layer((2, 4, 9, 70, 1), 1, **CROPPED)), filters()),
+    "circular_dx": (
+        padded("circular", layer((2, 3, 45, 2), 3, "dx", taps=[9, 4], padding=[(2, 6), (-1, 4)])),
+        filters(),
+        RESIDUAL,
+    ),
     "edge_dw": (padded("edge", layer((3, 21, 37, 2), 2, "dw", stride=2, taps=5)), filters()),
     "column": (layer((2, 300, 1, 2), 1, taps=[9, 1]), filters(axis=3), BROADCAST),
     "far_taps": (
@@ -71,6 +83,7 @@ RAGGED = {
     "planes_dw": (planes(layer((2, 17, 19, 6), 12, "dw", groups=6)), filters()),
 }
 INTERPRETED = ("volume_dw", "column", "far_taps", "reflect", "planes_dx", "planes_dw")
+INTERPRETED += ("transposed", "circular_dx")
 
 
 @pytest.mark.ragged
@@ -99,6 +112,12 @@ def test_auto_takes_them_for_the_benchmarks_filters(card):
             call = passes.our_call(each, name, "auto")
             [plan] = explain(call, passes.operand_shapes(each), device=card)
             assert plan._plan.kernel.name.startswith("direct.filter_"), (each.name, name)
+
+
+@pytest.mark.parametrize(("padding", "is_copied"), [((1, 1), False), ((1, 2), True)])
+def test_a_circular_layer_that_keeps_its_size_has_a_dx_with_no_copy(padding, is_copied):
+    problem = padded("circular", layer((1, 64, 64, 1), 1, "dx", padding=padding))
+    assert ("the padding is a copy" in plan_for(problem, filters(), PLAIN, []).reason) == is_copied
 
 
 @pytest.mark.slow

@@ -17,11 +17,13 @@ import pallas_conv
 from benchmarks.layers import cases, passes
 from pallas_conv._src.kernels.rewrites.dilation import split_dilation
 from pallas_conv._src.kernels.rewrites.long_filters import fold_long_filter
+from pallas_conv._src.kernels.rewrites.patches import fold_patches
 from pallas_conv._src.planner import choose, entries
 
 PASSES = ("y", "dx", "dw")
 RESHAPED, COPIED = "the stride is folded into channels", "pixels are copied into channels"
 IN_ROWS, IN_PADDED_ROWS = "the dilation becomes an axis", "an axis, of padded copies"
+PATCHES = "XLA puts the patches in place"
 GEOMETRIES = {  # the shape of x, the features, the options, and what `explain` says
     "transform": ((2, 96, 1), 3, {"taps": 48, "stride": 16, "padding": (16, 3)}, RESHAPED),
     "uneven": ((2, 151, 2), 3, {"taps": 75, "stride": 16, "padding": (-3, 20)}, COPIED),
@@ -30,6 +32,13 @@ GEOMETRIES = {  # the shape of x, the features, the options, and what `explain` 
     "uneven_inverse": ((2, 9, 3), 1, {"taps": 50, "lhs_dilation": 9}, COPIED),
     "bank": ((1, 3, 90, 1), 16, {"taps": [2, 67], "stride": [2, 1]}, COPIED),
     "bank_in_rows": ((1, 300, 1), 16, {"taps": 251, "padding": (0, 0)}, IN_ROWS),
+    "patches": (
+        (2, 19, 30, 3),
+        256,
+        {"taps": [8, 9], "stride": [8, 9], "padding": (2, 1)},
+        PATCHES,
+    ),
+    "tokens": ((1, 2, 3, 64), 1, {"taps": 8, "lhs_dilation": 8, "padding": (7, 5)}, PATCHES),
     "dilated": ((2, 80, 3), 3, {"dilation": 32, "groups": 3}, IN_ROWS),
     "dilated_image": ((1, 9, 45, 2), 2, {"dilation": [3, 18], "groups": 2}, IN_ROWS),
     "uneven_rows": (
@@ -41,11 +50,15 @@ GEOMETRIES = {  # the shape of x, the features, the options, and what `explain` 
 }
 
 
+ONLY_IN = {"patches": ["dx"], "tokens": ["y"]}
+CASES = [(name, computes) for name in GEOMETRIES for computes in ONLY_IN.get(name, PASSES)]
+
+
 def rewritten(name, computes):
     """A problem, and its result by way of the rewrite, with NumPy in the kernel's place."""
     shape, features, options, note = GEOMETRIES[name]
     problem = layer(shape, features, computes, dtype=F32, **options)
-    rewrite = split_dilation(problem) or fold_long_filter(problem)
+    rewrite = split_dilation(problem) or fold_long_filter(problem) or fold_patches(problem)
     assert any(note in copy.note for copy in rewrite.copies)
     inputs, result = jax.jit(rewrite.inputs), jax.jit(rewrite.result)
     return problem, lambda a, b: result(
@@ -54,8 +67,10 @@ def rewritten(name, computes):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("computes", PASSES)
-@pytest.mark.parametrize("name", harness.slow_except(GEOMETRIES, "uneven"))
+@pytest.mark.parametrize(
+    ("name", "computes"),
+    [c if "uneven" in c else pytest.param(*c, marks=pytest.mark.slow) for c in CASES],
+)
 def test_a_rewrite_is_exact_and_spreads_no_nan_or_infinity(name, computes):
     problem, compute = rewritten(name, computes)
     a, b = problems.inputs(problem, np.random.default_rng(0))
@@ -75,8 +90,11 @@ def in_pass(problem, algorithm, a, b, interpret):
     stride, *dilations = ([getattr(axis, name) for axis in problem.axes] for name in names)
     padding = [(axis.low, axis.high) for axis in problem.axes]
 
+    axes = "HW"[-len(problem.axes) :]
+
     def conv(x, w):
-        options = stride, padding, *dilations, ("NWC", "WIO", "NWC"), problem.groups
+        layouts = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+        options = stride, padding, *dilations, layouts, problem.groups
         return pallas_conv.conv_general_dilated(
             x, w, *options, algorithm=algorithm, interpret=interpret
         )
@@ -90,12 +108,7 @@ def in_pass(problem, algorithm, a, b, interpret):
 
 
 INTERPRETED = [("transform", "dw")]  # the tests of fusion below interpret the other kernels
-ON_GPU = [
-    (name, computes)
-    for name, (shape, *_) in GEOMETRIES.items()
-    for computes in PASSES
-    if len(shape) == 3 and (name, computes) not in INTERPRETED
-]
+ON_GPU = [case for case in CASES if case not in INTERPRETED]
 
 
 @pytest.mark.slow
@@ -143,6 +156,17 @@ def test_the_epilogue_of_an_inverse_transform_follows_its_overlap_add(never_xla)
 
     reason = check_accelerated(synthesis, integers(1, 64, 3), integers(2, 64, 50), integers(2, 1))
     assert "XLA runs the epilogue afterwards" in reason
+
+
+@pytest.mark.slow
+def test_the_bias_of_a_layer_that_makes_patches_follows_the_copy(never_xla):
+    def unpatchify(x, w, bias):
+        return [jax.lax.conv_transpose(x, w, (8, 8), "VALID") + bias]
+
+    reason = check_accelerated(
+        unpatchify, integers(1, 2, 3, 128), integers(8, 8, 128, 2), integers(2)
+    )
+    assert PATCHES in reason
 
 
 @pytest.mark.slow

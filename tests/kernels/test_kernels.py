@@ -430,13 +430,12 @@ def few_channels(problem, rng):
     """With a longer filter along one axis, now and then."""
     count = int(rng.choice([1, 1, 1, 2, 3, 4]))
     channels, features = (count * int(rng.integers(1, 4 // count + 1)) for _ in range(2))
-    axes = [dataclasses.replace(axis, lhs_dilation=1) for axis in problem.axes]
-    if problem.computes == "dx":
-        axes = [dataclasses.replace(axis, stride=1) for axis in axes]
+    axes = list(problem.axes)
     i, more = rng.integers(len(axes)), int(rng.choice([0, 0, 8, 34, 101]))
     axes[i] = dataclasses.replace(axes[i], taps=axes[i].taps + more, low=axes[i].low + more)
     changes = {"axes": tuple(axes), "groups": count, "channels": channels, "features": features}
-    if problem.computes != "dx" and rng.random() < 0.3:
+    takes_modes = problem.computes != "dx" and all(axis.lhs_dilation == 1 for axis in axes)
+    if takes_modes and rng.random() < 0.3:
         changes["padding_mode"] = list(PaddingMode)[rng.integers(len(PaddingMode))]
     return changes | {"channels_first": rng.random() < 0.2}
 

@@ -8,7 +8,14 @@ from typing import Any
 
 from pallas_conv._src.kernels import cost, registry
 from pallas_conv._src.kernels.kernel import AnyKernel
-from pallas_conv._src.kernels.rewrites import dilation, long_filters, padding, rewrite, upsampling
+from pallas_conv._src.kernels.rewrites import (
+    dilation,
+    long_filters,
+    padding,
+    patches,
+    rewrite,
+    upsampling,
+)
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, PaddingMode, Problem
@@ -179,14 +186,14 @@ setup = functools.lru_cache(maxsize=4096)(Setup)
 def _outer_rewrite(problem: Problem, kernel: AnyKernel) -> Rewrite:
     """One that goes around all of a plan's launches, so that a NaN fallback has the same arrays."""
     if problem.padding_mode != PaddingMode.ZEROS:
-        if kernel.takes_padding_modes and problem.computes != "dx":
+        if kernel.takes_padding_modes and (problem.computes != "dx" or padding.is_cyclic(problem)):
             return Rewrite(problem)
         return padding.copy_padding(problem).then(_outer_rewrite, kernel)
     found = None
     if not problem.is_upsampled:
         found = dilation.split_dilation(problem)
         if not found and kernel.algorithm == "implicit_gemm":
-            found = long_filters.fold_long_filter(problem)
+            found = long_filters.fold_long_filter(problem) or patches.fold_patches(problem)
     return found if found and found.largest <= MAX_ELEMENTS else Rewrite(problem)
 
 

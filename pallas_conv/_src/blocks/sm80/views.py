@@ -22,7 +22,8 @@ from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
 from pallas_conv._src.util.integers import cdiv
 
 type Shape = tuple[int, ...]
-type Source = Callable[[int, Index], Index]  # takes any coordinate of an axis to one in the array
+# Takes a coordinate of an axis to one in the array. It reads a zero where a mask is false.
+type Source = Callable[[int, Index], tuple[Index, elements.Masks]]
 
 _MAX_MOVES = 16  # of a strip, on which an epilogue runs at one time
 
@@ -41,7 +42,7 @@ class View(NamedTuple):
     shape: Shape
     strides: Shape  # 0 along an axis that it is broadcast along
     first: int = 0
-    source: Source | None = None  # what it reads in place of those zeros
+    source: Source | None = None  # for an array that is padded or dilated as it is read
 
     @classmethod
     def of(cls, ref: Any, shape: Shape) -> Self:
@@ -52,8 +53,7 @@ class View(NamedTuple):
     def load(self, strip: Strip, origin: Sequence[Index] | None = None) -> jax.Array:
         """A row for each move, of the box that starts at `origin`."""
         if self.source:
-            starts = self._sources(self.source, strip, origin)
-            return lax.concatenate([elements.gather(self.ref, start, [0]) for start in starts], 0)
+            return self._load_from(self.source, strip, origin)
         moves = [
             tuple(by if stride else 0 for by, stride in zip(move, self.strides, strict=True))
             for move in strip.moves
@@ -72,13 +72,19 @@ class View(NamedTuple):
         self, strip: Strip, origin: Sequence[Index] | None
     ) -> tuple[Index, list[int], list[jax.Array]]:
         """Each thread's first element, and an offset and any mask for each move."""
-        first, leaving = self._first(strip, origin)
+        origin = origin or (0,) * len(self.shape)
+        first = _first(strip, origin)
+
+        def may_leave(axis: int) -> bool:
+            start, reach = origin[axis], strip.block[axis] + max(by[axis] for by in strip.moves)
+            return not (isinstance(start, int) and 0 <= start <= self.shape[axis] - reach)
 
         @functools.cache
         def inside(axis: int, by: int) -> jax.Array:
             coordinate = elements.per_thread(first[axis] + by).astype(jnp.uint32)
             return coordinate < self.shape[axis]  # a negative one has wrapped
 
+        leaving = [axis for axis in _steadiest(strip) if self.strides[axis] and may_leave(axis)]
         masks = [
             functools.reduce(operator.and_, (inside(axis, move[axis]) for axis in leaving))
             for move in (strip.moves if leaving else ())
@@ -86,29 +92,33 @@ class View(NamedTuple):
         offsets = [offset(move, self.strides) for move in strip.moves]
         return self.first + offset(first, self.strides), offsets, masks
 
-    def _sources(self, source: Source, strip: Strip, origin: Sequence[Index] | None) -> list[Index]:
-        """Each thread's element for each move."""
-        first, leaving = self._first(strip, origin)
+    def _load_from(self, source: Source, strip: Strip, origin: Sequence[Index] | None) -> jax.Array:
+        """Here each move needs an address of its own."""
+        first, rows = _first(strip, origin or (0,) * len(self.shape)), []
 
         @functools.cache
-        def term(axis: int, by: int) -> Index:
-            coordinate = source(axis, first[axis] + by) if axis in leaving else first[axis] + by
-            return coordinate * self.strides[axis]
+        def term(axis: int, by: int) -> tuple[Index, elements.Masks]:
+            coordinate, masks = source(axis, first[axis] + by)
+            return coordinate * self.strides[axis], masks
 
-        return [sum(itertools.starmap(term, enumerate(move)), self.first) for move in strip.moves]
+        for move in strip.moves:
+            terms = [term(axis, move[axis]) for axis in _steadiest(strip)]
+            start = sum((offset for offset, _ in terms), self.first)
+            masks = [mask for _, each in terms for mask in each]
+            joined = [functools.reduce(operator.and_, masks)] if masks else []
+            rows.append(elements.gather(self.ref, start, [0], joined))
+        return lax.concatenate(rows, 0)
 
-    def _first(self, strip: Strip, origin: Sequence[Index] | None) -> tuple[list[Index], list[int]]:
-        """Each thread's first coordinates, and the axes along which any may lie outside."""
-        origin = origin or (0,) * len(self.shape)
 
-        def may_leave(axis: int) -> bool:
-            start, reach = origin[axis], strip.block[axis] + max(by[axis] for by in strip.moves)
-            return not (isinstance(start, int) and 0 <= start <= self.shape[axis] - reach)
+def _first(strip: Strip, origin: Sequence[Index]) -> list[Index]:
+    """Each thread's coordinates before any move."""
+    return list(map(operator.add, origin, elements.coordinates(strip.block)))
 
-        leaving = [axis for axis, stride in enumerate(self.strides) if stride and may_leave(axis)]
-        # The tests that many moves share come first, so that the compiler joins them only once.
-        leaving.sort(key=lambda axis: len({move[axis] for move in strip.moves}))
-        return list(map(operator.add, origin, elements.coordinates(strip.block))), leaving
+
+def _steadiest(strip: Strip) -> list[int]:
+    """The axes. What many moves share comes first, so that the compiler computes it only once."""
+    axes = range(len(strip.block))
+    return sorted(axes, key=lambda axis: len({move[axis] for move in strip.moves}))
 
 
 def row_major(shape: Shape) -> Shape:

@@ -26,6 +26,7 @@ _MIN_TAPS = 40
 _MIN_STRIDE = 8
 _STEP = 32  # channels that keep the tensor cores busy
 _TILE = 64  # features
+_SECTOR = 8  # float32 sums that the cache moves as one
 _MAX_SHARED_HALO = 128  # pixels. With more, each tap loads a box of its own
 # Rough costs of an element, in the tensor cores' products.
 _COPY = 512  # to write it and read it again
@@ -159,15 +160,24 @@ def _gather(x: jax.Array, axis: Axis, runs: _Runs, starts: int, width: int) -> j
 
 def _overlap_add(runs: jax.Array, axis: Axis) -> jax.Array:
     """The transpose of `_gather`, without a scatter. `runs` is (row, start, pixel, channel)."""
-    rows, starts, length, channels = runs.shape
-    zero, hops = jnp.zeros((), runs.dtype), cdiv(length, axis.stride)
-    total = zero
-    for hop in range(hops):
-        piece = runs[:, :, hop * axis.stride : (hop + 1) * axis.stride]
-        edges = [(0, 0), (hop, hops - 1 - hop), (0, axis.stride - piece.shape[2]), (0, 0)]
-        total += jnp.pad(piece, edges)
-    crop = (-axis.low, axis.low + axis.size - (starts + hops - 1) * axis.stride, 0)
-    return lax.pad(total.reshape(rows, -1, channels), zero, [(0, 0, 0), crop, (0, 0, 0)])
+    rows, _, length, channels = runs.shape
+    # Neighbouring sums of short hops lie a whole run apart. So a first pass adds whole sectors.
+    hops = _SECTOR // (axis.stride * channels)
+    if 1 < hops < cdiv(length, axis.stride):
+        runs = lax.optimization_barrier(_shorten(runs, hops * axis.stride, hops))
+    total = _shorten(runs, axis.stride, 1).reshape(rows, -1, channels)
+    crop = (-axis.low, axis.low + axis.size - total.shape[1], 0)
+    return lax.pad(total, jnp.zeros((), runs.dtype), [(0, 0, 0), crop, (0, 0, 0)])
+
+
+def _shorten(runs: jax.Array, length: int, starts: int) -> jax.Array:
+    """Cuts the runs into pieces of `length`, and adds each to the run so many `starts` later."""
+    count, total = cdiv(runs.shape[2], length), jnp.zeros((), runs.dtype)
+    for i in range(count):
+        piece = runs[:, :, i * length : (i + 1) * length]
+        shift = (i * starts, (count - 1 - i) * starts)
+        total += jnp.pad(piece, [(0, 0), shift, (0, length - piece.shape[2]), (0, 0)])
+    return total
 
 
 def _weights(w: jax.Array, runs: _Runs) -> jax.Array:

@@ -27,6 +27,12 @@ def may_need_no_copy(problem: Problem) -> bool:
     return max(problem.channels, problem.features) <= FEW_CHANNELS
 
 
+def is_cyclic(problem: Problem) -> bool:
+    """Whether its adjoint has circular padding too."""
+    keeps_size = all(axis.stride == 1 and axis.outputs == axis.size for axis in problem.axes)
+    return problem.padding_mode == PaddingMode.CIRCULAR and keeps_size
+
+
 def copy_padding(problem: Problem) -> Rewrite:
     if problem.padding_mode == PaddingMode.ZEROS:
         return Rewrite(problem)

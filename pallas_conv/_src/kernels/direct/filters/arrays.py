@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from pallas_conv._src.blocks.loops import Index, divide
-from pallas_conv._src.blocks.sm80 import views
+from pallas_conv._src.blocks.sm80 import elements, views
+from pallas_conv._src.blocks.sm80.elements import Masks
 from pallas_conv._src.blocks.sm80.views import Shape, View
 from pallas_conv._src.kernels.direct.filters.geometry import axes_of
-from pallas_conv._src.spec.problem import (
-    PaddingMode,
-    Problem,
-)
+from pallas_conv._src.spec.problem import Axis, PaddingMode, Problem
 from pallas_conv._src.util.integers import round_up
 
 
@@ -35,23 +33,34 @@ def y_view(problem: Problem, ref: Any) -> View:
 
 
 def x_view(problem: Problem, ref: Any) -> View:
-    """With its padding."""
+    """With its padding, and the zeros of an `lhs_dilation`."""
     view = View(ref, problem.x_shape, strides_of(problem, problem.x_shape))
-    mode = problem.padding_mode
-    if mode == PaddingMode.ZEROS:
-        return view
+    axes = (*axes_of(problem), Axis(problem.channels))
 
-    def source(axis: int, coordinate: Index) -> Index:
-        size = view.shape[axis]
-        if mode == PaddingMode.EDGE or size == 1 or axis not in (1, 2, 3):
-            return jnp.clip(coordinate, 0, size - 1)
-        if mode == PaddingMode.CIRCULAR:
-            low = max(0, problem.axes[axis - 1].low)
-            return divide(coordinate + round_up(low, size), size)[1]
-        _, phase = divide(jnp.abs(coordinate), 2 * (size - 1))
-        return jnp.minimum(phase, 2 * (size - 1) - phase)
+    def padded(axis: int, coordinate: Index) -> tuple[Index, Masks]:
+        return _padded(problem.padding_mode, axes[axis], coordinate), []
 
-    return view._replace(source=source)
+    def dilated(axis: int, coordinate: Index) -> tuple[Index, Masks]:
+        pixel, gap = divide(elements.per_thread(coordinate), axes[axis].lhs_dilation)
+        is_inside = jnp.uint32(pixel) < axes[axis].size  # a negative one has wrapped
+        return pixel, [is_inside & (gap == 0)]
+
+    if problem.padding_mode != PaddingMode.ZEROS:
+        return view._replace(source=padded)
+    if any(axis.lhs_dilation > 1 for axis in axes):
+        return view._replace(source=dilated)
+    return view
+
+
+def _padded(mode: PaddingMode, axis: Axis, coordinate: Index) -> Index:
+    """The pixel that is repeated at any coordinate."""
+    size = axis.size
+    if mode == PaddingMode.EDGE or size == 1 or max(axis.low, axis.high) <= 0:
+        return jnp.clip(coordinate, 0, size - 1)
+    if mode == PaddingMode.CIRCULAR:
+        return divide(coordinate + round_up(max(0, axis.low), size), size)[1]
+    _, phase = divide(jnp.abs(coordinate), 2 * (size - 1))
+    return jnp.minimum(phase, 2 * (size - 1) - phase)
 
 
 def w_view(problem: Problem, ref: Any) -> View:

@@ -29,7 +29,7 @@ type Accumulators = list[jax.Array]  # a register tile for each of a group's fea
 
 COLUMN_AXIS = 3
 _MIN_PLANE = 256  # pixels of a channel, if there are many channels
-_MAX_STRIDE = 4  # a box holds the pixels that a stride skips too
+_MAX_STRIDE = 4  # a box also holds the pixels that a stride skips, or a dilation's zeros
 _MAX_UNROLLED = 32  # taps, times the features
 _MAX_SPAN = 64  # of those taps. A larger dilation leaves them no input to share
 
@@ -98,9 +98,8 @@ def why_not(spec: Spec) -> str | None:
         return "an axis is too long for its padding to be computed"
     if problem.dtype.itemsize == 1:
         return f"it does not take {problem.dtype}"
-    axes = [axis.adjoint() if problem.computes == "dx" else axis for axis in problem.axes]
-    if any(axis.lhs_dilation > 1 or axis.stride > _MAX_STRIDE for axis in axes):
-        return f"it takes no transposed layer, and no stride over {_MAX_STRIDE}"
+    if any(max(axis.lhs_dilation, axis.stride) > _MAX_STRIDE for axis in problem.axes):
+        return f"it takes no stride or lhs_dilation over {_MAX_STRIDE}"
     return "it makes no stats" if spec.epilogue.stats else None
 
 
