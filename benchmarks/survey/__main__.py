@@ -20,7 +20,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--set", choices=cases.SETS, action="append", help="may be repeated (default: all)")
     add("--cases", default="*", metavar="GLOB", help="only those with such a name")
     add("--kernels", choices=["sm90", "sm80"], default="sm90", help="Hopper's, or the others'")
-    add("--times", type=Path, default=records.H100, help="the file of measured times")
+    add("--times", type=Path, help="the file of measured times (default: each card's own)")
     add("--candidates", type=int, default=6, help="plans timed beside XLA (default: 6)")
     add("--jobs", type=int, default=os.cpu_count(), help="processes that compile at once")
     add("--tuners", type=int, default=1, help="layers that XLA may autotune at once")
@@ -38,7 +38,7 @@ def time_cases(chosen: Sequence[cases.Case], args: argparse.Namespace) -> int:
     """Adds to the file as it goes, and returns the number of cases that failed."""
     done, entrants = 0, functools.partial(measure.shortlist, args.candidates)
     for found in measure.measure_all(chosen, entrants, args.jobs, args.tuners):
-        records.add(args.times, found)
+        records.add(args.times or records.file_of(device.current().name), found)
         done += sum(len(record.microseconds) > 1 for record in found)
         print(f"{done}/{len(chosen)} cases", file=sys.stderr, flush=True)
     return len(chosen) - done
@@ -62,14 +62,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.action == "measure":
         failures = time_cases([case for chosen in sets.values() for case in chosen], args)
 
-    joined = {name: list(timed.join(chosen, args.times)) for name, chosen in sets.items()}
+    files = [args.times] if args.times else records.BANDWIDTHS
+    joined = {
+        name: [each for file in files for each in timed.join(chosen, file)]
+        for name, chosen in sets.items()
+    }
     seen = [each for name in joined if name != "aside" for each in joined[name]]
     if args.action == "fit":
         fit.fit(seen, device.SM90.rates, args.kernels).save(device.SM90.folder / "rates.json")
         print("The new rates are stored. `report` shows what they choose.")
         return 0
     if args.action == "table":
-        print(f"The table has {shipped.write(seen)} entries.")
+        on_h100 = [each for each in seen if each.bandwidth == 1]
+        print(f"The table has {shipped.write(on_h100)} entries.")
     print(report.report(joined))
     return int(failures > 0)
 

@@ -60,7 +60,7 @@ def fit_group(rates: Rates, group: str, timed: Sequence[Timed], errors: Errors) 
 
 def kernel_errors(timed: Timed, rates: Rates) -> np.ndarray:
     """In logarithms: each plan's own error, and that common to all. Fast plans weigh most."""
-    spec = with_rates(timed.case.spec(), rates)
+    spec = _as_timed(timed, rates)
     measured = np.array(list(timed.kernels.values()))
     estimated = np.array([_cycles(plan, spec) for plan in timed.kernels])
     errors = np.log(estimated / rates.physical.cycles_per_microsecond / measured)
@@ -72,13 +72,19 @@ def kernel_errors(timed: Timed, rates: Rates) -> np.ndarray:
 
 def xla_errors(timed: Timed, rates: Rates) -> np.ndarray:
     """The estimate matters only where XLA comes near the kernels, or is estimated to."""
-    cycles = xla_cost.cycles(with_rates(timed.case.spec(), rates))
+    if not timed.has_xla:
+        return np.zeros(1)
+    cycles = xla_cost.cycles(_as_timed(timed, rates))
     estimated = cycles / rates.physical.cycles_per_microsecond
     nearness = min(1, min(timed.kernels.values()) / min(estimated, timed.xla))
     return np.array([2 * nearness * np.log(estimated / timed.xla)])
 
 
-def with_rates(spec: Spec, rates: Rates) -> Spec:
+def _as_timed(timed: Timed, rates: Rates) -> Spec:
+    """With these rates, and the bandwidth of the card that it was timed on."""
+    spec, memory = timed.case.spec(), rates.physical.memory_bytes * timed.bandwidth
+    physical = dataclasses.replace(rates.physical, memory_bytes=memory)
+    rates = dataclasses.replace(rates, physical=physical)
     architecture = dataclasses.replace(spec.architecture, rates=rates)
     return spec.replace(device=dataclasses.replace(spec.device, architecture=architecture))
 

@@ -1,16 +1,21 @@
-"""What the survey measured: a JSON file with a line for each case."""
+"""What the survey measured: a JSON file for each card, with a line for each case."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-H100 = Path(__file__).with_name("h100.json")
+H100, H200 = (Path(__file__).with_name(name) for name in ("h100.json", "h200.json"))
+BANDWIDTHS = {H100: 1, H200: 4.3 / 3.05}  # that of a large copy, over an H100's
 
 
 class Record(NamedTuple):
     case: str
     microseconds: dict[str, float]  # by each plan's name: its kernel's, then its decisions
+
+
+def file_of(card: str) -> Path:
+    return H200 if "H200" in card else H100
 
 
 def load(path: Path) -> dict[str, dict[str, float]]:

@@ -14,7 +14,8 @@ def report(sets: Mapping[str, Sequence[Timed]]) -> str:
     """The shipped table and the cache play no part. A choice that was not timed is left out."""
     lines, notes = [], []
     for name, timed in sets.items():
-        chosen = [(each, time) for each in timed if (time := each.modelled(may_yield=True))]
+        compared = (each for each in timed if each.has_xla)
+        chosen = [(each, time) for each in compared if (time := each.modelled(may_yield=True))]
         if not chosen:
             continue
         speedups = sorted((each.xla / time, each.case.name) for each, time in chosen)

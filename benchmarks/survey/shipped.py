@@ -12,7 +12,7 @@ _WORTH_AN_ENTRY = 1.03  # less is within the spread between runs
 
 def write(timed: Iterable[Timed]) -> int:
     """Replaces the table, and returns the number of its entries."""
-    entries = [_ranked(each) for each in timed if _is_wrong(each)]
+    entries = [_ranked(each) for each in timed if each.has_xla and _is_wrong(each)]
     path = tuning.shipped_path(SM90)
     path.unlink()
     tuning.save(path, [plan for entry in entries for plan in entry])

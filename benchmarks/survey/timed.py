@@ -1,6 +1,7 @@
 """Joins a case to what was measured on it."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,27 +14,34 @@ from pallas_conv._src.planner.plan import Plan, setups
 @dataclasses.dataclass(frozen=True)
 class Timed:
     case: Case
-    xla: float  # microseconds
+    xla: float  # microseconds, and infinite if it was not timed
     kernels: dict[Plan, float]  # of those plans that the kernels still have
+    bandwidth: float = 1  # the card's, over an H100's
 
     @property
     def best(self) -> float:
         return min(self.xla, *self.kernels.values())
 
+    @property
+    def has_xla(self) -> bool:
+        return math.isfinite(self.xla)
+
     def modelled(self, may_yield: bool) -> float | None:
         """The time of the cost model's choice, if that was timed. It may yield to XLA."""
         plan = choose.modelled(self.case.spec(), "auto", may_yield)
-        return self.kernels.get(plan) if plan.kernel else self.xla
+        if plan.kernel:
+            return self.kernels.get(plan)
+        return self.xla if self.has_xla else None
 
 
 def join(cases: Iterable[Case], path: Path) -> Iterator[Timed]:
-    """Those of the cases for which the file has XLA and a kernel."""
+    """Those of the cases for which the file has a kernel's time."""
     measured = records.load(path)
     for case in cases:
         times = measured.get(case.name, {})
         kernels = {plan: times[str(plan)] for plan in _timed_plans(case, times)}
-        if kernels and "xla" in times:
-            yield Timed(case, times["xla"], kernels)
+        if kernels:
+            yield Timed(case, times.get("xla", math.inf), kernels, records.BANDWIDTHS.get(path, 1))
 
 
 def _timed_plans(case: Case, names: Iterable[str]) -> Iterator[Plan]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 
 import pytest
 from plans import ranked, spec_of
@@ -69,6 +70,19 @@ def test_the_report_compares_the_models_choice_with_the_best(measured):
     assert row == "|some|2|0|0|12.5%|2.00×|2.00×|"
 
 
+def test_a_case_without_xlas_time_serves_only_the_kernels_fit(measured):
+    alone = dataclasses.replace(measured[0], xla=math.inf)
+    assert "some" not in report.report({"some": [alone]})
+    assert not fit.xla_errors(alone, device.SM90.rates).any()
+    assert fit.kernel_errors(alone, device.SM90.rates).all()
+
+
+def test_times_from_a_card_with_faster_memory_are_held_against_shorter_estimates(measured):
+    on_h200 = dataclasses.replace(measured[0], bandwidth=records.BANDWIDTHS[records.H200])
+    usual, faster = (fit.kernel_errors(e, device.SM90.rates)[-1] for e in (measured[0], on_h200))
+    assert faster < usual
+
+
 def test_the_table_holds_only_what_the_model_gets_wrong(measured, tmp_path, monkeypatch):
     path = tmp_path / "plans.json"
     path.touch()
@@ -102,11 +116,11 @@ def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path):
 
 
 def test_the_survey_has_times_of_every_kernel_that_has_rates():
-    names = {name.split()[0] for times in records.load(records.H100).values() for name in times}
-    without_rates = {"implicit_gemm.channels_first.sm90"}  # its one tile leaves nothing to rank
-    without_rates |= {"direct.filter_fprop.sm80", "direct.filter_wgrad.sm80"}  # not fitted yet
-    hoppers = {kernel.name for kernel in registry.KERNELS if device.SM90.takes(kernel.name)}
-    assert names >= hoppers - without_rates
+    cases = [times for file in records.BANDWIDTHS for times in records.load(file).values()]
+    timed = {name.split()[0] for times in cases for name in times}
+    without_times = {"implicit_gemm.channels_first.sm90"}  # its one tile leaves nothing to rank
+    without_times |= {"direct.wgrad.sm80"}  # it shares its rates with kernels that have times
+    assert timed >= {kernel.name for kernel in registry.KERNELS} - without_times
 
 
 @pytest.mark.slow

@@ -148,6 +148,7 @@ class Filters:
     latency: float
     traffic: float  # its time over that of a copy
     short_run: float  # bytes
+    long_run: float  # more traffic, for each output by which a thread's run is long
 
 
 @dataclasses.dataclass(frozen=True)

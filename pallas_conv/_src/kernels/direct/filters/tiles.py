@@ -24,6 +24,7 @@ from pallas_conv._src.util.integers import cdiv
 
 _RUNS = (4, 8, 16, 32)
 _ODD_RUNS = (3, 7, 15, 23)  # threads that lie so far apart along a row read different banks
+_SHORT_RUN = 16  # outputs of a thread. With more, a filter is measured to get less of the bandwidth
 _MAX_SUMS = 48  # of a thread
 _MAX_LOADS = 96  # of a thread in one step, each of which takes a register
 _SUMMARY = "it runs on a sliding window in registers, with the threads along the row"
@@ -276,6 +277,8 @@ def _cycles(spec: Spec, work: _Work, resident: float) -> float:
         waves = math.ceil(waves)
     busy = cost.smooth_max(ctas * issue, ctas * shared, ctas * cache, waves * alone)
     traffic, (*_, columns, features) = rate.traffic, work.outputs
+    if work.stores:
+        traffic += rate.long_run * max(0, views.moves(work.outputs) - _SHORT_RUN)
     if columns < problem.axes[-1].outputs:
         traffic += rate.short_run / (columns * features * problem.dtype.itemsize)
     return rate.start + cost.smooth_max(busy, traffic * cost.memory_cycles(spec))
