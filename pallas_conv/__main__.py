@@ -127,7 +127,7 @@ def _weight_gradient(layer: Layer, **choice: Any) -> Check:
     x, w, dy = layer.random()
     sides = functools.partial(pallas_conv.conv_general_dilated, **choice), lax.conv_general_dilated
     ours, xla = (functools.partial(gradient, conv) for conv in sides)
-    return Check(f"The weight gradient of {layer.title}", ours, xla, (x, dy), compared)
+    return Check(f"{layer.title}, its weight gradient", ours, xla, (x, dy), compared)
 
 
 def _channels_first(layer: Layer, **choice: Any) -> Check:

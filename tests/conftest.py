@@ -1,3 +1,4 @@
+import collections
 import gc
 import math
 import os
@@ -26,6 +27,9 @@ _LOST_GPU = ("ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "LA
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="how many random cases the sweeps run together")
     parser.addoption("--seed", type=int, default=0, help="the first seed of each sweep")
+    parser.addoption(
+        "--one-in", type=int, default=1, help="runs only one in so many of a test's cases"
+    )
 
 
 def pytest_configure(config):
@@ -46,6 +50,18 @@ def pytest_generate_tests(metafunc):
         cases, first = map(metafunc.config.getoption, ("cases", "seed"))
         count = math.ceil(cases * sweep.kwargs["share"]) if cases else sweep.kwargs["usual"]
         metafunc.parametrize("seed", range(first, first + count))
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k
+def pytest_collection_modifyitems(config, items):
+    """Each of the kernels' ragged cases stays, as it may be the only one of its kernel."""
+    seen, kept = collections.Counter(), []
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        if item.get_closest_marker("ragged") or seen[test] % config.getoption("one_in") == 0:
+            kept.append(item)
+        seen[test] += 1
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):

@@ -66,20 +66,21 @@ def test_a_kernel_with_a_prologue_and_an_epilogue(algorithm, mode):
 
 
 @pytest.mark.slow
-def test_few_channels_need_a_copy_only_in_the_input_gradient_or_for_tensor_cores():
+@pytest.mark.parametrize(("mode", "copied"), [("circular", set()), ("edge", {"dx"})])
+def test_few_channels_need_a_copy_only_in_the_input_gradient_or_for_tensor_cores(mode, copied):
     x, w, dy = integers(2, 7, 2), integers(4, 2, 3), integers(2, 7, 3, seed=1)
 
     def passes(dy, x, w, interpret=False, algorithm="direct"):
-        options = {"padding_mode": "circular", "algorithm": algorithm, "interpret": interpret}
+        options = {"padding_mode": mode, "algorithm": algorithm, "interpret": interpret}
         return with_gradients(functools.partial(pallas_conv.conv, **options))(dy, x, w)
 
     def copying(algorithm):
         plans = pallas_conv.explain(passes, dy, x, w, algorithm=algorithm, device="H100")
         return {plan._problem.computes for plan in plans if "the padding is a copy" in plan.reason}
 
-    assert copying("direct") == {"dx"}
+    assert copying("direct") == copied
     assert copying("implicit_gemm") == {"y", "dx", "dw"}
-    wanted = expected(dy, x, w, "circular", [(1, 2)])
+    wanted = expected(dy, x, w, mode, [(1, 2)])
     for result, each in zip(harness.run(passes, dy, x, w), wanted, strict=True):
         harness.assert_exact(result, each, x.dtype)
 

@@ -6,14 +6,19 @@ from absl.testing import parameterized
 
 from benchmarks.layers import cases, passes
 
-# The fused pass holds the whole of the plain one, which would only add time.
-PASSES = [name for name in passes.USUAL if name != "forward"]
+
+def distinct_passes(layer):
+    """The fused pass holds the plain one, and has the kernel of a dx that is shaped like it."""
+    is_symmetric = layer.cin == layer.cout and {*layer.stride, *layer.lhs_dilation} == {1}
+    return ("fused", "dw") if is_symmetric else ("fused", "dx", "dw")
 
 
 @pytest.mark.slow
 class LoweringTest(parameterized.TestCase):
     @parameterized.named_parameters(
-        (f"{layer.name}_{name}", layer, name) for layer in cases.load() for name in PASSES
+        (f"{layer.name}_{name}", layer, name)
+        for layer in cases.load()
+        for name in distinct_passes(layer)
     )
     def test_lowers_to_a_pallas_kernel(self, layer, name):
         call = passes.our_call(layer, name, "pallas")

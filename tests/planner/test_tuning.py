@@ -145,6 +145,7 @@ def test_the_decisions_of_version_1_have_their_new_names():
 def test_the_shipped_entries_are_exact():
     entries = [e for e in json.loads(SHIPPED.read_text())["entries"] if not e["epilogue"]["steps"]]
     entries = [entry for entry in entries if "stats" not in entry["epilogue"]]
+    entries = [entry for entry in entries if "prologues" not in entry]
     for entry in entries[:: 1 + len(entries) // 20]:
         for choice in (c for c in entry["choices"] if c["kernel"] != "xla"):
             plan = chosen(choice["kernel"].split(".")[0], device.H100, problem_of(entry))

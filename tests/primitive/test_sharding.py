@@ -13,6 +13,7 @@ import pallas_conv
 from pallas_conv._src.tools import reference
 
 
+@pytest.mark.slow
 def test_four_devices():
     tests = Path(__file__).with_name("on_four_devices.py")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", tests]

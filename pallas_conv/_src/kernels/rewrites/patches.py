@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.kernels.rewrites.adjoint import as_adjoint
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear
 from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.util.integers import round_up
 
+_ALIGNMENT = 16  # bytes, of the rows that the kernels copy
 _MIN_PIXELS = 64  # of a patch
 _COPY = 8  # elements that are read from the L2 cache in the time that one is copied
 
@@ -34,14 +34,14 @@ def _gains(problem: Problem) -> bool:
     are_disjoint = all(a.taps == a.stride and a.dilation == a.lhs_dilation == 1 for a in axes)
     if not are_disjoint or pixels < _MIN_PIXELS or problem.groups > 1:
         return False
-    is_thin = problem.channels < channel_multiple(problem.dtype)  # then a row is one phase
+    is_thin = problem.channels * problem.dtype.itemsize < _ALIGNMENT  # then a row is one phase
     phases = pixels // axes[-1].taps if is_thin else pixels
     return phases * problem.features >= _COPY * pixels * problem.channels
 
 
 def _fold(problem: Problem) -> Rewrite:
     axes, rank, used = problem.axes, len(problem.axes), math.prod(problem.w_shape[:-1])
-    channels = round_up(used, channel_multiple(problem.dtype))
+    channels = round_up(used, _ALIGNMENT // problem.dtype.itemsize)
     tokens = tuple(Axis(axis.outputs) for axis in axes)
     folded = replace(problem, axes=tokens, channels=channels, channels_first=False)
 
