@@ -119,7 +119,6 @@ def test_the_survey_has_times_of_every_kernel_that_has_rates():
     cases = [times for file in records.BANDWIDTHS for times in records.load(file).values()]
     timed = {name.split()[0] for times in cases for name in times}
     without_times = {"implicit_gemm.channels_first.sm90"}  # its one tile leaves nothing to rank
-    without_times |= {"direct.wgrad.sm80"}  # it shares its rates with kernels that have times
     assert timed >= {kernel.name for kernel in registry.KERNELS} - without_times
 
 

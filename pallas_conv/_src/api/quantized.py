@@ -27,7 +27,7 @@ from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.util import mesh_types
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
-_QUANTISED = tuple(map(np.dtype, (np.int8, np.uint8, np.int16, np.uint16, np.int32)))
+_QUANTISED = tuple(np.dtype(name) for name in ("int8", "uint8", "int16", "uint16", "int32"))
 
 # A NumPy array if its value is known while tracing, else a JAX array, or None if it has no effect.
 type Parameter = Any

@@ -11,7 +11,7 @@ from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis
 from pallas_conv._src.spec.spec import Spec
 
 _INT32 = np.dtype(np.int32)
-_BYTES = frozenset(map(np.dtype, (np.int8, np.uint8)))
+_BYTES = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
 _MAX_PHASES = 4096  # along an axis. Planning looks at each one.
 
 

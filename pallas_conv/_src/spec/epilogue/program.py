@@ -14,7 +14,7 @@ from pallas_conv._src.spec.joined import Parts, Source, whole
 
 FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 NUMBERS = FLOATS | {np.dtype(np.int32)}
-BITS = frozenset(map(np.dtype, (np.bool_, np.int32)))
+BITS = frozenset({np.dtype(np.bool_), np.dtype(np.int32)})
 DTYPES = NUMBERS | BITS
 
 # Every operation that a program may hold, by the name of its lax primitive, with the dtypes that

@@ -29,7 +29,7 @@ _VIEWS = {"reshape", "squeeze", "copy", "name", "stop_gradient", "pvary"}
 # A kernel unrolls the program over its whole tile, so a longer chain would compile for minutes.
 _MAX_DEPTH = 200
 
-_BOOL, _INT32, _FLOAT32 = map(np.dtype, (np.bool_, np.int32, np.float32))
+_BOOL, _INT32, _FLOAT32 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.float32)
 
 # For each axis of a value, the output axis that it runs along, or None if its size is 1.
 type _Axes = tuple[int | None, ...]
