@@ -145,7 +145,7 @@ def compare_top_five(ours: jax.Array, xla: jax.Array, class_names: Sequence[str]
         columns.append([f"{chances[index]:6.2%} {class_names[index]}" for index in best])
         picks.append((best[0], set(best)))  # rounding may swap the near ties below the winner
     print(table.markdown(["pallas_conv", "XLA"], list(zip(*columns, strict=True)), text_columns=2))
-    return picks[0] == picks[1] and all(np.isfinite(scores).all() for scores in (ours, xla))
+    return picks[0] == picks[1] and bool(jnp.isfinite(jnp.stack([ours, xla])).all())
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
