@@ -8,13 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchmarks.models.networks.common import (
-    CLASSES,
-    Conv,
-    Dense,
-    LayerNorm,
-    conv_norm,
-)
+from benchmarks.models.networks.common import CLASSES, Conv, Dense, LayerNorm, conv_norm
 
 
 class Bottleneck(nn.Module):

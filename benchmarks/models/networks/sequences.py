@@ -7,12 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchmarks.models.networks.common import (
-    BatchNorm,
-    Conv,
-    Dense,
-    LayerNorm,
-)
+from benchmarks.models.networks.common import BatchNorm, Conv, Dense, LayerNorm
 
 
 class MambaConv(nn.Module):

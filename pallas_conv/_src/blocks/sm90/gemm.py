@@ -12,9 +12,7 @@ from jax.typing import DTypeLike
 from pallas_conv._src.blocks import registers
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.shared import (
-    inline,
-)
+from pallas_conv._src.blocks.shared import inline
 from pallas_conv._src.blocks.sm90 import wgmma
 
 

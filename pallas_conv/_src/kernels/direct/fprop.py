@@ -25,17 +25,9 @@ from pallas_conv._src.kernels.direct.geometry import (
     SMEM_ORDER,
     Allocation,
 )
-from pallas_conv._src.kernels.direct.inputs import (
-    Blocks,
-    InputRows,
-    Place,
-    fuses_input_work,
-)
+from pallas_conv._src.kernels.direct.inputs import Blocks, InputRows, Place, fuses_input_work
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, AnyKernel, Inputs, Kernel, Outputs
-from pallas_conv._src.kernels.rewrites.adjoint import (
-    as_forward,
-    unmirror,
-)
+from pallas_conv._src.kernels.rewrites.adjoint import as_forward, unmirror
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
 from pallas_conv._src.kernels.taps import Taps, WeightBlocks

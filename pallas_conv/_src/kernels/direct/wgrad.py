@@ -28,17 +28,10 @@ from pallas_conv._src.kernels.direct.geometry import (
     SMEM_ORDER,
     Allocation,
 )
-from pallas_conv._src.kernels.direct.inputs import (
-    Blocks,
-    InputRows,
-    Place,
-    fuses_input_work,
-)
+from pallas_conv._src.kernels.direct.inputs import Blocks, InputRows, Place, fuses_input_work
 from pallas_conv._src.kernels.direct.wgrad_tiles import Config
 from pallas_conv._src.kernels.kernel import DW, AnyKernel, Inputs, Kernel, Outputs
-from pallas_conv._src.kernels.rewrites.adjoint import (
-    without_lhs_dilation,
-)
+from pallas_conv._src.kernels.rewrites.adjoint import without_lhs_dilation
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
 from pallas_conv._src.kernels.taps import Phase

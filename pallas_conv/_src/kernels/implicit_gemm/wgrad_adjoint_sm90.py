@@ -8,9 +8,7 @@ import math
 
 from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.kernels.implicit_gemm import rewrites, wgrad_sm90
-from pallas_conv._src.kernels.rewrites.adjoint import (
-    exchange_operands,
-)
+from pallas_conv._src.kernels.rewrites.adjoint import exchange_operands
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up

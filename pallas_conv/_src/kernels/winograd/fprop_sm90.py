@@ -30,9 +30,7 @@ from pallas_conv._src.blocks.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
-from pallas_conv._src.kernels.rewrites.adjoint import (
-    as_forward,
-)
+from pallas_conv._src.kernels.rewrites.adjoint import as_forward
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
