@@ -42,6 +42,7 @@ BEFORE = {
     "scale_and_shift": (lambda x, b: jax.nn.silu(x * b + b), "scale, bias, silu"),
     "gate": (lambda x, b: x * jax.nn.sigmoid(x.mean((1, 2), keepdims=True)), "scale"),
     "group_norm": (lambda x, b: jax.nn.silu(CHANNELS_LAST["flax"](x, b)), "norm, silu"),
+    "layer_norm": (lambda x, b: (x - x.mean(-1, keepdims=True)) * b + b, "norm"),
     "not_zero_at_zero": (lambda x, b: jnp.cos(x), "cos"),  # the padding must stay zero
     "concatenation": (lambda x, b: halves_swapped(x), "2 joined"),
     "work_on_a_concatenation": (lambda x, b: jnp.tanh(halves_swapped(x)), "2 joined, tanh"),

@@ -2,7 +2,7 @@
 
 import re
 
-from pallas_conv._src.spec.epilogue.program import Epilogue, Step
+from pallas_conv._src.spec.epilogue.program import Epilogue, Operand, Step
 
 # Runs of operations that have a name of their own, the longest first.
 _IDIOMS = {
@@ -17,9 +17,8 @@ _IDIOMS = {
 
 def summary(epilogue: Epilogue) -> str:
     """Such as "batch norm, residual, relu". Conversions and work on the operands go unsaid."""
-    sources: list[Step | None] = [
-        None
-    ]  # each value's operand or constant, if not from the accumulator
+    # Each value's operand or constant, if it does not come from the accumulator.
+    sources: list[Step | None] = [None]
     words = []
     for step in epilogue.steps:
         others = [source for i in step.inputs if (source := sources[i])]
@@ -35,9 +34,16 @@ def summary(epilogue: Epilogue) -> str:
     text = ", ".join(words)
     for run, name in _IDIOMS.items():
         text = re.sub(rf"\b{run}\b", name, text)
-    if any(each.shape[0] > 1 and not each.varies_by_pixel for each in epilogue.operands):
-        return text.replace("batch norm", "norm")  # a group's or an instance's
+    if any(map(_is_local_statistic, epilogue.operands)):
+        return text.replace("batch norm", "norm")
     return text
+
+
+def _is_local_statistic(operand: Operand) -> bool:
+    """One for each pixel, as a layer norm's, or for each image, as a group norm's."""
+    if operand.varies_by_pixel:
+        return operand.shape[-1] == 1
+    return operand.shape[0] > 1
 
 
 def _word(epilogue: Epilogue, operation: str, other: Step | None) -> str:
