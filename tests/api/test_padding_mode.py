@@ -97,6 +97,16 @@ def test_a_prologues_arrays_get_their_gradients():
     assert "the padding is a copy" in pallas_conv.explain(layer, gain)[0].reason
 
 
+def test_explain_names_the_copy_of_many_channels():
+    def reason(mode):
+        layer = functools.partial(pallas_conv.conv, padding_mode=mode)
+        [plan] = pallas_conv.explain(layer, integers(2, 9, 16), integers(3, 16, 16), device="H100")
+        return plan.reason
+
+    assert "the padding is a copy" in reason("reflect")
+    assert "the padding is a copy" not in reason("zeros")
+
+
 def program(**options):
     x, w = integers(1, 4, 1), integers(5, 1, 1)
     return str(jax.make_jaxpr(functools.partial(pallas_conv.conv, **options))(x, w))

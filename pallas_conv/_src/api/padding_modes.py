@@ -40,5 +40,7 @@ def _with_mode(mode: PaddingMode, call: Call, x: deferred.Input) -> tuple[Call, 
         call, x = deferred.noting(call, "the padding is a copy of its result"), x.compute()
     elif padding.may_need_no_copy(call.problem) and not call.out_sharding:
         return call.with_problem(padding_mode=mode), x
+    else:
+        call = deferred.noting(call, "the padding is a copy")
     problem = call.with_problem(padding_mode=mode).problem
     return call.with_problem(axes=padding.after_copy(problem).axes), padding.padded(problem, x)

@@ -103,7 +103,7 @@ class View(NamedTuple):
 
         for move in strip.moves:
             terms = [term(axis, move[axis]) for axis in _steadiest(strip)]
-            start = sum((offset for offset, _ in terms), self.first)
+            start = sum((along for along, _ in terms), self.first)
             masks = [mask for _, each in terms for mask in each]
             joined = [functools.reduce(operator.and_, masks)] if masks else []
             rows.append(elements.gather(self.ref, start, [0], joined))
@@ -116,7 +116,7 @@ def _first(strip: Strip, origin: Sequence[Index]) -> list[Index]:
 
 
 def _steadiest(strip: Strip) -> list[int]:
-    """The axes. What many moves share comes first, so that the compiler computes it only once."""
+    """The axes, with those that the moves change least first, so their terms are computed once."""
     axes = range(len(strip.block))
     return sorted(axes, key=lambda axis: len({move[axis] for move in strip.moves}))
 

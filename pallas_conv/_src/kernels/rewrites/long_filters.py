@@ -170,12 +170,12 @@ def _overlap_add(runs: jax.Array, axis: Axis) -> jax.Array:
     return lax.pad(total, jnp.zeros((), runs.dtype), [(0, 0, 0), crop, (0, 0, 0)])
 
 
-def _shorten(runs: jax.Array, length: int, starts: int) -> jax.Array:
-    """Cuts the runs into pieces of `length`, and adds each to the run so many `starts` later."""
+def _shorten(runs: jax.Array, length: int, hops: int) -> jax.Array:
+    """Cuts the runs into pieces of `length`, and adds piece `i` to the run `i * hops` later."""
     count, total = cdiv(runs.shape[2], length), jnp.zeros((), runs.dtype)
     for i in range(count):
         piece = runs[:, :, i * length : (i + 1) * length]
-        shift = (i * starts, (count - 1 - i) * starts)
+        shift = (i * hops, (count - 1 - i) * hops)
         total += jnp.pad(piece, [(0, 0), shift, (0, length - piece.shape[2]), (0, 0)])
     return total
 

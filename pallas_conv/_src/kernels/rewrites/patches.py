@@ -34,26 +34,30 @@ def _gains(problem: Problem) -> bool:
     are_disjoint = all(a.taps == a.stride and a.dilation == a.lhs_dilation == 1 for a in axes)
     if not are_disjoint or pixels < _MIN_PIXELS or problem.groups > 1:
         return False
-    is_thin = problem.channels * problem.dtype.itemsize < _ALIGNMENT  # then a row is one phase
+    # A thin layer's row of taps would be folded into its channels, and so be one phase.
+    is_thin = problem.channels * problem.dtype.itemsize < _ALIGNMENT
     phases = pixels // axes[-1].taps if is_thin else pixels
     return phases * problem.features >= _COPY * pixels * problem.channels
 
 
 def _fold(problem: Problem) -> Rewrite:
-    axes, rank, used = problem.axes, len(problem.axes), math.prod(problem.w_shape[:-1])
-    channels = round_up(used, _ALIGNMENT // problem.dtype.itemsize)
+    axes, rank, patch_size = problem.axes, len(problem.axes), math.prod(problem.w_shape[:-1])
+    channels = round_up(patch_size, _ALIGNMENT // problem.dtype.itemsize)
     tokens = tuple(Axis(axis.outputs) for axis in axes)
     folded = replace(problem, axes=tokens, channels=channels, channels_first=False)
 
     def fold_input(x: jax.Array) -> jax.Array:
+        """Only its transpose runs, which puts the rows of the product in place."""
         edges = [(axis.low, axis.exact_high(axis.outputs), 0) for axis in axes]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
         x = x.reshape(len(x), *(n for axis in axes for n in (axis.outputs, axis.taps)), -1)
-        x = jnp.moveaxis(x, range(1, 2 * rank, 2), range(1, rank + 1)).reshape(-1, used)
-        return jnp.pad(x, [(0, 0), (0, channels - used)]).reshape(folded.x_shape)
+        x = jnp.moveaxis(x, range(1, 2 * rank, 2), range(1, rank + 1)).reshape(-1, patch_size)
+        return jnp.pad(x, [(0, 0), (0, channels - patch_size)]).reshape(folded.x_shape)
 
     def fold_weights(w: jax.Array) -> jax.Array:
-        return jnp.pad(w.reshape(used, -1), [(0, channels - used), (0, 0)]).reshape(folded.w_shape)
+        return jnp.pad(w.reshape(patch_size, -1), [(0, channels - patch_size), (0, 0)]).reshape(
+            folded.w_shape
+        )
 
     size = math.prod(folded.x_shape)
     copy = Copy("XLA puts the patches in place", 2 * size * problem.out_dtype.itemsize)

@@ -29,7 +29,7 @@ type Accumulators = list[jax.Array]  # a register tile for each of a group's fea
 
 COLUMN_AXIS = 3
 _MIN_PLANE = 256  # pixels of a channel, if there are many channels
-_MAX_STRIDE = 4  # a box also holds the pixels that a stride skips, or a dilation's zeros
+_MAX_STRIDE = 4  # a box also holds the pixels that a stride skips, or an lhs_dilation's zeros
 _MAX_UNROLLED = 32  # taps, times the features
 _MAX_SPAN = 64  # of those taps. A larger dilation leaves them no input to share
 
