@@ -191,7 +191,7 @@ def test_every_candidate_fits(kernel):
 def test_the_lower_bound_that_cuts_the_search_short_is_one(kernel):
     for problem, fused in LAYERS[kernel.name]:
         for plan in plans_of(kernel, spec_with(problem, fused)):
-            bound = kernel.min_cycles(plan.setup.spec, plan.config) + plan.setup.cycles_around
+            bound = plan.setup.min_cycles(plan.config)
             assert bound <= plan.cycles * (1 + 1e-9), plan
 
 

@@ -7,22 +7,10 @@ estimate, its slowest unit would hide all the others, and poor tiles would tie w
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 from pallas_conv._src.kernels import cost
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.spec import Spec
-
-
-def on_any_card(estimate: Callable[..., float], tensor_cores: bool) -> Callable[..., float]:
-    """`estimate(spec, ...)` gives the cycles of a kernel that multiplies on such cores."""
-
-    def scaled(spec: Spec, *rest: Any) -> float:
-        fitted, slowdown = _as_fitted(spec, tensor_cores)
-        return slowdown * estimate(fitted, *rest)
-
-    return scaled
 
 
 def arithmetic_cycles(spec: Spec, tensor_cores: bool) -> float:
@@ -33,8 +21,8 @@ def arithmetic_cycles(spec: Spec, tensor_cores: bool) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def _as_fitted(spec: Spec, tensor_cores: bool) -> tuple[Spec, float]:
-    """The spec on so many of an H100's multiprocessors, and the ratio of the two limits."""
+def as_fitted(spec: Spec, tensor_cores: bool) -> tuple[Spec, float]:
+    """The spec on so many of an H100's multiprocessors, and the factor on an estimate for it."""
     if not spec.device.published:
         return spec, 1
 

@@ -6,7 +6,7 @@ import itertools
 import math
 from typing import Any
 
-from pallas_conv._src.kernels import cost, registry
+from pallas_conv._src.kernels import cost, registry, unfitted
 from pallas_conv._src.kernels.kernel import AnyKernel
 from pallas_conv._src.kernels.rewrites import (
     dilation,
@@ -147,11 +147,21 @@ class Setup:
                 total += cost.pass_cycles(spec, 2 * math.prod(shape) * problem.dtype.itemsize)
         return total
 
+    @functools.cached_property
+    def _as_fitted(self) -> tuple[Spec, float]:
+        return unfitted.as_fitted(self.spec, tensor_cores=self.kernel.algorithm != "direct")
+
+    def min_cycles(self, config: Any) -> float:
+        """A quick lower bound on those of the plan with this configuration."""
+        fitted, slowdown = self._as_fitted
+        return slowdown * self.kernel.min_cycles(fitted, config) + self.cycles_around
+
     def plan(self, config: Any) -> Plan | None:
         """The plan with this configuration, if that fits the GPU."""
         if (allocation := self.kernel.allocate(self.spec, config)) is None:
             return None
-        cycles = self.kernel.cycles(self.spec, config, allocation) + self.cycles_around
+        fitted, slowdown = self._as_fitted
+        cycles = slowdown * self.kernel.cycles(fitted, config, allocation) + self.cycles_around
         separate = self.separate_stats, self.separate_inputs
         return Plan(self.original, self.kernel, config, *separate, False, self._reason, cycles)
 

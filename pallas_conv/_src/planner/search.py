@@ -28,9 +28,8 @@ def ranked_among(ways: Iterable[Setup]) -> Iterator[Plan]:
     heap: list[tuple[float, int, Setup, Any]] = []
     for setup in ways:
         factor = handicap(setup.kernel.algorithm)
-        bound, inner, around = setup.kernel.min_cycles, setup.spec, setup.cycles_around
-        for config in setup.kernel.candidates(inner):
-            heap.append((factor * (bound(inner, config) + around), len(heap), setup, config))
+        for config in setup.kernel.candidates(setup.spec):
+            heap.append((factor * setup.min_cycles(config), len(heap), setup, config))
     heapq.heapify(heap)
     while heap:
         _, order, setup, entry = heapq.heappop(heap)

@@ -24,8 +24,8 @@ def is_faster(spec: Spec, our_cycles: float) -> bool:
     if problem.computes == "dw" and _is_plainly_transposed(problem):
         return False  # XLA is never near on these, and can be fifty times slower
     if spec.device.published:
-        estimate = unfitted.on_any_card(cycles, tensor_cores=problem.group_channels > 1)
-        return not _suits_the_kernels(spec) or estimate(spec) < _WIDE_MARGIN * our_cycles
+        fitted, slowdown = unfitted.as_fitted(spec, tensor_cores=problem.group_channels > 1)
+        return not _suits_the_kernels(spec) or slowdown * cycles(fitted) < _WIDE_MARGIN * our_cycles
     return cycles(spec) < _margin(spec) * our_cycles
 
 

@@ -14,7 +14,6 @@ from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, TileShape
 from pallas_conv._src.kernels.direct.inputs import Blocks
 from pallas_conv._src.kernels.kernel import Kernel
 from pallas_conv._src.kernels.resources_sm80 import Allocation, Work
-from pallas_conv._src.kernels.unfitted import on_any_card
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
@@ -138,8 +137,8 @@ FPROP: Kernel[FpropConfig, Allocation] = fprop.kernel(
     config_type=FpropConfig,
     candidates=_fprop_candidates,
     allocate=_allocate_fprop,
-    min_cycles=on_any_card(_fprop_min_cycles, tensor_cores=False),
-    cycles=on_any_card(_fprop_cycles, tensor_cores=False),
+    min_cycles=_fprop_min_cycles,
+    cycles=_fprop_cycles,
     implied={"consumers": 1},
 )
 
@@ -148,7 +147,7 @@ WGRAD: Kernel[WgradConfig, Allocation] = wgrad.kernel(
     config_type=WgradConfig,
     candidates=_wgrad_candidates,
     allocate=_allocate_wgrad,
-    min_cycles=on_any_card(_wgrad_min_cycles, tensor_cores=False),
-    cycles=on_any_card(_wgrad_cycles, tensor_cores=False),
+    min_cycles=_wgrad_min_cycles,
+    cycles=_wgrad_cycles,
     implied={"consumers": 1},
 )

@@ -7,7 +7,6 @@ from pallas_conv._src.kernels.direct import fprop, fprop_tiles, wgrad, wgrad_til
 from pallas_conv._src.kernels.direct.geometry import Allocation
 from pallas_conv._src.kernels.direct.inputs import Blocks
 from pallas_conv._src.kernels.kernel import Kernel
-from pallas_conv._src.kernels.unfitted import on_any_card
 
 _BLOCKS = Blocks(
     "sm90",
@@ -21,8 +20,8 @@ FPROP: Kernel[fprop_tiles.Config, Allocation] = fprop.kernel(
     config_type=fprop_tiles.Config,
     candidates=fprop_tiles.candidates,
     allocate=fprop_tiles.allocate,
-    min_cycles=on_any_card(fprop_tiles.min_cycles, tensor_cores=False),
-    cycles=on_any_card(fprop_tiles.cycles, tensor_cores=False),
+    min_cycles=fprop_tiles.min_cycles,
+    cycles=fprop_tiles.cycles,
 )
 
 WGRAD: Kernel[wgrad_tiles.Config, Allocation] = wgrad.kernel(
@@ -30,6 +29,6 @@ WGRAD: Kernel[wgrad_tiles.Config, Allocation] = wgrad.kernel(
     config_type=wgrad_tiles.Config,
     candidates=wgrad_tiles.candidates,
     allocate=wgrad_tiles.allocate,
-    min_cycles=on_any_card(wgrad_tiles.min_cycles, tensor_cores=False),
-    cycles=on_any_card(wgrad_tiles.cycles, tensor_cores=False),
+    min_cycles=wgrad_tiles.min_cycles,
+    cycles=wgrad_tiles.cycles,
 )

@@ -46,7 +46,6 @@ from pallas_conv._src.kernels.nan_fallback import Checksums
 from pallas_conv._src.kernels.resources_sm80 import Allocation
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.taps import WeightBlocks
-from pallas_conv._src.kernels.unfitted import on_any_card
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
@@ -206,8 +205,8 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     rewrite=functools.partial(rewrites.for_fprop, group_tile=tiles.GROUP_TILE),
     candidates=tiles.candidates,
     allocate=tiles.allocate,
-    min_cycles=on_any_card(tiles.min_cycles, tensor_cores=True),
-    cycles=on_any_card(tiles.cycles, tensor_cores=True),
+    min_cycles=tiles.min_cycles,
+    cycles=tiles.cycles,
     run=functools.partial(fprop_split_k.run, _launch),
     fuses_input_work=lambda spec: prologues.are_fusable(spec, spec.problem.groups),
     implied={"weights": geometry.Weights.STREAMED, "split_k": 1},

@@ -23,7 +23,6 @@ from pallas_conv._src.kernels.implicit_gemm.wgrad_arrays import WorkTile
 from pallas_conv._src.kernels.implicit_gemm.wgrad_tiles_sm80 import Config
 from pallas_conv._src.kernels.kernel import DW, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.resources_sm80 import Allocation
-from pallas_conv._src.kernels.unfitted import on_any_card
 from pallas_conv._src.spec.spec import Spec
 
 
@@ -77,8 +76,8 @@ KERNEL: Kernel[Config, Allocation] = Kernel(
     rewrite=lambda spec: rewrites.for_wgrad(spec.problem, fprop_tiles_sm80.GROUP_TILE),
     candidates=tiles.candidates,
     allocate=tiles.allocate,
-    min_cycles=on_any_card(tiles.min_cycles, tensor_cores=True),
-    cycles=on_any_card(tiles.cycles, tensor_cores=True),
+    min_cycles=tiles.min_cycles,
+    cycles=tiles.cycles,
     run=run,
     fuses_input_work=lambda spec: prologues.are_fusable(spec, spec.problem.groups),
     implied={"feature_blocks": 1, "tap_rows": 1},

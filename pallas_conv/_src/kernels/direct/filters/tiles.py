@@ -17,7 +17,6 @@ from pallas_conv._src.kernels.kernel import DW, FORWARD_AND_DX, Kernel
 from pallas_conv._src.kernels.resources_sm80 import resident_ctas
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
 from pallas_conv._src.kernels.rewrites.rewrite import unit_axes_first
-from pallas_conv._src.kernels.unfitted import on_any_card
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, Problem, span
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
@@ -295,8 +294,8 @@ FPROP: Kernel[TileShape, Allocation] = Kernel(
     rewrite=lambda spec: unit_axes_first(spec.problem).then(as_forward),
     candidates=_fprop_candidates,
     allocate=_allocate_fprop,
-    min_cycles=on_any_card(_fprop_min_cycles, tensor_cores=False),
-    cycles=on_any_card(_fprop_cycles, tensor_cores=False),
+    min_cycles=_fprop_min_cycles,
+    cycles=_fprop_cycles,
     run=fprop.run,
     reads_channels_first=True,
     takes_padding_modes=True,
@@ -313,8 +312,8 @@ WGRAD: Kernel[wgrad.Config, Allocation] = Kernel(
     rewrite=lambda spec: unit_axes_first(spec.problem),
     candidates=lambda spec: dict.fromkeys(_wgrad_candidates(spec)),
     allocate=_allocate_wgrad,
-    min_cycles=on_any_card(_wgrad_min_cycles, tensor_cores=False),
-    cycles=on_any_card(_wgrad_cycles, tensor_cores=False),
+    min_cycles=_wgrad_min_cycles,
+    cycles=_wgrad_cycles,
     run=wgrad.run,
     reads_channels_first=True,
     takes_padding_modes=True,
