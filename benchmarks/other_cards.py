@@ -84,9 +84,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for found in measure.measure_all(chosen, work, args.jobs, args.tuners):
         for name, microseconds in found:
             print(f"{name}: {microseconds}", flush=True)
-            if len(microseconds) == len(
-                Times._fields
-            ):  # a plan with wrong values is left out, with a warning
+            # A plan with wrong values is left out, with a warning.
+            if len(microseconds) == len(Times._fields):
                 times[name] = Times(*microseconds.values())
     print(report(times))
     return int(len(times) < len(chosen))

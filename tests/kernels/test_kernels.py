@@ -360,8 +360,8 @@ QUICK = (
     *("winograd_dx_float32", "direct_depthwise", "direct_dw_depthwise"),
     *("sm80_gemm_tile_of_any_width", "sm80_gemm_dw_strided_float32"),
     *("sm80_direct_depthwise", "sm80_direct_dw_depthwise"),
+    *("filter", "filter_dw"),
 )
-QUICK += ("filter", "filter_dw")
 
 
 @pytest.mark.ragged

@@ -179,4 +179,4 @@ def _takes_padding_mode(call: Call) -> bool:
     """A problem has one mode, so it must pad with no zeros of its own."""
     if not padding.may_need_no_copy(call.problem) or call.out_sharding:
         return False
-    return all(max(axis.low, axis.high) <= 0 for axis in call.problem.axes)
+    return not any(axis.is_padded for axis in call.problem.axes)

@@ -93,17 +93,15 @@ class _Tracker:
     def _join(self, eqn: Any, depth: int) -> _Selection | None:
         axis = eqn.params["dimension"]
         parts = [self.selection(atom, depth) for atom in eqn.invars if atom.aval.shape[axis]]
+        if not parts:
+            return None
         for part in parts[1:]:
             if part.source is not parts[0].source:
                 return None
             aligned = part.along(axis, parts[0].indices[axis])
             if not all(map(np.array_equal, aligned.indices, parts[0].indices)):
                 return None
-        return (
-            parts[0].along(axis, np.concatenate([p.indices[axis] for p in parts]))
-            if parts
-            else None
-        )
+        return parts[0].along(axis, np.concatenate([part.indices[axis] for part in parts]))
 
     def _repeat(self, reshape: Any, depth: int) -> _Selection | None:
         """`jnp.repeat` of an axis of size 1 adds an axis beside it, and then merges the two."""

@@ -28,7 +28,7 @@ def apply(mode: PaddingMode, call: Call, x: deferred.Input) -> tuple[Call, defer
 
 
 def _with_mode(mode: PaddingMode, call: Call, x: deferred.Input) -> tuple[Call, deferred.Input]:
-    padded = [axis for axis in call.problem.axes if max(axis.low, axis.high) > 0]
+    padded = [axis for axis in call.problem.axes if axis.is_padded]
     if not padded:
         return call, x
     if any(axis.size == 0 for axis in padded):

@@ -19,9 +19,10 @@ from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS, Matrix
 from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
-from pallas_conv._src.blocks.window import Copies, Window, bounds, channel_multiple
+from pallas_conv._src.blocks.window import Copies, Window, bounds
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.joined import Source, whole
+from pallas_conv._src.spec.problem import channel_multiple
 from pallas_conv._src.util.integers import round_up
 
 _FLOAT8_OVERFLOW = 464

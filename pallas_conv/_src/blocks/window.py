@@ -17,15 +17,10 @@ from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index, ceil_divide
 from pallas_conv._src.blocks.masks import Bounds, Interval
 from pallas_conv._src.blocks.shared import Box, Tile
+from pallas_conv._src.spec.problem import ALIGNMENT, channel_multiple
 from pallas_conv._src.util.integers import round_up
 
-ALIGNMENT = 16  # bytes, of every row that is copied
 MAX_RANK = 5  # of a TMA descriptor
-
-
-def channel_multiple(*dtypes: np.dtype) -> int:
-    """What copies need the last axis to be a multiple of, in arrays of any of these dtypes."""
-    return ALIGNMENT // min(dtype.itemsize for dtype in dtypes)
 
 
 def align_channels(array: jax.Array) -> jax.Array:

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from pallas_conv._src.blocks.input import Input
-from pallas_conv._src.blocks.window import Window, channel_multiple
+from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.spec.epilogue import Epilogue, Operand
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.spec.joined import Parts, Source, seams
-from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.problem import Problem, channel_multiple
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 

@@ -9,7 +9,13 @@ from typing import Literal
 import numpy as np
 
 MAX_ELEMENTS = 2**31 - 1  # of an array, or along a padded axis: kernels count in int32
+ALIGNMENT = 16  # bytes, of every row that is copied
 FEW_CHANNELS = 4  # with no more of them or of features, a layer is a filter on an image or a signal
+
+
+def channel_multiple(*dtypes: np.dtype) -> int:
+    """What copies need the last axis to be a multiple of, in arrays of any of these dtypes."""
+    return ALIGNMENT // min(dtype.itemsize for dtype in dtypes)
 
 
 class PaddingMode(enum.StrEnum):
@@ -41,6 +47,11 @@ class Axis:
     def outputs(self) -> int:
         padded = self.extent + self.low + self.high
         return max(0, (padded - span(self.taps, self.dilation)) // self.stride + 1)
+
+    @property
+    def is_padded(self) -> bool:
+        """Negative padding only crops."""
+        return max(self.low, self.high) > 0
 
     def exact_high(self, outputs: int) -> int:
         """The high padding with which the last of so many outputs reads the very last element."""

@@ -19,7 +19,8 @@ from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm80 import threads
 from pallas_conv._src.blocks.sm80.pieces import Transfer, can_copy
 from pallas_conv._src.blocks.sm80.threads import Unsigned, ptx
-from pallas_conv._src.blocks.window import ALIGNMENT, Copies, Window
+from pallas_conv._src.blocks.window import Copies, Window
+from pallas_conv._src.spec.problem import ALIGNMENT
 from pallas_conv._src.util.private import gpu_lowering, state
 
 # Each takes the two addresses, and whether the piece lies in the array.

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm80.threads import THREADS, swizzled
-from pallas_conv._src.blocks.window import channel_multiple
-from pallas_conv._src.spec.problem import MAX_ELEMENTS
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, channel_multiple
 from pallas_conv._src.util.integers import cdiv
 
 

@@ -101,8 +101,9 @@ class View(NamedTuple):
             coordinate, masks = source(axis, first[axis] + by)
             return coordinate * self.strides[axis], masks
 
+        axes = _steadiest(strip)
         for move in strip.moves:
-            terms = [term(axis, move[axis]) for axis in _steadiest(strip)]
+            terms = [term(axis, move[axis]) for axis in axes]
             start = sum((along for along, _ in terms), self.first)
             masks = [mask for _, each in terms for mask in each]
             joined = [functools.reduce(operator.and_, masks)] if masks else []

@@ -18,7 +18,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_conv._src.blocks.shared import restride
-from pallas_conv._src.blocks.window import ALIGNMENT, MAX_RANK
+from pallas_conv._src.blocks.window import MAX_RANK
+from pallas_conv._src.spec.problem import ALIGNMENT
 from pallas_conv._src.util.private import gpu_lowering, state
 
 MAX_EXTENT = 256  # of a box, along any axis

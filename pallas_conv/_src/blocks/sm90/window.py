@@ -14,7 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.blocks.loops import Index, divide, where
 from pallas_conv._src.blocks.shared import Box, Tile
 from pallas_conv._src.blocks.sm90 import tma
-from pallas_conv._src.blocks.window import ALIGNMENT, MAX_RANK, Copies, Window
+from pallas_conv._src.blocks.window import MAX_RANK, Copies, Window
+from pallas_conv._src.spec.problem import ALIGNMENT
 from pallas_conv._src.util.integers import cdiv, round_up
 
 

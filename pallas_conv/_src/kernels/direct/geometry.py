@@ -9,10 +9,9 @@ from pallas_conv._src.blocks.registers import LANES
 from pallas_conv._src.blocks.shared import Box, Stages
 from pallas_conv._src.blocks.sm90 import tma
 from pallas_conv._src.blocks.sm90.ring import MAX_BARRIERS
-from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.kernels import kernel, prologues, tiling
 from pallas_conv._src.kernels.taps import taps_of
-from pallas_conv._src.spec.problem import Problem, span
+from pallas_conv._src.spec.problem import Problem, channel_multiple, span
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up

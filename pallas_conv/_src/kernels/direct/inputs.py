@@ -14,7 +14,7 @@ from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.registers import lane_layout
 from pallas_conv._src.blocks.shared import Stages, Tile
-from pallas_conv._src.blocks.window import Copies, Window, channel_multiple
+from pallas_conv._src.blocks.window import Copies, Window
 from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.direct.geometry import (
     COLUMN_AXIS,
@@ -24,7 +24,7 @@ from pallas_conv._src.kernels.direct.geometry import (
 )
 from pallas_conv._src.kernels.taps import Phase, taps_of
 from pallas_conv._src.spec.joined import Source, whole
-from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.problem import Problem, channel_multiple
 from pallas_conv._src.spec.spec import Spec
 
 

@@ -9,12 +9,11 @@ import math
 import jax
 import jax.numpy as jnp
 
-from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.kernels import cost, tiling
 from pallas_conv._src.kernels.kernel import DW, FORWARD_AND_DX, Allocation, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
 from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.problem import Axis, Problem, channel_multiple
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.standalone import matmul
 from pallas_conv._src.util.integers import cdiv

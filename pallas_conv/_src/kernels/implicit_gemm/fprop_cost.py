@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.blocks.sm90.accumulators import HalvedAccumulator
-from pallas_conv._src.blocks.window import ALIGNMENT
 from pallas_conv._src.kernels import cost, nan_fallback, prologues, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm import fprop_tiles as tiles
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo, Weights
 from pallas_conv._src.kernels.taps import taps_of
-from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.problem import ALIGNMENT, Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from pallas_conv._src.blocks.registers import spread_layout
 from pallas_conv._src.blocks.shared import Box, Layout
-from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.spec.pooling import WINNER_DTYPE, Pooling
-from pallas_conv._src.spec.problem import Axis, span
+from pallas_conv._src.spec.problem import Axis, channel_multiple, span
 from pallas_conv._src.util.integers import cdiv, round_up
 
 LANES = 512  # four neighbouring channels for each thread

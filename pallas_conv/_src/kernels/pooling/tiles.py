@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from pallas_conv._src.blocks.shared import Box, buffer_room
 from pallas_conv._src.blocks.sm90 import tma
-from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.kernels import cost, tiling
 from pallas_conv._src.kernels.pooling import geometry
 from pallas_conv._src.kernels.pooling.geometry import LANES, ROW_AXIS, Config
 from pallas_conv._src.spec.device import Device
 from pallas_conv._src.spec.pooling import WINNER_DTYPE, Pooling
+from pallas_conv._src.spec.problem import channel_multiple
 from pallas_conv._src.spec.rates import Rates
 from pallas_conv._src.util.integers import cdiv
 

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from pallas_conv._src.blocks.window import channel_multiple
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
 from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.problem import Problem, channel_multiple
 from pallas_conv._src.util.integers import round_up
 
 _NO_EPILOGUE = Epilogue()

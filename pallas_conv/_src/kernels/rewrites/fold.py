@@ -10,11 +10,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.joins import window_on
-from pallas_conv._src.blocks.window import Copies, OverlappingWindow, Window, channel_multiple
+from pallas_conv._src.blocks.window import Copies, OverlappingWindow, Window
 from pallas_conv._src.kernels.rewrites.adjoint import unmirror
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear, not_kept
-from pallas_conv._src.spec.problem import Axis, Problem, span
+from pallas_conv._src.spec.problem import Axis, Problem, channel_multiple, span
 from pallas_conv._src.util.integers import round_up
 
 _MAX_FOLDED_TAPS = 32

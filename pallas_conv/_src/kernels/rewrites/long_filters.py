@@ -19,7 +19,7 @@ from jax import lax
 from pallas_conv._src.kernels.rewrites.adjoint import as_adjoint
 from pallas_conv._src.kernels.rewrites.dilation import in_rows
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear, not_kept
-from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.problem import FEW_CHANNELS, Axis, Problem, channel_multiple
 from pallas_conv._src.util.integers import cdiv, round_up
 
 _MIN_TAPS = 40
@@ -64,7 +64,8 @@ def fold_long_filter(problem: Problem) -> Rewrite | None:
 def _is_thin(channels: int, features: int, stride: int) -> bool:
     if stride >= _MIN_STRIDE:
         return channels < _STEP
-    return channels <= 4 and features >= 16  # with fewer filters the copy would be most of the work
+    # With fewer filters the copy would be most of the work.
+    return channels <= FEW_CHANNELS and features >= 16
 
 
 def _fold(problem: Problem, index: int) -> Rewrite:
@@ -140,7 +141,7 @@ def _fills_rows(problem: Problem, axis: Axis, runs: _Runs) -> bool:
 
 
 def _is_reshape(problem: Problem, axis: Axis, runs: _Runs) -> bool:
-    is_aligned = axis.stride * problem.channels * problem.dtype.itemsize % 16 == 0
+    is_aligned = axis.stride * problem.channels % channel_multiple(problem.dtype) == 0
     is_whole = axis.size % axis.stride == axis.low % axis.stride == 0
     return runs.length == runs.spacing == axis.stride and is_aligned and is_whole
 

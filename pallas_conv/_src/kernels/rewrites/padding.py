@@ -57,7 +57,7 @@ def after_copy(problem: Problem) -> Problem:
 def padded(problem: Problem, x: jax.Array, dimensions: Sequence[int] = ()) -> jax.Array:
     """`dimensions` are the spatial ones of an `x` that is not channels-last."""
     for dimension, axis in zip(dimensions or range(1, x.ndim - 1), problem.axes, strict=True):
-        if max(axis.low, axis.high) > 0:
+        if axis.is_padded:
             x = _padded(problem.padding_mode, x, dimension, max(axis.low, 0), max(axis.high, 0))
     return x
 

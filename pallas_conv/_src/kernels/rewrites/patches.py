@@ -13,10 +13,9 @@ from jax import lax
 
 from pallas_conv._src.kernels.rewrites.adjoint import as_adjoint
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear
-from pallas_conv._src.spec.problem import Axis, Problem
+from pallas_conv._src.spec.problem import Axis, Problem, channel_multiple
 from pallas_conv._src.util.integers import round_up
 
-_ALIGNMENT = 16  # bytes, of the rows that the kernels copy
 _MIN_PIXELS = 64  # of a patch
 _COPY = 8  # elements that are read from the L2 cache in the time that one is copied
 
@@ -35,14 +34,14 @@ def _gains(problem: Problem) -> bool:
     if not are_disjoint or pixels < _MIN_PIXELS or problem.groups > 1:
         return False
     # A thin layer's row of taps would be folded into its channels, and so be one phase.
-    is_thin = problem.channels * problem.dtype.itemsize < _ALIGNMENT
+    is_thin = problem.channels < channel_multiple(problem.dtype)
     phases = pixels // axes[-1].taps if is_thin else pixels
     return phases * problem.features >= _COPY * pixels * problem.channels
 
 
 def _fold(problem: Problem) -> Rewrite:
     axes, rank, patch_size = problem.axes, len(problem.axes), math.prod(problem.w_shape[:-1])
-    channels = round_up(patch_size, _ALIGNMENT // problem.dtype.itemsize)
+    channels = round_up(patch_size, channel_multiple(problem.dtype))
     tokens = tuple(Axis(axis.outputs) for axis in axes)
     folded = replace(problem, axes=tokens, channels=channels, channels_first=False)
 
@@ -55,9 +54,8 @@ def _fold(problem: Problem) -> Rewrite:
         return jnp.pad(x, [(0, 0), (0, channels - patch_size)]).reshape(folded.x_shape)
 
     def fold_weights(w: jax.Array) -> jax.Array:
-        return jnp.pad(w.reshape(patch_size, -1), [(0, channels - patch_size), (0, 0)]).reshape(
-            folded.w_shape
-        )
+        w = jnp.pad(w.reshape(patch_size, -1), [(0, channels - patch_size), (0, 0)])
+        return w.reshape(folded.w_shape)
 
     size = math.prod(folded.x_shape)
     copy = Copy("XLA puts the patches in place", 2 * size * problem.out_dtype.itemsize)

@@ -55,7 +55,7 @@ def x_view(problem: Problem, ref: Any) -> View:
 def _padded(mode: PaddingMode, axis: Axis, coordinate: Index) -> Index:
     """The pixel that is repeated at any coordinate."""
     size = axis.size
-    if mode == PaddingMode.EDGE or size == 1 or max(axis.low, axis.high) <= 0:
+    if mode == PaddingMode.EDGE or size == 1 or not axis.is_padded:
         return jnp.clip(coordinate, 0, size - 1)
     if mode == PaddingMode.CIRCULAR:
         return divide(coordinate + round_up(max(0, axis.low), size), size)[1]

@@ -57,12 +57,12 @@ def _windows(problem: Problem) -> Iterator[tuple[int, int]]:
         chosen.add(2)
     if axes[COLUMN_AXIS].taps > axes[2].taps or axes[2].outputs < _RUNS[2]:
         chosen.add(COLUMN_AXIS)
+    longest = _MAX_SUMS // problem.group_features
     for i in sorted(chosen):
-        limits = [n for n in _RUNS if n * problem.group_features <= _MAX_SUMS]
-        runs = tiling.even_sizes(axes[i].outputs, limits)
         if i == COLUMN_AXIS:
-            fitting = [n for n in _ODD_RUNS if n * problem.group_features <= _MAX_SUMS]
-            runs = sorted({min(n, axes[i].outputs) for n in fitting})
+            runs = sorted({min(n, axes[i].outputs) for n in _ODD_RUNS if n <= longest})
+        else:
+            runs = tiling.even_sizes(axes[i].outputs, [n for n in _RUNS if n <= longest])
         yield from ((i, run) for run in runs)
 
 
