@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-H100, H200 = (Path(__file__).with_name(name) for name in ("h100.json", "h200.json"))
+H100, H200 = (Path(__file__).resolve().with_name(name) for name in ("h100.json", "h200.json"))
 BANDWIDTHS = {H100: 1, H200: 4.3 / 3.05}  # that of a large copy, over an H100's
 
 

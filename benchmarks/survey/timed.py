@@ -36,12 +36,12 @@ class Timed:
 
 def join(cases: Iterable[Case], path: Path) -> Iterator[Timed]:
     """Those of the cases for which the file has a kernel's time."""
-    measured = records.load(path)
+    measured, bandwidth = records.load(path), records.BANDWIDTHS.get(path.resolve(), 1)
     for case in cases:
         times = measured.get(case.name, {})
         kernels = {plan: times[str(plan)] for plan in _timed_plans(case, times)}
         if kernels:
-            yield Timed(case, times.get("xla", math.inf), kernels, records.BANDWIDTHS.get(path, 1))
+            yield Timed(case, times.get("xla", math.inf), kernels, bandwidth)
 
 
 def _timed_plans(case: Case, names: Iterable[str]) -> Iterator[Plan]:

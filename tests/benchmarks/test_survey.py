@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from pathlib import Path
 
 import pytest
 from plans import ranked, spec_of
@@ -83,6 +84,12 @@ def test_times_from_a_card_with_faster_memory_are_held_against_shorter_estimates
     assert faster < usual
 
 
+def test_a_cards_file_has_its_bandwidth_under_a_relative_path_too(monkeypatch):
+    monkeypatch.chdir(records.H200.parent)
+    first = next(timed.join(cases.load("benchmark"), Path(records.H200.name)))
+    assert first.bandwidth == records.BANDWIDTHS[records.H200]
+
+
 def test_the_table_holds_only_what_the_model_gets_wrong(measured, tmp_path, monkeypatch):
     path = tmp_path / "plans.json"
     path.touch()
@@ -119,7 +126,7 @@ def test_the_survey_has_times_of_every_kernel_that_has_rates():
     cases = [times for file in records.BANDWIDTHS for times in records.load(file).values()]
     timed = {name.split()[0] for times in cases for name in times}
     without_times = {"implicit_gemm.channels_first.sm90"}  # its one tile leaves nothing to rank
-    assert timed >= {kernel.name for kernel in registry.KERNELS} - without_times
+    assert timed - {"xla"} == {kernel.name for kernel in registry.KERNELS} - without_times
 
 
 @pytest.mark.slow
