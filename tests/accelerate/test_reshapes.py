@@ -28,6 +28,7 @@ from test_accelerate import (
 
 from pallas_conv import accelerate
 from pallas_conv._src.accelerate import layout
+from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.view import View
 from pallas_conv._src.spec.epilogue import tracing
@@ -39,7 +40,7 @@ __all__ = ["exact_float32"]
 def laid_out(fn, *args):
     """The program that the first pass makes."""
     jaxpr = jax.make_jaxpr(fn)(*args)
-    return jax.make_jaxpr(lambda *a: layout.evaluate(jaxpr, a, False, jaxprs.bind))(*args)
+    return jax.make_jaxpr(lambda *a: layout.evaluate(jaxpr, a, Options(), jaxprs.bind))(*args)
 
 
 def obstacles(jaxpr, shape):

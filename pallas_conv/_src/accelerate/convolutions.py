@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_conv._src.accelerate import factors, program
+from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.view import View
 from pallas_conv._src.api import equations
 from pallas_conv._src.kernels.rewrites import padding, upsampling
@@ -35,10 +36,11 @@ def image_order(eqn: Any) -> tuple[int, ...]:
 
 
 def replace(
-    eqn: Any, lhs: View, rhs: View, unflipped: tuple[View, Sequence[int]] | None, interpret: bool
+    eqn: Any, lhs: View, rhs: View, unflipped: tuple[View, Sequence[int]] | None, options: Options
 ) -> View:
     """The equation's result. If `rhs` is a flip, `unflipped` has its input and its axes."""
-    call = equations.describe(eqn, "auto", interpret)
+    call = equations.describe(eqn, "auto", options.interpret)
+    call = dataclasses.replace(call, fast_math=options.fast_math)
     lhs_spec, rhs_spec, out_spec = call.layout
     order = call.order("y")
     if _is_weight_gradient(eqn):

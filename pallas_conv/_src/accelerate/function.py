@@ -6,15 +6,19 @@ from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 from pallas_conv._src.accelerate import retracing, stages
+from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.specialisation import Inputs, Specialisation
 from pallas_conv._src.api import arguments
 
 _MAX_SPECIALISATIONS = 1024  # each holds its compiled programs
 
 
-def accelerate[**P, R](fn: Callable[P, R], *, interpret: bool = False) -> "Accelerated[P, R]":
+def accelerate[**P, R](
+    fn: Callable[P, R], *, interpret: bool = False, fast_math: bool = False
+) -> "Accelerated[P, R]":
     """`fn`, with its convolutions and the elementwise work after them on pallas_conv's kernels.
 
     Like `jax.jit`, it traces and compiles `fn` once for each set of shapes and dtypes. Arguments
@@ -25,6 +29,8 @@ def accelerate[**P, R](fn: Callable[P, R], *, interpret: bool = False) -> "Accel
     Args:
       fn: a JAX function, a Flax NNX, Equinox or Keras model, or a method of one.
       interpret: run the kernels in Pallas's interpreter, which is slow but needs no GPU.
+      fast_math: allow what trades accuracy for speed: Winograd, upsampling folded into 16-bit
+        weights, and a one-pass variance where `fn` has two.
 
     Returns:
       A function with the arguments, results and derivatives of `fn`, equal to rounding. It has
@@ -35,11 +41,14 @@ def accelerate[**P, R](fn: Callable[P, R], *, interpret: bool = False) -> "Accel
             f"fn must be a function, as in accelerate(model.apply); got {type(fn).__name__}"
         )
     arguments.check_algorithm("auto", interpret)
+    if not isinstance(fast_math, bool | np.bool_):
+        raise TypeError(f"fast_math must be True or False; got {fast_math!r}")
+    options = Options(bool(interpret), bool(fast_math))
     watch = retracing.Watch()
 
     @functools.lru_cache(_MAX_SPECIALISATIONS)
     def specialisation(key: Hashable) -> Specialisation:
-        return Specialisation(bool(interpret), watch)
+        return Specialisation(options, watch)
 
     model: Any = fn
     if isinstance(fn, types.MethodType) and not jax.tree_util.all_leaves([fn.__self__]):

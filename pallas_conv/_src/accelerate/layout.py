@@ -24,6 +24,7 @@ from pallas_conv._src.accelerate import (
     resize,
 )
 from pallas_conv._src.accelerate.factors import Axes
+from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.upstream import Upstream
 from pallas_conv._src.accelerate.view import Summed, Unpadded, View
@@ -37,14 +38,14 @@ type Bind = Callable[[Any, Sequence[Any]], Sequence[Any]]
 _RELABELS = ("transpose", "broadcast_in_dim", "squeeze", "reshape")
 
 
-def evaluate(jaxpr: Any, args: Sequence[Any], interpret: bool, bind: Bind) -> list[Any]:
+def evaluate(jaxpr: Any, args: Sequence[Any], options: Options, bind: Bind) -> list[Any]:
     """Runs the jaxpr. `bind` runs the equations that this pass has no rule for."""
-    return [view.value() for view in _Pass(jaxpr, interpret, bind).run(map(View.of, args))]
+    return [view.value() for view in _Pass(jaxpr, options, bind).run(map(View.of, args))]
 
 
 class _Pass:
-    def __init__(self, jaxpr: Any, interpret: bool, bind: Bind) -> None:
-        self._program, self._interpret, self._bind = Program(jaxpr), interpret, bind
+    def __init__(self, jaxpr: Any, options: Options, bind: Bind) -> None:
+        self._program, self._options, self._bind = Program(jaxpr), options, bind
         self._upstream = Upstream(self._program)
         self._views: dict[Any, View] = {}
 
@@ -84,7 +85,7 @@ class _Pass:
         if eqn.primitive is lax.conv_general_dilated_p and convolutions.can_replace(eqn):
             flip = self._program.producer(eqn.invars[1], "rev")
             unflipped = flip and (self._read(flip.invars[0]), flip.params["dimensions"])
-            return [convolutions.replace(eqn, inputs[0], inputs[1], unflipped, self._interpret)]
+            return [convolutions.replace(eqn, inputs[0], inputs[1], unflipped, self._options)]
 
         eqn, results = _without_idle_sharding(eqn), None
         if eqn.params.get("sharding") is None and eqn.params.get("out_sharding") is None:
@@ -161,7 +162,7 @@ class _Pass:
 
     def _custom_jvp(self, eqn: Any, axes: Axes) -> Callable[..., Any]:
         """An elementwise `custom_jvp` function, which was traced for one layout, in another."""
-        interpret, bind = self._interpret, self._bind  # it outlives this pass and its tracers
+        options, bind = self._options, self._bind  # it outlives this pass and its tracers
         types = [atom.aval for atom in eqn.invars]
 
         def in_layout(jaxpr: Any, arrays: Sequence[Any]) -> list[Any]:
@@ -169,7 +170,7 @@ class _Pass:
                 View(array, axes, aval.shape, leads=True) if aval.shape else View.of(array)
                 for array, aval in zip(arrays, jaxpr.in_avals, strict=True)
             ]
-            return [view.arranged(axes) for view in _Pass(jaxpr, interpret, bind).run(views)]
+            return [view.arranged(axes) for view in _Pass(jaxpr, options, bind).run(views)]
 
         def original_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
             return jax.jvp(lambda *args: jaxprs.bind(eqn, args)[0], primals, tangents)

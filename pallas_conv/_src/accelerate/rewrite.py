@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend import core
 
 from pallas_conv._src.accelerate import chains, layout, parameters, pools, sums
+from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
@@ -20,25 +21,25 @@ _HOLDERS = {
 _REWRITTEN = pools.PRIMITIVES | {lax.conv_general_dilated_p.name}
 
 
-def call(thunk: Callable[[], Any], interpret: bool) -> Any:
+def call(thunk: Callable[[], Any], options: Options) -> Any:
     """The result of `thunk()`, which may be any pytree, computed by the rewritten program."""
     jaxpr, shapes = jax.make_jaxpr(lambda: Split.of(thunk()), return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(jaxpr, interpret)).join()
+    return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(jaxpr, options)).join()
 
 
-def evaluate(jaxpr: Any, interpret: bool, *args: Any, has_parameters: bool = False) -> list[Any]:
+def evaluate(jaxpr: Any, options: Options, *args: Any, has_parameters: bool = False) -> list[Any]:
     """The jaxpr's results, computed by the rewritten program.
 
     With `has_parameters`, the arrays that it closes over are whole buffers that XLA cannot fold.
     """
-    bind = functools.partial(_bind, interpret)
-    channels_last = jax.make_jaxpr(lambda: layout.evaluate(jaxpr, args, interpret, bind))()
+    bind = functools.partial(_bind, options)
+    channels_last = jax.make_jaxpr(lambda: layout.evaluate(jaxpr, args, options, bind))()
     simplified = sums.simplify(channels_last)
     if has_parameters:
-        simplified = parameters.gather(simplified, interpret)
+        simplified = parameters.gather(simplified, options.interpret)
     fuse = functools.partial(chains.evaluate, simplified)
     has_pools = not pools.PRIMITIVES.isdisjoint(jaxprs.primitive_names(channels_last))
-    results = pools.evaluate(jax.make_jaxpr(fuse)(), interpret) if has_pools else fuse()
+    results = pools.evaluate(jax.make_jaxpr(fuse)(), options.interpret) if has_pools else fuse()
     return list(map(_as_weak_as, jaxpr.out_avals, results))
 
 
@@ -51,14 +52,14 @@ def _as_weak_as(aval: Any, value: Any) -> Any:
     )
 
 
-def _bind(interpret: bool, eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+def _bind(options: Options, eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     """Runs any equation but a convolution."""
     name, params = jaxprs.name(eqn), eqn.params
     if _REWRITTEN.isdisjoint(jaxprs.primitive_names(*jaxprs.callees(eqn))):
         return jaxprs.bind(eqn, inputs)
     if name == "shard_map":
         return jax.shard_map(
-            lambda *args: tuple(evaluate(params["jaxpr"], interpret, *args)),
+            lambda *args: tuple(evaluate(params["jaxpr"], options, *args)),
             mesh=params["mesh"],
             in_specs=tuple(params["in_specs"]),
             out_specs=tuple(params["out_specs"]),
@@ -66,14 +67,14 @@ def _bind(interpret: bool, eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
             check_vma=params["check_vma"],
         )(*inputs)
     if name in jaxprs.CUSTOM_CALLS:
-        return jaxprs.bind_with_rules(eqn, inputs, functools.partial(call, interpret=interpret))
+        return jaxprs.bind_with_rules(eqn, inputs, functools.partial(call, options=options))
     if name in _HOLDERS:
-        return jaxprs.bind_with_jaxprs(eqn, inputs, functools.partial(_rewritten, interpret))
+        return jaxprs.bind_with_jaxprs(eqn, inputs, functools.partial(_rewritten, options))
     return jaxprs.bind(eqn, inputs)
 
 
-def _rewritten(interpret: bool, original: Any) -> Any:
-    jaxpr = jax.make_jaxpr(lambda *args: evaluate(original, interpret, *args))(*original.in_avals)
+def _rewritten(options: Options, original: Any) -> Any:
+    jaxpr = jax.make_jaxpr(lambda *args: evaluate(original, options, *args))(*original.in_avals)
     if jaxpr.consts:  # of a `jit` that was inlined. Only another may hold them
         return jax.make_jaxpr(jax.jit(core.jaxpr_as_fun(jaxpr)))(*original.in_avals)
     return jaxpr

@@ -15,6 +15,7 @@ import jax
 from jax.extend import core
 
 from pallas_conv._src.accelerate import numbers, retracing, rewrite, state
+from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.scalars import Scalars
 from pallas_conv._src.util.pytrees import Rest, Split, is_array
 from pallas_conv._src.util.snapshots import snapshot
@@ -125,8 +126,8 @@ def _slots(by_place: dict[int, Any]) -> dict[_Slot, Any]:
 
 
 class Specialisation:
-    def __init__(self, interpret: bool, watch: retracing.Watch) -> None:
-        self._interpret, self._watch = interpret, watch
+    def __init__(self, options: Options, watch: retracing.Watch) -> None:
+        self._options, self._watch = options, watch
         self._last_numbers: dict[_Slot, Any] = {}
         self._tried: set[_Slot] = set()
         self._traceable: dict[_Slot, Scalars] = {}  # with those of the trace that showed it
@@ -265,7 +266,7 @@ class Specialisation:
             raise _OtherConventionError
 
         results = rewrite.evaluate(
-            jaxpr, self._interpret, has_parameters=not convention.has_constants
+            jaxpr, self._options, has_parameters=not convention.has_constants
         )
         outputs = jax.tree.unflatten(jax.tree.structure(types), results)
         outline = numbers.Outline.of(jaxpr, types.result, _weak_scalars(jaxpr, leaves))

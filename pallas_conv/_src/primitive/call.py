@@ -39,6 +39,7 @@ class Call:
     out_sharding: Any  # the result's, if the mesh has explicit axes
     algorithm: str
     interpret: bool
+    fast_math: bool = False  # "auto" may take a plan that is less accurate than XLA
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     prologues: Prologues = NO_PROLOGUES  # only on channels-last arrays, like joined operands
     unfused: str | None = None  # why the activation is not in the epilogue, if it is not

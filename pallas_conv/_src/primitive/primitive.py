@@ -73,7 +73,7 @@ def spec_of(call: Call, target: device.Device) -> Spec:
     first = (0, *range(2, len(call.problem.axes) + 2), 1)
     channels_first = call.order("x") == call.order("y") == first
     problem = dataclasses.replace(call.problem, channels_first=channels_first)
-    return Spec(problem, call.epilogue, target, call.prologues)
+    return Spec(problem, call.epilogue, target, call.prologues, call.fast_math)
 
 
 @conv_p.def_abstract_eval
