@@ -36,7 +36,7 @@ def has_nnx():
 
 @pytest.mark.parametrize(
     "page",
-    [p if p.name == "models.md" else pytest.param(p, marks=pytest.mark.slow) for p in PAGES],
+    [p if p.name == "arguments.md" else pytest.param(p, marks=pytest.mark.slow) for p in PAGES],
     ids=lambda page: page.name,
 )
 def test_examples_run(page):
