@@ -14,6 +14,7 @@ from pallas_conv._src.kernels.rewrites import (
     padding,
     patches,
     rewrite,
+    unread,
     upsampling,
 )
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
@@ -196,7 +197,7 @@ setup = functools.lru_cache(maxsize=4096)(Setup)
 def _outer_rewrite(problem: Problem, kernel: AnyKernel) -> Rewrite:
     """One that goes around all of a plan's launches, so that a NaN fallback has the same arrays."""
     if problem.padding_mode != PaddingMode.ZEROS:
-        if kernel.takes_padding_modes and (problem.computes != "dx" or padding.is_cyclic(problem)):
+        if kernel.takes_padding_modes and _pads_in_place(problem):
             return Rewrite(problem)
         return padding.copy_padding(problem).then(_outer_rewrite, kernel)
     found = None
@@ -204,7 +205,15 @@ def _outer_rewrite(problem: Problem, kernel: AnyKernel) -> Rewrite:
         found = dilation.split_dilation(problem)
         if not found and kernel.algorithm == "implicit_gemm":
             found = long_filters.fold_long_filter(problem) or patches.fold_patches(problem)
-    return found if found and found.largest <= MAX_ELEMENTS else Rewrite(problem)
+    if found and found.largest <= MAX_ELEMENTS:
+        return unread.zero_unread(problem).then(lambda _: found)
+    return unread.zero_unread(problem)
+
+
+def _pads_in_place(problem: Problem) -> bool:
+    if problem.computes == "dx":
+        return padding.is_cyclic(problem)
+    return problem.computes == "y" or all(map(unread.reads_every_pixel, problem.axes))
 
 
 def kernels_for(spec: Spec, algorithm: str | None = None) -> list[AnyKernel]:
