@@ -20,7 +20,7 @@ def report(sets: Mapping[str, Sequence[Timed]]) -> str:
             continue
         speedups = sorted((each.xla / time, each.case.name) for each, time in chosen)
         counts = len(timed), len(timed) - len(chosen), sum(t == each.xla for each, t in chosen)
-        regret = statistics.mean(time / each.best for each, time in chosen) - 1
+        regret = statistics.mean(time / each.best() for each, time in chosen) - 1
         mean = statistics.geometric_mean(speedup for speedup, _ in speedups)
         ratios = (f"{ratio:.2f}×" for ratio in (mean, speedups[0][0]))
         lines.append([name, *map(str, counts), f"{regret:.1%}", *ratios])

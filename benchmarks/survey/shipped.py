@@ -20,9 +20,13 @@ def write(timed: Iterable[Timed]) -> int:
 
 
 def _is_wrong(timed: Timed) -> bool:
-    """In its choice between XLA and a kernel, or in its choice of kernel."""
-    bests = {True: timed.best, False: min(timed.kernels.values())}
-    return any((timed.modelled(key) or 0) > _WORTH_AN_ENTRY * best for key, best in bests.items())
+    """Whether the model is wrong between XLA and a kernel, or in its choice of kernel."""
+    return any(
+        (timed.modelled(may_yield, fast_math) or 0)
+        > _WORTH_AN_ENTRY * timed.best(may_yield, fast_math)
+        for may_yield in (True, False)
+        for fast_math in (True, False)
+    )
 
 
 def _ranked(timed: Timed) -> list[Plan]:

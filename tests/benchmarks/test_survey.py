@@ -26,7 +26,7 @@ def case(text, name="forward", batch=8):
 
 def shortlist(problem, count):
     usual = choose.modelled(spec_of(problem, **ON_AN_H100), "auto", may_yield=False)
-    return trial.shortlist(usual, choose.automatic(problem), count)
+    return trial.shortlist(usual, choose.automatic(usual.spec), count)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_the_survey_has_times_of_every_kernel_that_has_rates():
 @pytest.mark.slow
 def test_the_model_stays_near_the_best_on_the_networks_kept_aside():
     aside = list(timed.join(cases.load("aside"), records.H100))
-    ratios = [time / each.best for each in aside if (time := each.modelled(may_yield=True))]
+    ratios = [time / each.best() for each in aside if (time := each.modelled(may_yield=True))]
     assert len(ratios) > 100, "the model's choices have changed, so measure the survey again"
     assert sum(ratios) / len(ratios) < 1.07
 

@@ -43,6 +43,13 @@ def test_a_named_algorithm_never_turns_into_another(algorithm):
     assert {plan(problem, algorithm).algorithm for problem in (DENSE, DEPTHWISE)} == {algorithm}
 
 
+@pytest.mark.parametrize("computes", ["y", "dx"])
+def test_auto_takes_winograd_only_under_fast_math(computes):
+    spec = Spec(layer((64, 32, 32, 256), 256, computes), PLAIN, device.H100)
+    assert choose.plan(spec, "auto").algorithm == "implicit_gemm"
+    assert choose.plan(spec.replace(fast_math=True), "auto").algorithm == "winograd"
+
+
 OBSTACLES = {
     "since Ampere, and the target is NVIDIA T4": (DENSE, PLAIN, device.named("T4")),
     "the target is an unknown GPU": (DENSE, PLAIN, device.UNKNOWN_GPU),

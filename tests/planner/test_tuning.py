@@ -65,8 +65,8 @@ def on_xla(problem=PROBLEM):
     return Plan(Spec(problem, Epilogue(), GPU))
 
 
-def chosen(algorithm="auto", target=GPU, problem=PROBLEM, interpret=False):
-    return choose.plan(Spec(problem, Epilogue(), target), algorithm, interpret)
+def chosen(algorithm="auto", target=GPU, problem=PROBLEM, interpret=False, fast_math=False):
+    return choose.plan(Spec(problem, Epilogue(), target, fast_math=fast_math), algorithm, interpret)
 
 
 def edit(path, change):
@@ -264,10 +264,34 @@ def test_the_cache_comes_before_the_shipped_table_which_serves_the_whole_model(c
     assert chosen(GEMM).reason.endswith("from the shipped table")
 
 
-def test_auto_takes_no_float16_winograd_from_the_cache():
-    problem = dataclasses.replace(PROBLEM, dtype=F16, out_dtype=F16)
+@pytest.mark.parametrize(
+    ("dtype", "fast_math", "algorithm"),
+    [(BF16, False, GEMM), (BF16, True, "winograd"), (F16, True, GEMM)],
+)
+def test_auto_takes_winograd_from_the_cache_only_under_fast_math(dtype, fast_math, algorithm):
+    problem = dataclasses.replace(PROBLEM, dtype=dtype, out_dtype=dtype)
     tuning.remember([unusual("winograd", problem), unusual(GEMM, problem)])
-    assert chosen(problem=problem).config == unusual(GEMM, problem).config
+    assert chosen(problem=problem, fast_math=fast_math).config == unusual(algorithm, problem).config
+
+
+def test_autotune_times_winograd_only_under_fast_math_and_then_once(monkeypatch):
+    def rank(layer, progress):
+        entered.append({plan.algorithm for plan in layer.plans})
+        return choose.fastest_of_each(dict.fromkeys(layer.plans, 1.0))
+
+    def layer(x, w):
+        return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers)
+
+    entered, numbers = [], ("NHWC", "HWIO", "NHWC")
+    monkeypatch.setattr(autotune, "_rank", rank)
+    monkeypatch.delenv("PALLAS_CONV_DEVICE", raising=False)
+    monkeypatch.setattr(device, "current", lambda platform=None: GPU)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    args = [jax.ShapeDtypeStruct(shape, BF16) for shape in PROBLEM.input_shapes]
+    for fast_math in (False, True, True, False):
+        pallas_conv.autotune(pallas_conv.accelerate(layer, fast_math=fast_math), *args)
+    assert ["winograd" in algorithms for algorithms in entered] == [False, True]
+    assert all({"xla", GEMM} <= algorithms for algorithms in entered)
 
 
 CHANGES = {  # as a later release might make to a kernel's tiles

@@ -11,7 +11,6 @@ from pallas_conv._src.planner import execute, limits, search, stored, xla_cost
 from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.planner.plan import ALGORITHMS, Plan, kernels_for, setup
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
 _MAX_CYCLES = 2**36  # kernels count their steps in int32, and a step takes over 32
@@ -28,7 +27,7 @@ def plan(
         return Plan(spec, reason="it was asked for")
     if obstacle := _why_no_kernel(spec, algorithm):
         return _on_xla(spec, algorithm, obstacle)
-    allowed = allowed_algorithms(spec.problem, algorithm, may_yield=not interpret)
+    allowed = allowed_algorithms(spec, algorithm, may_yield=not interpret)
     chosen = stored.plan(spec, allowed, stored.tuned(spec) if tuned is None else tuned)
     chosen = chosen or modelled(spec, algorithm, may_yield=not interpret)
     return chosen.replace(interpret=interpret) if chosen.kernel else chosen
@@ -76,47 +75,50 @@ def _yielded(spec: Spec) -> Plan:
 
 def by_estimate(spec: Spec, algorithm: str) -> Iterator[Plan]:
     """The kernels' plans that a call may take, in order of preference."""
-    for algorithms in _rounds(spec.problem, algorithm):
+    for algorithms in _rounds(spec, algorithm):
         yield from filter(execute.can_launch, search.ranked(spec, algorithms))
 
 
-def _rounds(problem: Problem, algorithm: str) -> list[list[str]]:
+def _rounds(spec: Spec, algorithm: str) -> list[list[str]]:
     """A later round's algorithms are only for when no earlier one has a plan."""
     rounds = [] if algorithm == "auto" else [[algorithm]]
-    if algorithm == "auto" or problem.computes != "y":  # only a gradient may take another kernel
-        rounds += [_contenders(problem), ["direct"]]
+    if algorithm == "auto" or spec.problem.computes != "y":  # a gradient may take another kernel
+        rounds += [_contenders(spec), ["direct"]]
     return rounds
 
 
-def _contenders(problem: Problem) -> list[str]:
+def _contenders(spec: Spec) -> list[str]:
     """The algorithms that could be the fastest, which spares a search of the others' tiles."""
+    problem = spec.problem
     if problem.is_depthwise and problem.dtype.itemsize > 1:
         return ["direct"]
     names, narrow = ["implicit_gemm"], min(problem.group_channels, problem.group_features)
     if narrow <= 4:  # too few channels to fill an MMA
         names.append("direct")
-    if narrow >= 64 and "winograd" in automatic(problem):
+    if narrow >= 64 and "winograd" in automatic(spec):
         names.append("winograd")
     return names
 
 
-def automatic(problem: Problem) -> list[str]:
+def automatic(spec: Spec) -> list[str]:
     """The kernels' algorithms that "auto" may take, if they are measured to be the fastest."""
     names = [name for name in ALGORITHMS if name not in ("auto", "xla")]
-    if problem.dtype == jnp.float16:  # the transform can overflow where the sum itself does not
+    # Winograd mixes neighbouring pixels, so rounding lets one reach outputs that do not read it.
+    # In float16 its transform can also overflow where the sum itself does not.
+    if not spec.fast_math or spec.problem.dtype == jnp.float16:
         names.remove("winograd")
     return names
 
 
-def allowed_algorithms(problem: Problem, algorithm: str, may_yield: bool) -> tuple[str, ...]:
+def allowed_algorithms(spec: Spec, algorithm: str, may_yield: bool) -> tuple[str, ...]:
     if algorithm != "auto":
         return (algorithm,)
-    return (*automatic(problem), "xla") if may_yield else tuple(automatic(problem))
+    return (*automatic(spec), "xla") if may_yield else tuple(automatic(spec))
 
 
 def _obstacle(spec: Spec, algorithm: str) -> str:
     """That of the kernel that would have been the first choice."""
-    [first, *_], *_ = _rounds(spec.problem, algorithm)
+    [first, *_], *_ = _rounds(spec, algorithm)
     if not (kernels := kernels_for(spec, first)):
         return "it has no weight gradient" if spec.device.hopper else "it needs a Hopper GPU"
     obstacle = setup(spec, kernels[0], bool(spec.epilogue.stats), spec.input_work).obstacle

@@ -39,13 +39,13 @@ class Call:
     out_sharding: Any  # the result's, if the mesh has explicit axes
     algorithm: str
     interpret: bool
-    fast_math: bool = False  # "auto" may take a plan that is less accurate than XLA
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     prologues: Prologues = NO_PROLOGUES  # only on channels-last arrays, like joined operands
     unfused: str | None = None  # why the activation is not in the epilogue, if it is not
     own_derivative: bool = False  # the activation's derivative is not that of its arithmetic
     excess_precision: bool = False  # the epilogue may skip its roundings to `final_dtype`
     result_is_observed: bool = False  # but not its result's: what reads that could tell
+    fast_math: bool = False  # "auto" may take a plan that is less accurate than XLA
     # Why `accelerate` fused no more. Layers that differ only in this share their kernel.
     stopped_by: str | None = dataclasses.field(default=None, compare=False)
     prologue_stopped_by: str | None = dataclasses.field(default=None, compare=False)

@@ -8,11 +8,12 @@ from typing import Any
 import jax
 
 from pallas_conv._src.kernels import registry
-from pallas_conv._src.planner import choose, limits, stored, tuning
+from pallas_conv._src.planner import choose, limits, search, stored, tuning
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
+from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.tools import trial
 from pallas_conv._src.tools.explain import Explanation, convolutions, explanation
 from pallas_conv._src.util.warnings import warn
@@ -76,16 +77,32 @@ def _layer(eqn: Any, target: device.Device) -> _Layer | None:
     if not usual.kernel:
         return None
     named = usual.algorithm if call.algorithm == usual.algorithm else "auto"
-    if stored.is_tuned(spec, choose.allowed_algorithms(spec.problem, named, may_yield=True)):
+    further = _further_algorithm(spec, named)
+    is_tuned = stored.is_tuned(spec, choose.allowed_algorithms(spec, named, may_yield=True))
+    if is_tuned and (further is None or stored.is_tuned(spec, [further])):
         return None
 
-    # The entry will serve "auto" too, so its candidates run beside those of a named algorithm.
-    automatic = choose.automatic(spec.problem)
-    best = stored.shipped_plan(spec, automatic) or choose.modelled(spec, "auto", may_yield=False)
-    plans = trial.shortlist(best, automatic, _CANDIDATES)
-    if named not in ("auto", best.algorithm):
-        plans += trial.shortlist(stored.shipped_plan(spec, [named]) or usual, [named], _CANDIDATES)
+    # The entry will serve a plain "auto" too, so its candidates always run.
+    spec = spec.replace(fast_math=False)
+    best = _first_candidate(spec, "auto")
+    plans = trial.shortlist(best, choose.automatic(spec), _CANDIDATES)
+    if further and further != best.algorithm:
+        plans += trial.shortlist(_first_candidate(spec, further), [further], _CANDIDATES)
     return _Layer(call, [var.aval for var in eqn.invars], list(dict.fromkeys(plans)))
+
+
+def _further_algorithm(spec: Spec, named: str) -> str | None:
+    """Returns the algorithm that the caller named, or that `fast_math` allows on this layer."""
+    if named != "auto":
+        return named
+    if "winograd" in choose.automatic(spec) and any(search.ranked(spec, ["winograd"])):
+        return "winograd"
+    return None
+
+
+def _first_candidate(spec: Spec, algorithm: str) -> Plan:
+    shipped = stored.shipped_plan(spec, choose.allowed_algorithms(spec, algorithm, may_yield=False))
+    return shipped or choose.modelled(spec, algorithm, may_yield=False)
 
 
 def _rank(layer: _Layer, progress: "_Progress") -> list[Plan]:
