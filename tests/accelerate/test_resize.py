@@ -96,6 +96,92 @@ def test_through_a_cast_and_for_two_layers():
     jax.tree.map(np.testing.assert_array_equal, accelerate(step)(x, w), jax.jit(step)(x, w))
 
 
+def zero_sum_layer():
+    """Its result is small beside the image's mean, which any error in the taps' sum lets through."""
+    w = normal(3, 3, 16, 16)
+    return jnp.bfloat16(100 + normal(1, 4, 4, 16)), w - w.mean((0, 1))
+
+
+def upsampled(x, w):
+    return conv(resized(x, 2, 2), w.astype(x.dtype), "VALID")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weights", "taps", "folds"),
+    [
+        (jnp.bfloat16, [jnp.float32], 3, True),
+        (jnp.bfloat16, [jnp.bfloat16], 1, True),  # no taps are added
+        (jnp.bfloat16, [jnp.bfloat16], 3, False),
+        (jnp.bfloat16, [jnp.bfloat16, jnp.float32], 3, False),
+        (jnp.float32, [jnp.bfloat16], 3, False),  # TF32 holds the taps, but not their sums
+        (jnp.float16, [jnp.float32], 3, False),  # the sums could overflow
+    ],
+)
+def test_it_folds_only_where_that_adds_no_rounding(dtype, weights, taps, folds):
+    def fn(x, w):
+        return upsampled(x, w.astype(weights[-1]))
+
+    args = X.astype(dtype), W[:taps, :taps].astype(weights[0])
+    factor = 2 if folds else 1
+    expected = [("dw", 2, 2), ("dx", factor, factor), ("y", factor, factor)]
+    assert factors_of(accelerate(with_gradients(fn)), *args) == expected
+    fast = accelerate(with_gradients(fn), fast_math=True)
+    assert {each[1:] for each in factors_of(fast, *args)} == {(2, 2)}
+
+
+def test_weights_whose_rounding_is_read_do_not_fold():
+    def fn(x, w):
+        high = w.astype(jnp.bfloat16)
+        return upsampled(x, high), w - high
+
+    assert factors_of(accelerate(fn), *zero_sum_layer()) == [("y", 1, 1)]
+
+
+@pytest.mark.parametrize("weights", [jnp.bfloat16, jnp.float32])
+def test_a_zero_sum_filter_passes_no_more_of_the_mean_than_under_jit(weights):
+    def error(fn):
+        return np.linalg.norm(np.float32(fn(x, w)) - upsampled(np.float32(x), np.float32(w)))
+
+    x, w = zero_sum_layer()
+    w = w.astype(weights)
+    ours = accelerate(upsampled, interpret=True)
+    assert plans_of(ours, x, w)[0].algorithm != "xla"
+    assert error(ours) < 1.5 * error(lambda x, w: upsampled(x, w.astype(jnp.bfloat16)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ["inside", "outside"])
+def test_float32_weights_are_rounded_once_in_every_pass(order):
+    """The two taps cancel if they are rounded to bfloat16 before they are added."""
+
+    def fn(x, w):
+        return upsampled(jax.nn.relu(x), w)
+
+    x = jnp.zeros((1, 3, 3, 16), jnp.bfloat16).at[0, 1, 1, 0].set(1)
+    w = jnp.zeros((2, 2, 16, 16)).at[0, :, 0, 0].set(jnp.array([1 + 2**-9, -1]))
+    dy = jnp.zeros((1, 5, 5, 16), jnp.bfloat16).at[0, 2, 2, 0].set(1)
+
+    def step(fn, x, w):
+        y, pull_back = jax.vjp(fn, x, w)
+        return y, *pull_back(dy)
+
+    if order == "inside":
+        y, dx, dw = step(accelerate(fn, interpret=True), x, w)
+    else:
+        y, dx, dw = accelerate(functools.partial(step, fn), interpret=True)(x, w)
+    assert y[0, 2, 2, 0] == dx[0, 1, 1, 0] == 2**-9
+    np.testing.assert_array_equal(dw, step(fn, x, w)[2], strict=True)
+
+
+def test_a_second_derivative_folds_into_no_16_bit_cotangent():
+    def penalty(x, w):
+        return jnp.square(accelerate(jax.grad(lambda w: upsampled(x, w).sum()))(w)).sum()
+
+    x, w = zero_sum_layer()
+    plans = plans_of(jax.grad(penalty), x, w.astype(jnp.bfloat16))
+    assert [plan.reason for plan in plans if plan._problem.computes == "dx"] == ["it was asked for"]
+
+
 def test_under_vmap():
     fn = jax.vmap(lambda x, w: conv(resized(x), w), (0, None))
     assert_folds(fn, normal(3, *X.shape), W)

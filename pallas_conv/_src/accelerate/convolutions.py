@@ -6,11 +6,12 @@ filter as large as the image. Each reading is always exact, so a wrong guess cos
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_conv._src.accelerate import factors, program
@@ -22,6 +23,24 @@ from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec.problem import Axis, PaddingMode
 from pallas_conv._src.util import mesh_types
+
+
+@dataclasses.dataclass(frozen=True)
+class _Weights:
+    """A layer's weights, and how to bring them into the primitive's layout."""
+
+    view: View
+    arrange: Callable[[View], Any]
+
+    @property
+    def precision(self) -> np.dtype:
+        """The dtype that they were last converted from, or else their own."""
+        return jax.typeof(self.view.uncast().array).dtype
+
+    def given_to(self, call: Call) -> Any:
+        """Returns the array. Upsampling folds into float32 weights before they are rounded."""
+        folds_first = call.problem.is_upsampled and self.precision == jnp.float32
+        return self.arrange(self.view.uncast() if folds_first else self.view)
 
 
 def can_replace(eqn: Any) -> bool:
@@ -47,10 +66,12 @@ def replace(
         order = (*out_spec[2:], *out_spec[:2])
         call, a, b = _weight_gradient(call, eqn, lhs, rhs)
     elif unflipped and _is_input_gradient(eqn, unflipped[1]):
-        call, a, b = _input_gradient(call, lhs, unflipped[0])
+        call, a, weights = _input_gradient(call, lhs, unflipped[0])
+        b = weights.given_to(call)
     else:
-        call, a = _image(call, lhs, image_order(eqn))
-        b = rhs.arranged(call.order("w"))
+        weights = _Weights(rhs, lambda view: view.arranged(call.order("w")))
+        call, a = _image(call, lhs, image_order(eqn), weights.precision)
+        b = weights.given_to(call)
 
     rank = len(lhs_spec)
     image, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
@@ -62,15 +83,15 @@ def replace(
     call = dataclasses.replace(call, layout=layout, out_sharding=sharding)
     [result] = primitive.bind(call, a, b)
     computes = call.problem.computes
-    summed = functools.partial(_summed_dx, eqn, call, a, b) if computes == "dx" else None
+    summed = functools.partial(_summed_dx, eqn, call, a, weights) if computes == "dx" else None
     return View.of(result, order, leads=computes != "dw", summed=summed, context=eqn.ctx)
 
 
-def _summed_dx(eqn: Any, call: Call, dy: Any, w: Any, counts: Sequence[int]) -> Any:
-    if (upsampled := _with_upsampling(call, counts)) is None:
+def _summed_dx(eqn: Any, call: Call, dy: Any, weights: _Weights, counts: Sequence[int]) -> Any:
+    if (upsampled := _with_upsampling(call, counts, weights.precision)) is None:
         return None
     with program.scope_of(eqn):
-        return primitive.bind(upsampled, dy, w)[0]
+        return primitive.bind(upsampled, dy, weights.given_to(upsampled))[0]
 
 
 def _may_be_gradient(eqn: Any) -> bool:
@@ -109,23 +130,29 @@ def _weight_gradient(call: Call, eqn: Any, lhs: View, rhs: View) -> tuple[Call, 
         batch=rhs.shape[dy_images],
         channels=lhs.shape[channels] * count,
     )
-    call, x = _image(call, lhs, image_order(eqn))
+    call, x = _image(call, lhs, image_order(eqn), call.problem.dtype)
     if count != 1:
         x = jnp.moveaxis(x.reshape(count, -1, *x.shape[1:]), 0, -2).reshape(call.problem.x_shape)
     return call, x, rhs.arranged((dy_images, *outputs, features))
 
 
-def _input_gradient(call: Call, lhs: View, weights: View) -> tuple[Call, Any, Any]:
+def _input_gradient(call: Call, lhs: View, weights: View) -> tuple[Call, Any, _Weights]:
     problem, (channels, features, *taps) = call.problem, call.layout.rhs_spec
     axes = [_with_outputs(axis.adjoint(), axis.size) for axis in problem.axes]
-    dy, w = lhs.arranged(call.order("x")), weights.arranged((*taps, channels, features))
+    dy = lhs.arranged(call.order("x"))
     call = call.with_problem(
         computes="dx", axes=tuple(axes), channels=problem.features, features=problem.channels
     )
-    if problem.groups > 1:  # lax moved the groups to the other axis, and XLA cancels the two moves
+
+    def arrange(view: View) -> Any:
+        w = view.arranged((*taps, channels, features))
+        if problem.groups == 1:
+            return w
+        # lax moved the groups to the other axis, and XLA cancels the two moves.
         w = w.reshape(*w.shape[:-2], problem.groups, -1, w.shape[-1]).swapaxes(-3, -2)
-        w = w.reshape(call.problem.w_shape)
-    return call, dy, w
+        return w.reshape(call.problem.w_shape)
+
+    return call, dy, _Weights(weights, arrange)
 
 
 def _with_outputs(axis: Axis, count: int) -> Axis:
@@ -134,15 +161,15 @@ def _with_outputs(axis: Axis, count: int) -> Axis:
     return dataclasses.replace(axis, high=max(exact, min(0, exact + axis.stride - 1)))
 
 
-def _image(call: Call, x: View, order: Sequence[int]) -> tuple[Call, Any]:
+def _image(call: Call, x: View, order: Sequence[int], weights: np.dtype) -> tuple[Call, Any]:
     """`x` with its axes in this order, from before any upsampling or pad that the call can do."""
     repeats = [count if axis in order[1:-1] else 1 for axis, count in enumerate(x.repeats)]
-    if upsampled := _with_upsampling(call, [repeats[axis] for axis in order[1:-1]]):
+    if upsampled := _with_upsampling(call, [repeats[axis] for axis in order[1:-1]], weights):
         return upsampled, x.unrepeated(repeats).arranged(order)
     return _without_pad(call, x, order)
 
 
-def _with_upsampling(call: Call, counts: Sequence[int]) -> Call | None:
+def _with_upsampling(call: Call, counts: Sequence[int], weights: np.dtype) -> Call | None:
     """The call on an `x` whose pixels are yet to be repeated, if they fold into its weights."""
     axes = tuple(
         dataclasses.replace(axis, size=axis.size // count, upsampling=count)
@@ -151,6 +178,8 @@ def _with_upsampling(call: Call, counts: Sequence[int]) -> Call | None:
     if any(axis.upsampling > 1 and axis.stride > 1 for axis in axes):  # its `dw` would be slower
         return None
     call = call.with_problem(axes=axes)
+    if upsampling.loses_accuracy(call.problem, weights) and not call.fast_math:
+        return None
     return call if call.problem.is_upsampled and not upsampling.why_not(call.problem) else None
 
 

@@ -30,6 +30,7 @@ from pallas_conv._src.accelerate.upstream import Upstream
 from pallas_conv._src.accelerate.view import Summed, Unpadded, View
 from pallas_conv._src.api import rules
 from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.spec.problem import PaddingMode
 from pallas_conv._src.util import jaxprs
 
@@ -92,7 +93,23 @@ class _Pass:
             results = self._relabel(eqn, inputs) or self._in_layout(eqn, inputs)
         if results is None:
             results = [View.of(y) for y in self._bind(eqn, [view.value() for view in inputs])]
-        return self._noting_pad(eqn, inputs, results)
+        results = self._noting_pad(eqn, inputs, results)
+        if eqn.primitive is lax.convert_element_type_p:
+            before = self._before_cast(eqn, inputs[0], results[0])
+            return [dataclasses.replace(results[0], before_cast=before)]
+        return results
+
+    def _before_cast(self, cast: Any, source: View, result: View) -> Any:
+        """Returns the floats that a result's bits come from, into which upsampling may fold."""
+        before, after = cast.invars[0].aval.dtype, cast.outvars[0].aval.dtype
+        if not {before, after} <= FLOATS or source.axes != result.axes:
+            return None
+        if source.before_cast is not None and source.before_cast.dtype.itemsize < 4:
+            return source.before_cast
+        readers = filter(None, self._program.readers[cast.outvars[0]])
+        if after.itemsize < before.itemsize and any(map(tracing.is_elementwise, readers)):
+            return None  # they could tell the rounding, as `w - w.astype(bfloat16)` does
+        return source.array if cast.invars[0].aval.shape else None
 
     def _relabel(self, eqn: Any, inputs: list[View]) -> list[View] | None:
         """The result of an equation that computes nothing, as another view of its input."""

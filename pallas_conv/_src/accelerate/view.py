@@ -36,6 +36,7 @@ class View:
     leads: bool = False  # it has a convolution's layout, so what reads it should keep that
     unpadded: Unpadded | None = None  # what `array` is a padding of
     summed: Summed | None = None  # if `array` is a `dx` that nothing else reads
+    before_cast: Any = None  # the floats that `array` was converted from
     context: Any = None  # of the equation that made `array`
     _arranged: dict[Axes, Any] = dataclasses.field(default_factory=dict, init=False)
 
@@ -146,6 +147,12 @@ class View:
     def held_as(self, layout: Layout) -> Self:
         axes = _axes(layout, self.shape)
         return type(self)(self.arranged(axes), axes, self.shape, self.leads, context=self.context)
+
+    def uncast(self) -> Self:
+        """The value before its conversion from other floats, or itself if it had none."""
+        if self.before_cast is None:
+            return self
+        return type(self)(self.before_cast, self.axes, self.shape, context=self.context)
 
     def value(self) -> Any:
         return self.arranged(range(len(self.shape)))

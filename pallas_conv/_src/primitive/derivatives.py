@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from pallas_conv._src.kernels.rewrites import upsampling
 from pallas_conv._src.planner import inputs
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
@@ -69,8 +70,13 @@ def _gradient(call: Call, cotangent: jax.Array, args: Sequence[Any], index: int)
     aval = args[index].aval
     known = {call.roles[-1]: cotangent, call.roles[1 - index]: args[1 - index]}
     call = call.computing(call.roles[index], cotangent.dtype, mesh_types.explicit_sharding(aval))
-    inputs = (jnp.asarray(known[role]).astype(cotangent.dtype) for role in call.roles[:2])
-    return primitive.bind(call, *inputs)[0].astype(aval.dtype)
+    a, b = (jnp.asarray(known[role]) for role in call.roles[:2])
+    if upsampling.loses_accuracy(call.problem, b.dtype) and not call.fast_math:
+        call = dataclasses.replace(call, algorithm="xla")  # which repeats the pixels instead
+    has_wide_weights = call.problem.is_upsampled and call.roles[1] == "w" and b.dtype == jnp.float32
+    if not has_wide_weights:
+        b = b.astype(cotangent.dtype)
+    return primitive.bind(call, a.astype(cotangent.dtype), b)[0].astype(aval.dtype)
 
 
 def _is_linear_in_weights(
@@ -87,7 +93,8 @@ def _weight_gradient(call: Call, cotangent: jax.Array, args: Sequence[Any]) -> j
     named = call.inputs(args)
     gradient = call.computing("w", cotangent.dtype, mesh_types.explicit_sharding(named.rhs.aval))
     gradient = dataclasses.replace(gradient, prologues=call.prologues)
-    return primitive.bind(gradient, *inputs.flat(named._replace(rhs=cotangent)))[0]
+    [dw] = primitive.bind(gradient, *inputs.flat(named._replace(rhs=cotangent)))
+    return dw.astype(named.rhs.aval.dtype)
 
 
 def unfused(

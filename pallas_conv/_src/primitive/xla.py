@@ -30,6 +30,8 @@ def _compute(
     call: Call, platforms: Collection[str], a: jax.Array, b: jax.Array, *operands: jax.Array
 ) -> list[jax.Array]:
     dtypes, epilogue_dtype = call.result_dtypes, call.acc_dtype
+    if call.problem.is_upsampled:  # whose weights may be yet to be rounded
+        b = b.astype(call.problem.dtype)
     if "cuda" in platforms and _is_16_bit_layer(call):
         # Asked for float32 sums, XLA widens the inputs and halves the tensor cores' speed.
         call = dataclasses.replace(call, acc_dtype=call.problem.dtype)

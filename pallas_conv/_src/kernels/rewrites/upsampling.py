@@ -2,6 +2,9 @@
 
 To repeat each pixel `f` times is to insert zeros, and then to convolve with `f` ones. That second
 convolution moves onto the taps. For 3×3 taps after 2×2 upsampling, 4/9 of the products are left.
+
+The sums of taps are rounded to the layer's dtype. So that this is the weights' only rounding, an
+upsampled 16-bit layer may be given them in float32.
 """
 
 import math
@@ -9,6 +12,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear
@@ -23,6 +27,14 @@ def why_not(problem: Problem) -> str | None:
     if any(a.lhs_dilation > 1 or (a.taps > 1 and a.dilation > a.upsampling) for a in upsampled):
         return "the kernels take upsampling with no lhs_dilation, and no dilation over its factor"
     return None
+
+
+def loses_accuracy(problem: Problem, weights: np.dtype) -> bool:
+    """Whether folding adds a rounding or an overflow, on weights that come from this dtype."""
+    adds_taps = any(axis.taps > 1 and axis.dilation < axis.upsampling for axis in problem.axes)
+    if not adds_taps or problem.computes == "dw":
+        return False
+    return weights.itemsize < 4 or problem.dtype == jnp.float16
 
 
 def folded_axis(axis: Axis) -> Axis:
@@ -49,7 +61,7 @@ def fold_upsampling(problem: Problem) -> Rewrite:
         sums = w.astype(jnp.float32)
         for index, axis in enumerate(problem.axes):
             sums = _sum_neighbours(sums, index, axis)
-        return sums.astype(w.dtype)
+        return sums.astype(w.dtype if problem.computes == "dw" else problem.dtype)
 
     elements = math.prod(folded.w_shape)
     copy = Copy("the upsampling is folded into the weights", 2 * elements * problem.dtype.itemsize)
