@@ -1,12 +1,17 @@
 """What a traced function's derivative may have that its arithmetic lacks."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import linear_util
 
 from pallas_conv._src.util import jaxprs
+
+_RELU_RULE = jax.nn.relu.jvp
+_JAX_CORE = ("jax._src", "jax._src.interpreters")
 
 
 def has_own_derivative(jaxpr: Any) -> bool:
@@ -22,7 +27,25 @@ def has_forward_rule(jaxpr: Any) -> bool:
 def is_relu(eqn: Any) -> bool:
     """Whether this calls `jax.nn.relu`, whose slope at zero `jnp.maximum` lacks."""
     is_unary = len(eqn.invars) == len(eqn.outvars) == 1  # `checkify` adds its errors to both
-    return is_unary and jaxprs.name(eqn) == "custom_jvp_call" and _source(eqn) == _relu_source()
+    if not is_unary or jaxprs.name(eqn) != "custom_jvp_call":
+        return False
+    # A `custom_jvp` around relu has relu's source too, so only the rule tells the two apart.
+    has_relus_rule = any(map(_wraps_relus_rule, jaxprs.parameters(eqn).values()))
+    return has_relus_rule and _source(eqn) == _relu_source()
+
+
+def _wraps_relus_rule(value: Any) -> bool:
+    """Whether this is relu's rule, inside the closures that JAX adds each time it binds a call.
+
+    Tracing the rule would tell too, but would cost as much as tracing the rest of a layer.
+    """
+    if isinstance(value, linear_util.WrappedFun):
+        value = value.f
+    if value is _RELU_RULE:
+        return True
+    if not inspect.isfunction(value) or value.__globals__.get("__package__") not in _JAX_CORE:
+        return False
+    return any(_wraps_relus_rule(cell.cell_contents) for cell in value.__closure__ or ())
 
 
 @functools.cache
