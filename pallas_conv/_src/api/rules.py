@@ -10,7 +10,7 @@ from jax.extend import linear_util
 
 from pallas_conv._src.util import jaxprs
 
-_RELU_RULE = jax.nn.relu.jvp
+_RELU_RULE = jax.nn.relu.jvp  # type: ignore[attr-defined]
 _JAX_CORE = ("jax._src", "jax._src.interpreters")
 
 
