@@ -186,5 +186,5 @@ def call_of(plan):
     image, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
     layout = jax.lax.ConvDimensionNumbers(image, filters, image)
     dtypes = problem.acc_dtype, problem.out_dtype
-    fusions = plan.spec.epilogue, plan.spec.prologues
-    return Call(problem, layout, None, *dtypes, None, plan.algorithm, False, *fusions)
+    fusions = {"epilogue": plan.spec.epilogue, "prologues": plan.spec.prologues}
+    return Call(problem, layout, None, *dtypes, None, plan.algorithm, False, **fusions)

@@ -140,15 +140,6 @@ def test_sharded_batch_and_features(path, groups, launches):
     assert collectives(compiled) == sums_of((*w.shape[:-1], 16), (16,), *partial_dx)
 
 
-def test_a_padding_mode_on_a_sharded_batch_and_sharded_pixels():
-    w, spec = weights(1), P("data", "model")
-    fn = functools.partial(layer, padding_mode="edge", algorithm="xla")
-    wanted = with_gradients(fn)(DY, X, w, BIAS)
-    with jax.set_mesh(mesh_of(EXPLICIT)):
-        args = jax.device_put((DY, X, w, BIAS), (spec, spec, P(), P()))
-        assert_close(with_gradients(functools.partial(fn, out_sharding=spec))(*args), wanted)
-
-
 @pytest.mark.parametrize(
     ("x_spec", "w_spec", "y_spec"),
     [
@@ -288,17 +279,6 @@ def test_xla_path(axis_types, groups):
     assert collectives(compiled) == sums_of(w.shape, BIAS.shape)
 
 
-def test_xla_still_gets_a_grouped_layer_whose_pixels_are_split():
-    def lax_layer(x, w):
-        return plain_conv(x, w, feature_group_count=4)
-
-    with jax.set_mesh(mesh_of(AUTO)):
-        args = jax.device_put((X, weights(4)), (P(None, "data"), P()))
-        ours = jax.jit(functools.partial(pallas_conv.conv, groups=4)).lower(*args).compile()
-        assert collectives(ours) == collectives(jax.jit(lax_layer).lower(*args).compile())
-        assert_close(ours(*args), lax_layer(*args))
-
-
 @pytest.mark.parametrize("groups", [1, 16])
 @pytest.mark.parametrize("path", ["explicit", "automatic"])
 def test_gradients_of_each_example_need_no_communication(path, groups, launches):
@@ -406,3 +386,203 @@ def test_pooling_moves_no_data_and_takes_a_kernel_only_inside_shard_map(how):
         assert_close(compiled(*args), wanted)
     assert not collectives(compiled)
     assert ("callback" in compiled.as_text()) == (how == "shard_map")
+
+
+ROWS = P(None, "data")
+IMAGE, FILTER = normal(2, 16, 4, 8), normal(3, 3, 8, 8) / 8
+
+
+def image_conv(x, w, stride=1, padding="SAME"):
+    options = {"feature_group_count": x.shape[-1] // w.shape[-2], "precision": "highest"}
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, w, (stride,) * 2, padding, None, None, layout, **options)
+
+
+def padded_conv(x, w, mode):
+    return image_conv(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode), w, padding="VALID")
+
+
+def normalised(x, w):
+    y = image_conv(x, w)
+    return image_conv(jax.nn.relu(y - y.mean((0, 1, 2))), w)
+
+
+def pooled(x, w, initial, operation):
+    return lax.reduce_window(
+        image_conv(x, w), initial, operation, (1, 3, 3, 1), (1, 2, 2, 1), "SAME"
+    )
+
+
+def step_of(layer):
+    return jax.value_and_grad(lambda x, w: jnp.sin(layer(x, w)).sum(), (0, 1))
+
+
+def traffic(compiled):
+    """How many elements each kind of collective moves."""
+    total = collections.Counter()
+    for (kind, size), count in collectives(compiled).items():
+        total[kind] += size * count
+    return total
+
+
+def assert_left_to_xla(ours, plain, args, launches, **shardings):
+    """`ours` has the values that `plain` has on one device, and communicates no more than it."""
+    with jax.set_mesh(None):
+        wanted = jax.jit(plain)(*map(np.asarray, args))
+    ours, plain = (jax.jit(fn, **shardings).lower(*args).compile() for fn in (ours, plain))
+    assert_close(ours(*args), wanted, 1e-4)
+    assert not launches
+    assert traffic(ours) <= traffic(plain)
+
+
+def line_of_four(axis_type=AxisType.Auto):
+    return jax.make_mesh((4,), ("data",), (axis_type,))
+
+
+LAYERS = {
+    "residual": lambda x, w: jax.nn.silu(image_conv(x, w) + x),
+    "strided": functools.partial(image_conv, stride=2),
+    "depthwise": lambda x, w: image_conv(x, w[:, :, :1]),
+    "grouped": lambda x, w: image_conv(x, w[:, :, :4]),
+    "prologue_and_stats": normalised,
+    "loop": lambda x, w: lax.scan(lambda x, _: (image_conv(x, w), None), x, length=2)[0],
+}
+AUTOMATIC_LAYERS = {  # which lax cannot type with explicit axes
+    "reflected": functools.partial(padded_conv, mode="reflect"),
+    "upsampled": lambda x, w: image_conv(x.repeat(2, 1).repeat(2, 2), w),
+    "max_pool": functools.partial(pooled, initial=-np.inf, operation=lax.max),
+    "sum_pool": functools.partial(pooled, initial=0.0, operation=lax.add),
+}
+
+
+@pytest.mark.usefixtures("never_xla")
+@pytest.mark.parametrize(
+    ("name", "axis_type"),
+    [
+        *((name, AxisType.Auto) for name in LAYERS | AUTOMATIC_LAYERS),
+        *((name, AxisType.Explicit) for name in LAYERS),
+    ],
+)
+def test_sharded_pixels_are_left_to_xla(name, axis_type, launches):
+    step = step_of((LAYERS | AUTOMATIC_LAYERS)[name])
+    with jax.set_mesh(line_of_four(axis_type)):
+        args = jax.device_put((IMAGE, FILTER), (ROWS, P()))
+        assert_left_to_xla(pallas_conv.accelerate(step), step, args, launches)
+
+
+def pinned(x, spec):
+    return lax.with_sharding_constraint(x, jax.NamedSharding(line_of_four(), spec))
+
+
+SOURCES = {  # a function of the convolution, `x` and `w`; the spec of `x`; that of the result
+    "result": (lambda conv, x, w: conv(x, w), None, ROWS),
+    "constraint_before": (lambda conv, x, w: conv(pinned(x, ROWS), w).sum(), None, None),
+    "constraint_after": (lambda conv, x, w: pinned(2 * conv(x, w), ROWS).sum(), None, None),
+    "residual": (lambda conv, x, w: conv(IMAGE, w) + x, ROWS, None),
+    "transposed": (lambda conv, x, w: conv(x.swapaxes(1, 2), w), ROWS, None),
+    "reshaped": (lambda conv, x, w: conv(x.reshape(1, 32, 4, 8), w), P(None, None, "data"), None),
+    "mapped": (lambda conv, x, w: jax.vmap(conv, (0, None))(x[:, None], w), ROWS, None),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_any_source_of_the_pixels_sharding_is_found(source, launches):
+    fn, *specs = SOURCES[source]
+    x_sharding, y_sharding = (spec and jax.NamedSharding(line_of_four(), spec) for spec in specs)
+    ours = functools.partial(fn, functools.partial(pallas_conv.conv, interpret=True))
+    shardings = {"in_shardings": (x_sharding, None), "out_shardings": y_sharding}
+    plain = functools.partial(fn, image_conv)
+    assert_left_to_xla(ours, plain, (IMAGE, FILTER), launches, **shardings)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("channels", [2, 8])
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_a_padding_mode_on_sharded_pixels(mode, channels, axis_type, launches):
+    def ours(x, w):
+        options = {"padding_mode": mode, "prologue": jnp.tanh, "activation": "silu"}
+        return pallas_conv.conv(x, w, **options, interpret=True)
+
+    def plain(x, w):
+        pad = functools.partial(padded_conv, mode=mode)
+        if (
+            jax.sharding.get_abstract_mesh().explicit_axes
+        ):  # where `dw` pads again, as no type fits the copy
+            pad = jax.checkpoint(jax.sharding.auto_axes(pad, out_sharding=ROWS))
+        return jax.nn.silu(pad(jnp.tanh(x), w))
+
+    arrays = IMAGE[..., :channels], FILTER[..., :channels, :channels]
+    with jax.set_mesh(line_of_four(axis_type)):
+        args = jax.device_put(arrays, (ROWS, P()))
+        assert_left_to_xla(step_of(ours), step_of(plain), args, launches)
+
+
+@pytest.mark.usefixtures("never_xla")
+def test_only_the_layers_with_sharded_pixels_lose_their_kernels(launches):
+    def model(x, w):
+        rows = pallas_conv.conv(x, w)
+        return pallas_conv.conv(pinned(pinned(rows, ROWS), P("data")), w[..., :4])
+
+    x = normal(4, 16, 4, 8)
+    result = jax.jit(model)(pinned(x, ROWS), FILTER)
+    assert_close(result, image_conv(image_conv(x, FILTER), FILTER[..., :4]))
+    assert {(problem.batch, problem.features) for problem in launches} == {(1, 4)}
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [P("data", "one"), P("one", "data")], ids=["batch", "pixels"])
+def test_an_export_has_kernels_unless_the_pixels_are_sharded(spec, axis_type, monkeypatch):
+    monkeypatch.setenv("PALLAS_CONV_DEVICE", "H100")
+    mesh = jax.sharding.AbstractMesh((8, 1), ("data", "one"), (axis_type,) * 2)
+    x = jax.ShapeDtypeStruct((64, 56, 56, 96), jnp.bfloat16, sharding=jax.NamedSharding(mesh, spec))
+    w = jax.ShapeDtypeStruct((7, 7, 1, 96), jnp.bfloat16)
+    fn, has_kernel = functools.partial(pallas_conv.conv, groups=96), spec[0] == "data"
+    text = jax.export.export(jax.jit(fn), platforms=["cuda"])(x, w).mlir_module()
+    assert ("mosaic_gpu" in text) == has_kernel
+    assert ("stablehlo.convolution" in text) != has_kernel
+    if axis_type == AxisType.Explicit:
+        [plan] = pallas_conv.explain(fn, x, w, device="H100")
+        assert ("its pixels are sharded" in plan.reason) != has_kernel
+
+
+def test_effects_survive_the_search_for_sharded_pixels(launches):
+    def fn(x, total):
+        jax.debug.callback(seen.append, x.sum())
+        y = pallas_conv.conv(x, FILTER, interpret=True)
+        total[...] += y
+        return y
+
+    seen, total = [], jax.new_ref(pinned(jnp.zeros_like(IMAGE), ROWS))
+    y = jax.jit(fn)(pinned(IMAGE, ROWS), total)
+    jax.effects_barrier()
+    assert_close((y, total[...]), (image_conv(IMAGE, FILTER),) * 2)
+    assert len(seen) == 1
+    assert not launches
+
+
+def test_gspmd_leaves_sharded_pixels_to_xla_too(launches):
+    ours = functools.partial(pallas_conv.conv, interpret=True)
+    with jax._src.config.use_shardy_partitioner(False):
+        assert_left_to_xla(ours, image_conv, (pinned(IMAGE, ROWS), FILTER), launches)
+
+
+@pytest.mark.parametrize(
+    ("groups", "x_spec", "w_spec", "axis_types"),
+    [
+        (2, P("data"), P(), AUTO),
+        (8, P("data"), P(), EXPLICIT),
+        (1, ROWS, P(), AUTO),
+        (1, ROWS, P(), EXPLICIT),
+        (1, ROWS, P(), MIXED),
+        (8, ROWS, P(None, None, None, "model"), AUTO),
+    ],
+)
+def test_replicas_are_not_summed(groups, x_spec, w_spec, axis_types):
+    """On jax 0.11, XLA doubles lax's results in each of these."""
+    w, fn = FILTER[:, :, : 8 // groups], functools.partial(pallas_conv.conv, groups=groups)
+    wanted = jax.jit(step_of(image_conv))(IMAGE, w)
+    with jax.set_mesh(mesh_of(axis_types)):
+        args = jax.device_put((IMAGE, w), (x_spec, w_spec))
+        compiled = jax.jit(step_of(fn)).lower(*args).compile()
+        assert_close(compiled(*args), wanted, 1e-4)
+    assert w_spec != P() or "all-gather" not in traffic(compiled)

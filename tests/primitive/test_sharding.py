@@ -13,12 +13,21 @@ import pallas_conv
 from pallas_conv._src.tools import reference
 
 
-@pytest.mark.slow
-def test_four_devices():
+def run_on_four_devices(keywords):
     tests = Path(__file__).with_name("on_four_devices.py")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", tests]
     changes = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    subprocess.run(command, env=os.environ | changes, check=True, timeout=600)
+    subprocess.run([*command, "-k", keywords], env=os.environ | changes, check=True, timeout=600)
+
+
+@pytest.mark.slow
+def test_four_devices():
+    run_on_four_devices("not (replicas or gspmd)")
+
+
+def test_what_only_the_oldest_jax_needs():
+    """It must not be marked slow, or CI would not run it on that jax."""
+    run_on_four_devices("replicas or gspmd")
 
 
 @pytest.mark.parametrize("shard_map", [False, True])

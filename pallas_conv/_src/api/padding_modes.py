@@ -6,6 +6,7 @@ from pallas_conv._src.api import deferred
 from pallas_conv._src.kernels.rewrites import padding
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec.problem import PaddingMode
+from pallas_conv._src.util import mesh_types
 
 
 def apply(mode: PaddingMode, call: Call, x: deferred.Input) -> tuple[Call, deferred.Input]:
@@ -36,6 +37,9 @@ def _with_mode(mode: PaddingMode, call: Call, x: deferred.Input) -> tuple[Call, 
             f"padding_mode='{mode}' needs a pixel along each axis that it pads; "
             f"got x of shape {call.problem.x_shape}"
         )
+    if any(mesh_types.split_axes(jax.typeof(deferred.example(x)))[1:-1]):
+        # No type can shard the padded copy's pixels, so it is made where XLA chooses the shardings.
+        return call.with_problem(padding_mode=mode), deferred.computed(x)
     if isinstance(x, deferred.Deferred):  # XLA runs it in the pass that makes the copy
         call, x = deferred.noting(call, "the padding is a copy of its result"), x.compute()
     elif padding.may_need_no_copy(call.problem) and not call.out_sharding:

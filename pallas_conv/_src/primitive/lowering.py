@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.planner import choose
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive import primitive, sharding
+from pallas_conv._src.primitive import primitive, sharding, split_pixels
 from pallas_conv._src.primitive.building import ahead, modules
 from pallas_conv._src.primitive.building.modules import ConvRequest
 from pallas_conv._src.primitive.call import Call
@@ -31,6 +31,8 @@ def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
         return mlir.lower_fun(functools.partial(run, plan, platforms, call))(ctx, *arrays)
 
     if not sharding.is_one_shard(ctx):
+        if call.algorithm in ("auto", "xla") and (image := split_pixels.find(ctx, call)):
+            return split_pixels.lower(ctx, call, spec, image, *arrays)
         plan = choose.plan(spec, call.algorithm, call.interpret)
         if not plan.kernel and sharding.xla_splits_well(ctx, call):
             return inline(ctx, plan)

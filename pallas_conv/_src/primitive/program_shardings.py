@@ -28,13 +28,16 @@ def mesh(module_context: Any) -> AbstractMesh:
 
 
 def examples(module_context: Any) -> list[Example]:
+    return [(shape, mesh_axes(sharding)) for shape, sharding in _signature(module_context.module)]
+
+
+def mesh_axes(sharding: Any) -> list[MeshAxes]:
+    """Returns the mesh axes that split each dimension, from one of Shardy's attributes."""
+
     def names(dimension: Any) -> MeshAxes:
         return tuple(sdy.AxisRefAttr(a).name for a in sdy.DimensionShardingAttr(dimension).axes)
 
-    return [
-        (shape, list(map(names, sharding.dimension_shardings)))
-        for shape, sharding in _signature(module_context.module)
-    ]
+    return list(map(names, sdy.TensorShardingAttr(sharding).dimension_shardings))
 
 
 def _signature(module: Any) -> list[tuple[tuple[int, ...], Any]]:

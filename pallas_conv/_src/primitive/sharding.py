@@ -23,6 +23,10 @@ from pallas_conv._src.primitive.call import Call, Role
 from pallas_conv._src.util import mesh_types
 from pallas_conv._src.util.mesh_types import MeshAxes
 
+# Where devices hold the same part of an image, the partitioner of jax 0.11 can add each one's share
+# of a convolution's sums: in a grouped layer's `dw`, and in any pass whose pixels are sharded.
+XLA_SUMS_REPLICAS = jax.__version_info__ < (0, 12)
+
 
 def is_one_shard(ctx: Any) -> bool:
     """Whether the arrays being lowered are those that one device holds."""
@@ -41,34 +45,20 @@ def without_mesh(ctx: Any) -> Iterator[Any]:
 
 
 def xla_splits_well(ctx: Any, call: Call) -> bool:
-    """Whether XLA's own convolution can be left to XLA's partitioner. Most grouped ones cannot."""
+    """Whether XLA's partitioner can be left a layer with whole pixels. Most grouped ones cannot."""
     problem = call.problem
-    if (
-        problem.groups == 1
-        or is_one_shard(ctx)
-        or any(map(jax.export.is_symbolic_dim, problem.x_shape))
-    ):
+    if problem.groups == 1 or any(map(jax.export.is_symbolic_dim, problem.x_shape)):
         return True
-    if problem.computes == "dw":  # jax 0.11 can sum it once too often for each replica
-        return jax.__version_info__ >= (0, 12) or len(_mesh(ctx).axis_names) == 1
-    # It gathers the batch unless a group has one input. But only it can exchange borders.
+    if problem.computes == "dw":
+        return not XLA_SUMS_REPLICAS or len(mesh_of(ctx).axis_names) == 1
+    # It gathers the batch unless a group has one input.
     group_inputs = problem.group_channels if problem.computes == "y" else problem.group_features
-    return group_inputs == 1 or _splits_pixels(ctx, call)
-
-
-def _splits_pixels(ctx: Any, call: Call) -> bool:
-    """Whether the input's type says so, or that of an image among the program's arguments."""
-    aval, (batch, _, *pixels) = ctx.avals_in[0], call.layout["xwy".index(call.roles[0])]
-    images = [mesh_types.mesh_axes(aval.sharding, aval.ndim)]
-    for shape, axes in program_shardings.examples(ctx.module_context):
-        if len(shape) == aval.ndim and shape[batch] == aval.shape[batch]:
-            images.append(axes)
-    return any(axes[dimension] for axes in images for dimension in pixels)
+    return group_inputs == 1
 
 
 def lower(ctx: Any, call: Call, *arrays: Any) -> Any:
     """Lowers a call to the same primitive on each shard."""
-    mesh = _mesh(ctx)
+    mesh = mesh_of(ctx)
     if mesh.are_all_axes_auto and (devices := _devices_for_asking_xla(ctx, call, mesh)):
         # JAX supplies the devices only to primitives that give up exporting with an AbstractMesh.
         context = mlir.ShardingContext(mesh.size, devices, mesh)
@@ -82,7 +72,7 @@ def lower(ctx: Any, call: Call, *arrays: Any) -> Any:
         return mlir.lower_fun(split.on_all_shards)(ctx, *arrays)
 
 
-def _mesh(ctx: Any) -> Any:
+def mesh_of(ctx: Any) -> Any:
     meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in ctx.avals_in))
     known = [mesh for mesh in meshes if not mesh.empty]
     return known[0] if known else program_shardings.mesh(ctx.module_context)

@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval
 from pallas_conv._src.accelerate import state
 from pallas_conv._src.api import equations
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive import primitive, split_pixels
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.pooling.primitive import pool_p
 from pallas_conv._src.spec import device as devices
@@ -132,12 +132,15 @@ def _explain(eqn: Any, layer: str, target: devices.Device | None) -> ExplainedPl
     if eqn.primitive is lax.conv_general_dilated_p:
         problem = equations.describe(eqn, "xla", interpret=False).problem
         return ExplainedPlan("xla", "it calls jax.lax, not pallas_conv", problem, layer)
+    call, avals = eqn.params["call"], [var.aval for var in eqn.invars]
     with eqn.ctx.manager:  # for any abstract device that it was traced under
-        return _plan(eqn.params["call"], target or devices.explained(), layer)
+        plan = primitive.plan_for(call, target or devices.explained())
+    if call.algorithm == "auto" and split_pixels.find_in_types(call, avals, eqn.outvars[0].aval):
+        plan = Plan(plan.spec, reason="its pixels are sharded, and XLA exchanges only the borders")
+    return _explained(call, plan, layer)
 
 
-def _plan(call: Call, target: devices.Device, layer: str) -> ExplainedPlan:
-    plan = primitive.plan_for(call, target)
+def _explained(call: Call, plan: Plan, layer: str) -> ExplainedPlan:
     reason = plan.reason
     if call.unfused:
         reason += f"; the activation is not fused, and runs after the kernel: {call.unfused}"

@@ -24,6 +24,13 @@ def mesh_axes(sharding: jax.NamedSharding | None, ndim: int) -> list[MeshAxes]:
     return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
 
 
+def split_axes(aval: Any) -> list[MeshAxes]:
+    """Returns the `mesh_axes` of a type, without those that have a single device."""
+    sizes = aval.sharding.mesh.shape
+    every = mesh_axes(aval.sharding, aval.ndim)
+    return [tuple(name for name in names if sizes[name] > 1) for names in every]
+
+
 def spec(axes: Sequence[MeshAxes]) -> jax.P:
     return jax.P(*(names or None for names in axes))
 

@@ -4,10 +4,14 @@ A part that a new JAX lacks is `None` here, and is named in `missing`. The kerne
 and every convolution runs on XLA.
 """
 
+import dataclasses
 import importlib
 import inspect
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from jax.interpreters import mlir
 
 missing: list[str] = []
 
@@ -55,13 +59,37 @@ jet = _module("jax.experimental.jet", "jet", "jet_rules", "JetTrace.process_cust
 # The store that the processes of a multi-host job share.
 distributed = _module("jax._src.distributed", "global_state.client")
 
+# Shardy's annotations for a program that is compiled with GSPMD.
+config = _module("jax._src.config", "use_shardy_partitioner")
+
 # The files of JAX's persistent cache.
 lru_cache = _module("jax._src.lru_cache", "LRUCache")
 
 
 def program_being_lowered() -> Any:
     """The whole jaxpr, or `None`. A lowering rule is given only its own equation."""
+    return _lowering_variables().get("jaxpr")
+
+
+def program_lowered_again(rules: Sequence[tuple[Any, Any]]) -> Any:
+    """Returns a module for Shardy of the program being lowered, with other rules, or `None`."""
+    variables = _lowering_variables()
+    names = set(inspect.signature(mlir.lower_jaxpr_to_module).parameters) - {"donated_args"}
+    if not (config and names.issubset(variables)):
+        return None
+    arguments = {name: variables[name] for name in names}
+    parameters = arguments["lowering_parameters"]
+    overrides = (*rules, *(parameters.override_lowering_rules or ()))
+    arguments.update(
+        donated_args=[False] * len(arguments["in_avals"]),
+        lowering_parameters=dataclasses.replace(parameters, override_lowering_rules=overrides),
+    )
+    with config.use_shardy_partitioner(True):
+        return mlir.lower_jaxpr_to_module(**arguments).module
+
+
+def _lowering_variables() -> Mapping[str, Any]:
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "lower_jaxpr_to_module":
         frame = frame.f_back
-    return frame.f_locals.get("jaxpr") if frame else None
+    return frame.f_locals if frame else {}

@@ -69,10 +69,24 @@ def _padded(mode: PaddingMode, x: jax.Array, axis: int, low: int, high: int) -> 
         x = jax.reshard(x, sharding.update(spec=mesh_types.spec(splits)))
     parts = [x]
     if low:
-        parts.insert(0, jnp.flip(_continuation(mode, jnp.flip(x, axis), axis, low), axis))
+        parts.insert(0, _lead_in(mode, x, axis, low))
     if high:
         parts.append(_continuation(mode, x, axis, high))
     return lax.concatenate(parts, axis)
+
+
+def _lead_in(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Array:
+    """The `count` pixels in front of the first. Flipping all of a sharded `x` would move it."""
+    size, pixels = x.shape[axis], functools.partial(lax.slice_in_dim, x, axis=axis)
+    if mode == PaddingMode.EDGE or size == 1:
+        period = pixels(0, 1)
+    elif mode == PaddingMode.CIRCULAR:
+        period = pixels(size - min(count, size), size)
+    elif count < size:
+        period = jnp.flip(pixels(1, count + 1), axis)
+    else:  # forward to the last pixel, and back again
+        period = lax.concatenate([pixels(0, size - 1), jnp.flip(pixels(1, size), axis)], axis)
+    return lax.slice_in_dim(_repeated(period, axis, count), -count, None, axis=axis)
 
 
 def _continuation(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Array:
@@ -86,6 +100,11 @@ def _continuation(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax
         period = jnp.flip(pixels(size - 1 - count, size - 1), axis)
     else:  # back to the first pixel, and forward again
         period = lax.concatenate([jnp.flip(pixels(0, size - 1), axis), pixels(1, size)], axis)
-    repeats = [1] * x.ndim
+    return lax.slice_in_dim(_repeated(period, axis, count), 0, count, axis=axis)
+
+
+def _repeated(period: jax.Array, axis: int, count: int) -> jax.Array:
+    """Enough whole periods for `count` pixels."""
+    repeats = [1] * period.ndim
     repeats[axis] = cdiv(count, period.shape[axis])
-    return lax.slice_in_dim(jnp.tile(period, repeats), 0, count, axis=axis)
+    return jnp.tile(period, repeats)
