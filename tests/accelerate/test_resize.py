@@ -97,7 +97,7 @@ def test_through_a_cast_and_for_two_layers():
 
 
 def zero_sum_layer():
-    """Its result is small beside the image's mean, which any error in the taps' sum lets through."""
+    """Any error in the sum of its taps lets the image's large mean through."""
     w = normal(3, 3, 16, 16)
     return jnp.bfloat16(100 + normal(1, 4, 4, 16)), w - w.mean((0, 1))
 

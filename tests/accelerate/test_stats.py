@@ -18,6 +18,7 @@ from pallas_conv import accelerate, explain
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import epilogue
+from pallas_conv._src.spec.epilogue.moments import Moments
 from pallas_conv._src.tools.explain import convolutions
 
 __all__ = ["exact_float32"]
@@ -31,12 +32,18 @@ def terms_of(xp, stored, skip, scale):
     return [stored, stored * (skip - scale), 1 + 0 * stored]  # the last counts the pixels
 
 
-def program(problem, arrays, per_image):
+def flat_terms_of(xp, stored, skip, scale):
+    """The last varies by a millionth, which sums of it and of its square would lose."""
+    return [stored * (skip - scale), 2.0**20 + xp.clip(stored, 0, 1)]
+
+
+def program(problem, arrays, per_image, moments=False):
     def traced(function):
         sums = jax.ShapeDtypeStruct(problem.result_shape, F32)
         return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: function(jnp, y, *arrays))(sums))
 
-    return epilogue.tracing.with_stats(*traced(result_of), *traced(terms_of), per_image)
+    terms = traced(flat_terms_of if moments else terms_of)
+    return epilogue.tracing.with_stats(*traced(result_of), *terms, per_image, moments)
 
 
 def arrays_for(problem, per_image):
@@ -50,10 +57,10 @@ def arrays_for(problem, per_image):
 
 
 def check(plan):
-    per_image = plan.spec.epilogue.stats_per_image
+    per_image, moments = plan.spec.epilogue.stats_per_image, plan.spec.epilogue.ends_in_moments
 
     def call(a, b, *arrays, interpret):
-        _, operands = program(plan.spec.problem, arrays, per_image)
+        _, operands = program(plan.spec.problem, arrays, per_image, moments)
         return run(plan.replace(interpret=interpret), ["cuda"], call_of(plan), a, b, *operands)
 
     print(plan.spec.problem, plan)  # pytest shows it if the test fails
@@ -64,13 +71,19 @@ def check(plan):
         np, problems.expected(plan.spec.problem, *map(np.asarray, (a, b))), *arrays
     )
     harness.assert_exact(result, expected, plan.spec.problem.out_dtype)
-    terms = terms_of(np, np.float64(result), *arrays)
+    terms = (flat_terms_of if moments else terms_of)(np, np.float64(result), *arrays)
     pixels = tuple(range(1 if per_image else 0, result.ndim - 1))
+    if moments:
+        values, stats, found = terms.pop(), stats[:1], Moments(*np.float64(stats[1:]))
+        count, about_mean = values.size // found.centre.size, found.about(values.mean(pixels))
+        np.testing.assert_array_equal(found.number, count)
+        np.testing.assert_allclose(about_mean.deviations / count, 0, atol=1e-6)
+        np.testing.assert_allclose(about_mean.squares / count, values.var(pixels), atol=1e-6)
     harness.assert_exact(stats, [term.sum(pixels) for term in terms], F32)
 
 
-def plans(problem, algorithm, cores, per_image=False, target=harness.TARGET):
-    joined, _ = program(problem, arrays_for(problem, per_image)[2:], per_image)
+def plans(problem, algorithm, cores, per_image=False, target=harness.TARGET, moments=False):
+    joined, _ = program(problem, arrays_for(problem, per_image)[2:], per_image, moments)
     return ranked(problem, algorithm, joined, cores, target=target)
 
 
@@ -120,6 +133,26 @@ def test_what_lies_past_the_output_is_not_summed(name):
     problem, algorithm, per_image, axes = RAGGED[name]
     inside = (p for p in plans(problem, algorithm, 2, per_image) if not p.separate_stats)
     check(next(plan for plan in inside if set(axes) <= set(is_ragged(plan))))
+
+
+MOMENTS = {
+    "gemm": (*RAGGED["gemm"][:3], is_ragged),
+    "phases": (*RAGGED["gemm_phases"][:3], is_ragged),
+    "few_features": (*CASES["few_features"][:2], True, lambda plan: plan.config.swap_ab),
+    "winograd": (*RAGGED["winograd"][:3], is_ragged),
+    "direct": (*RAGGED["direct_images"][:3], is_ragged),
+    "gemm_sm80": (layer((3, 11, 13, 16), 72), GEMM, False, is_ragged),
+    "direct_sm80": (*RAGGED["direct"][:3], is_ragged),
+}
+
+
+@pytest.mark.ragged
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", harness.slow_except(MOMENTS, "gemm"))
+def test_a_kernel_keeps_the_variance_of_nearly_equal_values(name):
+    problem, algorithm, per_image, wanted = MOMENTS[name]
+    found = plans(problem, algorithm, 2, per_image, target_for(name), moments=True)
+    check(next(plan for plan in found if not plan.separate_stats and wanted(plan)))
 
 
 RAGGED_ON_SM80 = {

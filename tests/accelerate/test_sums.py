@@ -17,23 +17,28 @@ from test_accelerate import (
     assert_same,
     conv,
     exact_float32,
+    fused,
     normal,
+    plans_of,
     with_gradients,
 )
 from test_reshapes import CHANNELS_LAST, equinox_norm, laid_out
 
+import pallas_conv
 from pallas_conv import accelerate
 from pallas_conv._src.accelerate import sums
+from pallas_conv._src.accelerate.moments import is_moments
 from pallas_conv._src.accelerate.program import Program, variables
-from pallas_conv._src.accelerate.sums.pixels import PixelSums
+from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums
 
 __all__ = ["exact_float32"]
 
 
-def sums_of(fn, *args):
-    """For each sum, its channels and whether it waits for another since the last layer."""
-    flat = Program(sums.simplify(laid_out(fn, *args)))
+def sums_of(fn, *args, fast_math=False):
+    """For each sum or set of moments: its channels, and whether it waits for another."""
+    flat = Program(sums.simplify(laid_out(fn, *args), fast_math))
     found = PixelSums(flat).found
+    found += [PixelSum(*eqn.invars, *eqn.outvars, True) for eqn in filter(is_moments, flat.eqns)]
     results, waiting = {each.result for each in found}, set()
     for eqn in flat.eqns:
         if "call" in eqn.params:
@@ -58,7 +63,7 @@ def relative_error(result, expected):
 
 
 @pytest.mark.parametrize("name", ["flax", "flax_instance", "haiku", "keras", "equinox"])
-def test_a_norm_and_a_bias_train_on_four_sums_that_wait_for_nothing(name):
+def test_a_norm_and_a_bias_train_on_a_few_sums_that_wait_for_nothing(name):
     is_first = name == "equinox"
     norm = equinox_norm if is_first else CHANNELS_LAST[name]
     convolve = functools.partial(conv, layout=NCHW) if is_first else conv
@@ -69,7 +74,9 @@ def test_a_norm_and_a_bias_train_on_four_sums_that_wait_for_nothing(name):
         y = convolve(x, w) + (b[:, None, None] if is_first else b)
         return convolve(norm(y, b).astype(x.dtype), w)
 
-    assert list(sums_of(step, *bfloat16(*args))) == [(8, False)] * 4
+    # These two sum a scaled gradient but not the bare one, so the factor stays inside.
+    count = 5 if name in ("haiku", "equinox") else 4
+    assert list(sums_of(step, *bfloat16(*args))) == [(8, False)] * count
     assert_close(accelerate(step)(*args), jax.jit(step)(*args))
 
 
@@ -78,25 +85,55 @@ def variance(y, axes):
 
 
 @pytest.mark.parametrize("axes", [(1, 2), (1, 2, 4), (0, 1, 2), (0, 1, 2, 4)])
-def test_a_variance_of_bfloat16_takes_one_pass(axes):
+@pytest.mark.parametrize(
+    ("dtype", "fast_math"), [(jnp.bfloat16, False), (jnp.float16, False), (jnp.bfloat16, True)]
+)
+def test_a_variance_of_16_bit_values_takes_one_pass(axes, dtype, fast_math):
     def fn(x, w):
         return variance(conv(x, w), axes)
 
-    args = bfloat16(np.sign(X) + 1, np.sign(W))  # so that the layer is exact
-    assert list(sums_of(fn, *args)) == [(8, False)] * 2
+    args = jnp.asarray(np.sign(X) + 1, dtype), jnp.asarray(np.sign(W), dtype)  # an exact layer
+    assert list(sums_of(fn, *args, fast_math=fast_math)) == [(8, False)] * 2
+    [plan] = plans_of(fast := accelerate(fn, fast_math=fast_math), *args)
+    assert plan._fused.startswith("2 sums" if fast_math else "1 sum and a variance")
+    assert_close(fast(*args), jax.jit(fn)(*args))
+
+
+def test_a_variance_of_float32_keeps_both_passes():
+    assert list(sums_of(lambda x, w: variance(conv(x, w), (1, 2)), X, W)) == [(8, False), (8, True)]
+
+
+def test_the_variance_of_a_concatenation_is_made_by_each_parts_layer():
+    def fn(x, w):
+        return variance(jnp.concatenate([conv(x, w[..., :3]), conv(x, -w[..., 3:])], -1), (1, 2, 4))
+
+    args = bfloat16(np.sign(X) + 1, np.sign(W))
+    assert fused(fn, *args) == ["1 sum and a variance over each image"] * 2
     assert_close(accelerate(fn)(*args), jax.jit(fn)(*args))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
-def test_a_variance_of_finer_values_keeps_both_passes(dtype):
-    found = sums_of(lambda x, w: variance(conv(x, w), (1, 2)), X.astype(dtype), W.astype(dtype))
-    assert list(found) == [(8, False), (8, True)]
+def instance_norm(y):
+    y = y.astype(jnp.float32)
+    return (y - y.mean((1, 2), keepdims=True)) / (y.var((1, 2), keepdims=True) + 1e-5) ** 0.5
 
 
-def test_one_pass_is_as_accurate_as_two_when_the_mean_is_far_from_zero():
-    def norm(y):
-        y = y.astype(jnp.float32)
-        return (y - y.mean((1, 2), keepdims=True)) / (y.var((1, 2), keepdims=True) + 1e-5) ** 0.5
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("wrap", [accelerate, lambda fn: jax.vmap(accelerate(fn), (0, None))])
+def test_the_norm_of_a_nearly_flat_image_is_jits(dtype, wrap):
+    def fn(x, w):
+        y = conv(x, w).astype(jnp.float32)
+        return instance_norm(y), y.var((0, 1, 2))
+
+    x = jnp.full((2, 127, 127, 8), 255, dtype).at[0, 3, 3].set(260).at[1, 0, 0].set(254)
+    w = jnp.eye(8, dtype=dtype)[None, None]
+    results = wrap(fn)(x if wrap is accelerate else x[None], w)
+    for result, expected in zip(results, jax.jit(fn)(x, w), strict=True):
+        np.testing.assert_allclose(result.reshape(expected.shape), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_one_pass_is_as_accurate_as_two_when_the_mean_is_far_from_zero(fast_math):
+    norm, accelerate = instance_norm, functools.partial(pallas_conv.accelerate, fast_math=fast_math)
 
     def fn(x, w):
         return norm(conv(x, w))
@@ -139,7 +176,8 @@ def test_a_concatenation_is_summed_in_parts_and_a_skip_only_once():
 @pytest.mark.parametrize(
     ("window", "padding", "pixels"),
     [
-        ((1, 3, 3, 1), "SAME", (3, 3)),
+        ((1, 3, 3, 1), "VALID", (2, 2)),
+        ((1, 3, 3, 1), "SAME", (6, 5)),  # the padding may win
         ((1, 2, 2, 1), "VALID", (3, 2)),
         ((1, 2, 2, 2), "SAME", (6, 5)),  # over channels too
         ((1, 2, 2, 1), ((0, 0), (2, 0), (0, 0), (0, 0)), (6, 5)),  # one window is all padding
@@ -160,10 +198,22 @@ def test_a_bias_before_a_max_pool_sums_the_smaller_gradient(window, padding, pix
     assert_close(accelerate(gradient)(X, W, B), jax.jit(gradient)(X, W, B))
 
 
+@pytest.mark.parametrize("hidden", [-np.inf, np.nan])
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_a_bias_before_a_masked_max_pool_has_laxs_gradient(hidden, padding):
+    def loss(b, mask):
+        y = conv(X, W) + b + mask
+        return jax.lax.reduce_window(y, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+
+    gradient = jax.grad(lambda *args: loss(*args).sum())
+    mask = jnp.zeros(X.shape).at[:, :2].set(hidden).at[:, -1].set(hidden)
+    assert_close(accelerate(gradient)(B, mask), jax.jit(gradient)(B, mask))
+
+
 def test_the_parts_of_a_split_share_one_sum():
     def fn(x, w, b):
         first, second = jnp.split(conv(x, w), [3], -1)
-        return (first / b[:3]).sum((1, 2)), (b[3:] * -second).sum((0, 1, 2))
+        return first.sum((1, 2)) / b[:3], (-second).sum((0, 1, 2))
 
     assert list(sums_of(fn, X, W, B)) == [(8, False)]
     assert_same(fn, X, W, B)
@@ -178,13 +228,50 @@ def test_a_sum_of_one_part_is_made_before_the_split():
     assert_same(fn, X, W)
 
 
-def test_a_factor_that_needs_an_earlier_sum_is_taken_out():
-    def fn(x, w):
-        y = conv(x, w)
-        return (y * (x - 1) * jnp.cos(y.mean((1, 2), keepdims=True))).sum((0, 1, 2))
+def by_maximum(y):
+    return y / abs(y).max((1, 2), keepdims=True)
 
-    assert list(sums_of(fn, X, W)) == [(8, False)] * 2
-    assert_same(fn, X, W)
+
+def beside_the_bare_sum(y):
+    y = abs(y)
+    return y.sum((1, 2)).clip(max=1) * (y / 64).sum((1, 2))
+
+
+def in_a_gradient(y):
+    return jax.vjp(lambda b, c: (X + b) * 1e-30 + (X + c) / 1e30, B, B)[1](abs(y))
+
+
+GUARDED = {
+    "product_of_small": (1e-25, lambda y: (by_maximum(y) * by_maximum(y[..., ::-1])).sum((1, 2))),
+    "product_of_large": (1e25, lambda y: (by_maximum(y) * by_maximum(abs(y))).sum((1, 2))),
+    "one_array": (3e37, lambda y: by_maximum(abs(y)).sum((1, 2))),
+    "two_factors": (3e37, lambda y: [(abs(y) * k).sum((1, 2)) for k in (1e-30, 1e-20)]),
+    "beside_the_bare_sum": (3e37, beside_the_bare_sum),
+    "in_a_gradient": (3e37, in_a_gradient),
+}
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_a_factor_that_keeps_a_sum_in_range_stays_inside_it(name):
+    scale, summed = GUARDED[name]
+
+    def fn(x, w):
+        return summed(conv(x, w))
+
+    expected = jax.jit(fn)(X * np.float32(scale), W)
+    assert all(np.isfinite(each).all() for each in jax.tree.leaves(expected))
+    assert_close(accelerate(fn)(X * np.float32(scale), W), expected)
+
+
+@pytest.mark.parametrize("offset", [lambda y: 255.0, lambda y: y.max((1, 2), keepdims=True)])
+def test_a_sum_of_bfloat16_less_an_offset_does_not_cancel(offset):
+    def fn(x, w):
+        y = conv(x, w).astype(jnp.float32)
+        return y.mean((1, 2)), (y - offset(y)).sum((1, 2))
+
+    x = jnp.full((1, 511, 511, 8), 255, jnp.bfloat16).at[0, 3, 3].set(254)
+    _, total = accelerate(fn)(x, jnp.eye(8, dtype=x.dtype)[None, None])
+    np.testing.assert_array_equal(total, -np.ones((1, 8)))
 
 
 def test_a_sum_still_shows_that_float16_overflowed():

@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from pallas_conv._src.accelerate import operands, program
+from pallas_conv._src.accelerate.moments import is_moments
 from pallas_conv._src.accelerate.program import variables
 from pallas_conv._src.accelerate.prologues import Prologue
 from pallas_conv._src.api import deferred, fusion
@@ -20,7 +21,8 @@ from pallas_conv._src.api.deferred import Deferred
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import joined
-from pallas_conv._src.spec.epilogue import NotFusableError
+from pallas_conv._src.spec.epilogue import NotFusableError, moments
+from pallas_conv._src.spec.epilogue.moments import Moments
 from pallas_conv._src.util import jaxprs
 
 type Values = MutableMapping[Any, Any]
@@ -128,19 +130,20 @@ class Layer:
         activate = functools.partial(
             self._evaluate, known, self.convolution.outvars[0], self.results
         )
-        types = [eqn.outvars[0].aval for eqn in self.reductions]
-        features = self.results[0].aval.shape[-1]
-        per_image = any(each.size != features for each in types)
+        per_image = any(map(_is_per_image, self.reductions))
+        has_moments = any(map(is_moments, self.reductions))
         try:
-            outputs = fusion.fuse_several(self._fused_call, x, w, activate, terms, per_image)
+            outputs = fusion.fuse_several(
+                self._fused_call, x, w, activate, terms, per_image, has_moments
+            )
         except NotFusableError:
             return self._with_one_result(*arrays)
         results = outputs[: len(self.results)]
-        for i, each in enumerate(types):
-            sums = outputs[-1][i]
-            if sums.size != each.size:  # another of them is for each image
-                sums = sums.sum(0)
-            results.append(sums.reshape(each.shape).astype(each.dtype))
+        for i, eqn in enumerate(self.reductions):
+            rows, aval = outputs[-1][i:] if is_moments(eqn) else outputs[-1][i], eqn.outvars[0].aval
+            if rows.size != aval.size:  # another of them is for each image
+                rows = jnp.stack(Moments(*rows).merged_along(0)) if is_moments(eqn) else rows.sum(0)
+            results.append(rows.reshape(aval.shape).astype(aval.dtype))
         return results
 
     def _with_one_result(self, *arrays: Any) -> list[Any]:
@@ -209,6 +212,11 @@ def _compute(eqns: Sequence[Any], wanted: Any, *arrays: Any) -> Any:
     for eqn in eqns:
         step(eqn, values)
     return values[wanted]
+
+
+def _is_per_image(reduction: Any) -> bool:
+    rows = moments.ROWS if is_moments(reduction) else 1
+    return reduction.outvars[0].aval.size != rows * reduction.invars[0].aval.shape[-1]
 
 
 def _is_join(eqn: Any) -> bool:

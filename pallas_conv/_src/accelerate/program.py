@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
+from pallas_conv._src.accelerate.moments import is_moments
+
 type Read = Callable[[Any], Any]  # gives an atom's value
 
 
@@ -129,7 +131,7 @@ def _traced(formula: Formula, inputs: Sequence[core.Var]) -> Any:
 
 def _only_calls(eqn: Any) -> bool:
     """Whether this is a `jit` that says nothing of where or how its function runs."""
-    if eqn.primitive is not core.primitives.jit_p:
+    if eqn.primitive is not core.primitives.jit_p or is_moments(eqn):
         return False
     params = eqn.params
     shardings = (*params["in_shardings"], *params["out_shardings"])

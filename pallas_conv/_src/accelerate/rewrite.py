@@ -34,7 +34,7 @@ def evaluate(jaxpr: Any, options: Options, *args: Any, has_parameters: bool = Fa
     """
     bind = functools.partial(_bind, options)
     channels_last = jax.make_jaxpr(lambda: layout.evaluate(jaxpr, args, options, bind))()
-    simplified = sums.simplify(channels_last)
+    simplified = sums.simplify(channels_last, options.fast_math)
     if has_parameters:
         simplified = parameters.gather(simplified, options.interpret)
     fuse = functools.partial(chains.evaluate, simplified)

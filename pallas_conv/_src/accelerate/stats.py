@@ -9,7 +9,9 @@ from typing import Any
 
 from jax import lax
 
+from pallas_conv._src.accelerate.moments import is_moments
 from pallas_conv._src.accelerate.recompute import Recomputer
+from pallas_conv._src.spec.epilogue import moments
 from pallas_conv._src.spec.epilogue.program import FLOATS
 
 _MAX_STATS = 6  # each takes registers. The gradients of two batch norms have so many
@@ -22,11 +24,18 @@ def find(recomputer: Recomputer, again: Collection[Any], given: Collection[Any])
     [result] = recomputer.last.outvars
     chosen: list[Any] = []
     for eqn in sorted(_reductions(recomputer, result), key=recomputer.flat.place):
+        if _rows([*chosen, eqn]) > _MAX_STATS:
+            continue
         terms = [each.invars[0] for each in (*chosen, eqn)]
         recipe = recomputer.recipe([*again, *terms], {result, *given})
         if recipe and len((recipe.arrays | set(given)) - {result}) <= _MAX_WHOLE_ARRAYS:
             chosen.append(eqn)
-    return chosen[:_MAX_STATS]
+    return sorted(chosen, key=is_moments)
+
+
+def _rows(reductions: Collection[Any]) -> int:
+    """The limit leaves room for one set of moments, which a kernel wants last."""
+    return sum(moments.ROWS if is_moments(eqn) else 1 for eqn in reductions)
 
 
 def _reductions(recomputer: Recomputer, result: Any) -> Iterator[Any]:
@@ -35,7 +44,9 @@ def _reductions(recomputer: Recomputer, result: Any) -> Iterator[Any]:
     kinds = [axes for axes in (long, long - {0}) if axes]
     for var in (result, *recomputer.followers(_FURTHEST)):
         for eqn in filter(None, recomputer.flat.readers[var]):
-            if eqn.primitive is lax.reduce_sum_p and var.aval.dtype in FLOATS:
+            if is_moments(eqn):
+                yield eqn
+            elif eqn.primitive is lax.reduce_sum_p and var.aval.dtype in FLOATS:
                 axes = {axis for axis in eqn.params["axes"] if var.aval.shape[axis] != 1}
                 if axes in kinds:
                     yield eqn

@@ -82,8 +82,9 @@ def fuse_several(
     activate: Callable[[jax.Array], Arrays],
     terms: Callable[[jax.Array], Arrays],
     per_image: bool,
+    ends_in_moments: bool,
 ) -> list[jax.Array]:
-    """Each result of `activate`. Then, in one array, the sums of any `terms(first_result)`.
+    """Each result of `activate`. Then, in one array, the stats of any `terms(first_result)`.
 
     The caller supplies the derivative. JAX may forget it, so it must be that of the arithmetic.
     """
@@ -95,7 +96,9 @@ def fuse_several(
     if summed.out_avals:
         result_is_narrow = call.problem.out_dtype == call.final_dtype
         stats = _program(call, summed, input_is_rounded=result_is_narrow)
-        program, operands = epilogue.tracing.with_stats(program, operands, *stats, per_image)
+        program, operands = epilogue.tracing.with_stats(
+            program, operands, *stats, per_image, ends_in_moments
+        )
     return deferred.bind(dataclasses.replace(call, epilogue=program), x, w, operands)
 
 

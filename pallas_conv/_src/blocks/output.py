@@ -148,12 +148,13 @@ class Output(Resource):
         pieces: Iterable[Piece],
         layout: Layout,
         feature_axis: int,
-        terms: Sequence[jax.Array] = (),
-    ) -> Sequence[jax.Array]:
+        tally: stats.Tally | None = None,
+    ) -> stats.Tally:
         """Applies the epilogue to a tile, a piece at a time to spare registers, and stores it.
 
-        It returns the `terms` for `Stats.store`, with this tile's added.
+        It returns the `tally` for `Stats.store`, with this tile's terms added.
         """
+        tally = tally or stats.Tally(self._epilogue, layout, feature_axis)
         if self._in_place is None:
             self._copies.wait_for_stores()
         if self._windows:
@@ -172,13 +173,11 @@ class Output(Resource):
                 view(tile).write(_fit(value, tile.dtype), layout)
             if self._epilogue.stats:
                 stored = values[0].astype(staging[0].dtype)
-                new = pointwise.terms(self._epilogue, layout, stored, *operands)
-                mask = masks.inside(view(staging[0]), in_array, layout)
-                new = [masks.masked(term, mask, layout) for term in new]
-                terms = stats.gather(terms, new, feature_axis)
+                terms = pointwise.terms(self._epilogue, layout, stored, *operands)
+                tally.add(terms, masks.inside(view(staging[0]), in_array, layout))
         for window, tile in zip(self._results, staging, strict=True):
             window.store(index, tile)
-        return terms
+        return tally
 
     def take(self, launched: Iterable[jax.Array]) -> list[jax.Array]:
         """Its own arrays, from the front of a launch's, without the channels that align them."""

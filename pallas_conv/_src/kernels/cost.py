@@ -75,7 +75,8 @@ def partials_cycles(spec: Spec, tile: Sequence[int]) -> float:
     if not spec.epilogue.stats:
         return 0
     partials = spec.epilogue.stat_count * math.prod(spec.problem.y_shape) / math.prod(tile[:4])
-    return pass_cycles(spec, 2 * 4 * partials)
+    passes = 2 if spec.epilogue.ends_in_moments else 1
+    return passes * pass_cycles(spec, 2 * 4 * partials)
 
 
 def input_work_cycles(spec: Spec, work: InputWork) -> float:
@@ -95,11 +96,12 @@ def input_work_cycles(spec: Spec, work: InputWork) -> float:
 
 
 def separate_stats_cycles(spec: Spec) -> float:
-    """The time of the two kernels in which XLA would make the stats, from the stored result."""
+    """The time of the kernels in which XLA would make the stats, from the stored result."""
     problem, epilogue = spec.problem, spec.epilogue
     if not epilogue.stats:
         return 0
     loads = (step for step in epilogue.stats.steps if step.operation == "operand")
     traffic = math.prod(problem.result_shape) * problem.out_dtype.itemsize
     traffic += sum(epilogue.operands[int(step.detail)].bytes for step in loads)
-    return pass_cycles(spec, traffic) + pass_cycles(spec, 0)
+    passes = 2 if epilogue.ends_in_moments else 1  # the second waits for the mean
+    return passes * (pass_cycles(spec, traffic) + pass_cycles(spec, 0))

@@ -102,6 +102,8 @@ def _subject(spec: Spec) -> Entry:
         program["stats"] = [step.operation for step in epilogue.stats.steps]
     if epilogue.stats_per_image:
         program["stats_per_image"] = True
+    if epilogue.ends_in_moments:
+        program["stats"].append("moments")
     device = {"device": spec.device.name, "cores": spec.device.cores}
     subject = device | {"problem": _plain(spec.problem), "epilogue": program}
     if any(spec.prologues):

@@ -122,8 +122,10 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
     outputs, stored = primitive.bind(folded, *arrays), len(call.result_dtypes)
     unfolded = [fold.out_of(y, count, size, unfolded_axes) for y in outputs[:stored]]
     for stats in outputs[stored:]:
-        by_image = stats.reshape(len(stats), count, size, -1).swapaxes(0, 1)
-        unfolded.append(by_image if call.epilogue.stats_per_image else by_image.sum(2))
+        stats = stats.reshape(len(stats), count, size, -1)
+        if not call.epilogue.stats_per_image:
+            stats = call.epilogue.add_up(stats, axis=2)
+        unfolded.append(stats.swapaxes(0, 1))
     return unfolded, [fold.axis] * stored + [0] * (results - stored)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
+from pallas_conv._src.accelerate.moments import is_moments
 from pallas_conv._src.accelerate.program import variables
 from pallas_conv._src.accelerate.storage import images_of
 from pallas_conv._src.accelerate.sums.pixels import PixelSums
@@ -19,7 +20,7 @@ def edits(sums: PixelSums) -> dict[Any, Any]:
     """For each value that an earlier one equals, that one."""
     wanted, eqns = {each.result for each in sums.found}, []
     for eqn in reversed(sums.flat.eqns):
-        wanted.update(variables(images_of(eqn)))
+        wanted.update(eqn.outvars if is_moments(eqn) else variables(images_of(eqn)))
         if wanted.intersection(eqn.outvars) and _can_merge(eqn):
             wanted.update(variables(eqn.invars))
             eqns.append(eqn)
@@ -36,7 +37,7 @@ def edits(sums: PixelSums) -> dict[Any, Any]:
 
 def _can_merge(eqn: Any) -> bool:
     is_plain = tracing.is_elementwise(eqn) and not jaxprs.callees(eqn)
-    return is_plain or eqn.primitive.name in _OTHERS
+    return is_plain or is_moments(eqn) or eqn.primitive.name in _OTHERS
 
 
 def _key(atom: Any, merged: dict[Any, Any]) -> Hashable:

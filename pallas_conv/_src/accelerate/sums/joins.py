@@ -4,7 +4,6 @@ A U-Net's skip connection has then been summed already, for the norm that read i
 """
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums, total
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.util import jaxprs
 
+_MAX_PARTS = 128  # and joins among them. A DenseNet's longest block has 48 of each
 _MAX_STEPS = 8  # between the concatenation and the sum
 
 
@@ -44,7 +44,7 @@ def _formula(sums: PixelSums, pixel_sum: PixelSum) -> Formula | None:
     if len(joined) != 1:
         return None
     [whole] = joined
-    parts = list(_parts(sums.flat, whole))
+    parts = parts_of(sums.flat, whole)
     eqns = [sums.flat.eqns[place] for place in sorted(steps)]
     compute = functools.partial(_part_by_part, sums, pixel_sum, eqns, whole, parts)
     return Formula([*reads, *parts], compute)
@@ -77,9 +77,15 @@ def _joins_channels(eqn: Any) -> bool:
     return is_join and eqn.params["dimension"] == eqn.outvars[0].aval.ndim - 1
 
 
-def _parts(flat: Program, atom: Any) -> Iterator[Any]:
-    if _joins_channels(eqn := flat.producer(atom)):
-        for part in eqn.invars:
-            yield from _parts(flat, part)
-    elif atom.aval.size:
-        yield atom
+def parts_of(flat: Program, whole: Any) -> list[Any]:
+    """Returns the arrays that a value is joined from, or itself. The last may be joins too."""
+    parts, waiting = [], [whole]
+    for _ in range(_MAX_PARTS):
+        if not waiting:
+            break
+        atom = waiting.pop()
+        if _joins_channels(eqn := flat.producer(atom)):
+            waiting += reversed(eqn.invars)
+        elif atom.aval.size:
+            parts.append(atom)
+    return [*parts, *(atom for atom in reversed(waiting) if atom.aval.size)]

@@ -4,6 +4,10 @@ A norm's gradient has sums of `g`, `g × k` and `g × (x - mean)`, of which two 
 itself `g × k + a + b × x`, so its own sum, which is the gradient of the layer's bias, follows from
 those of `g` and `x`. A factor such as `b` is known only after the first sums, and would cost a
 second pass if it stayed inside.
+
+A program may scale its terms so that their sum cannot overflow, or subtract so that it cannot
+cancel. So only the sums that JAX writes for a gradient are taken apart, and only into sums that the
+program has anyway.
 """
 
 import collections
@@ -16,11 +20,11 @@ import jax
 import jax.numpy as jnp
 
 from pallas_conv._src.accelerate.program import Formula, Read, variables
+from pallas_conv._src.accelerate.sums import variances
 from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums, Small, total
 from pallas_conv._src.spec.epilogue.program import FLOATS
 
 _MAX_TERMS = 16  # a residual stream adds some with each block
-_SUMS = ("add", "add_any", "sub")
 _MULTIPLES = ("neg", "convert_element_type", "mul", "div")
 
 
@@ -57,12 +61,9 @@ class _Term:
         )
 
 
-_MINUS = _Term((), is_negated=True)
-
-
 def edits(sums: PixelSums) -> dict[Any, Formula]:
     expander = _Expander(sums)
-    expansions = [(each, expander.terms(each.term)) for each in sums.found]
+    expansions = [(each, expander.expansion(each)) for each in sums.found]
     uses = collections.Counter(term.key for _, terms in expansions for term in terms)
     chosen = [
         (each, terms)
@@ -124,29 +125,44 @@ class _Expander:
     def __init__(self, sums: PixelSums) -> None:
         self._sums, self._flat = sums, sums.flat
         self._summed: dict[tuple[int, ...], Any] = {}  # in one order, so that products merge
-        for each in sums.found:
-            term = self._factored(each.term)
+        for term in map(self._as_written, (each.term for each in sums.found)):
+            self._summed.setdefault(term.key, term.arrays)
+        for term in (_Term((var,)) for var in variances.deviations(sums)):  # which come for free
             self._summed.setdefault(term.key, term.arrays)
         # In the program's order, so that a long residual stream needs no deep recursion.
         self._parts: dict[Any, list[_Term]] = {}
         shapes = {each.term.aval.shape for each in sums.found}
         for eqn in self._flat.eqns:
-            if eqn.primitive.name in _SUMS + _MULTIPLES:
+            if eqn.primitive.name in ("add_any", *_MULTIPLES):
                 [var] = eqn.outvars
                 if var.aval.shape in shapes and self._is_open(var):
                     self._parts[var] = self._from_inputs(eqn)
 
+    def expansion(self, pixel_sum: PixelSum) -> list[_Term]:
+        if _is_in_gradient(self._flat.producer(pixel_sum.result)):
+            return self.terms(pixel_sum.term)
+        return self._known(self._as_written(pixel_sum.term))
+
     def terms(self, atom: Any) -> list[_Term]:
-        """There are none if it would take a new sum."""
+        """Returns none if it would take a new sum."""
         if small := self._sums.small(atom):
             return [_Term((), (small,))]
         term = self._factored(atom)
         is_one_array = len(term.arrays) == 1 and not term.channels
         if is_one_array and (parts := self._parts.get(term.arrays[0])):
             return [part.times(term.scale) for part in parts]
-        if term.key in self._summed:
-            return [dataclasses.replace(term, arrays=self._summed[term.key])]
-        return []
+        return self._known(term) or self._known(self._as_written(atom))
+
+    def _known(self, term: _Term) -> list[_Term]:
+        if term.key not in self._summed:
+            return []
+        return [dataclasses.replace(term, arrays=self._summed[term.key])]
+
+    def _as_written(self, var: Any) -> _Term:
+        """Returns the value as a term that has no small factors."""
+        if not (term := self._factored(var)).smalls:
+            return term
+        return self._stripped(var, keeps_factors=True)
 
     def _from_inputs(self, eqn: Any) -> list[_Term]:
         if eqn.primitive.name in _MULTIPLES:
@@ -154,24 +170,9 @@ class _Expander:
             return [term.times(step.scale) for term in self.terms(*step.arrays)] if step else []
         if not all(self._sums.small(atom) or _is_whole(atom, eqn) for atom in eqn.invars):
             return []
-        if self._may_cancel(eqn):
-            return []
+        # Each of a gradient's parts has been rounded, so their sums cancel no more than they do.
         left, right = map(self.terms, eqn.invars)
-        if eqn.primitive.name == "sub":
-            right = [term.times(_MINUS) for term in right]
         return left + right if left and right and len(left + right) <= _MAX_TERMS else []
-
-    def _may_cancel(self, eqn: Any) -> bool:
-        """Two large sums lose what their terms' differences keep.
-
-        That is below the error of a gradient's parts, and of bfloat16 values less their mean.
-        """
-        if eqn.primitive.name == "add_any":
-            return False
-        if (place := self._sums.last_layer(*eqn.outvars)) < 0:
-            return True
-        is_rounded = self._flat.eqns[place].outvars[0].aval.dtype == jnp.bfloat16
-        return not (is_rounded and any(map(self._sums.small, eqn.invars)))
 
     def _factored(self, var: Any) -> _Term:
         term = self._stripped(var)
@@ -193,7 +194,7 @@ class _Expander:
         start = sum(map(int, eqn.params["sizes"][: eqn.outvars.index(var)]))
         return _Term(tuple(eqn.invars), channels=slice(start, start + var.aval.shape[-1]))
 
-    def _stripped(self, var: Any) -> _Term:
+    def _stripped(self, var: Any, keeps_factors: bool = False) -> _Term:
         """Without its signs, casts and small factors, as far as the last array with other uses.
 
         Further back, a sum would give a second use to a value inside an epilogue, and so end that.
@@ -204,6 +205,8 @@ class _Expander:
             if len(self._flat.readers[var]) > 1:
                 shared = term
             if not self._is_open(var) or not (step := self._step(var)):
+                return shared or term
+            if keeps_factors and step.smalls:
                 return shared or term
             term = term.scale.times(step)
             if _waits(self._sums, step):  # no epilogue gets past this step
@@ -230,6 +233,11 @@ class _Expander:
         readers = filter(None, self._flat.readers[var])
         is_squared = any(self._sums.squared(out) is var for eqn in readers for out in eqn.outvars)
         return var.aval.dtype in (jnp.bfloat16, jnp.float32) and not is_squared
+
+
+def _is_in_gradient(eqn: Any) -> bool:
+    """JAX names the scope of all that it writes by transposition."""
+    return "transpose(" in str(eqn.source_info.name_stack)
 
 
 def _is_whole(atom: Any, eqn: Any) -> bool:

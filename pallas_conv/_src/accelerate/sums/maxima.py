@@ -28,12 +28,15 @@ def _formula(sums: PixelSums, pixel_sum: PixelSum) -> Formula | None:
 
 
 def _keeps_sums(scatter: Any) -> bool:
-    """Each window lies in one image and one channel, and holds a pixel that can win."""
+    """Whether each window lies in one image and one channel, and must be won by a pixel.
+
+    Padding counts as −∞, so it can win beside a NaN or a mask of −∞. That window's `dy` is dropped.
+    """
     dy, x = (atom.aval.shape for atom in scatter.invars)
     taps, padding = scatter.params["window_dimensions"], scatter.params["padding"]
     if any(taps[axis] != 1 or dy[axis] != x[axis] for axis in (0, -1)):
         return False
-    return all(0 <= edge < n for n, edges in zip(taps, padding, strict=True) for edge in edges)
+    return not any(edge for edges in padding for edge in edges)
 
 
 def _sum_of(pixel_sum: PixelSum, dy: Any, read: Read) -> jax.Array:

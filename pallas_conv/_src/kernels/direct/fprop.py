@@ -61,9 +61,9 @@ class _Body:
 
         def epilogue(tile: tuple[Index, ...], consumer: Index, acc: jax.Array) -> None:
             whole = [(acc, lambda tile: tile)]
-            terms = output.store(tile, consumer, whole, self.layout, FEATURE_AXIS)
+            tally = output.store(tile, consumer, whole, self.layout, FEATURE_AXIS)
             if stats:
-                stats.store(_in_one_group(tile, 0), consumer, terms, self.layout, FEATURE_AXIS)
+                stats.store(_in_one_group(tile, 0), consumer, tally)
 
         self.blocks.pipeline(
             ring,

@@ -91,17 +91,17 @@ class _Body(Arrays):
                 folded = functools.reduce(operator.add, (piece for piece, _ in row_pieces(acc)))
                 checksums.store(index, folded)
             height = len(acc) // self.config.epilogue_subtiles
-            terms: Sequence[jax.Array] = ()  # of the stats
+            tally = None
             for subtile in range(self.config.epilogue_subtiles):
                 if subtile > 0:
                     output.prefetch((work, subtile), consumer)
                 pieces = row_pieces(acc[subtile * height : (subtile + 1) * height])
-                terms = output.store(
-                    (work, subtile), consumer, pieces, MATRIX_LAYOUT, _FEATURE_AXIS, terms
+                tally = output.store(
+                    (work, subtile), consumer, pieces, MATRIX_LAYOUT, _FEATURE_AXIS, tally
                 )
-            if stats:
+            if stats and tally:
                 tile = with_phases(work.tile, work.first_output)
-                stats.store(tile, consumer, terms, MATRIX_LAYOUT, _FEATURE_AXIS)
+                stats.store(tile, consumer, tally)
 
         refilling_pipeline(
             ring,

@@ -158,7 +158,7 @@ class _Body:
         config = self.config
         feature_axis = 1 if config.swap_ab else 0
         width = round_up(math.prod(config.subtile_block[:-1]), SWIZZLE_ROWS)
-        terms: Sequence[jax.Array] = ()  # of the stats
+        tally = None
         for subtile in range(config.epilogue_subtiles):
             if subtile > 0:
                 self.output.prefetch((work, subtile), work.consumer)
@@ -167,12 +167,12 @@ class _Body:
                 pieces = [(acc, Matrix.of)]
             else:
                 pieces = transposed_pieces(acc[:, subtile * width : (subtile + 1) * width])
-            terms = self.output.store(
-                (work, subtile), work.consumer, pieces, MATRIX_LAYOUT, feature_axis, terms
+            tally = self.output.store(
+                (work, subtile), work.consumer, pieces, MATRIX_LAYOUT, feature_axis, tally
             )
-        if self.stats:
+        if self.stats and tally:
             index = with_phases(work.tile, work.first_output)
-            self.stats.store(index, work.consumer, terms, MATRIX_LAYOUT, feature_axis)
+            self.stats.store(index, work.consumer, tally)
 
     # The producer.
 

@@ -117,16 +117,16 @@ class _Body:
         """`accs` has the even outputs, and the odd."""
         config = self.config
         width = round_up(math.prod(config.subtile_block[:-1]), SWIZZLE_ROWS)
-        terms: Sequence[jax.Array] = ()  # of the stats
+        tally = None
         for parity, subtile in itertools.product(range(2), range(config.epilogue_subtiles)):
             index = (work, consumer, parity, subtile)
             if parity or subtile:
                 self.output.prefetch(index, consumer)
             pieces = transposed_pieces(accs[parity][:, subtile * width : (subtile + 1) * width])
-            terms = self.output.store(index, consumer, pieces, MATRIX_LAYOUT, 0, terms)
-        if self.stats:
+            tally = self.output.store(index, consumer, pieces, MATRIX_LAYOUT, 0, tally)
+        if self.stats and tally:
             own = work._replace(feature=work.feature * config.consumers + consumer)
-            self.stats.store(own, consumer, terms, MATRIX_LAYOUT, feature_axis=0)
+            self.stats.store(own, consumer, tally)
 
     # The producer.
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_conv._src.spec.epilogue import moments
+from pallas_conv._src.spec.epilogue.moments import Moments
 from pallas_conv._src.spec.joined import Parts, Source, whole
 
 FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
@@ -108,10 +110,16 @@ class Epilogue:
     # summed over all axes but the last, or if `stats_per_image` but the first and the last.
     stats: "Epilogue | None" = None
     stats_per_image: bool = False
+    ends_in_moments: bool = False  # its last value gives `Moments`, in place of one sum
+
+    @property
+    def sum_count(self) -> int:
+        """The number of plain sums among the stats."""
+        return 1 + len(self.stats.saved) - self.ends_in_moments if self.stats else 0
 
     @property
     def stat_count(self) -> int:
-        return 1 + len(self.stats.saved) if self.stats else 0
+        return self.sum_count + (moments.ROWS if self.ends_in_moments else 0)
 
     def stats_shape(self, result_shape: Sequence[int]) -> tuple[int, ...]:
         images = result_shape[:1] if self.stats_per_image else ()
@@ -137,7 +145,17 @@ class Epilogue:
         result, *saved = run(rest, *operands[: len(rest.operands)])
         pixels = tuple(range(1 if self.stats_per_image else 0, result.ndim - 1))
         terms = self.terms(Step.__call__, result, list(map(whole, operands)))
-        return [result, *saved, jnp.stack([term.sum(pixels) for term in terms])]
+        rows = [term.sum(pixels) for term in terms[: self.sum_count]]
+        if self.ends_in_moments:
+            rows += Moments.of(jnp.broadcast_to(terms[-1], result.shape), pixels)
+        return [result, *saved, jnp.stack(rows)]
+
+    def add_up(self, partials: jax.Array, axis: int) -> jax.Array:
+        """Returns the stats of the whole, from those of parts that lie along an axis."""
+        if not self.ends_in_moments:
+            return partials.sum(axis)
+        merged = Moments(*partials[self.sum_count :]).merged_along(axis % partials.ndim - 1)
+        return jnp.concatenate([partials[: self.sum_count].sum(axis), jnp.stack(merged)])
 
     @property
     def saved_dtypes(self) -> tuple[np.dtype, ...]:

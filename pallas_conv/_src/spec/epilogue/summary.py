@@ -28,15 +28,24 @@ def summary(epilogue: Epilogue) -> str:
         sources.append(None)
         if step.operation != "convert_element_type":
             words.append(_word(epilogue, step.operation, others[0] if others else None))
-    if count := epilogue.stat_count:
-        pixels = "each image" if epilogue.stats_per_image else "the pixels"
-        words.append(f"1 sum over {pixels}" if count == 1 else f"{count} sums over {pixels}")
+    if epilogue.stats:
+        words.append(_stats(epilogue))
     text = ", ".join(words)
     for run, name in _IDIOMS.items():
         text = re.sub(rf"\b{run}\b", name, text)
     if any(map(_is_local_statistic, epilogue.operands)):
         return text.replace("batch norm", "norm")
     return text
+
+
+def _stats(epilogue: Epilogue) -> str:
+    kinds = []
+    if count := epilogue.sum_count:
+        kinds.append("1 sum" if count == 1 else f"{count} sums")
+    if epilogue.ends_in_moments:
+        kinds.append("a variance")
+    pixels = "each image" if epilogue.stats_per_image else "the pixels"
+    return f"{' and '.join(kinds)} over {pixels}"
 
 
 def _is_local_statistic(operand: Operand) -> bool:

@@ -108,6 +108,7 @@ def with_stats(
     stats: Epilogue,
     others: Sequence[Source],
     per_image: bool = False,
+    ends_in_moments: bool = False,
 ) -> tuple[Epilogue, list[Source]]:
     """Joins two programs and their operands' arrays. One that both read is loaded once."""
     operands, arrays, numbers = list(program.operands), list(arrays), []
@@ -122,7 +123,8 @@ def with_stats(
         for s in stats.steps
     )
     terms = Epilogue((), steps, stats.saved)
-    return Epilogue(tuple(operands), program.steps, program.saved, terms, per_image), arrays
+    kinds = {"stats_per_image": per_image, "ends_in_moments": ends_in_moments}
+    return Epilogue(tuple(operands), program.steps, program.saved, terms, **kinds), arrays
 
 
 def _identity(source: Source) -> Any:
