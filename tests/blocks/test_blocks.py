@@ -258,6 +258,12 @@ def test_mistakes(call, message):
         call()
 
 
+def test_gemm_refuses_float32_where_tf32_is_forbidden(monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    with pytest.raises(ValueError, match="NVIDIA_TF32_OVERRIDE=0"):
+        traced(square, X.astype(F32))
+
+
 def shifted_rows(x, *, rows, low, interpret):
     """Stores each block of `rows` rows `low` rows further up."""
     source = Window(x, pl.BlockSpec((rows, 32), lambda i: (i, 0)))

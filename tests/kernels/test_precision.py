@@ -143,3 +143,59 @@ def test_a_dot_algorithm_means_the_same_to_a_kernel_and_to_xla(precision, exact)
     assert [plan._problem.exact_float32 for plan in plans] == [exact] * 3
     on_xla = harness.lowered_for_cuda(functools.partial(gradients, algorithm="xla"), x, w).as_text()
     assert on_xla.count("precision HIGHEST") == (6 if exact else 0)
+
+
+@pytest.fixture
+def tf32_is_off(monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+
+
+def lax_layer(convolve, x, w):
+    return convolve(x, w, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+
+
+FLOAT32_LAYERS = {
+    "conv": functools.partial(pallas_conv.conv, activation="silu"),
+    "named_precision": functools.partial(pallas_conv.conv, precision="tensorfloat32"),
+    "drop_in": functools.partial(lax_layer, pallas_conv.conv_general_dilated),
+    "transposed": functools.partial(lax_layer, pallas_conv.conv_transpose),
+    "accelerate": lambda x, w: pallas_conv.accelerate(
+        functools.partial(lax_layer, lax.conv_general_dilated), fast_math=True
+    )(x, w),
+}
+
+
+def all_passes(layer, x, w):
+    y, pull_back = jax.vjp(layer, x, w)
+    return y, *pull_back(y)
+
+
+@pytest.mark.usefixtures("tf32_is_off")
+@pytest.mark.parametrize("name", FLOAT32_LAYERS)
+def test_nvidias_override_keeps_tf32_out_of_every_pass(name):
+    arrays = [jax.ShapeDtypeStruct(shape, F32) for shape in ((64, 784, 128), (3, 128, 128))]
+    step = functools.partial(all_passes, FLOAT32_LAYERS[name])
+    on_hopper, on_ampere = (pallas_conv.explain(step, *arrays, device=d) for d in ("H100", "A100"))
+    assert [plan._problem.exact_float32 for plan in on_hopper] == [True] * 3
+    assert WINOGRAD not in {plan.algorithm for plan in on_hopper}
+    assert GEMM not in {plan.algorithm for plan in on_ampere}
+
+
+@pytest.mark.usefixtures("tf32_is_off")
+def test_nvidias_override_covers_the_float32_gradients_of_a_16_bit_layer():
+    step = functools.partial(all_passes, functools.partial(pallas_conv.conv, out_dtype=F32))
+    plans = pallas_conv.explain(step, np.ones((1, 8, 16), BF16), np.ones((3, 16, 16), BF16))
+    assert [plan._problem.exact_float32 for plan in plans] == [False, True, True]
+
+
+@pytest.mark.hopper
+@pytest.mark.usefixtures("tf32_is_off")
+def test_nvidias_override_gives_float32s_accuracy():
+    def layer_on_kernel(x, w, interpret):
+        return pallas_conv.conv(x, w, algorithm=GEMM, interpret=interpret)
+
+    problem = layer((1, 9, 24), 16, dtype=F32)
+    x, w = normal(problem)
+    assert rms_error(harness.run(layer_on_kernel, x, w), problems.expected(problem, x, w)) < 1e-6
+    with pytest.raises(ValueError, match="NVIDIA_TF32_OVERRIDE"):
+        pallas_conv.conv(x, w, algorithm=WINOGRAD, interpret=True)

@@ -129,6 +129,17 @@ def test_a_stale_kernel_is_not_found(change, cache, built, monkeypatch, tmp_path
     assert len(built) == len(entries(cache)) == 2
 
 
+def test_a_kernel_with_tf32_is_not_found_where_that_is_forbidden(cache, built, monkeypatch):
+    def dense(x):
+        return pallas_conv.conv(jnp.float32(x), jnp.ones((3, 8, 8)), algorithm="implicit_gemm")
+
+    for value in ("1", "0"):
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", value)
+        text(lambda x: dense(x))
+        as_in_a_new_process()
+    assert [request.spec.problem.exact_float32 for request in built] == [False, True]
+
+
 def test_the_digest_covers_the_source_and_the_data(tmp_path, monkeypatch):
     package = Path(remembered.__file__).parents[2]
     copy = Path(shutil.copytree(package, tmp_path / "_src"))

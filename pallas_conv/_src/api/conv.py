@@ -54,7 +54,8 @@ def conv(
         close over arrays. One that cannot be fused runs after the kernel, and `explain` says so.
       prologue: likewise, for `x`. Its result is rounded to the dtype of `x`, and padded afterwards.
         It runs inside the kernel where that is faster.
-      precision: as in `jax.lax`. On a GPU, float32 products are TF32 unless it is "highest".
+      precision: as in `jax.lax`. On a GPU, float32 products are TF32 unless it is "highest"
+        or the environment has `NVIDIA_TF32_OVERRIDE=0`.
       out_dtype: the result's dtype; by default that of `x`.
       out_sharding: as in `jax.lax.conv_general_dilated`.
       algorithm: "auto" takes the fastest of the kernels and XLA. "implicit_gemm", "direct",

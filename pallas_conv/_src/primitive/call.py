@@ -17,6 +17,7 @@ from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork, Prologues
 from pallas_conv._src.util import mesh_types
+from pallas_conv._src.util.settings import tf32_is_off
 
 # The three arrays of a convolution. A gradient has the role of the array whose shape it has.
 type Role = Literal["x", "w", "y"]
@@ -184,5 +185,5 @@ class Call:
 
 
 def needs_exact_float32(dtype: np.dtype, precision: Any) -> bool:
-    """Whether a call's `precision` rules out TF32 for inputs of this dtype."""
-    return dtype == jnp.float32 and lax.Precision.HIGHEST in (precision or ())
+    """Whether a call's `precision`, or the environment, rules out TF32 for inputs of this dtype."""
+    return dtype == jnp.float32 and (lax.Precision.HIGHEST in (precision or ()) or tf32_is_off())

@@ -1,6 +1,7 @@
-"""The JAX settings that this package's own array code is written for."""
+"""The settings that this package's own array code is written for, and those that it must heed."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import jax
@@ -16,3 +17,8 @@ def kernel_settings() -> Iterator[None]:
         jax.check_tracer_leaks(False),
     ):
         yield
+
+
+def tf32_is_off() -> bool:
+    """Whether NVIDIA's switch forbids TF32, whatever precision a program asks for."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"

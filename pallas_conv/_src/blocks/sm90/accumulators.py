@@ -22,6 +22,7 @@ from pallas_conv._src.blocks.sm90.gemm import (
     as_accumulator,
     finished,
     gemm,
+    gemm_of_parts,
     gemm_result,
 )
 
@@ -137,10 +138,10 @@ class SplitAccumulator(Accumulator):
 
     def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
         small, total = state
-        large = gemm(None, a[0], b[0])
-        small = gemm(small, a[0], b[1])
+        large = gemm_of_parts(None, a[0], b[0])
+        small = gemm_of_parts(small, a[0], b[1])
         total = _add_now(total, large)
-        return gemm(small, a[1], b[0]), total
+        return gemm_of_parts(small, a[1], b[0]), total
 
     def result(self, state: Any) -> jax.Array:
         small, total = state

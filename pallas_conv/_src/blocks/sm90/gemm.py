@@ -14,6 +14,7 @@ from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.shared import inline
 from pallas_conv._src.blocks.sm90 import wgmma
+from pallas_conv._src.util.settings import tf32_is_off
 
 
 def accumulator(rows: int, columns: int, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -42,6 +43,16 @@ def gemm(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
     16-bit operands may be transposed at will. Float32, which is multiplied as TF32, and 8-bit types
     need `a` as it lies and `b` transposed.
     """
+    if a.slot.box.dtype == jnp.float32 and tf32_is_off():
+        raise ValueError(
+            "gemm multiplies float32 a and b as TF32, which NVIDIA_TF32_OVERRIDE=0 forbids. "
+            "Unset it, or split them into bfloat16 parts"
+        )
+    return gemm_of_parts(acc, a, b)
+
+
+def gemm_of_parts(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
+    """Starts a `gemm` on parts of float32 numbers, whose products add up to float32's accuracy."""
     keep, shape = acc is not None, (a.shape[0], b.shape[1])
     acc = registers.zeros(shape, ACC_LAYOUT) if acc is None else acc
     _check_product(acc, a, b)

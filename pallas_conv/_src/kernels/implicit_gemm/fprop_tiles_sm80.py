@@ -43,7 +43,10 @@ class Config(geometry.Config):
 
 def why_not(spec: Spec) -> str | None:
     if spec.problem.exact_float32:
-        return "on this card it multiplies float32 only as TF32"
+        return (
+            "on this card it multiplies float32 only as TF32, "
+            "which `precision` or NVIDIA_TF32_OVERRIDE rules out"
+        )
     return None
 
 

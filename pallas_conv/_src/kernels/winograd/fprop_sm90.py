@@ -215,7 +215,7 @@ def why_not(spec: Spec) -> str | None:
     if problem.dtype.itemsize == 1:
         return f"its transforms do not fit in {problem.dtype}"
     if problem.exact_float32:
-        return "it multiplies float32 as TF32, which this precision rules out"
+        return "it multiplies float32 as TF32, which `precision` or NVIDIA_TF32_OVERRIDE rules out"
     forward = as_forward(problem).problem
     if any(axis.lhs_dilation > 1 for axis in forward.axes):
         return "it takes no lhs_dilation"
