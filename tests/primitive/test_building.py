@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent import futures
 from pathlib import Path
+from unittest import mock
 
 import harness
 import jax
@@ -21,6 +22,7 @@ import pallas_conv
 from pallas_conv._src.planner import search, tuning
 from pallas_conv._src.primitive.building import modules, precompile, remembered, workers
 from pallas_conv._src.spec import device
+from pallas_conv._src.util import host, private
 
 H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
 X, WIDTHS = jax.ShapeDtypeStruct((2, 16, 8), jnp.bfloat16), (1, 2, 3)
@@ -98,6 +100,30 @@ def test_nothing_is_written_while_the_persistent_cache_is_off(cache):
     with option("jax_enable_compilation_cache", False):
         text(model((1,)))
     assert not cache.exists()
+
+
+def test_only_process_0_changes_the_persistent_cache(cache, built, monkeypatch):
+    text(model((1, 2)))
+    entries(cache)[0].write_bytes(b"damaged")
+    before = {path: path.read_bytes() for path in cache.iterdir()}
+    as_in_a_new_process()
+    monkeypatch.setattr(private.distributed.global_state, "process_id", 1)
+    text(model((1, 2, 3)))
+    assert len(built) == 4  # it has read the one whole entry
+    assert {path: path.read_bytes() for path in cache.iterdir()} == before
+
+
+def test_an_entry_under_jaxs_least_size_is_not_written(cache):
+    with option("jax_persistent_cache_min_entry_size_bytes", 2**30):
+        text(model((1,)))
+    assert not entries(cache)
+
+
+def test_the_persistent_cache_is_opened_once(cache, monkeypatch):
+    opened = mock.Mock(wraps=private.lru_cache.LRUCache)
+    monkeypatch.setattr(private.lru_cache, "LRUCache", opened)
+    text(model((1, 2)))
+    assert (opened.call_count, len(entries(cache))) == (1, 2)
 
 
 @pytest.mark.parametrize("change", ["code", "constant", "cores", "option", "tuning", "export"])
@@ -273,6 +299,64 @@ def test_known_kernels_are_compiled_only_if_the_program_is_not_cached(
     [timer] = timers
     timer.function(*timer.args)
     assert len(precompiled) == compiles
+
+
+GIB = 2**30
+CONTAINERS = {  # the process's groups; the files under their root; its cores; its workers
+    "no_groups": ("", {}, 64, 12),
+    "v2_unlimited": ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 64, 12),
+    "v2_cores": ("0::/", {"cpu.max": "450000 100000"}, 4, 3),
+    "v2_part_of_a_core": ("0::/", {"cpu.max": "50000 100000"}, 1, 0),
+    "v2_parent": (
+        "0::/job/step",
+        {"job/cpu.max": "300000 100000", "job/step/cpu.max": "max 100000"},
+        3,
+        2,
+    ),
+    "v2_memory": ("0::/", {"memory.max": 8 * GIB, "memory.current": 6 * GIB}, 64, 2),
+    "v2_cached_files": (
+        "0::/",
+        {
+            "memory.max": 8 * GIB,
+            "memory.current": 8 * GIB,
+            "memory.stat": f"active_file 7\ninactive_file {5 * GIB}",
+        },
+        64,
+        5,
+    ),
+    "v1_cores": (
+        "4:cpu,cpuacct:/docker/abc\n3:cpuset:/",
+        {"cpu/cpu.cfs_quota_us": 200000, "cpu/cpu.cfs_period_us": 100000},
+        2,
+        1,
+    ),
+    "v1_memory": (
+        "4:cpu,cpuacct:/\n2:memory:/job",
+        {
+            "cpu/cpu.cfs_quota_us": -1,
+            "cpu/cpu.cfs_period_us": 100000,
+            "memory/memory.limit_in_bytes": 2**63 - 4096,
+            "memory/job/memory.limit_in_bytes": 4 * GIB,
+            "memory/job/memory.usage_in_bytes": 3 * GIB + 1,
+        },
+        64,
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_workers_heed_a_containers_limits(name, tmp_path, monkeypatch):
+    groups, limits, cores, count = CONTAINERS[name]
+    files = {f"cgroup/{path}": value for path, value in limits.items()}
+    files |= {"proc/self/cgroup": groups, "proc/meminfo": "MemAvailable: 100000000 kB"}
+    for path, value in files.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(str(value))
+    monkeypatch.setattr(host, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    assert (host.cores(), workers.count_for(100)) == (cores, count)
 
 
 def test_nothing_starts_for_a_gpu_that_is_not_attached(monkeypatch):

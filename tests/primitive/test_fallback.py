@@ -115,7 +115,7 @@ layout = ("NWC", "WIO", "NWC")
 plain = lambda x, w: jax.lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=layout)
 expected = jax.grad(lambda w: jax.nn.relu(plain(x, w)).sum())(w)
 for entry in sys.argv[1:]:
-    path, name = entry.split(":")
+    feature, path, name = entry.split(":")
     module, submodule = importlib.import_module(path), sys.modules.get(f"{path}.{name}")
     value = getattr(module, name)
     delattr(module, name)
@@ -132,8 +132,15 @@ for entry in sys.argv[1:]:
         for loss in (fused, accelerated):
             np.testing.assert_array_equal(jax.grad(loss)(w), expected)
         [plan] = ours.explain(fused, w, device="H100")
-    assert [name in str(warning.message) for warning in seen] == [True], (entry, seen)
-    assert plan.algorithm == "xla" and "the kernels are off" in plan.reason, entry
+    if feature == "kernels":
+        assert [name in str(warning.message) for warning in seen] == [True], (entry, seen)
+        assert plan.algorithm == "xla" and "the kernels are off" in plan.reason, entry
+    else:
+        named = jax.jit(lambda w: ours.conv(x, w, algorithm="implicit_gemm"))
+        text = named.trace(w).lower(lowering_platforms=("cuda",)).as_text()
+        assert "@mosaic_gpu" in text and not seen, (entry, seen)
+        [plan] = ours.explain(lambda w: ours.conv(x, w, interpret=True), w)
+        assert ("the interpreter is off" in plan.reason) == (feature == "interpreter"), entry
 
     setattr(module, name, value)
     if submodule:
@@ -142,15 +149,47 @@ for entry in sys.argv[1:]:
 
 
 @pytest.mark.slow
-def test_without_a_private_name_the_package_imports_and_xla_runs():
+def test_a_missing_private_name_takes_only_its_own_feature_away():
     names = [
-        "jax._src.pallas.mosaic.interpret:thread_map",
-        "jax._src.pallas.mosaic_gpu.lowering:_as_index",
-        "jax.experimental.mosaic.gpu.fragmented_array:WGMMA_LAYOUT_ACC_32BIT",
-        "jax.experimental.pallas:mosaic_gpu",
-        "jax.experimental.pallas.mosaic_gpu:Layout",
-        "jax._src.checkify:error_checks",
-        "jaxlib:xla_client",
+        "kernels:jax._src.pallas.mosaic_gpu.lowering:_as_index",
+        "kernels:jax.experimental.mosaic.gpu.fragmented_array:WGMMA_LAYOUT_ACC_32BIT",
+        "kernels:jax.experimental.pallas:mosaic_gpu",
+        "kernels:jax.experimental.pallas.mosaic_gpu:Layout",
+        "interpreter:jax._src.pallas.mosaic.interpret:thread_map",
+        "interpreter:jaxlib:xla_client",
+        "checkify:jax._src.checkify:error_checks",
+        "jet:jax.experimental.jet:jet_rules",
+        "timing:jax.experimental.mosaic.gpu.profiler:Cupti",
+        "cache:jax._src.lru_cache:LRUCache",
     ]
-    command = [sys.executable, "-c", WITHOUT_EACH_NAME, *names]
+    run_python(WITHOUT_EACH_NAME, *names)
+
+
+def run_python(*arguments):
+    command = [sys.executable, "-c", *arguments]
     subprocess.run(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True, timeout=300)
+
+
+# All that JAX's modules and classes hold, and each entry of their tables, before and after.
+IMPORTS_AFTER_JAX = """
+import sys
+import jax.experimental.jet, jax.experimental.checkify, jax.experimental.custom_partitioning
+import jax.experimental.pallas.mosaic_gpu, jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks
+
+def contents():
+    modules = [each for name, each in sys.modules.items() if name.startswith("jax")]
+    held = [value for each in modules for value in vars(each).values()]
+    tables = [vars(each) for each in modules + [v for v in held if isinstance(v, type)]]
+    tables += [each for each in held if isinstance(each, dict)]
+    return [(table, dict(table)) for table in tables]
+
+before, listeners = contents(), jax._src.monitoring.get_event_listeners()
+import pallas_conv
+changed = [k for now, old in before for k, v in old.items() if now.get(k) is not v and callable(v)]
+assert not changed, changed
+assert jax._src.monitoring.get_event_listeners() == listeners
+"""
+
+
+def test_importing_the_package_replaces_nothing_in_jax():
+    run_python(IMPORTS_AFTER_JAX)

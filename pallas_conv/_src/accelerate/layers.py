@@ -18,7 +18,7 @@ from pallas_conv._src.accelerate.program import variables
 from pallas_conv._src.accelerate.prologues import Prologue
 from pallas_conv._src.api import deferred, fusion
 from pallas_conv._src.api.deferred import Deferred
-from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive import primitive, taylor
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import joined
 from pallas_conv._src.spec.epilogue import NotFusableError, moments
@@ -117,6 +117,7 @@ class Layer:
         ]
 
     def _fused(self, *arrays: Any) -> list[Any]:
+        taylor.resume_jet()
         x, w, known = self._unpack(arrays)
         if self._is_weight_gradient:
             call = dataclasses.replace(self._call, excess_precision=True)

@@ -17,7 +17,7 @@ from jax.extend import core
 
 from pallas_conv._src.api import arguments, deferred, rules
 from pallas_conv._src.api.deferred import Deferred, Input
-from pallas_conv._src.primitive import derivatives, primitive
+from pallas_conv._src.primitive import derivatives, primitive, taylor
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import epilogue
 from pallas_conv._src.spec.epilogue.program import FLOATS
@@ -122,6 +122,7 @@ def _layer(
     closed_over: Arrays,
 ) -> list[jax.Array]:
     """One kernel. It gives the result, and the pre-activation too if it `saves`."""
+    taylor.resume_jet()
 
     def finish(sums: jax.Array) -> list[jax.Array]:
         z = _add(sums, terms)

@@ -20,7 +20,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_conv._src.api import arguments, conv, eager
-from pallas_conv._src.primitive import long_sums, primitive
+from pallas_conv._src.primitive import long_sums, primitive, taylor
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import epilogue
 from pallas_conv._src.spec.problem import Axis, Problem
@@ -189,6 +189,7 @@ def _run(call: Call, x: jax.Array, w: jax.Array, fn: Callable[..., jax.Array]) -
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _bind(call: Call, *arrays: jax.Array) -> jax.Array:
+    taylor.resume_jet()
     return primitive.bind(call, *arrays)[0]
 
 

@@ -2,5 +2,5 @@
 
 from pallas_conv._src.util import private
 
-if private.missing:
-    raise ImportError(f"this release of JAX lacks {'; '.join(private.missing)}")
+if reason := private.why_lost("kernels"):
+    raise ImportError(reason)

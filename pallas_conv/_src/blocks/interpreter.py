@@ -19,13 +19,21 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
 
-from pallas_conv._src.util.private import gpu_callbacks, race_detection, thread_map, xla_client
+from pallas_conv._src.util.private import (
+    cpu_client,
+    gpu_callbacks,
+    race_detection,
+    thread_map,
+    why_lost,
+)
 
 _HOST_THREADS = 16  # more than the warpgroups of any CTA
 _lock = threading.Lock()  # the interpreter keeps its simulated memory in globals
 
 
 def params() -> plgpu.InterpretGPUParams:
+    if reason := why_lost("interpreter"):
+        raise ValueError(f"interpret=True cannot run, because {reason}")
     return plgpu.InterpretGPUParams(detect_races=_detects_races())
 
 
@@ -73,7 +81,7 @@ def _own_settings() -> Iterator[None]:
 @functools.cache
 def _host() -> Any:
     """A CPU client of our own, which has at least as many threads as devices."""
-    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=_HOST_THREADS)
+    client: Any = cpu_client.make_cpu_client(asynchronous=False, num_devices=_HOST_THREADS)
     return client.devices()[0]
 
 

@@ -12,6 +12,7 @@ from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.planner.plan import ALGORITHMS, Plan, kernels_for, setup
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util import private
 
 _MAX_CYCLES = 2**36  # kernels count their steps in int32, and a step takes over 32
 
@@ -27,6 +28,8 @@ def plan(
         return Plan(spec, reason="it was asked for")
     if obstacle := _why_no_kernel(spec, algorithm):
         return _on_xla(spec, algorithm, obstacle)
+    if interpret and (reason := private.why_lost("interpreter")):
+        return _on_xla(spec, algorithm, f"the interpreter is off, because {reason}")
     allowed = allowed_algorithms(spec, algorithm, may_yield=not interpret)
     chosen = stored.plan(spec, allowed, stored.tuned(spec) if tuned is None else tuned)
     chosen = chosen or modelled(spec, algorithm, may_yield=not interpret)

@@ -21,6 +21,8 @@ _TIMEOUT_MILLISECONDS = 60_000
 
 
 def agreed(spec: Spec, own: tuple[Choice, ...]) -> tuple[Choice, ...]:
+    if not private.distributed:  # so they can agree only on having no entry
+        return own if jax.process_count() == 1 else ()
     state = private.distributed.global_state
     if state.client is None or state.num_processes == 1:
         return own

@@ -1,4 +1,4 @@
-"""The primitive under `jax.experimental.jet`."""
+"""The primitive, and the fused layers around it, under `jax.experimental.jet`."""
 
 import functools
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import mlir
 
 from pallas_conv._src.primitive import derivatives, primitive
 from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.util import private
 from pallas_conv._src.util.private import jet
 
 
@@ -26,13 +28,31 @@ def _taylor(primals: Sequence[jax.Array], series: Sequence[Any], *, call: Call) 
     return [value], [terms]
 
 
-def _process_custom_jvp_call(trace: Any, *args: Any, **params: Any) -> Any:
-    """JAX's own does not enter its trace, and so fails on any `custom_jvp`: a fused layer too."""
-    with core.set_current_trace(trace):
-        return _without_trace(trace, *args, **params)
+def resume_jet() -> None:
+    """Lets `jet` through the `custom_jvp` function whose first statement this is.
+
+    `jet` runs such a function with no current trace, so its first operation would fail. This one
+    restores the trace. It is a primitive, so that it stays in the function's jaxpr under `jit`.
+    """
+    _resume_p.bind()
 
 
+class _Resume(core.Primitive):
+    multiple_results = True
+
+    def bind(self) -> Any:  # type: ignore[override]
+        if core.find_top_trace(()) is None:
+            # The `bind` of the enclosing `custom_jvp` undoes this when the function returns.
+            core.set_current_trace(private.trace_calling_custom_jvp()).__enter__()
+        return super().bind()
+
+
+_resume_p = _Resume("pallas_resume_jet")
+_resume_p.def_impl(list)
+_resume_p.def_abstract_eval(list)
+mlir.register_lowering(_resume_p, lambda ctx: [])
+
+if private.dead_code:
+    private.dead_code.dce_rules[_resume_p] = lambda *args: ([], args[-1])  # keeps the equation
 if jet:
     jet.jet_rules[primitive.conv_p] = _taylor
-    _without_trace = jet.JetTrace.process_custom_jvp_call
-    jet.JetTrace.process_custom_jvp_call = _process_custom_jvp_call

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import jax
 
-from pallas_conv._src.util.private import profiler
+from pallas_conv._src.util import private
 
 # A slow function gets fewer calls in each round, so that it does not hold up the whole run.
 _ROUND_MICROSECONDS = 10_000
@@ -56,8 +56,11 @@ def kernel_microseconds(
 
 def _burst(function: Callable[..., Any], args: Sequence[Any], calls: int) -> list[float]:
     """The microseconds of each of `calls` calls in a row, after one to warm up."""
+    if reason := private.why_lost("timing"):
+        raise RuntimeError(f"kernels cannot be timed, because {reason}")
     # Finalizing would detach CUPTI from the process, only for the next burst to attach it again.
-    measure = profiler.Cupti(finalize=False).measure(function, aggregate=True, iterations=calls)
+    profiler = private.profiler.Cupti(finalize=False)
+    measure = profiler.measure(function, aggregate=True, iterations=calls)
     _, milliseconds = measure(*args)
     if milliseconds is None:
         raise RuntimeError(

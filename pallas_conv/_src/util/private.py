@@ -1,9 +1,11 @@
 """The private parts of JAX that this package uses. No other module imports any.
 
-A part that a new JAX lacks is `None` here, and is named in `missing`. The kernels are then off,
-and every convolution runs on XLA.
+A part that a new JAX lacks is `None` here. If the kernels need it, they are off, and every
+convolution runs on XLA. Any other part takes only its own feature with it.
 """
 
+import collections
+import contextlib
 import dataclasses
 import importlib
 import inspect
@@ -13,69 +15,93 @@ from typing import Any
 
 from jax.interpreters import mlir
 
-missing: list[str] = []
+_LOWERING = "lower_jaxpr_to_module"
+
+_missing = collections.defaultdict[str, list[str]](list)  # for each feature
 
 
-def _module(name: str, *attributes: str) -> Any:
+def _module(feature: str, name: str, *attributes: str) -> Any:
     """The module, if it has all these attributes."""
     try:
         module = importlib.import_module(name)
         operator.attrgetter(*attributes)(module)
     except (ImportError, AttributeError) as error:
-        missing.append(f"{name} ({error})")
+        _missing[feature].append(f"{name} ({error})")
         return None
     return module
 
 
+def why_lost(feature: str) -> str | None:
+    """Says what this JAX lacks for one of the features below, if anything."""
+    names = _missing.get(feature)
+    return f"this release of JAX lacks {'; '.join(names)}" if names else None
+
+
 # A primitive for TMA at any strides. Pallas's copies take plain slices only.
-gpu_lowering = _module("jax._src.pallas.mosaic_gpu.lowering", "register_lowering_rule", "_as_index")
-state = _module("jax._src.state", "AbstractRef", "ReadEffect", "WriteEffect")
+gpu_lowering = _module(
+    "kernels", "jax._src.pallas.mosaic_gpu.lowering", "register_lowering_rule", "_as_index"
+)
+state = _module("kernels", "jax._src.state", "AbstractRef", "ReadEffect", "WriteEffect")
 
 # The accumulator's layout, and single PTX instructions on a tile.
 fragmented_array = _module(
+    "kernels",
     "jax.experimental.mosaic.gpu.fragmented_array",
     "WGMMA_LAYOUT_ACC_32BIT",
     "FragmentedArray._pointwise",
     "FragmentedArray._lift_fast_instr",
 )
-gpu_utils = _module("jax.experimental.mosaic.gpu.utils", "memref_ptr", "is_smem_ref")
-profiler = _module("jax.experimental.mosaic.gpu.profiler", "Cupti")
+gpu_utils = _module("kernels", "jax.experimental.mosaic.gpu.utils", "memref_ptr", "is_smem_ref")
 
-# For the interpreter: a thread for each warpgroup, races on strided slices, and recovery.
-thread_map = _module("jax._src.pallas.mosaic.interpret.thread_map", "_run", "_run_jaxpr")
-race_detection = _module("jax._src.pallas.mosaic.interpret.race_detection_state", "_slices_overlap")
+# A thread for each warpgroup, races on strided slices, and recovery.
+thread_map = _module(
+    "interpreter", "jax._src.pallas.mosaic.interpret.thread_map", "_run", "_run_jaxpr"
+)
+race_detection = _module(
+    "interpreter", "jax._src.pallas.mosaic.interpret.race_detection_state", "_slices_overlap"
+)
 gpu_callbacks = _module(
+    "interpreter",
     "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks",
     "get_races",
     "reset_gpu_interpret_mode_state",
 )
-xla_client = _module("jaxlib.xla_client", "make_cpu_client", "DeviceList")
+cpu_client = _module("interpreter", "jaxlib.xla_client", "make_cpu_client")
 
-# The primitive's rules for dead results, `checkify` and `jet`.
-dead_code = _module("jax.interpreters.partial_eval", "dce_rules")
-checkify = _module("jax._src.checkify", "error_checks", "nan_error_check", "checkify_jaxpr")
-jet = _module("jax.experimental.jet", "jet", "jet_rules", "JetTrace.process_custom_jvp_call")
+profiler = _module("timing", "jax.experimental.mosaic.gpu.profiler", "Cupti")
+xla_client = _module("precompiling", "jaxlib.xla_client", "DeviceList")
+lru_cache = _module("persistent cache", "jax._src.lru_cache", "LRUCache")
 
-# The store that the processes of a multi-host job share.
-distributed = _module("jax._src.distributed", "global_state.client")
+# The tables of the primitives' rules.
+dead_code = _module("dead results", "jax.interpreters.partial_eval", "dce_rules")
+checkify = _module(
+    "checkify", "jax._src.checkify", "error_checks", "nan_error_check", "checkify_jaxpr"
+)
+jet = _module("jet", "jax.experimental.jet", "jet", "jet_rules")
 
-# Shardy's annotations for a program that is compiled with GSPMD.
-config = _module("jax._src.config", "use_shardy_partitioner")
+# A process's number in a multi-host job, and the store that they all share.
+distributed = _module(
+    "multi-host jobs",
+    "jax._src.distributed",
+    "global_state.client",
+    "global_state.num_processes",
+    "global_state.process_id",
+)
 
-# The files of JAX's persistent cache.
-lru_cache = _module("jax._src.lru_cache", "LRUCache")
+# Shardy's annotations, in a program that jax 0.11 compiles with GSPMD.
+config = _module("GSPMD", "jax._src.config", "use_shardy_partitioner")
 
 
 def program_being_lowered() -> Any:
     """The whole jaxpr, or `None`. A lowering rule is given only its own equation."""
-    return _lowering_variables().get("jaxpr")
+    return _variables_of(_LOWERING).get("jaxpr")
 
 
 def program_lowered_again(rules: Sequence[tuple[Any, Any]]) -> Any:
     """Returns a module for Shardy of the program being lowered, with other rules, or `None`."""
-    variables = _lowering_variables()
+    variables = _variables_of(_LOWERING)
     names = set(inspect.signature(mlir.lower_jaxpr_to_module).parameters) - {"donated_args"}
-    if not (config and names.issubset(variables)):
+    if not names.issubset(variables):
         return None
     arguments = {name: variables[name] for name in names}
     parameters = arguments["lowering_parameters"]
@@ -84,12 +110,18 @@ def program_lowered_again(rules: Sequence[tuple[Any, Any]]) -> Any:
         donated_args=[False] * len(arguments["in_avals"]),
         lowering_parameters=dataclasses.replace(parameters, override_lowering_rules=overrides),
     )
-    with config.use_shardy_partitioner(True):
+    with config.use_shardy_partitioner(True) if config else contextlib.nullcontext():
         return mlir.lower_jaxpr_to_module(**arguments).module
 
 
-def _lowering_variables() -> Mapping[str, Any]:
+def trace_calling_custom_jvp() -> Any:
+    """Returns the trace whose rule for `custom_jvp` is running, or `None`."""
+    return _variables_of("process_custom_jvp_call").get("self")
+
+
+def _variables_of(function: str) -> Mapping[str, Any]:
+    """The local variables of the innermost caller of this name."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "lower_jaxpr_to_module":
+    while frame and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame.f_locals if frame else {}

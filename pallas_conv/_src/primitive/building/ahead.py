@@ -72,7 +72,7 @@ def _deliver(gpu: Any, request: Request, built: bytes) -> None:
 
 
 def _precompile(built: bytes, gpu: Any) -> None:
-    if built != modules.ON_XLA:
+    if built != modules.ON_XLA and private.xla_client:
         with contextlib.suppress(RuntimeError):  # no thread starts once the main one has ended
             precompile.start(built, gpu)
 

@@ -4,7 +4,6 @@ Mosaic GPU keeps every compiled kernel by its hash, so XLA then finds the progra
 """
 
 import functools
-import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -14,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
-from pallas_conv._src.util import private
+from pallas_conv._src.util import host, private
 
 _MAX_THREADS = 16
 
@@ -60,7 +59,7 @@ def _compile(module: bytes, device: Any) -> None:
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))), "pallas_conv")
+    pool = ThreadPoolExecutor(min(_MAX_THREADS, host.cores()), "pallas_conv")
     # Python would finish the whole queue before it exits, and only then run `atexit`'s functions.
     threading._register_atexit(pool.shutdown, wait=False, cancel_futures=True)  # type: ignore[attr-defined]
     return pool

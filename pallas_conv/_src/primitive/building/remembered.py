@@ -1,6 +1,7 @@
 """Keeps modules for the life of the process, and in JAX's persistent cache if that is on."""
 
 import contextlib
+import functools
 import hashlib
 import sys
 import threading
@@ -45,9 +46,12 @@ def get(request: Request) -> bytes | None:
 def put(request: Request, module: bytes) -> None:
     _modules[request] = module
     with contextlib.suppress(Exception):
-        if cache := _persistent_cache():
+        if _may_write() and (cache := _persistent_cache()):
             key, packed = _key(request), zlib.compress(module)
-            cache.put(key, _checksum(key, packed) + packed)
+            entry = _checksum(key, packed) + packed
+            # JAX's other threshold, on time, is for whole programs: few layers would reach it.
+            if len(entry) >= jax.config.values["jax_persistent_cache_min_entry_size_bytes"]:
+                cache.put(key, entry)
 
 
 def unless_program_is_cached(work: Callable[[], None]) -> None:
@@ -63,19 +67,28 @@ def unless_program_is_cached(work: Callable[[], None]) -> None:
         if _program_hits == hits_before:
             work()
 
+    _count_hits()
     timer = threading.Timer(_LOOKUP_SECONDS, after_lookup, [_program_hits])
     timer.daemon = True
     with contextlib.suppress(RuntimeError):  # no thread starts once the main one has ended
         timer.start()
 
 
-def _count_hit(event: str, **_: str | int) -> None:
-    global _program_hits
-    if event == "/jax/compilation_cache/cache_hits":
-        _program_hits += 1
+@functools.cache
+def _count_hits() -> None:
+    def count(event: str, **_: str | int) -> None:
+        global _program_hits
+        if event == "/jax/compilation_cache/cache_hits":
+            _program_hits += 1
+
+    jax.monitoring.register_event_listener(count)
 
 
-jax.monitoring.register_event_listener(_count_hit)
+def _may_write() -> bool:
+    """As in JAX, only process 0 writes. On a shared file system, the others would contend."""
+    if private.distributed:
+        return private.distributed.global_state.process_id == 0
+    return jax.process_index() == 0
 
 
 def _read(key: str) -> bytes | None:
@@ -83,7 +96,8 @@ def _read(key: str) -> bytes | None:
         return None
     checksum, packed = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
     if checksum != _checksum(key, packed):
-        (cache.path / f"{key}-cache").unlink()  # JAX's cache never replaces an entry
+        if _may_write():
+            (cache.path / f"{key}-cache").unlink()  # JAX's cache never replaces an entry
         return None
     return zlib.decompress(packed)
 
@@ -97,8 +111,14 @@ def _checksum(key: str, packed: bytes) -> bytes:
 
 
 def _persistent_cache() -> Any:
-    size = jax.config.values["jax_compilation_cache_max_size"]
-    return private.lru_cache.LRUCache(folder, max_size=size) if (folder := _folder()) else None
+    if not (private.lru_cache and (folder := _folder())):
+        return None
+    return _opened(folder, jax.config.values["jax_compilation_cache_max_size"])
+
+
+@functools.lru_cache(maxsize=1)
+def _opened(folder: str, max_size: int) -> Any:
+    return private.lru_cache.LRUCache(folder, max_size=max_size)
 
 
 def _folder() -> str | None:

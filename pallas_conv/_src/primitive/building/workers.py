@@ -18,8 +18,10 @@ import jax
 
 from pallas_conv._src.primitive.building import modules, remembered
 from pallas_conv._src.primitive.building.modules import Request
+from pallas_conv._src.util import host
 
-_MAX_WORKERS = 12  # each takes 0.4 GB
+_MAX_WORKERS = 12
+_FREE_BYTES_PER_WORKER = 2**30  # each takes 0.4 GB, and the caller's own compilation needs room
 _REQUESTS_PER_WORKER = 3  # one takes as long to start as to lower these
 _COMMAND = f"from {__name__} import serve; serve()"
 
@@ -41,14 +43,16 @@ def start(
 def count_for(requests: int) -> int:
     if not Path(sys.executable).name.startswith("python"):  # an application that embeds Python
         return 0
-    spare_cores = len(os.sched_getaffinity(0)) - 1
-    return min(_MAX_WORKERS, spare_cores, requests // _REQUESTS_PER_WORKER - 1)
+    count = min(_MAX_WORKERS, host.cores() - 1, requests // _REQUESTS_PER_WORKER - 1)
+    free_bytes = host.free_bytes()
+    return count if free_bytes is None else min(count, free_bytes // _FREE_BYTES_PER_WORKER)
 
 
 def _feed_worker(jobs: list[Job], deliver: Callable[[Request, bytes], None]) -> None:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",  # every worker would take itself for process 0
         "CUDA_VISIBLE_DEVICES": "",
         "OPENBLAS_NUM_THREADS": "1",
     }
