@@ -40,8 +40,10 @@ class Case:
         return self.build(self.tiny_shape, **self.tiny_options) if tiny else self.build(self.shape)
 
 
-def _inference(network: Any, shape: tuple[int, ...], **options: Any) -> Program:
-    model, x = network(**options), jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+def _inference(
+    network: Any, shape: tuple[int, ...], dtype: Any = jnp.bfloat16, **options: Any
+) -> Program:
+    model, x = network(**options), jax.ShapeDtypeStruct(shape, dtype)
 
     def infer(variables: Any, x: jax.Array) -> dict[str, Any]:
         return {"output": model.apply(variables, x, train=False)}
@@ -154,6 +156,10 @@ CASES = {
     "hifi_gan": Case(
         functools.partial(_inference, sequences.HifiGan),
         *((16, 256, 80), (1, 8, 16), {"width": 32, "upsampling": (2,), "taps": (3,)}),
+    ),
+    "audio_codec": Case(
+        functools.partial(_inference, sequences.AudioCodec, dtype=jnp.float32),
+        *((8, 32768, 1), (1, 16, 1), {"widths": (8, 16), "strides": (2,)}),
     ),
     "equinox_cnn": Case(_equinox, (128, 3, 128, 128), (2, 3, 8, 8), {"widths": (8, 16)}),
 }

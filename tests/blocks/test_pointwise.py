@@ -84,6 +84,39 @@ def test_accuracy(results, name):
         np.testing.assert_allclose(actual[part], expected[part], rtol, ABSOLUTE.get(name, TINY))
 
 
+@pytest.mark.parametrize("function", [lax.sin, lax.cos])
+def test_sine_is_within_two_units_in_the_last_place(function):
+    """Near its zeros, on both sides of where the short path ends, and whatever its neighbours."""
+    rng = np.random.default_rng(0)
+    zeros = rng.integers(-3000, 3000, SIZE) * np.pi / 2
+    points = np.float32([POINTS, zeros, rng.uniform(-5000, 5000, SIZE), rng.normal(size=SIZE)])
+    mixed = np.where(np.arange(SIZE) % 2, np.float32(1e20), points[-1])
+    *results, beside_large = run([traced(function, each) for each in (*points, mixed)])
+    expected = in_float64(function, points)
+    finite = np.isfinite(points)
+    np.testing.assert_array_max_ulp(np.array(results)[finite], expected[finite], 2)
+    assert np.isnan(np.array(results)[~finite]).all()
+    np.testing.assert_array_equal(np.signbit(results[0][:2]), np.signbit(expected[0][:2]))
+    np.testing.assert_array_equal(beside_large[::2], results[-1][::2])
+
+
+@pytest.mark.parametrize("function", [lax.pow, lax.atan2])
+def test_two_arguments_are_within_four_units_in_the_last_place(function):
+    """On every pair of special values too, and on powers that reach the ends of float32's range."""
+    rng = np.random.default_rng(0)
+    special = np.meshgrid(*[[*SPECIAL, *np.negative(SPECIAL[-3:]), *MAGNITUDES[::19][:13]]] * 2)
+    bases = np.exp(rng.normal(size=SIZE) * np.geomspace(1e-6, 20, SIZE))
+    extreme = bases, rng.uniform(-80, 80, SIZE) / np.log(bases)
+    pairs = np.float32([np.reshape(special, (2, SIZE)), extreme, rng.normal(size=(2, SIZE))])
+    for pair, result in zip(pairs, run([traced(function, *pair) for pair in pairs]), strict=True):
+        expected = in_float64(function, *pair)
+        np.testing.assert_allclose(result, expected, rtol=4 * 2**-24, atol=TINY)
+        is_number = ~np.isnan(expected)
+        np.testing.assert_array_equal(
+            np.signbit(result[is_number]), np.signbit(expected[is_number])
+        )
+
+
 BINARY = ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor")
 BINARY += ("add", "sub", "mul", "div", "pow", "max", "min", "atan2")
 ARITY = {"select_n": 3, "clamp": 3, "polynomial": 3} | dict.fromkeys(BINARY, 2)

@@ -1,4 +1,4 @@
-"""Networks over time: blocks of language and speech models, and a vocoder."""
+"""Networks over time: blocks of language and speech models, a vocoder and an audio codec."""
 
 import functools
 from collections.abc import Sequence
@@ -60,3 +60,35 @@ class HifiGan(nn.Module):
             branches = [VocoderBlock(taps)(x) for taps in self.taps]
             x = functools.reduce(jnp.add, branches) / len(branches)
         return jnp.tanh(Conv(1, 7)(nn.leaky_relu(x)))
+
+
+class Snake(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        alpha = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        return x + jnp.sin(alpha * x) ** 2 / (alpha + 1e-9)
+
+
+def _residual_units(x: jax.Array) -> jax.Array:
+    for dilation in (1, 3, 9):
+        y = nn.Conv(x.shape[-1], 7, kernel_dilation=dilation)(Snake()(x))
+        x += 0.3 * nn.Conv(x.shape[-1], 1)(Snake()(y))  # which keeps random weights from growing it
+    return x
+
+
+class AudioCodec(nn.Module):
+    """An encoder and a decoder with the Descript Audio Codec's sizes, without its quantiser."""
+
+    widths: tuple[int, int] = (64, 1536)  # the encoder's first, and the decoder's
+    strides: Sequence[int] = (2, 4, 8, 8)
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = nn.Conv(self.widths[0], 7)(x)
+        for stride in self.strides:
+            x = nn.Conv(2 * x.shape[-1], 2 * stride, stride)(Snake()(_residual_units(x)))
+        x = nn.Conv(self.widths[1], 7)(nn.Conv(x.shape[-1], 3)(Snake()(x)))
+        for stride in reversed(self.strides):
+            x = nn.ConvTranspose(x.shape[-1] // 2, 2 * stride, [stride])(Snake()(x))
+            x = _residual_units(x)
+        return jnp.tanh(nn.Conv(1, 7)(Snake()(x)))

@@ -60,7 +60,7 @@ def nested[T](
 
     def inner(first: Index, carry: T) -> T:
         if rolled and not isinstance(first, int) and not interpreting():
-            plgpu.inline_mgpu()(_keep_rolled)()
+            plgpu.inline_mgpu()(lambda _: keep_rolled())()
         return nested(counts[1:], lambda rest, carry: body((first, *rest), carry), carry, rolled)
 
     if isinstance(counts[0], int) and counts[0] == 1:
@@ -77,7 +77,8 @@ def repeat(count: Index, body: Callable[[Index], object]) -> None:
     nested([count], step, None)
 
 
-def _keep_rolled(_: object) -> None:
+def keep_rolled() -> None:
+    """Forbids the compiler to unroll the loop whose body is being lowered."""
     loop = ir.InsertionPoint.current.block.owner
     never = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
     loop.attributes[LOOP_ANNOTATION] = never

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks import packed
-from pallas_conv._src.blocks.launch import interpreting
+from pallas_conv._src.blocks import packed, sine
+from pallas_conv._src.blocks.instructions import instruction
+from pallas_conv._src.blocks.power import power
 from pallas_conv._src.spec.epilogue import Epilogue, NotFusableError, Step, trace
 
 # On 16-bit pairs these take half the instructions. A product would fuse, and lose its rounding.
@@ -50,13 +50,6 @@ def terms(
     return epilogue.terms(_TileMath(result.shape, layout).compute, wide, operand_tiles)
 
 
-def instruction(
-    ptx: str, stand_in: Callable[..., jax.Array], layout: Any, *tiles: jax.Array
-) -> jax.Array:
-    """One float32 instruction on each element. The interpreter runs `stand_in` instead."""
-    return _TileMath(tiles[0].shape, layout).native(_ptx(ptx), stand_in, *tiles)
-
-
 class _TileMath:
     """The operations that Mosaic GPU lacks, gets wrong or does slowly, for one kind of tile.
 
@@ -85,14 +78,13 @@ class _TileMath:
         return getattr(self, step.operation, step)(*wide).astype(step.dtype)
 
     def div(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return self.native(_ptx("div.full.f32"), lax.div, x, y)
+        return instruction("div.full.f32", lax.div, self._layout, x, y)
 
     def sqrt(self, x: jax.Array) -> jax.Array:
-        return self.native(_ptx("sqrt.approx.f32"), lax.sqrt, x)
+        return instruction("sqrt.approx.f32", lax.sqrt, self._layout, x)
 
     def pow(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        # Mosaic has CUDA's powf, although Pallas has no rule that reaches it.
-        return self.native(operator.pow, lax.pow, x, y.astype(x.dtype))
+        return power(x, y.astype(x.dtype), self._layout)
 
     def integer_pow(self, x: jax.Array, exponent: int) -> jax.Array:
         if exponent < 0:
@@ -102,7 +94,7 @@ class _TileMath:
         return lax.integer_pow(x, exponent)
 
     def logistic(self, x: jax.Array) -> jax.Array:
-        decay = self.native(_ptx("ex2.approx.ftz.f32"), lax.exp2, x * -math.log2(math.e))
+        decay = instruction("ex2.approx.ftz.f32", lax.exp2, self._layout, x * -math.log2(math.e))
         return self._reciprocal(1 + decay)
 
     def expm1(self, x: jax.Array) -> jax.Array:
@@ -121,11 +113,27 @@ class _TileMath:
         tail = t * _polynomial(t - 0.5, _erfc_coefficients()) * lax.exp(-x * x)
         return lax.select(x < 0, 2 - tail, tail)
 
+    def sin(self, x: jax.Array) -> jax.Array:
+        return sine.sin(x, self._layout)
+
+    def cos(self, x: jax.Array) -> jax.Array:
+        return sine.cos(x, self._layout)
+
     def tan(self, x: jax.Array) -> jax.Array:
-        return self.div(lax.sin(x), lax.cos(x))
+        return self.div(self.sin(x), self.cos(x))
 
     def atan(self, x: jax.Array) -> jax.Array:
-        return lax.atan2(x, self._full(1, x.dtype))
+        return self.atan2(x, self._full(1, x.dtype))
+
+    def atan2(self, y: jax.Array, x: jax.Array) -> jax.Array:
+        # The angle to the nearer axis has a tangent of at most 1.
+        is_steep = abs(y) > abs(x)
+        near, far = lax.select(is_steep, abs(x), abs(y)), lax.select(is_steep, abs(y), abs(x))
+        ratio = lax.select(near == far, self.sign(near), self.div(near, far))  # 0/0 and ∞/∞ too
+        angle = ratio + ratio**3 * _polynomial(ratio * ratio, _atan_coefficients())
+        angle = lax.select(is_steep, math.pi / 2 - angle, angle)
+        angle = lax.select(_is_negative(x), math.pi - angle, angle)
+        return lax.select(_is_negative(y), -angle, angle)
 
     def floor(self, x: jax.Array) -> jax.Array:
         nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
@@ -149,27 +157,17 @@ class _TileMath:
 
     def _reciprocal(self, x: jax.Array) -> jax.Array:
         """1 / x to one unit in the last place, but subnormal numbers become zero."""
-        return self.native(_ptx("rcp.approx.ftz.f32"), lax.reciprocal, x)
+        return instruction("rcp.approx.ftz.f32", lax.reciprocal, self._layout, x)
 
     def _full(self, value: float, dtype: np.dtype) -> jax.Array:
         if dtype == jnp.bool_:  # Mosaic has no boolean constants
             return self._full(value, np.dtype(np.int32)) != 0
         return plgpu.layout_cast(jnp.full(self._shape, np.array(value).astype(dtype)), self._layout)
 
-    def native(
-        self, on_gpu: Callable[..., Any], interpreted: Callable[..., jax.Array], *tiles: jax.Array
-    ) -> jax.Array:
-        """Calls `on_gpu` on float32 Mosaic arrays. The interpreter cannot, and has a stand-in."""
-        if interpreting():
-            return interpreted(*tiles)
-        result = plgpu.ShapeDtypeStruct(self._shape, np.dtype(np.float32), self._layout)
-        inline = plgpu.inline_mgpu(arg_types=(self._layout,) * len(tiles), return_type=result)
-        return inline(lambda _, *arrays: on_gpu(*arrays))(*tiles)
 
-
-def _ptx(instruction: str) -> Callable[..., Any]:
-    """Applies one float32 instruction to each element of some Mosaic arrays."""
-    return lambda first, *rest: first._pointwise(first._lift_fast_instr(instruction), *rest)
+def _is_negative(x: jax.Array) -> jax.Array:
+    """It counts -0 too."""
+    return lax.bitcast_convert_type(x, jnp.int32) < 0
 
 
 def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
@@ -187,3 +185,11 @@ def _erfc_coefficients() -> list[float]:
     t = lowest + (1 - lowest) * (np.polynomial.chebyshev.chebpts1(64) + 1) / 2
     scaled = np.array([math.erfc(x) * math.exp(x * x) for x in 2 / t - 2])
     return np.polynomial.polynomial.polyfit(t - 0.5, scaled / t, deg=10).tolist()
+
+
+@functools.cache
+def _atan_coefficients() -> list[float]:
+    """Fits (atan t - t) / t³ in powers of t², up to t = 1."""
+    square = (np.polynomial.chebyshev.chebpts1(64) + 1) / 2
+    series = (np.arctan(square**0.5) / square**0.5 - 1) / square
+    return np.polynomial.polynomial.polyfit(square, series, deg=8, w=square).tolist()

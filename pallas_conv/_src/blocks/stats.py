@@ -13,9 +13,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import masks
+from pallas_conv._src.blocks.instructions import instruction
 from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.pointwise import instruction
 from pallas_conv._src.blocks.registers import LANES, zeros
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Region, inline
 from pallas_conv._src.spec.epilogue import Epilogue

@@ -1,15 +1,20 @@
 """What every estimate of time shares. All times are in cycles."""
 
 import functools
+import json
 import math
 from collections.abc import Sequence
+from typing import Literal
 
+from pallas_conv._src.spec.device import SM90
 from pallas_conv._src.spec.epilogue import Epilogue, Step
 from pallas_conv._src.spec.prologue import InputWork
 from pallas_conv._src.spec.spec import Spec
 
 _FREE_STEPS = ("constant", "convert_element_type", "neg", "abs", "operand")
-_SLOW_STEPS = ("logistic", "tanh", "exp", "erf", "erfc", "div", "log", "log1p", "expm1", "pow")
+# Each slow operation's time over a sigmoid's. `python -m benchmarks.elementwise` measures them.
+OPERATION_COSTS = SM90.folder / "operations.json"
+_SLOW_STEPS: dict[str, dict[str, float]] = json.loads(OPERATION_COSTS.read_bytes())
 
 
 def smooth_max(*times: float) -> float:
@@ -51,7 +56,8 @@ def pass_cycles(spec: Spec, traffic: float) -> float:
 def epilogue_instructions(spec: Spec, images: int, is_ragged: bool) -> float:
     """Roughly, for each output of a tile of so many images."""
     epilogue, rate = spec.epilogue, spec.rates.common
-    plain, slow = step_counts([*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())])
+    steps = [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
+    plain, slow = step_counts(steps, "epilogue")
     plain += epilogue.stat_count
     if is_ragged and epilogue.stats:  # each term is masked
         plain += epilogue.stat_count + 1
@@ -59,10 +65,12 @@ def epilogue_instructions(spec: Spec, images: int, is_ragged: bool) -> float:
     return rate.store + rate.step * plain + rate.slow_step * slow + operands
 
 
-def step_counts(steps: Sequence[Step]) -> tuple[int, int]:
-    """Those that take one instruction, and the slow ones."""
-    slow = sum(step.operation in _SLOW_STEPS for step in steps)
-    return sum(step.operation not in _FREE_STEPS for step in steps) - slow, slow
+def step_counts(steps: Sequence[Step], place: Literal["prologue", "epilogue"]) -> tuple[int, float]:
+    """Returns the number of steps that take one instruction, and the others' cost in sigmoids."""
+    costs = _SLOW_STEPS[place]
+    names = [step.operation for step in steps if step.operation not in _FREE_STEPS]
+    slow = [costs[name] for name in names if name in costs]
+    return len(names) - len(slow), sum(slow)
 
 
 def tiles_read(epilogue: Epilogue, images: int = 1) -> int:

@@ -114,5 +114,5 @@ def box_cycles(spec: Spec, prologue: Prologue, block: Sequence[int]) -> float:
 @functools.lru_cache(maxsize=256)
 def _element_cycles(spec: Spec, prologue: Prologue) -> float:
     rate, program = spec.rates.prologue, prologue.program
-    plain, slow = cost.step_counts(program.steps)
+    plain, slow = cost.step_counts(program.steps, "prologue")
     return rate.element + rate.step * (plain + len(program.operands)) + rate.slow_step * slow

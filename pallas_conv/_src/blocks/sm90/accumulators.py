@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_conv._src.blocks.instructions import instruction
 from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.pointwise import instruction
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Layout
 from pallas_conv._src.blocks.sm90.gemm import (
