@@ -9,15 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from plans import DIRECT, GEMM, PLAIN, RESIDUAL, WINOGRAD, Fused
 from problems import BF16, F32, I8, I32, layer
 
 import pallas_conv
 from pallas_conv import blocks
+from pallas_conv._src.blocks.sm90 import tma
 from pallas_conv._src.planner import choose
+from pallas_conv._src.primitive.building import remembered
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.epilogue import Epilogue
 from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.tools import trial
 
 DEPTHWISE = layer((32, 28, 28, 96), 96, groups=96)
 X, W = (jax.ShapeDtypeStruct(shape, BF16) for shape in DEPTHWISE.input_shapes)
@@ -90,9 +95,33 @@ def test_a_card_that_is_not_listed_goes_by_its_capability_and_its_multiprocessor
     assert device.current().why_no_kernel
 
 
+@pytest.mark.parametrize(
+    ("kind", "capability", "cores", "gigabytes"),
+    [
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "9.0", 16, 419),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.20gb", "9.0", 26, 838),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", "9.0", 60, 1676),
+        ("NVIDIA H100 80GB HBM3", "9.0", 132, 3352),
+        ("NVIDIA A100-SXM4-40GB MIG 3g.20gb", "8.0", 42, 778),
+        ("NVIDIA A100 80GB PCIe MIG 7g.80gb", "8.0", 98, 1935),
+        ("NVIDIA A30 MIG 1g.6gb+me", "8.0", 14, 233),
+        ("NVIDIA B200 MIG 1g.23gb", "10.0", 18, 962),
+        ("NVIDIA A800-SXM4-80GB", "8.0", 108, 2039),
+        ("NVIDIA A800 80GB PCIe", "8.0", 108, 1935),
+    ],
+)
+def test_the_bandwidth_goes_with_the_memory(monkeypatch, kind, capability, cores, gigabytes):
+    attach(monkeypatch, kind, capability, cores)
+    for target in (device.current(), device.named(kind)):
+        rates = Spec(DEPTHWISE, Epilogue(), target).rates.physical
+        achieved = rates.memory_bytes * rates.cycles_per_microsecond / 1e3
+        assert achieved == pytest.approx(0.9 * gigabytes, rel=0.02)
+
+
 def test_a_card_by_its_name():
     assert device.named("nvidia h100") == device.H100
     assert [device.named(name).cores for name in ("H100 PCIe", "H20", "GH200")] == [114, 78, 132]
+    assert device.named("Thor").architecture.smem_bytes == 227 * 1024
     with pytest.raises(ValueError, match="got 'RTX 6000 Blackwell'"):  # and not Turing's RTX 6000
         device.named("RTX 6000 Blackwell")
 
@@ -302,3 +331,77 @@ def test_the_public_blocks_refuse_a_card_without_tma(monkeypatch):
     monkeypatch.setenv("PALLAS_CONV_DEVICE", "A100")
     with pytest.raises(ValueError, match="needs a Hopper GPU or interpret=True"):
         blocks.copy(jnp.ones((64, 64)))
+
+
+# Blackwell's driver encodes a descriptor wrongly if its view is small, and has gaps or overlaps.
+
+
+@pytest.fixture
+def misencoded(monkeypatch):
+    """Lists such descriptors as kernels are traced, by enumerating each view's addresses."""
+
+    def copy(array, view, *rest):
+        last = np.dot(np.subtract(view.extents, 1), view.strides)
+        if (last + 1) * array.dtype.itemsize < 128 * 1024:
+            addresses = np.tensordot(view.strides, np.indices(view.extents), 1).ravel()
+            if sorted(addresses) != list(range(last + 1)):
+                found.append(view)
+        real(array, view, *rest)
+
+    found, real = [], tma.copy
+    monkeypatch.setattr(tma, "copy", copy)
+    monkeypatch.setattr(remembered, "_modules", {})
+    return found
+
+
+LAYERS_AT_RISK = {  # the shapes of `x` and `w`, and the options
+    "strided": ((2, 15, 15, 32), (3, 3, 1, 32), {"groups": 32, "stride": 2}),
+    "broadcast": ((2, 8, 8, 32), (3, 3, 1, 32), {"groups": 32, "residual": np.ones((8, 1, 32))}),
+    "nan_fallback": ((32, 56, 56, 128), (3, 3, 4, 128), {"groups": 32, "stride": 2}),
+}
+
+
+@pytest.mark.filterwarnings("error:pallas_conv")
+@pytest.mark.usefixtures("never_xla")
+@pytest.mark.parametrize("name", LAYERS_AT_RISK)
+def test_blackwell_gets_a_kernel_without_such_a_descriptor(name, misencoded):
+    *shapes, options = LAYERS_AT_RISK[name]
+
+    def loss(x, w):
+        return jnp.square(pallas_conv.conv(x, w, **options)).sum()
+
+    arrays = [jax.ShapeDtypeStruct(shape, BF16) for shape in shapes]
+    text = lowered_for("NVIDIA B200", jax.grad(loss, (0, 1)), *arrays)
+    assert ("mosaic_gpu" in text, "stablehlo.convolution" in text) == (True, False)
+    assert not misencoded
+    lowered_for("NVIDIA H100", jax.grad(loss, (0, 1)), *arrays)
+    assert misencoded  # or this layer shows nothing
+
+
+def test_autotune_tries_no_such_descriptor_on_blackwell():
+    usual = auto(layer((2, 15, 15, 32), 32, "dx", groups=32, stride=2), "B200", algorithm=DIRECT)
+    _, *tried = trial.shortlist(usual, [DIRECT], 4)
+    assert {plan.kernel.name for plan in tried} == {"direct.fprop.sm80"}
+
+
+@pytest.mark.parametrize(("rows", "is_refused"), [(64, True), (2048, False)])
+@pytest.mark.parametrize("card", ["NVIDIA B200", "NVIDIA GeForce RTX 5090"])
+def test_a_public_window_refuses_such_a_descriptor_on_blackwell(card, rows, is_refused):
+    def every_other_row(x):
+        spec = pl.BlockSpec((None, pl.Element(8), 64), lambda: (0, 0, 0))
+        window = blocks.Window(x, spec, step=(1, 2, 1))
+        barrier = plgpu.Barrier(num_arrivals=1, num_barriers=1)
+
+        def body(window, buffer, barrier, result):
+            window.load((), buffer[0], barrier, 0)
+
+        result = jax.ShapeDtypeStruct((8,), BF16)
+        resources = window, blocks.Buffer(window.box, 1), barrier, result
+        return blocks.launch(body, *resources, blocks=1, warpgroups=1)
+
+    x = jax.ShapeDtypeStruct((2, rows, 64), BF16)
+    if is_refused:
+        with pytest.raises(ValueError, match=f"the driver of {card} encodes a Window wrongly"):
+            lowered_for(card, every_other_row, x)
+    else:
+        assert "mosaic_gpu" in lowered_for(card, every_other_row, x)

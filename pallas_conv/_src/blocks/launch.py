@@ -15,7 +15,7 @@ from jax import custom_batching, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks import interpreter
+from pallas_conv._src.blocks import interpreter, smaller_host
 from pallas_conv._src.blocks.canonical import canonical
 from pallas_conv._src.util.settings import kernel_settings
 
@@ -150,16 +150,22 @@ def launch_with(
             )
         return tuple(run(*arrays))
     if overwrite:
-        with _instructions_of(capability):
-            return _in_place(call, kernel, arrays, overwrite)
 
-    @custom_batching.sequential_vmap  # which is a loop over slices too
+        def run_in_place(needed: jax.Array, *rest: jax.Array) -> tuple[jax.Array, ...]:
+            inputs, outputs = list(rest[: len(arrays)]), rest[len(arrays) :]
+            with _instructions_of(capability):
+                return _in_place(call, kernel, inputs, Overwrite(needed, outputs))
+
+        launcher = smaller_host.for_target(run_in_place)
+        return tuple(launcher(overwrite.needed, *arrays, *overwrite.outputs))
+
     def run_on_own_buffers(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         with _instructions_of(capability):
             results = run(*_own_buffers(arrays))
         return _results(results)
 
-    return run_on_own_buffers(*arrays)
+    launcher = smaller_host.for_target(run_on_own_buffers)
+    return tuple(custom_batching.sequential_vmap(launcher)(*arrays))  # a loop over slices too
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

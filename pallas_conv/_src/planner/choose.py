@@ -79,7 +79,8 @@ def _yielded(spec: Spec) -> Plan:
 def by_estimate(spec: Spec, algorithm: str) -> Iterator[Plan]:
     """The kernels' plans that a call may take, in order of preference."""
     for algorithms in _rounds(spec, algorithm):
-        yield from filter(execute.can_launch, search.ranked(spec, algorithms))
+        plans = execute.safely_encoded(search.ranked(spec, algorithms))
+        yield from filter(execute.can_launch, plans)
 
 
 def _rounds(spec: Spec, algorithm: str) -> list[list[str]]:

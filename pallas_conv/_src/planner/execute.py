@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 
@@ -52,22 +52,45 @@ def _reshaped(operands: Sequence[Source], program: Epilogue) -> list[Source]:
 def _nan_fallback(plan: Plan) -> Plan:
     """It almost never has work to do, so it must be quick to compile and quick to skip."""
     ways = (way for way in setups(plan.setup.fused) if way.kernel.is_nan_fallback)
-    best = next(each for each in search.ranked_among(ways) if not each.config.tiles_per_cta)
-    columns = min(best.config.columns, _FALLBACK_COLUMNS)
-    narrow = dataclasses.replace(best.config, columns=columns)
-    return best.replace(config=narrow, interpret=plan.interpret)
+    plans = (each for each in search.ranked_among(ways) if not each.config.tiles_per_cta)
+    return next(safely_encoded(map(_narrowed, plans))).replace(interpret=plan.interpret)
+
+
+def _narrowed(plan: Plan) -> Plan:
+    columns = min(plan.config.columns, _FALLBACK_COLUMNS)
+    return plan.replace(config=dataclasses.replace(plan.config, columns=columns))
+
+
+def safely_encoded(plans: Iterable[Plan]) -> Iterator[Plan]:
+    """Leaves out the plans with a TMA descriptor that their card's driver would encode wrongly.
+
+    The later plans of such a setup go too: few would differ, and each takes time to rehearse.
+    """
+    unsafe = set()
+    for plan in plans:
+        is_at_risk = plan.spec.architecture.misencodes_descriptors
+        if is_at_risk and (plan.setup in unsafe or not can_launch(plan)):
+            unsafe.add(plan.setup)
+        else:
+            yield plan
 
 
 @functools.lru_cache(maxsize=4096)
 def can_launch(plan: Plan) -> bool:
-    """Whether the driver would take all its TMA descriptors. It would abort the process if not."""
+    """Whether the driver would take all its TMA descriptors, and encode them rightly.
+
+    It would abort the process on one that it does not take.
+    """
     from pallas_conv._src.blocks.launch import rehearsal  # which needs the kernels to be on
     from pallas_conv._src.blocks.sm90.tma import DescriptorError
+    from pallas_conv._src.blocks.sm90.window import has_small_irregular_descriptor
 
     try:
-        with rehearsal(), kernel_settings():
+        with rehearsal() as launches, kernel_settings():
             jax.eval_shape(functools.partial(_launch, plan), types(plan.setup.fused))
     except DescriptorError as error:
         warn(f"leaving out {plan}: {error}")
         return False
+    if plan.spec.architecture.misencodes_descriptors:
+        return not any(has_small_irregular_descriptor(each.resources) for each in launches)
     return True

@@ -221,7 +221,7 @@ def kernels_for(spec: Spec, algorithm: str | None = None) -> list[AnyKernel]:
     return [
         kernel
         for kernel in registry.KERNELS
-        if spec.architecture.takes(kernel.name)
+        if (spec.architecture.takes(kernel.name) or spec.architecture.has_spare(kernel.name))
         and spec.problem.computes in kernel.passes
         and algorithm in (None, kernel.algorithm)
     ]

@@ -55,9 +55,8 @@ def ranked(pooling: Pooling, device: Device) -> dict[Any, float]:
     """The cycles of each configuration that fits, the fastest first."""
     from pallas_conv._src.kernels.pooling import tiles
 
-    assert device.architecture
     times = {
-        config: tiles.cycles(pooling, config, device.architecture.rates, device)
+        config: tiles.cycles(pooling, config, device.rates, device)
         for config in tiles.candidates(pooling, device)
     }
     return dict(sorted(times.items(), key=lambda item: item[1]))
@@ -66,8 +65,7 @@ def ranked(pooling: Pooling, device: Device) -> dict[Any, float]:
 def xla_is_as_fast(pooling: Pooling, device: Device, unfused: tuple[int, ...]) -> bool:
     from pallas_conv._src.kernels.pooling import tiles
 
-    assert device.architecture
-    rates, passes = device.architecture.rates, _together(pooling)
+    rates, passes = device.rates, _together(pooling)
     ours = sum(min(ranked(each, device).values()) for each in passes)
     ours += sum(tiles.copy_cycles(rates, 2 * size) for size in unfused)
     theirs = sum(xla_cycles(each, rates, device) for each in passes)

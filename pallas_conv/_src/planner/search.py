@@ -20,6 +20,18 @@ def ranked(spec: Spec, algorithms: Iterable[str]) -> Iterator[Plan]:
 
 
 def ranked_among(ways: Iterable[Setup]) -> Iterator[Plan]:
+    """Gives the plans of these setups, the fastest first, but a card's spare kernels last."""
+    usual, spare = [], []
+    for setup in ways:
+        if setup.original.architecture.has_spare(setup.kernel.name):
+            spare.append(setup)
+        else:
+            usual.append(setup)
+    yield from _fastest_first(usual)
+    yield from _fastest_first(spare)
+
+
+def _fastest_first(ways: Iterable[Setup]) -> Iterator[Plan]:
     """Each candidate waits in a heap under its cheap lower bound.
 
     It is allocated and estimated only when it comes to the top, and is given out when it comes to

@@ -22,9 +22,17 @@ from pallas_conv._src.util.warnings import warn
 _MAX_ALTERNATIVES = 2  # each takes a second or so to fail, and plans that are alike fail alike
 
 
+def target_of(ctx: Any) -> device.Device:
+    """Returns the device that an equation is being lowered for."""
+    platform = (ctx.platforms or ctx.module_context.platforms)[0]
+    if ctx.module_context.lowering_parameters.for_export:
+        return device.exported(platform)
+    return device.current(platform)
+
+
 def _lower(ctx: Any, *arrays: Any, call: Call) -> Any:
     platforms = ctx.platforms or ctx.module_context.platforms
-    target = device.interpreted() if call.interpret else device.current(platforms[0])
+    target = device.interpreted() if call.interpret else target_of(ctx)
     spec = primitive.spec_for(call, target)
 
     def inline(ctx: Any, plan: Plan) -> Any:

@@ -10,6 +10,7 @@ from pallas_conv._src.kernels import registry
 from pallas_conv._src.primitive import foreach, sharding
 from pallas_conv._src.primitive.building import ahead, modules
 from pallas_conv._src.primitive.building.modules import Function
+from pallas_conv._src.primitive.lowering import target_of
 from pallas_conv._src.primitive.pooling import request, xla
 from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.primitive.pooling.primitive import pool_p
@@ -20,7 +21,7 @@ from pallas_conv._src.util.warnings import warn
 
 
 def _lower_pool(ctx: Any, *arrays: Any, call: PoolCall) -> Any:
-    target = device.interpreted() if call.interpret else _target(ctx)
+    target = device.interpreted() if call.interpret else target_of(ctx)
 
     def on_kernel() -> Any:
         if not (plan := call.plan(target)).config:
@@ -36,7 +37,7 @@ def _lower_foreach(ctx: Any, *arrays: Any, program: Epilogue, interpret: bool) -
     def on_kernel() -> Any:
         if interpret:
             return _interpreted(ctx, functools.partial(foreach.on_kernel, program, True), arrays)
-        if not foreach.has_kernel(_target(ctx)):
+        if not foreach.has_kernel(target_of(ctx)):
             return None
         return _compiled(ctx, functools.partial(foreach.ForeachRequest.of, program), arrays)
 
@@ -60,17 +61,13 @@ def _either(
     return mlir.lower_fun(on_xla)(ctx, *arrays)
 
 
-def _target(ctx: Any) -> device.Device:
-    return device.current((ctx.platforms or ctx.module_context.platforms)[0])
-
-
 def _interpreted(ctx: Any, function: Function, arrays: Sequence[Any]) -> Any:
     with sharding.without_mesh(ctx) as alone, kernel_settings():
         return mlir.lower_fun(function)(alone, *arrays)
 
 
 def _compiled(ctx: Any, request_of: Callable[..., modules.Request], arrays: Sequence[Any]) -> Any:
-    wanted = request_of(_target(ctx), ctx.avals_in, ctx.module_context.lowering_parameters)
+    wanted = request_of(target_of(ctx), ctx.avals_in, ctx.module_context.lowering_parameters)
     return modules.call(ctx, ahead.module(wanted, ctx.module_context), arrays)
 
 

@@ -28,6 +28,8 @@ class Architecture:
 
     name: str
     kernels: tuple[str, ...]
+    spare_kernels: tuple[str, ...]
+    misencodes_descriptors: bool
     smem_bytes: int
     dtypes: tuple[np.dtype, ...]  # that its kernels take
     core_multiply_adds: int
@@ -41,6 +43,8 @@ class Architecture:
         return cls(
             entry["name"],
             tuple(entry["kernels"]),
+            tuple(entry.get("spare_kernels", ())),
+            entry.get("misencodes_descriptors", False),
             entry["smem_bytes"],
             tuple(map(jnp.dtype, entry.get("dtypes", ["bfloat16", "float16", "float32"]))),
             entry.get("core_multiply_adds", 128),
@@ -51,6 +55,10 @@ class Architecture:
 
     def takes(self, kernel: str) -> bool:
         return any(fnmatch.fnmatchcase(kernel, pattern) for pattern in self.kernels)
+
+    def has_spare(self, kernel: str) -> bool:
+        """Whether this kernel is for the layers that none of its usual ones can run."""
+        return any(fnmatch.fnmatchcase(kernel, pattern) for pattern in self.spare_kernels)
 
     def can_stand_for(self, other: "Architecture") -> bool:
         """Whether it runs every kernel of the other's. Those of sm80 run on them all."""
@@ -68,6 +76,16 @@ class Device:
     architecture: Architecture | None = None  # if there are kernels for it
     cores: int = 0  # streaming multiprocessors
     published: Physical | None = None  # where no rates were fitted
+    bandwidth_share: float = 1  # where they were: a MIG slice has only part of the card's
+
+    @functools.cached_property
+    def rates(self) -> Rates:
+        """Only what comes after the planner's check of the architecture may ask."""
+        assert self.architecture is not None
+        rates = self.architecture.rates
+        memory_bytes = self.bandwidth_share * rates.physical.memory_bytes
+        fitted = dataclasses.replace(rates.physical, memory_bytes=memory_bytes)
+        return dataclasses.replace(rates, physical=self.published or fitted)
 
     @property
     def hopper(self) -> bool:
@@ -129,6 +147,11 @@ def explained() -> Device:
     if card and not (_abstract(attached) or _stands_for(_attached(attached), card)):
         return card
     return current()
+
+
+def exported(platform: str) -> Device:
+    """The target of an export. Like that of `explain`, it need not run on the attached GPU."""
+    return explained() if platform == "cuda" and _asked_for() else current(platform)
 
 
 def interpreted() -> Device:
@@ -207,21 +230,25 @@ def _card(name: str, cores: int | None = None) -> Device | None:
         return None
     # The tuning cache knows a GPU by its whole `device_kind`.
     name = f"NVIDIA {found.model}" if _words(found.model) == _words(name) else name
-    return _device(name, found.capability, cores or found.figures["cores"])
+    share = _mig_share(name, found) or 1
+    return _device(name, found.capability, cores or int(share * found.figures["cores"]))
 
 
 @functools.cache
 def _device(name: str, capability: str, cores: int) -> Device:
     major, _, _ = capability.partition(".")
     architecture = _ARCHITECTURES.get(capability) or _ARCHITECTURES.get(major)
-    if not (architecture and architecture.typical):
-        return Device(name, architecture, cores)
+    if not architecture:
+        return Device(name, None, cores)
     card = _listed(name)
+    share = _mig_share(name, card) if card else None
+    if not architecture.typical:
+        return Device(name, architecture, cores, bandwidth_share=share or 1)
     if not card or card.capability != capability:
         card = _listed(architecture.typical)
     assert card
     figures = card.figures
-    bandwidth = figures["bandwidth"] * cores / figures["cores"]  # for a laptop's, or a MIG slice
+    bandwidth = figures["bandwidth"] * (share or cores / figures["cores"])  # as for a laptop's
     published = Physical(
         cycles_per_microsecond=1000 * figures["clock"],
         memory_bytes=_ACHIEVED_BANDWIDTH * bandwidth / figures["clock"],
@@ -235,6 +262,18 @@ class _Listed(NamedTuple):
     model: str
     capability: str
     figures: dict[str, Any]
+
+
+def _mig_share(name: str, card: _Listed) -> float | None:
+    """Returns the part of a card's memory, and so of its bandwidth, that a MIG slice has.
+
+    A slice's name ends as in "MIG 1g.10gb", and it has a whole number of eighths.
+    """
+    profile = re.search(r"MIG .*?(\d+)GB", name.upper())
+    if not (profile and "memory" in card.figures):
+        return None
+    eighths = round(8 * int(profile[1]) / card.figures["memory"])
+    return min(max(eighths, 1), 8) / 8
 
 
 @functools.cache

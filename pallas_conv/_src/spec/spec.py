@@ -26,10 +26,9 @@ class Spec:
         assert self.device.architecture is not None
         return self.device.architecture
 
-    @functools.cached_property
+    @property
     def rates(self) -> Rates:
-        rates, published = self.architecture.rates, self.device.published
-        return dataclasses.replace(rates, physical=published) if published else rates
+        return self.device.rates
 
     @functools.cached_property
     def input_work(self) -> InputWork:

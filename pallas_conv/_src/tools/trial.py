@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_conv._src.planner import search, stored
+from pallas_conv._src.planner import execute, search, stored
 from pallas_conv._src.planner.plan import Plan, setups
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
@@ -53,7 +53,8 @@ def _best_of_each_way(spec: Spec, algorithm: str) -> Iterator[Plan]:
     for setup in setups(spec, algorithm):
         ways[setup.separate_inputs].append(setup)
     for alike in ways.values():
-        yield from itertools.islice(search.ranked_among(alike), _POOL // len(ways))
+        plans = execute.safely_encoded(search.ranked_among(alike))
+        yield from itertools.islice(plans, _POOL // len(ways))
 
 
 def _distance(a: Plan, b: Plan) -> float:

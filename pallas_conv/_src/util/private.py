@@ -68,6 +68,7 @@ gpu_callbacks = _module(
 )
 cpu_client = _module("interpreter", "jaxlib.xla_client", "make_cpu_client")
 
+gpu_core = _module("exports for a larger card", "jax.experimental.mosaic.gpu.core", "jax")
 profiler = _module("timing", "jax.experimental.mosaic.gpu.profiler", "Cupti")
 xla_client = _module("precompiling", "jaxlib.xla_client", "DeviceList")
 lru_cache = _module("persistent cache", "jax._src.lru_cache", "LRUCache")

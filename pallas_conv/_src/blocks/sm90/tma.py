@@ -19,10 +19,12 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_conv._src.blocks.shared import restride
 from pallas_conv._src.blocks.window import MAX_RANK
+from pallas_conv._src.spec import device
 from pallas_conv._src.spec.problem import ALIGNMENT
 from pallas_conv._src.util.private import gpu_lowering, state
 
 MAX_EXTENT = 256  # of a box, along any axis
+_SMALL_BYTES = 128 * 1024
 
 
 def _index(scalar: Any) -> ir.Value:
@@ -63,6 +65,19 @@ class TensorMap(mgpu.MemRefTransform):
             if not holds:
                 raise DescriptorError(f"TMA needs {rule}; got {self}, of {itemsize}-byte elements")
 
+    def is_small_and_irregular(self, itemsize: int) -> bool:
+        """Whether it spans under 128 KiB, with gaps or overlaps.
+
+        Blackwell's driver encodes such a descriptor wrongly, which gives sporadic illegal accesses.
+        NVIDIA lists that as a known issue of release 595.71.05.
+        """
+        axes = sorted(pair for pair in zip(self.strides, self.extents, strict=True) if pair[1] > 1)
+        span, is_dense = 1, True
+        for stride, extent in axes:
+            is_dense &= stride == span
+            span += (extent - 1) * stride
+        return span * itemsize < _SMALL_BYTES and not is_dense
+
     def apply(self, ref: ir.Value) -> ir.Value:
         return restride(ref, 0, self.extents, self.strides)
 
@@ -93,9 +108,21 @@ def copy(
     `parts` is a count and a spacing in `shared`: so many boxes side by side along the last axis.
     `barrier` is an array of barriers and an index. It gets one arrival, complete with the data.
     """
+    if view.is_small_and_irregular(array.dtype.itemsize):
+        _refuse_on_blackwell(view)
     scalars = [jax.numpy.int32(value) for value in (offset, *start)]
     signal = (barrier[0], jax.numpy.int32(barrier[1])) if barrier else ()
     _copy_p.bind(array, shared, *scalars, *signal, view=view, parts=parts)
+
+
+def _refuse_on_blackwell(view: TensorMap) -> None:
+    """Guards the public blocks. The planner never picks a kernel with such a descriptor."""
+    target = device.current("cuda")
+    if target.architecture and target.architecture.misencodes_descriptors:
+        raise DescriptorError(
+            f"the driver of {target.name} encodes a Window wrongly if it covers under 128 KiB and "
+            f"has gaps or overlaps, as from a step or a broadcast shape; got {view}"
+        )
 
 
 _copy_p = Primitive("tma_copy")

@@ -32,8 +32,7 @@ class _Tma(Copies):
                 f"spec's block may be up to {tma.MAX_EXTENT} long along {MAX_RANK} axes, where"
                 f" all axes of length 1 count as one; got {box.block}"
             )
-        # Only a block's place depends on its index, so one block shows them all.
-        for _, view, _ in _descriptors(window, [-low for low in window.low]):
+        for view in tensor_maps(window):
             view.check(box.dtype.itemsize)
 
     def barriers(self, loads: int, count: int) -> Any:
@@ -91,6 +90,22 @@ class TmaWindow(Window):
         shape: Sequence[int] | None = None,
     ) -> None:
         super().__init__(TMA, array, spec, step=step, order=order, swizzle=swizzle, shape=shape)
+
+
+def tensor_maps(window: Window) -> list[tma.TensorMap]:
+    """Returns a window's descriptors. Only a block's place depends on its index, so one has all."""
+    return [view for _, view, _ in _descriptors(window, [-low for low in window.low])]
+
+
+def has_small_irregular_descriptor(resources: Any) -> bool:
+    """Whether a launch with these resources has one that Blackwell's driver encodes wrongly."""
+    leaves = jax.tree.leaves(resources, is_leaf=lambda node: isinstance(node, Window))
+    return any(
+        view.is_small_and_irregular(window.box.dtype.itemsize)
+        for window in leaves
+        if isinstance(window, Window) and window.copies is TMA
+        for view in tensor_maps(window)
+    )
 
 
 def _copy(
