@@ -222,8 +222,10 @@ class Runtime:
         self.asked = [str(word) for word in command[command.index("--quiet") + 1 :]]
         folders = [Path(word) for word in self.asked if Path(word).is_dir()]
         self.projects = [(folder / "pyproject.toml").read_text() for folder in folders]
-        if "--upgrade" in self.asked:
-            self.packages["jax"] = "0.12.1"
+        if "--upgrade" in self.asked and self.asked[1].endswith("==0.11.2"):
+            self.packages["jax"] = "0.11.2"
+        elif "--upgrade" in self.asked:  # the newest jax needs NumPy 2.2
+            self.packages |= {"jax": "0.12.2", "numpy": "2.6.0"}
         return subprocess.CompletedProcess(command, bool(self.pip_error), "", self.pip_error)
 
 
@@ -304,18 +306,25 @@ def test_without_a_copy_it_says_what_to_do_and_installs_nothing(runtime, source,
 @pytest.mark.parametrize(
     ("plugin", "driver", "expected"),
     [
-        ("jax-cuda12-plugin", "580.82.07", "jax[cuda12]>=0.11.2"),
-        ("jax-cuda13-plugin", "580.82.07", "jax[cuda13]>=0.11.2"),
-        ("libtpu", None, "jax[tpu]>=0.11.2"),
-        (None, "550.54.15", "jax[cuda12]>=0.11.2"),
-        (None, "580.82.07", "jax[cuda13]>=0.11.2"),
-        (None, None, "jax>=0.11.2"),
+        ("jax-cuda12-plugin", "580.82.07", "jax[cuda12]==0.11.2"),
+        ("jax-cuda13-plugin", "580.82.07", "jax[cuda13]==0.11.2"),
+        ("libtpu", None, "jax[tpu]==0.11.2"),
+        (None, "550.54.15", "jax[cuda12]==0.11.2"),
+        (None, "580.82.07", "jax[cuda13]==0.11.2"),
+        (None, None, "jax==0.11.2"),
     ],
 )
 def test_an_old_jax_is_upgraded_with_its_plugin_and_flax(runtime, plugin, driver, expected):
     runtime.packages |= {"jax": "0.7.2", "flax": "0.11.2"} | ({plugin: "0.7.2"} if plugin else {})
     runtime.driver = driver
     assert runtime.install(URL) == ["--upgrade", expected, "flax", URL]
+
+
+def test_colab_needs_no_restart(runtime):
+    runtime.packages |= {"jax": "0.7.2", "jax-cuda12-plugin": "0.7.2", "flax": "0.11.2"}
+    runtime.packages["numpy"] = runtime.loaded["numpy"] = "2.1.3"
+    runtime.install(URL)
+    assert (runtime.packages["jax"], runtime.packages["numpy"]) == ("0.11.2", "2.1.3")
 
 
 def test_it_asks_for_a_restart_until_the_old_jax_is_gone(runtime):
