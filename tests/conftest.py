@@ -30,6 +30,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--one-in", type=int, default=1, help="runs only one in so many of a test's cases"
     )
+    parser.addoption("--offset", type=int, default=0, help="which of those; any number will do")
 
 
 def pytest_configure(config):
@@ -38,6 +39,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hopper: skipped where the tests' target is another card")
     # Every kernel and block needs a case without this mark, since they use JAX's private parts.
     config.addinivalue_line("markers", "slow: CI runs it on the newest jax, but not on the oldest")
+    config.addinivalue_line("markers", "oldest_jax: CI runs all its cases on the oldest jax")
     config.addinivalue_line("markers", "sweep(usual, share): runs on so many seeds, or of --cases")
     config.addinivalue_line("markers", "ragged: every kernel at its arrays' edges, for a sanitizer")
     config.addinivalue_line("markers", "repeats: many runs of a kernel give the same bits")
@@ -52,16 +54,30 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(first, first + count))
 
 
+def pytest_itemcollected(item):
+    if "nnx" in item.nodeid.lower():  # it lags behind jax, and so is skipped on the newest
+        item.add_marker("oldest_jax")
+
+
+def pytest_report_header(config):
+    one_in, offset = map(config.getoption, ("one_in", "offset"))
+    return [f"cases: --one-in {one_in} --offset {offset % one_in}"] if one_in > 1 else []
+
+
 @pytest.hookimpl(trylast=True)  # after -m and -k
 def pytest_collection_modifyitems(config, items):
-    """Each of the kernels' ragged cases stays, as it may be the only one of its kernel."""
-    seen, kept = collections.Counter(), []
+    """Applies --one-in. Every test keeps a case, and successive offsets reach all the others.
+
+    Each of the kernels' ragged cases stays, as it may be the only one of its kernel.
+    """
+    one_in, offset = map(config.getoption, ("one_in", "offset"))
+    cases = collections.defaultdict(list)
     for item in items:
-        test = item.nodeid.partition("[")[0]
-        if item.get_closest_marker("ragged") or seen[test] % config.getoption("one_in") == 0:
-            kept.append(item)
-        seen[test] += 1
-    items[:] = kept
+        cases[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for item in items if any(map(item.get_closest_marker, ("ragged", "oldest_jax")))}
+    for own in cases.values():
+        kept.update(own[offset % one_in :: one_in] or [own[offset % len(own)]])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_runtest_setup(item):

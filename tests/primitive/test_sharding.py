@@ -25,8 +25,8 @@ def test_four_devices():
     run_on_four_devices("not (replicas or gspmd)")
 
 
+@pytest.mark.oldest_jax
 def test_what_only_the_oldest_jax_needs():
-    """It must not be marked slow, or CI would not run it on that jax."""
     run_on_four_devices("replicas or gspmd")
 
 
