@@ -112,6 +112,27 @@ def test_equinox_gradients():
         assert_close(eqx.filter_jit(step)(*args), expected)
 
 
+def test_a_number_in_an_equinox_module_is_a_constant():
+    class Scale(eqx.Module):
+        factor: float
+
+    fast = accelerate(lambda held, rate: [isinstance(n, float) for n in (held[0].factor, rate)])
+    assert fast([Scale(jnp.asarray(2.0))], 0.5) == [False, False]
+    assert fast([Scale(2.0)], 0.5) == [True, False]
+
+
+def test_a_bound_linen_module():
+    class Network(nn.Module):
+        def setup(self):
+            self.block = LinenBlock()
+
+        def __call__(self, x):
+            return self.block(x)
+
+    variables = variables_of(Network(), X)
+    assert_close(accelerate(Network().bind(variables))(X), Network().apply(variables, X))
+
+
 def test_flax_hook():
     hook = pallas_conv.conv_general_dilated
     variables = variables_of(nn.Conv(8, (3, 3)), X)

@@ -1,11 +1,7 @@
-"""What `accelerate` makes of numbers, objects and donation, and its ahead-of-time stages."""
+"""What `accelerate` makes of numbers and donation, and its ahead-of-time stages."""
 
-import argparse
-import dataclasses
 import functools
-import logging
-import threading
-import types
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -35,215 +31,135 @@ def counted(fn):
 TRACEABLE = {
     "scale": lambda x, n: conv(x, W) * (n / 2),
     "index": lambda x, n: conv(x, W)[:, n],
-    "power": lambda x, n: conv(x, W) ** n,
-    "key": lambda x, n: conv(x, W) + jax.random.normal(jax.random.fold_in(jax.random.key(0), n)),
-    "schedule": lambda x, n: conv(x, W) * (1 - 0.9**n) * jnp.cos(np.pi * (n % 4) / 8),
-    "in_a_loop": lambda x, n: lax.fori_loop(0, 2, lambda _, x: conv(x, W) / (n + 1), x),
+    "key": lambda x, n: x + jax.random.normal(jax.random.fold_in(jax.random.key(0), n)),
+    "in_a_loop": lambda x, n: lax.fori_loop(0, n, lambda _, x: conv(x, W), x),
     "sixteen_bits": lambda x, n: jnp.asarray(x, jnp.bfloat16) * (n / 10),
+    "cancellation": lambda x, n: x / (1 - (0.99999 - n * 1e-6)),
+    "type_test": lambda x, n: x * 2 if isinstance(n, int) else x,
+    "unused": lambda x, n: x,
 }
 
 
 @pytest.mark.parametrize("name", TRACEABLE)
-def test_a_number_that_changes_is_traced_from_then_on(name):
+def test_a_number_is_traced_as_by_jit(name):
     fast, traces = counted(TRACEABLE[name])
-    for n in (1, 1, 2, 3, 4, 5, 1):
-        assert_close(fast(X, n), TRACEABLE[name](X, n))
-    assert len(traces) == 2
+    for n in (1, 2, 3, 1):
+        assert_close(fast(X, n), jax.jit(TRACEABLE[name])(X, n))
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_number_has_jits_type_and_one_too_large_for_that_is_a_constant(x64):
+    fast = accelerate(lambda n: n)
+    with jax.enable_x64(x64):
+        largest = 2**63 - 1 if x64 else 2**31 - 1
+        for n in (1, 1.5, 1j, largest, -largest - 1):
+            assert jax.typeof(fast(n)) == jax.typeof(jax.jit(lambda n: n)(n))
+        assert [type(fast(n)) for n in (largest + 1, -largest - 2, True)] == [int, int, bool]
 
 
 CONSTANT = {
     "branch": lambda x, n: conv(x, W) if n > 1 else x,
     "size": lambda x, n: conv(x, W)[:, :n],
     "python_loop": lambda x, n: functools.reduce(lambda x, _: conv(x, W), range(n), x),
-    "type_test": lambda x, n: conv(x, W) * n if isinstance(n, int) else conv(x, W),
-    "in_a_string": lambda x, n: {f"layer {n}": conv(x, W)},
-    "loop_with_a_gradient": lambda x, n: lax.fori_loop(0, n, lambda _, x: conv(x, W), x),
+    "in_a_key": lambda x, n: x * {"block1": 2.0, "block2": 3.0, "block3": 4.0}[f"block{n}"],
+    "static_argument": lambda x, n: jax.jit(jnp.roll, static_argnums=(1, 2))(x, 1, n),
+    "loop_with_a_gradient": lambda x, n: jax.grad(
+        lambda x: lax.fori_loop(0, n, lambda _, x: jnp.sin(x), x).sum()
+    )(x),
 }
 
 
 @pytest.mark.parametrize("name", CONSTANT)
-def test_a_number_that_is_needed_as_a_constant_stays_one(name):
-    def value_and_slope(fn, n):
-        y, pull_back = jax.vjp(lambda x: fn(x, n), X)
-        return y, pull_back(y)
-
+def test_a_number_is_a_constant_if_tracing_it_raises(name):
     fast = accelerate(CONSTANT[name])
     for n in (1, 2, 3):
-        assert_close(value_and_slope(fast, n), value_and_slope(CONSTANT[name], n))
+        assert_close(fast(X, n), jax.jit(CONSTANT[name], static_argnums=1)(X, n))
 
 
-AS_IN_PYTHON = {  # a factor, and the values that it is called with
-    "in_a_key": (lambda n: {"block1": 2.0, "block2": 3.0}.get(f"block{n}", 1.0), (0, 1, 2, 1)),
-    "type_test": (lambda n: n if isinstance(n, float) else 1.0, (2.0, 3.0, 2.0)),
-    "negative_power": (lambda n: 2**-n, (1, 2, 3)),
-    "power_that_turns_negative": (lambda n: 10**n, (1, 2, -1)),
-    "overflow": (lambda n: n * 4096 * 1024 / 1e10, (1, 2, 600, 3)),
-    "hash": (lambda n: n * 1000003 % 11, (1, 2, 5000)),
-    "cancellation": (lambda n: 1e-8 / (1 - n), (0.9, 0.99, 1 - 1e-8)),
-    "int_then_float": (lambda n: n / 4, (0, 1, 0.5, 0.75, 2)),
+def kinds(*numbers):
+    """Which of these are constants. It is part of a result, to show how that was traced."""
+    return "".join("t" if isinstance(n, jax.Array) else "c" for n in numbers)
+
+
+def beside_a_size(x, size, step, rate):
+    return kinds(size, step, rate), x[:size] * step * rate
+
+
+def for_one_shape(x, n, rate):
+    return kinds(n, rate), (x[:n] if len(x) > 2 else x * n) * rate
+
+
+def behind_a_branch(x, mode, n):
+    return kinds(mode, n), x[:n] if mode else x * n
+
+
+def with_two_divisors(x, threshold, a, b):
+    return kinds(threshold, a, b), x * (1 / a + 1 / b if threshold > 0 else 0)
+
+
+def using_a_dtype(x, threshold, rate):
+    return kinds(threshold, rate), x * rate.astype(x.dtype) if threshold > 0 else x
+
+
+SHORT, LONG = np.ones(2, np.float32), np.ones(3, np.float32)
+HISTORIES = {  # calls, each with the numbers that must be constants in it
+    beside_a_size: [((LONG, 1, 5, 0.1), "ctt"), ((LONG, 2, 6, 0.2), "ctt")],
+    for_one_shape: [((SHORT, 2, 0.1), "tt"), ((LONG, 2, 0.1), "ct")],
+    behind_a_branch: [((LONG, 0, 2), "ct"), ((LONG, 1, 2), "cc")],
+    with_two_divisors: [((LONG, 0.5, 0.0, 0.0), "ctt"), ((LONG, 0.5, 1.0, 2.0), "ctt")],
+    using_a_dtype: [((LONG, 0.5, 0.1), "ct"), ((LONG, -0.5, 0.1), "ct")],
 }
 
 
-@pytest.mark.parametrize("name", AS_IN_PYTHON)
-@pytest.mark.parametrize("in_a_loop", [False, True])
-def test_pythons_arithmetic_on_a_changing_number_keeps_its_result(name, in_a_loop):
-    factor, values = AS_IN_PYTHON[name]
-
-    def fn(x, n):
-        return lax.map(lambda x: x * factor(n), x) if in_a_loop else x * factor(n)
-
-    fast = accelerate(fn)
-    for n in values:
-        np.testing.assert_allclose(fast(X, n), X * factor(n), rtol=1e-5)
+@pytest.mark.parametrize("fn", HISTORIES, ids=lambda fn: fn.__name__)
+def test_the_present_call_alone_decides_which_numbers_are_constants(fn):
+    for calls in itertools.permutations(HISTORIES[fn]):
+        fast, traces = counted(fn)
+        for _ in range(2):
+            traces.clear()
+            assert [fast(*args)[0] for args, _ in calls] == [expected for _, expected in calls]
+        assert not traces
 
 
-def test_a_number_that_is_not_used_stops_tracing():
-    fast, traces = counted(lambda x, step: conv(x, W))
+def test_numbers_that_change_beside_a_constant_trace_no_more():
+    fast, traces = counted(beside_a_size)
+    fast(LONG, 2, 0, 0.0), traces.clear()
     for step in range(8):
-        fast(X, step)
-    assert len(traces) == 3
-
-
-def test_a_decay_stays_traced_when_it_underflows():
-    fast, traces = counted(lambda x, step: x / (1 - 0.9**step) + 0.9**step)
-    for step in (1, 2, 1000, 2000, 10**6):
-        np.testing.assert_allclose(fast(X, step), X / (1 - 0.9**step) + 0.9**step, atol=1e-4)
-    assert len(traces) == 2
-
-
-def test_a_compiled_function_refuses_a_number_that_would_overflow():
-    compiled = accelerate(lambda x, step: x * (step * 2**20 / 1e6)).lower(X, 1).compile()
-    assert_close(compiled(X, 2), X * (2**21 / 1e6))
-    with pytest.raises(ValueError, match="step is 4096, and this program's 32-bit arithmetic"):
-        compiled(X, 4096)
-
-
-def test_of_two_numbers_that_change_together_one_can_be_traced():
-    fast, traces = counted(lambda x, rows, scale: conv(x, W)[:, :rows] * scale)
-    fast(X, 1, 0.5), fast(X, 2, 1.5), fast(X, 1, 2.5), traces.clear()
-    assert_close(fast(X, 2, 3.5), conv(X, W)[:, :2] * 3.5)
+        assert_close(fast(LONG, 2, step, step / 8)[1], LONG[:2] * step * step / 8)
     assert not traces
 
 
-def test_a_number_that_outgrows_int32_is_a_constant_again_and_the_others_are_not():
-    fast, traces = counted(lambda x, step, seed: x * step + seed % 7)
-    for step, seed in enumerate((1, 2, *[2**40 + 1] * 6)):
-        assert_close(fast(X, step, seed), X * step + seed % 7)
-    assert len(traces) == 3
+@pytest.mark.parametrize("needed", [[], [137], range(300)], ids=["none", "one", "all"])
+def test_hundreds_of_numbers_take_few_traces_and_leave_a_rate_traced(needed):
+    def fn(x, config):
+        return x * sum(int(config["sizes"][i]) for i in needed) * config["rate"]
+
+    fast, traces = counted(fn)
+    sizes = [float(i) for i in range(300)]
+    fast(LONG, {"sizes": sizes, "rate": 0.5})
+    assert len(traces) <= 24
+    traces.clear()
+    assert_close(fast(LONG, {"sizes": sizes, "rate": 2.0}), LONG * sum(needed) * 2)
+    assert not traces
+
+
+def test_the_functions_own_error_is_raised_as_it_is():
+    with pytest.raises(IndexError, match="list index out of range"):
+        accelerate(lambda x, n, rate: [x][n] * rate)(X, 3, 0.5)
+
+
+def test_a_number_that_the_function_holds_is_a_constant_as_under_jit():
+    for partial in (functools.partial, jax.tree_util.Partial):
+        assert accelerate(partial(kinds, 1.5))(2.5) == "ct"
 
 
 def test_what_still_traces_again_is_named_once():
-    fast = accelerate(lambda x, options: conv(x, W)[:, : options["rows"]] * options["scale"])
+    fast = accelerate(lambda x, options: x[:, : options["rows"]] * options["scale"])
     with pytest.warns(RuntimeWarning, match=r"changes in options\['rows'\]\.") as warnings:
         for rows in range(1, 8):
             fast(X, {"rows": rows, "scale": rows / 2})
     assert len(warnings) == 1
-
-
-class Plain:
-    def __init__(self, train):
-        self.train = train
-
-
-class Slotted:
-    __slots__ = ("train",)
-    __init__ = Plain.__init__
-
-
-@dataclasses.dataclass(frozen=True)
-class Frozen:
-    inner: Plain
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class WithStaticField:
-    inner: Plain = dataclasses.field(metadata={"static": True})
-
-
-HOLDERS = {  # how an argument holds the config, and how it is taken out again
-    "itself": (lambda config: config, lambda held: held),
-    "frozen_dataclass": (Frozen, lambda held: held.inner),
-    "static_field": (WithStaticField, lambda held: held.inner),
-    "partial": (lambda config: functools.partial(print, config), lambda held: held.args[0]),
-    "method": (lambda config: config.__init__, lambda held: held.__self__),
-}
-
-
-@pytest.mark.parametrize(
-    ("kind", "holder"),
-    [(Plain, holder) for holder in HOLDERS]
-    + [(kind, "itself") for kind in (Slotted, types.SimpleNamespace, argparse.Namespace)],
-)
-def test_a_changed_object_is_seen(kind, holder):
-    hold, take = HOLDERS[holder]
-    fast, traces = counted(lambda x, held: x * 2 if take(held).train else x)
-    config = kind(train=True)
-    held = hold(config)
-    for config.train in (True, False, True, False):
-        assert_close(fast(X, held), X * 2 if config.train else X)
-    assert len(traces) == 2
-
-
-@dataclasses.dataclass
-class WithProperty:
-    train = property(lambda self: self._train, lambda self, value: setattr(self, "_train", value))
-
-
-class DictWithAttributes(dict):
-    pass
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        WithProperty,
-        DictWithAttributes,
-        lambda: type("Config", (), {}),
-        lambda: types.ModuleType("c"),
-    ],
-    ids=["private_attribute", "dict_with_attributes", "class", "module"],
-)
-def test_a_setting_is_seen_wherever_it_is_kept(make):
-    config, fast = make(), accelerate(lambda x, config: x * 2 if config.train else x)
-    for config.train in (True, False):
-        assert_close(fast(X, config), X * 2 if config.train else X)
-
-
-def test_a_returned_object_is_the_one_that_was_passed():
-    fast = accelerate(lambda x, config: (x, config))
-    for config in (types.SimpleNamespace(train=True), types.SimpleNamespace(train=True)):
-        assert fast(X, config)[1] is config
-
-
-def test_a_change_to_the_model_itself_or_inside_its_array_is_seen():
-    class Model:
-        bias = None
-
-        def __call__(self, x):
-            return layer(x, W, self.bias)
-
-    model = Model()
-    model.bias = B.copy()
-    fast = accelerate(model)
-    fast(X)
-    model.bias[0] += 1
-    assert_close(fast(X), model(X))
-
-
-def test_an_unchanged_object_traces_once_whatever_it_holds():
-    @dataclasses.dataclass
-    class Config:
-        parts: list
-
-    arrays = [np.float32([1, np.nan]), jnp.ones(2), float("nan")]
-    functions = [jax.nn.relu, functools.partial(jax.nn.leaky_relu, negative_slope=0.2)]
-    config = Config([*arrays, *functions, threading.Lock(), logging.getLogger(), jnp, iter("")])
-    config.parts.append(config)
-    fast, traces = counted(lambda x, config: conv(x, W))
-    for _ in range(3):
-        fast(X, config)
-    assert len(traces) == 1
 
 
 def test_an_inner_jit_still_donates():

@@ -1,5 +1,8 @@
 """A Flax `TrainState` with optax, Keras and Haiku, used as their own guides use them."""
 
+import concurrent.futures
+import threading
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -18,7 +21,7 @@ __all__ = ["exact_float32"]
 pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
 
 
-def test_a_train_state_traces_twice_and_learns_as_under_jit():
+def test_a_train_state_traces_once_and_learns_as_under_jit():
     model, traces = nn.Conv(8, (3, 3)), []
 
     def train_step(state, x):
@@ -39,7 +42,7 @@ def test_a_train_state_traces_twice_and_learns_as_under_jit():
         return state.step, state.params
 
     result = trained(accelerate(train_step))
-    assert len(traces) == 2
+    assert len(traces) == 1
     assert_close(result, trained(jax.jit(train_step)))
 
 
@@ -110,6 +113,115 @@ def test_a_keras_models_losses_are_those_of_its_present_weights():
     for _ in range(2):
         assert_close(fast(X), loss(X))
         layer.set_weights([2 * weight for weight in layer.get_weights()])
+
+
+@pytest.mark.parametrize("form", KERAS_FORMS)
+def test_a_keras_model_keeps_the_losses_of_its_last_call(form):
+    model = keras.Sequential([keras_model(), keras.layers.ActivityRegularization(l1=0.1)])
+    model.layers[0].layers[0].activity_regularizer = keras.regularizers.L2()
+    fast = KERAS_FORMS[form](model)
+    for x in (X, 2 * X):
+        model(x)
+        expected = model.losses
+        plans_of(fast, X)  # which must leave them alone
+        assert_close(model.losses, expected)
+        model(-3 * x), fast(x)
+        assert len(expected) == 2
+        assert_close(model.losses, expected)
+
+
+def test_an_accelerated_keras_layer_adds_to_the_losses_of_the_layer_that_calls_it():
+    class Twice(keras.Layer):
+        def __init__(self, wrap):
+            super().__init__()
+            self.inner = keras.layers.ActivityRegularization(l2=1.0)
+            self.run = wrap(lambda x: self.inner(x))
+
+        def call(self, x):
+            return self.run(2 * self.run(x))
+
+    ours, theirs = Twice(accelerate), Twice(lambda fn: fn)
+    for layer in (ours, theirs, ours):
+        layer(X)
+    assert len(theirs.losses) == 2
+    assert_close(ours.losses, theirs.losses)
+
+
+class Scale(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self._factor, self.factors, self.table = 1.0, [1.0], np.ones(1, np.float32)
+
+    def call(self, x):
+        return x * self._factor * self.factors[0] * self.table
+
+
+KERAS_SETTINGS = {
+    "dtype_policy": lambda model: setattr(model.layers[-1], "dtype_policy", "mixed_bfloat16"),
+    "activation": lambda model: setattr(model.layers[0], "activation", keras.activations.tanh),
+    "trainable": lambda model: setattr(model.layers[1], "trainable", False),
+    "private": lambda model: setattr(model.layers[-1], "_factor", 2.0),
+    "in_a_list": lambda model: model.layers[-1].factors.__setitem__(0, 2.0),
+    "in_an_array": lambda model: model.layers[-1].table.fill(2),
+}
+
+
+@pytest.mark.parametrize("form", ["model", "closure"])
+@pytest.mark.parametrize("name", KERAS_SETTINGS)
+def test_a_new_keras_setting_is_seen(name, form):
+    layers = [keras.layers.Dense(4), keras.layers.BatchNormalization(), Scale()]
+    model = keras.Sequential([keras.Input(X.shape[1:]), *layers])
+    fast = KERAS_FORMS[form](model)
+    before = fast(X, training=True)
+    KERAS_SETTINGS[name](model)
+    after, expected = fast(X, training=True), model(X, training=True)
+    assert after.dtype == expected.dtype
+    assert not np.array_equal(before, after)
+    np.testing.assert_allclose(np.float32(after), np.float32(expected), 2**-7, 1e-5)
+
+
+def test_a_keras_layer_that_counts_its_calls_is_refused():
+    class Counter(Scale):
+        def call(self, x):
+            self._factor += 1
+            return super().call(x)
+
+    with pytest.raises(TypeError, match=r"changes counter\w*\._factor"):
+        accelerate(Counter())(X)
+
+
+def test_two_accelerated_functions_can_share_a_jit_of_a_keras_model():
+    model = keras_model()
+    inner = jax.jit(lambda x: model(x))
+    functions = accelerate(inner), accelerate(inner)
+    for _ in range(2):
+        assert_close([fast(X) for fast in functions], [model(X)] * 2)
+        model.set_weights([2 * weight for weight in model.get_weights()])
+
+
+def test_keras_is_patched_only_while_some_thread_traces():
+    def methods():
+        return dict(vars(keras.StatelessScope)), dict(vars(keras.Layer))
+
+    before, model = methods(), keras_model()
+    started, other_has_ended = threading.Event(), threading.Event()
+
+    def slow(x):
+        started.set()
+        assert other_has_ended.wait(60)
+        return in_a_scope_of_its_own(model)(x)
+
+    fast = accelerate(slow)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        first = pool.submit(fast, X)
+        assert started.wait(60)
+        with pytest.raises(ZeroDivisionError):
+            accelerate(lambda x: 1 / 0)(X)
+        other_has_ended.set()
+        first.result()
+    assert methods() == before
+    model.set_weights([2 * weight for weight in model.get_weights()])
+    assert_close(fast(X), model(X))
 
 
 def test_a_keras_model_is_built_by_its_first_call():

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 from jax import lax
 from jax.interpreters import partial_eval
 
-from pallas_conv._src.accelerate import state
+from pallas_conv._src.accelerate.jit import tracing
 from pallas_conv._src.api import equations
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import primitive, split_pixels
@@ -18,7 +17,6 @@ from pallas_conv._src.spec import device as devices
 from pallas_conv._src.spec.epilogue.summary import summary
 from pallas_conv._src.spec.problem import PaddingMode, Problem
 from pallas_conv._src.util import jaxprs
-from pallas_conv._src.util.pytrees import Split
 
 _COLUMNS = ("#", "layer", "pass", "x", "w", "options", "algorithm", "prologue", "fused", "reason")
 _POOL_COLUMNS = ("pool", "layer", "pass", "x", "window", "stride", "algorithm", "reason")
@@ -106,16 +104,10 @@ def convolutions(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[tupl
 def _equations(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[Any, str]]:
     if not callable(fn):
         raise TypeError(f"fn must be a function, as in explain(f, x, w); got {type(fn).__name__}")
-    jaxpr = jax.make_jaxpr(_call)(Split.of((fn, args, kwargs)))
+    jaxpr = tracing.jaxpr_of(fn, args, kwargs)
     # A gradient leaves convolutions behind whose results nothing reads, and `jit` drops them.
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return list(_walk(live, ()))
-
-
-def _call(inputs: Split) -> Split:
-    fn, args, kwargs = inputs.join()
-    with state.keras_values():  # or a Keras model would be left holding tracers
-        return Split.of(fn(*args, **kwargs))
 
 
 def _walk(jaxpr: Any, outer: tuple[str, ...]) -> Iterator[tuple[Any, str]]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-_JAX_TYPES = (jax.Array, jax.Ref, jax.core.Tracer, jax.ShapeDtypeStruct)
+JAX_ARRAYS = (jax.Array, jax.Ref, jax.core.Tracer, jax.ShapeDtypeStruct)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,6 +43,6 @@ class Split:
 
 
 def is_array(leaf: Any) -> bool:
-    if isinstance(leaf, _JAX_TYPES):
+    if isinstance(leaf, JAX_ARRAYS):
         return True
     return isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMm"

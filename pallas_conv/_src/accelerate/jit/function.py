@@ -2,18 +2,17 @@
 
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from pallas_conv._src.accelerate import retracing, stages
+from pallas_conv._src.accelerate.jit import stages
+from pallas_conv._src.accelerate.jit.cache import Cache
+from pallas_conv._src.accelerate.jit.call import Call
 from pallas_conv._src.accelerate.options import Options
-from pallas_conv._src.accelerate.specialisation import Inputs, Specialisation
 from pallas_conv._src.api import arguments
-
-_MAX_SPECIALISATIONS = 1024  # each holds its compiled programs
 
 
 def accelerate[**P, R](
@@ -21,9 +20,9 @@ def accelerate[**P, R](
 ) -> "Accelerated[P, R]":
     """`fn`, with its convolutions and the elementwise work after them on pallas_conv's kernels.
 
-    Like `jax.jit`, it traces and compiles `fn` once for each set of shapes and dtypes. Arguments
-    that are not arrays reach `fn` as they are, and new contents mean a new trace. A Python number
-    that changes is traced from then on, if `fn` can take it so.
+    Like `jax.jit`, it traces and compiles `fn` once for each set of shapes and dtypes. A Python
+    number is traced too, unless `fn` needs its value. Any other argument is a constant, and new
+    contents mean a new trace.
     `explain(accelerate(fn), *args)` tells what runs each layer.
 
     Args:
@@ -44,16 +43,10 @@ def accelerate[**P, R](
     if not isinstance(fast_math, bool | np.bool_):
         raise TypeError(f"fast_math must be True or False; got {fast_math!r}")
     options = Options(bool(interpret), bool(fast_math))
-    watch = retracing.Watch()
-
-    @functools.lru_cache(_MAX_SPECIALISATIONS)
-    def specialisation(key: Hashable) -> Specialisation:
-        return Specialisation(options, watch)
-
     model: Any = fn
     if isinstance(fn, types.MethodType) and not jax.tree_util.all_leaves([fn.__self__]):
         model = jax.tree_util.Partial(fn.__func__, fn.__self__)
-    accelerated = Accelerated[P, R](specialisation, model)
+    accelerated = Accelerated[P, R](Cache(options), model)
     functools.update_wrapper(accelerated, fn, updated=())
     return accelerated
 
@@ -62,22 +55,20 @@ def accelerate[**P, R](
 class Accelerated[**P, R]:
     """A model's arrays are read at each call, and are this pytree's leaves too."""
 
-    def __init__(
-        self, specialisation: Callable[[Hashable], Specialisation], fn: Callable[P, R]
-    ) -> None:
-        self._specialisation, self._fn = specialisation, fn
+    def __init__(self, cache: Cache, fn: Callable[P, R]) -> None:
+        self._cache, self._fn = cache, fn
         functools.update_wrapper(self, fn, updated=())
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        inputs = Inputs.of(self._fn, args, kwargs)
-        return self._specialisation(inputs.key).call(inputs)
+        call = Call(self._fn, args, kwargs)
+        outputs, _ = self._cache.run(call, lambda jitted: jitted)
+        return outputs.finish(call)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """Traces the function. A `jax.ShapeDtypeStruct` can stand for an array."""
-        inputs = Inputs.of(self._fn, args, kwargs)
-        specialisation = self._specialisation(inputs.key)
-        traced, convention = specialisation.trace(inputs)
-        return stages.Traced(traced, stages.Signature(self._fn, inputs, convention, specialisation))
+        call = Call(self._fn, args, kwargs)
+        traced, convention = self._cache.run(call, lambda jitted: jitted.trace)
+        return stages.Traced(traced, stages.Signature(call, convention))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The same as `trace(*args, **kwargs).lower()`."""
@@ -88,8 +79,8 @@ class Accelerated[**P, R]:
         return self if instance is None else types.MethodType(self, instance)
 
     def tree_flatten(self) -> tuple[tuple[Any], Any]:
-        return (self._fn,), self._specialisation
+        return (self._fn,), self._cache
 
     @classmethod
-    def tree_unflatten(cls, specialisation: Any, children: tuple[Any]) -> Self:
-        return cls(specialisation, *children)
+    def tree_unflatten(cls, cache: Cache, children: tuple[Any]) -> Self:
+        return cls(cache, *children)

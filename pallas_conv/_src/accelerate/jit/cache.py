@@ -1,0 +1,108 @@
+"""Finds the compiled program for a call, or makes it.
+
+The programs are in `jax.jit`'s own cache, so JAX decides what else they depend on, and
+`jax.clear_caches` frees them. A call must know its `Convention` to look there, and only a trace can
+tell that. So it tries those of earlier calls. A wrong guess finds no program, since each is kept
+only under the convention that its own trace gave.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from pallas_conv._src.accelerate import rewrite
+from pallas_conv._src.accelerate.jit import constants, retracing, tracing
+from pallas_conv._src.accelerate.jit.call import Call
+from pallas_conv._src.accelerate.jit.contents import Entry
+from pallas_conv._src.accelerate.jit.outputs import Outputs
+from pallas_conv._src.accelerate.jit.tracing import Convention
+from pallas_conv._src.accelerate.options import Options
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _Request:
+    """The static argument of `jax.jit`, which keeps it. So it holds none of the call's arrays."""
+
+    entries: tuple[Entry, ...]
+    convention: Convention
+    optional: Hashable
+    closes_over_weights: bool
+    trace: tracing.Trace | None = dataclasses.field(compare=False)  # only until it is rewritten
+
+
+class _NoProgramError(Exception):
+    """`jax.jit` has no program for a request that brings no trace."""
+
+
+class Cache:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._watch = retracing.Watch()
+        self._jit = functools.cache(self._new_jit)
+        # The latest first, by the hash of a call's entries. They live as long as their programs.
+        self._guesses: dict[int, list[weakref.ref[Convention]]] = {}
+
+    def run(self, call: Call, stage: Callable[[Any], Any]) -> tuple[Any, Convention]:
+        """Applies `stage(jitted)` to the call's inputs, and returns that and their convention."""
+        key = hash(tuple(call.contents.entries))
+        guesses = [guess for ref in self._guesses.get(key, ()) if (guess := ref())]
+        for convention in guesses:
+            if convention.constants.issubset(call.optional):
+                with contextlib.suppress(_NoProgramError):
+                    result = self._run(call, stage, convention, None)
+                    break
+        else:
+            trace = tracing.trace(call)
+            convention = next((x for x in guesses if x == trace.convention), trace.convention)
+            self._watch.see(call, convention)
+            result = self._run(call, stage, convention, trace)
+        if not guesses or convention is not guesses[0]:
+            others = (guess for guess in guesses if guess is not convention)
+            self._guesses[key] = list(map(weakref.ref, (convention, *others)))
+        return result, convention
+
+    def _run(
+        self,
+        call: Call,
+        stage: Callable[[Any], Any],
+        convention: Convention,
+        trace: tracing.Trace | None,
+    ) -> Any:
+        inputs = convention.inputs(call)
+        # A search that is cut short may end elsewhere once a number has become an array.
+        may_be_cut_short = convention.constants and len(call.optional) > constants.MAX_EXACT
+        request = _Request(
+            entries=convention.key(call),
+            convention=convention,
+            optional=tuple(call.optional) if may_be_cut_short else None,
+            closes_over_weights=_closes_over_weights(inputs),
+            trace=trace,
+        )
+        try:
+            return stage(self._jit(convention.donated))(request, *inputs)
+        finally:
+            request.trace = None
+
+    def _new_jit(self, donated: tuple[int, ...]) -> Any:
+        options = self._options
+
+        def accelerated(request: _Request, *inputs: Any) -> Outputs:
+            if (trace := request.trace) is None:
+                raise _NoProgramError
+            has_parameters = not request.closes_over_weights
+            results = rewrite.evaluate(trace.jaxpr, options, *inputs, has_parameters=has_parameters)
+            return trace.out_tree.unflatten(results)
+
+        return jax.jit(accelerated, static_argnums=0, donate_argnums=[i + 1 for i in donated])
+
+
+def _closes_over_weights(inputs: list[Any]) -> bool:
+    """Whether the caller's own trace has weights as constants. XLA folds the work on those."""
+    if not any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, inputs))):
+        return False
+    return any(getattr(x, "ndim", 0) > 2 for x in inputs if not isinstance(x, jax.core.Tracer))

@@ -1,0 +1,176 @@
+"""Carries Keras's variables and losses through a trace, wherever the function finds its layers."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from pallas_conv._src.accelerate.jit.contents import Same
+
+# An inner `jit` or `scan` must not reuse a trace in which Keras ran, as nothing would be recorded.
+# So traces run under a value of this context that is given up once Keras has run under it.
+_trace_context = jax.make_user_context()
+_thread = threading.local()
+_record: contextvars.ContextVar["Record | None"] = contextvars.ContextVar("record", default=None)
+
+
+@dataclasses.dataclass
+class Record:
+    """What a function did with Keras. Each dict is keyed by the id of a variable or a layer."""
+
+    variables: dict[int, Any] = dataclasses.field(default_factory=dict)  # read or assigned
+    assigned: dict[int, Any] = dataclasses.field(default_factory=dict)  # their new values
+    outermost_layers: list[Any] = dataclasses.field(default_factory=list)
+    layers: dict[int, Any] = dataclasses.field(default_factory=dict)  # with those inside them
+    losses: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+    _earlier_losses: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+
+    def add_layer(self, layer: Any) -> None:
+        if id(layer) not in self.layers:
+            self.outermost_layers.append(layer)
+            for inner in layer._flatten_layers():
+                self.layers[id(inner)] = inner
+                self._earlier_losses.setdefault(id(inner), list(inner._losses))
+
+    def restore_losses(self) -> None:
+        """Undoes the one change that a layer's call makes even in a stateless scope."""
+        for key, losses in self._earlier_losses.items():
+            self.layers[key]._losses[:] = losses
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Changes:
+    """The values that a function leaves in Keras's objects."""
+
+    values: list[Any]
+    losses: list[list[Any]]
+    variables: tuple[Any, ...] = dataclasses.field(metadata={"static": True})  # one for each value
+    layers: tuple[Any, ...] = dataclasses.field(metadata={"static": True})  # one for each list
+    called: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, record: Record) -> "Changes":
+        return cls(
+            values=list(record.assigned.values()),
+            losses=list(record.losses.values()),
+            variables=tuple(Same(record.variables[key]) for key in record.assigned),
+            layers=tuple(Same(record.layers[key]) for key in record.losses),
+            called=tuple(map(Same, record.outermost_layers)),
+        )
+
+    def apply(self) -> None:
+        for variable, value in zip(self.variables, self.values, strict=True):
+            variable.item.assign(value)
+        for layer in self.called:  # this clears its losses, unless another layer is calling it
+            layer.item._get_call_context()
+            layer.item._maybe_reset_call_context()
+        for layer, losses in zip(self.layers, self.losses, strict=True):
+            layer.item.add_loss(losses)
+
+
+@contextlib.contextmanager
+def recording(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[Record]:
+    """Inside, these variables have these values, and nothing reaches any variable or layer."""
+    record = Record()
+    keras: Any = sys.modules.get("keras")
+    if not hasattr(keras, "StatelessScope") or keras.backend.backend() != "jax":
+        yield record
+        return
+    scope = _scope_class(keras)(list(zip(variables, values, strict=True)), record)
+    token = _record.set(record)
+    try:
+        with (
+            _patch.applied(keras),
+            _trace_context(vars(_thread).setdefault("key", object())),
+            scope,
+        ):
+            yield record
+            losses = {key: layer._get_own_losses() for key, layer in record.layers.items()}
+            record.losses = {key: own for key, own in losses.items() if own}
+    finally:
+        _record.reset(token)
+        record.restore_losses()
+        if record.variables or record.layers:
+            _thread.key = object()
+        with jax.core.eval_context(), keras.StatelessScope():
+            pass  # leaving it initialises the variables of any layer that was built just now
+
+
+@functools.cache
+def _scope_class(keras: Any) -> type:
+    class Scope(keras.StatelessScope):  # type: ignore[misc]
+        def __init__(self, pairs: list[tuple[Any, Any]], record: Record) -> None:
+            super().__init__(pairs, collect_losses=True, initialize_variables=False)
+            self.record = record
+
+        def get_current_value(self, variable: Any) -> Any:
+            self.record.variables[id(variable)] = variable
+            return self.state_mapping.get(id(variable), variable._value)
+
+        def add_update(self, update: tuple[Any, Any]) -> None:
+            variable, value = update
+            self.record.variables[id(variable)] = variable
+            self.record.assigned[id(variable)] = value
+            super().add_update(update)
+
+    return Scope
+
+
+class _Patch:
+    """Wraps two of Keras's methods while any thread is tracing. Other threads see no change."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._traces = 0
+        self._originals: tuple[Any, ...] = ()
+
+    @contextlib.contextmanager
+    def applied(self, keras: Any) -> Iterator[None]:
+        scope, layer = keras.StatelessScope, keras.Layer
+        with self._lock:
+            if not self._traces:
+                self._originals = read, enter = scope.get_current_value, layer._get_call_context
+                scope.get_current_value = _reading_outer_scope(read, _scope_class(keras))
+                layer._get_call_context = _recording_layer(enter)
+            self._traces += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._traces -= 1
+                if not self._traces:
+                    scope.get_current_value, layer._get_call_context = self._originals
+
+
+_patch = _Patch()
+
+
+def _reading_outer_scope(original: Any, our_scope: Any) -> Any:
+    """A scope inside ours would read a variable that it lacks from the variable itself."""
+
+    def get_current_value(scope: Any, variable: Any) -> Any:
+        if (value := original(scope, variable)) is not None:
+            return value
+        while scope is not None and not isinstance(scope, our_scope):
+            scope = getattr(scope, "original_scope", None)
+        return None if scope is None else scope.get_current_value(variable)
+
+    return get_current_value
+
+
+def _recording_layer(original: Any) -> Any:
+    """Both `__call__` and `stateless_call` ask for the context before they run a layer."""
+
+    def _get_call_context(layer: Any) -> Any:
+        if record := _record.get():
+            record.add_layer(layer)
+        return original(layer)
+
+    return _get_call_context

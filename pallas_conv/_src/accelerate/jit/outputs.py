@@ -1,0 +1,80 @@
+"""What a traced call gives back: its result, and its changes to NNX's and Keras's objects."""
+
+import copy
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+import jax
+
+from pallas_conv._src.accelerate.jit import keras, nnx
+from pallas_conv._src.accelerate.jit.call import Call, flatten
+from pallas_conv._src.accelerate.jit.contents import Contents
+from pallas_conv._src.util.pytrees import Rest, is_array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Template:
+    """A result without its arrays. Its objects have a hole for whatever each call fills in."""
+
+    rest: Rest
+    holes: list[
+        object
+    ]  # for the arrays in its objects, its NNX objects, and the arguments' objects
+    shared: dict[int, Any]  # by id: what every call's result can share
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """A pytree whose leaves are all the arrays that leave a call."""
+
+    arrays: list[Any]  # the result's leaves
+    held_arrays: list[Any]  # those in the result's other objects
+    nnx_changes: Any
+    keras_changes: keras.Changes
+    template: Template = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, result: Any, call: Call, objects: Sequence[Any], record: keras.Record) -> Self:
+        """Takes a traced call's result apart.
+
+        `objects` are those of the arguments. If the result holds one, a later call must get back
+        its own.
+        """
+        leaves, tree = flatten(result)
+        others = {i: leaf for i, leaf in enumerate(leaves) if not is_array(leaf)}
+        contents = Contents()
+        for item in objects:
+            contents.skip(item)
+        for leaf in others.values():
+            contents.read("", leaf)
+        held_arrays = [array for _, array in contents.arrays]
+        nnx_objects = [item for _, item in contents.nnx_objects]
+
+        filled = [*held_arrays, *nnx_objects, *objects]
+        holes = [object() for _ in filled]
+        # An unhashable object is meant to be changed, so each call gets its own.
+        shared = {key: x for key, x in contents.shared().items() if isinstance(x, Hashable)}
+        others = copy.deepcopy(others, shared | dict(zip(map(id, filled), holes, strict=True)))
+        graph = call.graph or (nnx.Graph([]) if nnx_objects else None)
+        return cls(
+            arrays=list(filter(is_array, leaves)),
+            held_arrays=held_arrays,
+            nnx_changes=graph and graph.changes(nnx_objects),
+            keras_changes=keras.Changes.of(record),
+            template=Template(Rest(tree, others), holes, shared),
+        )
+
+    def finish(self, call: Call) -> Any:
+        """Makes the changes in this call's objects, and returns its result."""
+        self.keras_changes.apply()
+        nnx_objects = []
+        if self.nnx_changes is not None:
+            nnx_objects = (call.graph or nnx.Graph([])).apply(self.nnx_changes)
+        rest = self.template.rest
+        if not rest.others:
+            return rest.tree.unflatten(self.arrays)
+        filled = [*self.held_arrays, *nnx_objects, *call.contents.objects]
+        memo = self.template.shared | dict(zip(map(id, self.template.holes), filled, strict=True))
+        return Rest(rest.tree, copy.deepcopy(rest.others, memo)).join(self.arrays)

@@ -1,0 +1,163 @@
+"""Traces a call as its function is written, and finds how its program must be called."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from pallas_conv._src.accelerate.jit import constants, keras, nnx
+from pallas_conv._src.accelerate.jit.call import Call
+from pallas_conv._src.accelerate.jit.contents import Entry, RefusedError, Same, changed_names
+from pallas_conv._src.accelerate.jit.keras_settings import Settings
+from pallas_conv._src.accelerate.jit.outputs import Outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Convention:
+    """How a call reaches its program: all that only a trace can tell."""
+
+    constants: frozenset[int]  # the positions of the optional leaves that are not traced
+    donated: tuple[int, ...]  # the indices of the program's inputs
+    keras_variables: tuple[Any, ...] = dataclasses.field(compare=False)
+    keras_ids: tuple[int, ...]  # of those variables, whose own equality is elementwise
+    keras_settings: Settings
+
+    def inputs(self, call: Call) -> list[Any]:
+        return _inputs(call, self.constants, self.keras_variables)
+
+    def key(self, call: Call) -> tuple[Entry, ...]:
+        """Returns all that the call's program depends on, but for the types of its inputs."""
+        return (*call.contents.entries, *self._learned(call, str))
+
+    def describe(self, call: Call) -> list[Entry]:
+        """Returns the same under the arguments' names, which takes longer."""
+        return [*call.describe().entries, *self._learned(call, call.names.__getitem__)]
+
+    def _learned(self, call: Call, name: Callable[[int], str]) -> list[Entry]:
+        contents = self.keras_settings.read()
+        for i in sorted(self.constants):
+            contents.read(name(i), call.leaves[i], is_fixed=True)
+        return contents.entries
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    jaxpr: Any
+    out_tree: Any  # of its `Outputs`
+    convention: Convention
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """One run of the function."""
+
+    jaxpr: Any
+    out_tree: Any
+    keras_record: keras.Record
+    kept: list[int]  # the inputs that NNX's objects still hold afterwards
+
+
+def trace(call: Call) -> Trace:
+    """Traces a call, with as few of its optional leaves as constants as the function allows."""
+    described = call.describe()
+    _raise_first(described.refusals)
+    needed, run = constants.search(call, lambda constants: _run(call, constants))
+
+    # Keras's variables show only as the function runs, so it runs again with them as inputs.
+    record = run.keras_record
+    variables = tuple(record.variables.values())
+    if variables or record.layers:
+        before = _keras_settings(described.keras_objects, record)
+        plain_values = before.plain_values()
+        run = _run(call, needed, variables)
+        _refuse_changes(plain_values, before.plain_values())
+    settings = _keras_settings(described.keras_objects, run.keras_record)
+    _raise_first(settings.read().refusals)
+
+    donated = tuple(sorted(set(_donated_inputs(run.jaxpr)) - set(run.kept)))
+    convention = Convention(needed, donated, variables, tuple(map(id, variables)), settings)
+    return Trace(run.jaxpr, run.out_tree, convention)
+
+
+def jaxpr_of(fn: Any, args: Any, kwargs: Any) -> Any:
+    """Traces a call with all its numbers as constants. Nothing is kept, so nothing is refused.
+
+    The jaxpr's results include the call's changes to NNX's and Keras's objects.
+    """
+    call = Call(fn, args, kwargs)
+    return _run(call, frozenset(call.optional), may_change_arguments=True).jaxpr
+
+
+def _run(
+    call: Call,
+    constants: frozenset[int],
+    keras_variables: Sequence[Any] = (),
+    may_change_arguments: bool = False,
+) -> _Run:
+    records: list[keras.Record] = []
+    kept: list[int] = []
+
+    def as_written(*inputs: Any) -> Outputs:
+        keras_values, leaves = inputs[: len(keras_variables)], inputs[len(keras_variables) :]
+        copy, objects = call.copy_with(
+            dict(zip(call.traced_positions(constants), leaves, strict=True))
+        )
+        fn, args, kwargs = copy.whole
+        before = _state(copy)
+        try:
+            with keras.recording(keras_variables, keras_values) as record:
+                result = fn(*args, **kwargs)
+        finally:  # even a failed run's changes would reach the next one
+            if not may_change_arguments:
+                _refuse_changes(before, _state(copy))
+        records.append(dataclasses.replace(record, assigned={}, losses={}))  # with no tracers
+        if copy.graph:
+            held = set(map(id, nnx.Graph(copy.graph.roots).leaves))
+            kept.extend(i for i, value in enumerate(inputs) if id(value) in held)
+        return Outputs.of(result, copy, objects, record)
+
+    inputs = _inputs(call, constants, keras_variables)
+    jaxpr, types = jax.make_jaxpr(as_written, return_shape=True)(*inputs)
+    return _Run(jaxpr, jax.tree.structure(types), records[0], kept)
+
+
+def _inputs(call: Call, constants: frozenset[int], keras_variables: Sequence[Any]) -> list[Any]:
+    values = [variable.value for variable in keras_variables]
+    return values + [call.leaves[i] for i in call.traced_positions(constants)]
+
+
+def _state(call: Call) -> list[Entry]:
+    """Returns all that a function must leave as it is. It gets its own copy of each pytree."""
+    contents = call.describe()
+    held = [(name, Same(item)) for name, item in (*contents.arrays, *contents.nnx_objects)]
+    return [*call.describe(skips_caches=True).entries, *held]
+
+
+def _refuse_changes(before: list[Entry], after: list[Entry]) -> None:
+    if names := changed_names(before, after):
+        raise RefusedError(
+            f"the function changes {names[0]}, which would happen only while it is traced. Return "
+            "the new value instead, or keep it in an NNX or Keras variable"
+        )
+
+
+def _raise_first(refusals: list[str]) -> None:
+    if refusals:
+        raise RefusedError(refusals[0])
+
+
+def _keras_settings(arguments: list[tuple[str, Any]], record: keras.Record) -> Settings:
+    used = (*record.outermost_layers, *record.variables.values())
+    return Settings([*arguments, *((item.name, item) for item in used)])
+
+
+def _donated_inputs(jaxpr: Any) -> Iterator[int]:
+    """Yields the inputs that a jaxpr donates to a `jit`. JAX honours that only at the top level."""
+    indices = {var: i for i, var in enumerate(jaxpr.invars)}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is core.primitives.jit_p:
+            for atom, is_donated in zip(eqn.invars, eqn.params["donated_invars"], strict=True):
+                if is_donated and isinstance(atom, core.Var) and atom in indices:
+                    yield indices[atom]
