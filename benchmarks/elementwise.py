@@ -7,6 +7,7 @@ arithmetic that memory no longer bounds the kernel. What it adds to the time is 
 import argparse
 import functools
 import json
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +41,8 @@ OPERATIONS: dict[str, Function] = {
     "atan2": lambda y: lax.atan2(y, 0.7),
 }
 PLACES = ("prologue", "epilogue")
-_REPEATS, _BALLAST = 4, 16  # of the operation, and multiply-adds before them
+_REPEATS, _BALLAST = 2, 32  # of the operation, and multiply-adds before them
+_PIXELS = 64  # of the tile, whose unrolled epilogue then fits in the instruction cache
 _X, _W = (64, 128, 128, 64), (1, 1, 64, 64)
 
 
@@ -86,7 +88,9 @@ def _in_one_tile(place: str, function: Function, *arrays: jax.Array) -> jax.stag
     plans = choose.by_estimate(
         primitive.spec_of(call_of(lambda y: y), device.H100), "implicit_gemm"
     )
-    call, usual = call_of(function), next(each for each in plans if not each.separate_inputs)
+    fused = (each for each in plans if not each.separate_inputs)
+    usual = next(each for each in fused if math.prod(each.config.y_block[:4]) == _PIXELS)
+    call = call_of(function)
     plan = usual.replace(spec=primitive.spec_of(call, device.H100))
     return jax.jit(functools.partial(run, plan, ["cuda"], call)).lower(*arrays).compile()
 

@@ -5,9 +5,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import interpreting
+
+
+def bits(tile: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(tile, np.int32)
 
 
 def instruction(

@@ -12,12 +12,14 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import packed, sine
-from pallas_conv._src.blocks.instructions import instruction
+from pallas_conv._src.blocks.instructions import bits, instruction
 from pallas_conv._src.blocks.power import power
 from pallas_conv._src.spec.epilogue import Epilogue, NotFusableError, Step, trace
 
 # On 16-bit pairs these take half the instructions. A product would fuse, and lose its rounding.
 _EXACT_IN_PAIRS = ("add", "sub", "select_n")
+_SIGN_BIT, _EXPONENT_BITS = -(2**31), -(2**23)
+_TWO_THIRDS_BITS, _FOUR_BITS = 0x3F2AAAAB, 0x40800000
 
 
 def pointwise(op: Callable[..., jax.Array], *tiles: jax.Array, layout: Any) -> jax.Array:
@@ -102,10 +104,15 @@ class _TileMath:
         return lax.select(abs(x) < 0.5, series, lax.exp(x) - 1)
 
     def log1p(self, x: jax.Array) -> jax.Array:
-        # log(1 + x) = 2 atanh(s) for s = x / (2 + x), whose series converges fast.
-        twice_s = x * self._reciprocal(1 + 0.5 * x)
-        series = twice_s * _polynomial(twice_s * twice_s, [4**-n / (2 * n + 1) for n in range(8)])
-        return lax.select(abs(x) < 0.5, series, lax.log(1 + x))
+        # 1 + x = 2ᵉ (1 + f), for an f within ±1/3. It comes from x, whose low bits 1 + x has lost.
+        exponent = (bits(1 + x) - _TWO_THIRDS_BITS) & _EXPONENT_BITS
+        scale = lax.bitcast_convert_type(_FOUR_BITS - exponent, jnp.float32)  # 2⁻ᵉ may be subnormal
+        f = (0.25 * x) * scale + (0.25 * scale - 1)
+        near_one = f + f * f * _polynomial(f, _log1p_coefficients())
+        result = exponent.astype(jnp.float32) * (math.log(2) / 2**23) + near_one
+        special = instruction("lg2.approx.ftz.f32", jnp.log2, self._layout, 1 + x)  # ±∞ or NaN
+        result = lax.select((x > -1) & (x < math.inf), result, special)
+        return lax.select(abs(x) < 2**-25, x, result)
 
     def erfc(self, x: jax.Array) -> jax.Array:
         # 1 - erf(x) would cancel to nothing in the tail, which is GELU's whole negative side.
@@ -127,13 +134,13 @@ class _TileMath:
 
     def atan2(self, y: jax.Array, x: jax.Array) -> jax.Array:
         # The angle to the nearer axis has a tangent of at most 1.
-        is_steep = abs(y) > abs(x)
-        near, far = lax.select(is_steep, abs(x), abs(y)), lax.select(is_steep, abs(y), abs(x))
-        ratio = lax.select(near == far, self.sign(near), self.div(near, far))  # 0/0 and ∞/∞ too
+        near, far = lax.min(abs(x), abs(y)), lax.max(abs(x), abs(y))
+        if_equal = (near > 0).astype(near.dtype)  # for 0/0 and ∞/∞
+        ratio = lax.select(near == far, if_equal, self.div(near, far))
         angle = ratio + ratio**3 * _polynomial(ratio * ratio, _atan_coefficients())
-        angle = lax.select(is_steep, math.pi / 2 - angle, angle)
-        angle = lax.select(_is_negative(x), math.pi - angle, angle)
-        return lax.select(_is_negative(y), -angle, angle)
+        angle = lax.select(abs(y) > abs(x), math.pi / 2 - angle, angle)
+        angle = lax.select(bits(x) < 0, math.pi - angle, angle)
+        return lax.bitcast_convert_type(bits(angle) | (bits(y) & _SIGN_BIT), jnp.float32)
 
     def floor(self, x: jax.Array) -> jax.Array:
         nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
@@ -165,11 +172,6 @@ class _TileMath:
         return plgpu.layout_cast(jnp.full(self._shape, np.array(value).astype(dtype)), self._layout)
 
 
-def _is_negative(x: jax.Array) -> jax.Array:
-    """It counts -0 too."""
-    return lax.bitcast_convert_type(x, jnp.int32) < 0
-
-
 def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
     """Horner's rule, with the constant term first."""
     total = x * coefficients[-1] + coefficients[-2]
@@ -193,3 +195,10 @@ def _atan_coefficients() -> list[float]:
     square = (np.polynomial.chebyshev.chebpts1(64) + 1) / 2
     series = (np.arctan(square**0.5) / square**0.5 - 1) / square
     return np.polynomial.polynomial.polyfit(square, series, deg=8, w=square).tolist()
+
+
+@functools.cache
+def _log1p_coefficients() -> list[float]:
+    """Fits (log(1 + f) - f) / f² in powers of f, within ±1/3."""
+    f = np.polynomial.chebyshev.chebpts1(64) / 3
+    return np.polynomial.polynomial.polyfit(f, (np.log1p(f) - f) / f**2, deg=8, w=abs(f)).tolist()

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_conv._src.blocks.instructions import instruction
+from pallas_conv._src.blocks.instructions import bits, instruction
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Layout
 
@@ -26,7 +26,7 @@ def power(x: jax.Array, y: jax.Array, layout: Layout) -> jax.Array:
 
     is_whole = _rounded(y) == y
     is_odd = is_whole & (2 * _rounded(y * 0.5) != y)
-    signed = lax.select(is_odd & (_bits(x) < 0), -magnitude, magnitude)
+    signed = lax.select(is_odd & (bits(x) < 0), -magnitude, magnitude)
     is_complex = ~is_whole & (x < 0) & (x > -math.inf)
     return lax.select(is_complex, zero + math.nan, signed)
 
@@ -50,9 +50,9 @@ def _of_magnitude(x: jax.Array, y: jax.Array, layout: Layout) -> jax.Array:
 def _log2(x: jax.Array, layout: Layout) -> tuple[jax.Array, jax.Array]:
     """Returns its high and low parts. For a mantissa of 1 + f it is 2 atanh(f / (2 + f)) / ln 2."""
     is_subnormal = x < 2.0**-126
-    bits = _bits(lax.select(is_subnormal, x * 2.0**24, x))
-    binades = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
-    f = lax.bitcast_convert_type(bits - (binades << _MANTISSA_BITS), jnp.float32) - 1
+    word = bits(lax.select(is_subnormal, x * 2.0**24, x))
+    binades = (word - _SQRT_HALF_BITS) >> _MANTISSA_BITS
+    f = lax.bitcast_convert_type(word - (binades << _MANTISSA_BITS), jnp.float32) - 1
     whole = lax.select(is_subnormal, binades - 24, binades).astype(jnp.float32)
 
     inverse = instruction("rcp.approx.ftz.f32", lax.reciprocal, layout, 2 + f)
@@ -77,11 +77,7 @@ def _exp2(x: jax.Array) -> jax.Array:
 
 
 def _high_part(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(_bits(x) & -(2**12), jnp.float32)
-
-
-def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.int32)
+    return lax.bitcast_convert_type(bits(x) & -(2**12), jnp.float32)
 
 
 def _rounded(x: jax.Array) -> jax.Array:

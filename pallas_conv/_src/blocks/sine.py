@@ -19,6 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, scf, vector
 from jaxlib.mlir.dialects import math as mlir_math
 
+from pallas_conv._src.blocks.instructions import bits
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import keep_rolled
 from pallas_conv._src.blocks.shared import Layout, inline
@@ -46,7 +47,7 @@ def _short_path(x: jax.Array, quarter_turns: int) -> jax.Array:
     cosine = cosines[0] + square * (cosines[1] + square * cosines[2])
     cosine = 1 + square * (square * cosine - 0.5)
 
-    quadrant = lax.bitcast_convert_type(turns + (_ROUNDER + quarter_turns), jnp.int32)
+    quadrant = bits(turns + (_ROUNDER + quarter_turns))
     result = lax.select((quadrant & 1) != 0, cosine, sine)
     result = lax.select((quadrant & 2) != 0, -result, result)
     is_passed_on = abs(x) > _LARGE

@@ -15,6 +15,9 @@ _FREE_STEPS = ("constant", "convert_element_type", "neg", "abs", "operand")
 # Each slow operation's time over a sigmoid's. `python -m benchmarks.elementwise` measures them.
 OPERATION_COSTS = SM90.folder / "operations.json"
 _SLOW_STEPS: dict[str, dict[str, float]] = json.loads(OPERATION_COSTS.read_bytes())
+_SIGMOID_INSTRUCTIONS = 11  # that take as long as one
+# An epilogue beyond the instruction cache's 128 KiB, less the mainloop, waits for its own code.
+_CACHED_INSTRUCTIONS, _UNCACHED_SLOWDOWN = 7500, 2.8
 
 
 def smooth_max(*times: float) -> float:
@@ -56,13 +59,24 @@ def pass_cycles(spec: Spec, traffic: float) -> float:
 def epilogue_instructions(spec: Spec, images: int, is_ragged: bool) -> float:
     """Roughly, for each output of a tile of so many images."""
     epilogue, rate = spec.epilogue, spec.rates.common
-    steps = [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
-    plain, slow = step_counts(steps, "epilogue")
+    plain, slow = step_counts(_all_steps(epilogue), "epilogue")
     plain += epilogue.stat_count
     if is_ragged and epilogue.stats:  # each term is masked
         plain += epilogue.stat_count + 1
     operands = rate.operand * tiles_read(epilogue, images)
     return rate.store + rate.step * plain + rate.slow_step * slow + operands
+
+
+@functools.lru_cache(maxsize=256)
+def unrolling_penalty(epilogue: Epilogue, outputs: int) -> float:
+    """Returns how much slower an epilogue runs, unrolled over so many outputs of each thread."""
+    plain, slow = step_counts(_all_steps(epilogue), "epilogue")
+    instructions = outputs * (plain + _SIGMOID_INSTRUCTIONS * slow)
+    return _UNCACHED_SLOWDOWN if instructions > _CACHED_INSTRUCTIONS else 1
+
+
+def _all_steps(epilogue: Epilogue) -> list[Step]:
+    return [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
 
 
 def step_counts(steps: Sequence[Step], place: Literal["prologue", "epilogue"]) -> tuple[int, float]:

@@ -120,6 +120,7 @@ def _work(spec: Spec, config: Config) -> _Work:
 
     is_ragged = bool(tiling.ragged_axes(problem, config.y_block))
     each_output = cost.epilogue_instructions(spec, config.images, is_ragged)
+    each_output *= cost.unrolling_penalty(spec.epilogue, m * n // 128)
     epilogue = rate.finish + rate.instruction * m * n * each_output
     epilogue += spec.epilogue.stat_count * (rate.stat_across_warps if config.swap_ab else rate.stat)
     store = rate.stored_byte * _phases(problem) * m * n * problem.out_dtype.itemsize

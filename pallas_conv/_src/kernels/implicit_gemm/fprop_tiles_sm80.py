@@ -246,6 +246,7 @@ def _work_of(spec: Spec, halo: Halo, tap_rows: int, split_k: int, *shape: int) -
     is_ragged = bool(tiling.ragged_axes(problem, config.y_block))
     outputs = round_up(config.pixels, MATRIX_ROWS) * config.features / 128
     finish = rate.gemm_finish * outputs * cost.epilogue_instructions(spec, config.images, is_ragged)
+    finish *= cost.unrolling_penalty(spec.epilogue, int(outputs))
     finish += rate.stat * spec.epilogue.stat_count * config.features
     count = math.prod(steps(problem, config))
     return work._replace(
