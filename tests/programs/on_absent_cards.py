@@ -4,6 +4,7 @@ ptxas refuses an instruction that its target lacks.
 """
 
 import ctypes
+import functools
 import multiprocessing
 import re
 import warnings
@@ -33,6 +34,10 @@ def programs():
     for name, which in LAYERS:
         [layer] = cases.select([name])
         yield passes.our_call(layer, which, "auto"), passes.operand_shapes(layer)
+    # On a B200, this layer's `dx` takes the spare kernel.
+    strided = functools.partial(conv, groups=96, stride=2)
+    x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((32, 56, 56, 96), (3, 3, 1, 96)))
+    yield jax.grad(lambda x, w: jnp.square(strided(x, w)).sum()), x, w
     norm = Program((("batch_norm", "dense", "silu"),), (64, 28, 28, 64), "float16", False, False)
     shapes = norm.shape, (400_000,)
     yield accelerate(norm.function()), *(jax.ShapeDtypeStruct(s, jnp.float16) for s in shapes)
