@@ -34,7 +34,7 @@ class Call:
         self.leaves, self.tree = flatten(self.whole)
         self.static: list[int] = []
         self.optional: list[int] = []
-        self._classify(0, self._constant_numbers)
+        self._classify(0)
 
         self.contents = Contents()
         self._read_pytree(self.contents, str, [("", self.tree)])
@@ -48,28 +48,36 @@ class Call:
         if self.contents.nnx_objects:
             self.graph = nnx.Graph([root for _, root in self.contents.nnx_objects])
             self.leaves += self.graph.leaves
-            self._classify(self._nnx_start, frozenset)
+            self._classify(self._nnx_start)
             self._read_nnx(self.contents, str, [("", self.graph)])
 
-    def _classify(self, start: int, constant_numbers: Callable[[], frozenset[int]]) -> None:
+    def _classify(self, start: int) -> None:
         others = [i for i, x in enumerate(self.leaves[start:], start) if not is_array(x)]
         numbers = {i for i in others if _is_traceable_number(self.leaves[i])}
-        if numbers:
-            numbers -= constant_numbers()
+        if numbers and start == 0:
+            numbers = self._outside_models(numbers)
         self.optional += sorted(numbers)
         self.static += [i for i in others if i not in numbers]
 
-    def _constant_numbers(self) -> frozenset[int]:
-        """Returns the positions in `fn` itself and in Equinox's modules, where none is traced."""
-        positions = set(range(self.tree.children()[0].num_leaves))
-        if equinox := sys.modules.get("equinox"):
-            start = 0
-            for node in flatten(self.whole, equinox.Module)[0]:
-                is_module = isinstance(node, equinox.Module)
-                count = flatten(node)[1].num_leaves if is_module else 1
-                positions.update(range(start, start + count) if is_module else ())
+    def _outside_models(self, numbers: set[int]) -> set[int]:
+        """Drops the numbers in `fn` itself and in Equinox's modules, which are constants."""
+        fn, args, kwargs = self.tree.children()
+        end = fn.num_leaves
+        numbers = {i for i in numbers if i >= end}
+        if (equinox := sys.modules.get("equinox")) is None:
+            return numbers
+        arguments = (*self.whole[1], *(self.whole[2][name] for name in sorted(self.whole[2])))
+        for argument, tree in zip(arguments, (*args.children(), *kwargs.children()), strict=True):
+            start, end = end, end + tree.num_leaves
+            if numbers.isdisjoint(range(start, end)):
+                continue
+            for node in flatten(argument, equinox.Module)[0]:
+                count = 1
+                if isinstance(node, equinox.Module):
+                    count = flatten(node)[1].num_leaves
+                    numbers.difference_update(range(start, start + count))
                 start += count
-        return frozenset(positions)
+        return numbers
 
     def _read_pytree(
         self, contents: Contents, name: Callable[[int], str], trees: Iterable[tuple[str, Any]]
