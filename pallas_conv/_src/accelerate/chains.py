@@ -44,11 +44,11 @@ def evaluate(jaxpr: Any) -> list[Any]:
     """Runs a jaxpr that has no arguments. Each chain runs where its last step stood."""
     flat = Program(jaxpr)
     chains, storage, found = _plan(flat)
-    values = dict(flat.constants)
+    values, observed = dict(flat.constants), _observed(flat, storage.taken)
     for eqn in flat.eqns:
         if id(eqn) in chains:
             _after_weight_gradient(flat, chains[id(eqn)].convolution, values)
-            values.update(_layer(storage, chains[id(eqn)], found).run(values))
+            values.update(_layer(storage, chains[id(eqn)], found, observed).run(values))
         elif storage.is_free(eqn) and not any(var in values for var in eqn.outvars):
             layers.step(eqn, values)
     return layers.read(flat.outputs, values)
@@ -58,7 +58,7 @@ def _plan(flat: Program) -> tuple[dict[int, _Chain], Storage, dict[Any, prologue
     """The chains, by their last equation, and the prologues, by the value that they compute."""
     storage = Storage(flat)
     # Until prologues are found, any input that might have one counts as not stored.
-    inputs = (var for eqn in flat.eqns for var in variables(images_of(eqn)))
+    inputs = {var for eqn in flat.eqns for var in variables(images_of(eqn))}
     storage.deferred.update(filter(storage.could_be_deferred, inputs))
     # Backwards, so that a sum of two convolutions goes to the later one. Gradients come last, as
     # they read what the forward pass stores.
@@ -229,7 +229,9 @@ def _with_extras(storage: Storage, chain: _Chain, claimed: set[Any]) -> _Chain:
     return dataclasses.replace(chain, extras=extras[:_MAX_EXTRAS])
 
 
-def _layer(storage: Storage, chain: _Chain, found: dict[Any, prologues.Prologue]) -> layers.Layer:
+def _layer(
+    storage: Storage, chain: _Chain, found: dict[Any, prologues.Prologue], observed: set[Any]
+) -> layers.Layer:
     """The chain, with the work on its operands that moves inside, and the stats that it makes."""
     flat, convolution, [stored] = storage.flat, chain.convolution, chain.last.outvars
     own = {var: found[var] for var in variables(images_of(convolution)) if var in found}
@@ -253,23 +255,20 @@ def _layer(storage: Storage, chain: _Chain, found: dict[Any, prologues.Prologue]
 
     results = [stored, *chain.extras]
     computed = results if chain.steps else chain.extras
-    is_observed = any(_is_observed(flat, var, storage.taken) for var in computed)
+    is_observed = not observed.isdisjoint(computed)
     return layers.Layer(convolution, own, eqns, results, sums, chain.stopped_by, is_observed)
 
 
-def _is_observed(flat: Program, stored: Any, taken: set[int]) -> bool:
-    """Whether a comparison, a conversion or the like follows from it, before the next layers."""
-    waiting, seen = [stored], {stored}
-    while waiting:
-        for eqn in filter(None, flat.readers[waiting.pop()]):
-            if eqn.primitive in (primitive.conv_p, lax.dot_general_p):
-                continue
-            if any(map(_observes, (eqn, *jaxprs.equations(*jaxprs.callees(eqn))))):
-                return True
-            if id(eqn) not in taken:
-                waiting += set(eqn.outvars) - seen
-                seen.update(eqn.outvars)
-    return False
+def _observed(flat: Program, taken: set[int]) -> set[Any]:
+    """Returns the values that lead to a comparison, a conversion or the like before any layer."""
+    observed = set[Any]()
+    for eqn in reversed(flat.eqns):
+        if eqn.primitive in (primitive.conv_p, lax.dot_general_p):
+            continue
+        passes_on = id(eqn) not in taken and not observed.isdisjoint(eqn.outvars)
+        if passes_on or any(map(_observes, (eqn, *jaxprs.equations(*jaxprs.callees(eqn))))):
+            observed.update(variables(eqn.invars))
+    return observed
 
 
 def _observes(eqn: Any) -> bool:

@@ -54,7 +54,7 @@ def view(flat: Program, var: Any) -> Any:
 def _gate(flat: Program, var: Any, steps: Sequence[Any], taken: Collection[int]) -> list[Any]:
     """The equations of an operand that is a function of one array, and that only `steps` read."""
     result = steps[-1].outvars[0].aval
-    inside, eqns, leaves = set(map(id, steps)), [], {var}
+    inside, eqns, leaves = set(map(id, steps)), list[Any](), {var}
 
     def can_move(eqn: Any) -> bool:
         return (
@@ -66,11 +66,13 @@ def _gate(flat: Program, var: Any, steps: Sequence[Any], taken: Collection[int])
         )
 
     while eqn := next(filter(can_move, map(flat.producer, leaves)), None):
+        if len(eqns) == _LONGEST_GATE:
+            return []
         eqns.append(eqn)
         inside.add(id(eqn))
         leaves = (leaves | set(variables(eqn.invars))) - set(eqn.outvars)
     dtypes = [array.aval.dtype for array in whole_arrays(flat, leaves, result)]
-    return eqns if dtypes == [var.aval.dtype] and len(eqns) <= _LONGEST_GATE else []
+    return eqns if dtypes == [var.aval.dtype] else []
 
 
 def _is_vector(aval: Any) -> bool:

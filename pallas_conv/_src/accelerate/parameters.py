@@ -21,6 +21,7 @@ _OPERATIONS = {"convert_element_type", "add", "sub", "mul", "div", "neg", "sqrt"
 _VIEWS = {"reshape", "squeeze", "broadcast_in_dim"}
 _MULTIPLE = 4  # of an array's size, which the kernel reads as vectors
 _MAX_INPUTS = 4  # of one job. Each takes registers
+_MAX_DEPTH = 16  # of a formula, which the kernel unrolls
 _MIN_JOBS = 4  # or the kernel is not worth compiling
 _MAX_JOBS = 64  # a kernel's arguments have 4 KiB
 _MAX_BYTES = 32 * 2**20  # of one launch's results, which are all in memory at once
@@ -56,6 +57,7 @@ def _work_on_parameters(flat: Program) -> dict[Any, Any]:
     # XLA folds the work on arrays that are known already.
     traced = (var for var, value in flat.constants.items() if isinstance(value, jax.core.Tracer))
     work: dict[Any, Any] = dict.fromkeys(var for var in traced if _is_plain(var.aval))
+    depths = dict.fromkeys(work, 0)
     for eqn in flat.eqns:
         sources: list[Any] = variables(eqn.invars)
         if eqn.primitive.name not in _OPERATIONS | _VIEWS:
@@ -68,7 +70,9 @@ def _work_on_parameters(flat: Program) -> dict[Any, Any]:
         )
         scalars = (atom for atom in eqn.invars if isinstance(atom, core.Literal))
         if sources and is_alike and not any(np.shape(each.val) for each in scalars):
-            work[var] = eqn
+            depths[var] = 1 + max(depths[source] for source in sources)
+            if depths[var] <= _MAX_DEPTH:
+                work[var] = eqn
     return work
 
 

@@ -176,12 +176,14 @@ def _is_fused_input(flat: Program, var: Any) -> bool:
 
 
 def _is_fused_result(flat: Program, var: Any) -> bool:
-    return all(
-        _is_fused_result(flat, eqn.outvars[0])
-        if eqn and eqn.primitive is lax.reshape_p
-        else _fuses(eqn)
-        for eqn in flat.readers[var]
-    )
+    waiting = list(flat.readers[var])
+    while waiting:
+        eqn = waiting.pop()
+        if eqn and eqn.primitive is lax.reshape_p:
+            waiting += flat.readers[eqn.outvars[0]]
+        elif not _fuses(eqn):
+            return False
+    return True
 
 
 def _fuses(eqn: Any) -> bool:

@@ -15,6 +15,7 @@ from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.util import jaxprs
 
 _MAX_EQUATIONS = 96
+_MAX_ARRAYS = 4  # beside those given. No kernel reads so many, and a residual stream has no end
 _RELABELS = ("reshape", "squeeze", "transpose")
 
 
@@ -98,6 +99,8 @@ class Recomputer:
                 if var.aval.dtype not in FLOATS:
                     return None
                 arrays.add(var)
+                if len(arrays.difference(given)) > _MAX_ARRAYS:
+                    return None
             elif is_whole or not is_ready or (is_view and is_free):
                 if not is_free or len(eqns) == _MAX_EQUATIONS:
                     return None

@@ -30,7 +30,8 @@ def merged(flat: Program, eqn: Any) -> tuple[Any, set[int]]:
     [atom], axes = eqn.invars, set(map(int, eqn.params["axes"]))
     source = atom
     while (earlier := flat.producer(source)) and len(flat.readers[source]) == 1:
-        if earlier.primitive is eqn.primitive and earlier.params.get("out_sharding") is None:
+        is_stage = earlier.primitive is eqn.primitive and earlier.params.get("out_sharding") is None
+        if is_stage and earlier.invars[0].aval.size != source.aval.size:
             inner, inner_axes = merged(flat, earlier)
             kept = [axis for axis in _long(inner.aval.shape) if axis not in inner_axes]
             places = dict(zip(_long(atom.aval.shape), kept, strict=True))

@@ -20,7 +20,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "lt": np.less,
     "select_n": lambda which, *cases: np.choose(which, cases),
     "convert_element_type": np.asarray,
+    "broadcast_in_dim": np.asarray,
 }
+_MAX_EQUATIONS = 64
+_CHUNK = 2**16  # indices at a time, so that a long signal takes no more memory
 
 
 def repeated_axis(flat: Program, eqn: Any) -> tuple[int, int] | None:
@@ -44,27 +47,64 @@ def repeated_axis(flat: Program, eqn: Any) -> tuple[int, int] | None:
     if 0 in shape or (count := large.shape[axis] // shape[axis]) < 2:
         return None
     shape[axis] *= count
-    if tuple(shape) != large.shape or (known := _constant(flat, indices)) is None:
+    if tuple(shape) != large.shape or indices.aval.size != shape[axis]:
         return None
-    return (axis, count) if np.array_equal(known.ravel(), np.arange(shape[axis]) // count) else None
+    return (axis, count) if _repeats(flat, indices, count) else None
 
 
-def _constant(flat: Program, atom: Any) -> np.ndarray | None:
-    """The value of a vector that depends on no argument."""
-    if isinstance(atom, core.Literal):
-        return np.asarray(atom.val)
-    if (eqn := flat.producer(atom)) is None:
-        value = flat.constants.get(atom)
-        return None if value is None or isinstance(value, jax.core.Tracer) else np.asarray(value)
+def _repeats(flat: Program, indices: Any, count: int) -> bool:
+    """Whether the indices depend on no argument, and each of 0, 1, 2… comes so many times."""
+    size = indices.aval.size
+    if (eqns := _equations(flat, indices)) is None:
+        return False
+    for start in range(0, size, _CHUNK):
+        positions = np.arange(start, min(start + _CHUNK, size))
+        if not np.all(_evaluate(flat, eqns, indices, positions) == positions // count):
+            return False
+    return True
 
-    name, aval = eqn.primitive.name, atom.aval
-    if name == "iota" and aval.ndim == 1:
-        return np.arange(aval.size, dtype=aval.dtype)
-    if name not in (*_OPERATIONS, "broadcast_in_dim"):
-        return None
-    inputs: list[Any] = [_constant(flat, each) for each in eqn.invars]
-    if any(each is None for each in inputs):
-        return None
-    if name == "broadcast_in_dim":
-        return inputs[0].reshape(aval.shape) if inputs[0].size == aval.size else None
-    return np.asarray(_OPERATIONS[name](*inputs)).astype(aval.dtype)
+
+def _equations(flat: Program, vector: Any) -> list[Any] | None:
+    """Returns those that compute a vector from constants, each element by itself."""
+    eqns, waiting = dict[int, Any](), [vector]
+    while waiting:
+        atom = waiting.pop()
+        eqn = flat.producer(atom)
+        if atom.aval.size not in (1, vector.aval.size) or sum(n > 1 for n in atom.aval.shape) > 1:
+            return None
+        if eqn is None:
+            if _constant(flat, atom) is None:
+                return None
+        elif eqn.primitive.name not in (*_OPERATIONS, "iota") or len(eqns) == _MAX_EQUATIONS:
+            return None
+        elif flat.place(eqn) not in eqns:
+            eqns[flat.place(eqn)] = eqn
+            waiting += eqn.invars
+    return [eqns[place] for place in sorted(eqns)]
+
+
+def _evaluate(flat: Program, eqns: list[Any], vector: Any, positions: np.ndarray) -> np.ndarray:
+    """Returns the vector's elements at these positions."""
+    values: dict[Any, np.ndarray] = {}
+
+    def read(atom: Any) -> np.ndarray:
+        if flat.producer(atom):
+            return values[atom]
+        array = np.ravel(_constant(flat, atom))
+        return array[positions] if array.size > 1 else array
+
+    for eqn in eqns:
+        [var] = eqn.outvars
+        if eqn.primitive.name != "iota":
+            value = _OPERATIONS[eqn.primitive.name](*map(read, eqn.invars))
+        elif var.aval.shape[eqn.params["dimension"]] > 1:
+            value = positions
+        else:
+            value = np.zeros(1)
+        values[var] = value.astype(var.aval.dtype)
+    return read(vector)
+
+
+def _constant(flat: Program, atom: Any) -> Any:
+    value = atom.val if isinstance(atom, core.Literal) else flat.constants.get(atom)
+    return None if isinstance(value, jax.core.Tracer) else value

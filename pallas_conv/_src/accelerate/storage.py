@@ -1,6 +1,7 @@
 """Which of a program's large values will be in memory, and which XLA computes as it reads them."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from pallas_conv._src.accelerate import movable, operands
@@ -11,6 +12,7 @@ from pallas_conv._src.spec import joined
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # What these read and write is stored. Each of our own primitives is named so.
 _KERNELS = ("pallas_", "dot_general", "conv_general_dilated", "scan", "while", "cond")
+_MAX_NESTED_JOINS = 12  # that a kernel reads through
 _WINDOWS = ("reduce_window", "select_and_scatter")  # only what they write is
 
 
@@ -20,18 +22,26 @@ class Storage:
     taken: set[int] = dataclasses.field(default_factory=set)  # equations that run in epilogues
     deferred: set[Any] = dataclasses.field(default_factory=set)  # values that prologues compute
 
+    @functools.cached_property
+    def _stored_joins(self) -> set[Any]:
+        return stored_joins(self.flat)
+
     def is_free(self, eqn: Any) -> bool:
         return eqn is not None and id(eqn) not in self.taken
 
     def is_stored(self, var: Any) -> bool:
         """Whether it is an argument or a result, or a kernel writes it or reads it."""
-        eqn = self.flat.producer(var)
-        if not self.is_free(eqn) or eqn.primitive.name.startswith(_KERNELS + _WINDOWS):
-            return True
-        if _moves_nothing(eqn) and self.is_stored(eqn.invars[0]):
-            return True
-        readers = self.flat.readers[var]
-        return var not in self.deferred and (None in readers or any(map(_is_kernel, readers)))
+        while True:
+            eqn, readers = self.flat.producer(var), self.flat.readers[var]
+            if not self.is_free(eqn) or eqn.primitive.name.startswith(_KERNELS + _WINDOWS):
+                return True
+            if var in self._stored_joins:
+                return True
+            if var not in self.deferred and any(not e or _is_kernel(e) for e in readers):
+                return True
+            if not _moves_nothing(eqn):
+                return False
+            var = eqn.invars[0]
 
     def could_be_deferred(self, var: Any) -> bool:
         """Whether only layers need it. A mask of it is computed again, in their gradients."""
@@ -56,6 +66,24 @@ class Storage:
         if operands.view(self.flat, eqn.outvars[0]):
             return True
         return movable.is_step(eqn)
+
+
+def stored_joins(flat: Program) -> set[Any]:
+    """Returns the joins that XLA is to store, so that no kernel reads through too many.
+
+    In a DenseNet each joins the one before it, and a kernel has code for every part.
+    """
+    nested: dict[Any, int] = {}
+    stored = set()
+    for eqn in flat.eqns:
+        for i, var in enumerate(eqn.outvars):
+            if joined.ranges(eqn, i):
+                count = 1 + sum(nested.get(part, 0) for part in variables(eqn.invars))
+                if count > _MAX_NESTED_JOINS:
+                    stored.add(var)
+                else:
+                    nested[var] = count
+    return stored
 
 
 def images_of(eqn: Any) -> list[Any]:

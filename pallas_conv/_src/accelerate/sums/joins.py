@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
-from pallas_conv._src.accelerate.program import Formula, Program, Read
+from pallas_conv._src.accelerate.program import Formula, Read
 from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums, total
 from pallas_conv._src.spec.epilogue import tracing
 from pallas_conv._src.util import jaxprs
 
-_MAX_PARTS = 128  # and joins among them. A DenseNet's longest block has 48 of each
 _MAX_STEPS = 8  # between the concatenation and the sum
 
 
@@ -44,7 +44,7 @@ def _formula(sums: PixelSums, pixel_sum: PixelSum) -> Formula | None:
     if len(joined) != 1:
         return None
     [whole] = joined
-    parts = parts_of(sums.flat, whole)
+    parts = parts_of(sums, whole)
     eqns = [sums.flat.eqns[place] for place in sorted(steps)]
     compute = functools.partial(_part_by_part, sums, pixel_sum, eqns, whole, parts)
     return Formula([*reads, *parts], compute)
@@ -77,15 +77,12 @@ def _joins_channels(eqn: Any) -> bool:
     return is_join and eqn.params["dimension"] == eqn.outvars[0].aval.ndim - 1
 
 
-def parts_of(flat: Program, whole: Any) -> list[Any]:
-    """Returns the arrays that a value is joined from, or itself. The last may be joins too."""
-    parts, waiting = [], [whole]
-    for _ in range(_MAX_PARTS):
-        if not waiting:
-            break
-        atom = waiting.pop()
-        if _joins_channels(eqn := flat.producer(atom)):
-            waiting += reversed(eqn.invars)
-        elif atom.aval.size:
-            parts.append(atom)
-    return [*parts, *(atom for atom in reversed(waiting) if atom.aval.size)]
+def parts_of(sums: PixelSums, whole: Any) -> list[Any]:
+    """Returns the arrays that a value is joined from along its channels, or itself."""
+    if not _joins_channels(eqn := sums.flat.producer(whole)):
+        return [whole] if whole.aval.size else []
+    parts = []
+    for atom in eqn.invars:
+        is_stored = isinstance(atom, core.Var) and atom in sums.stored_joins
+        parts += [atom] if is_stored else parts_of(sums, atom)
+    return parts

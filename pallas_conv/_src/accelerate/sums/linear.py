@@ -25,6 +25,7 @@ from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums, Small, 
 from pallas_conv._src.spec.epilogue.program import FLOATS
 
 _MAX_TERMS = 16  # a residual stream adds some with each block
+_MAX_STEPS = 8  # of signs, casts and factors on one array
 _MULTIPLES = ("neg", "convert_element_type", "mul", "div")
 
 
@@ -124,6 +125,7 @@ class _Expander:
 
     def __init__(self, sums: PixelSums) -> None:
         self._sums, self._flat = sums, sums.flat
+        self._squared = {id(sums.squared(var)) for eqn in sums.flat.eqns for var in eqn.outvars}
         self._summed: dict[tuple[int, ...], Any] = {}  # in one order, so that products merge
         for term in map(self._as_written, (each.term for each in sums.found)):
             self._summed.setdefault(term.key, term.arrays)
@@ -167,7 +169,8 @@ class _Expander:
     def _from_inputs(self, eqn: Any) -> list[_Term]:
         if eqn.primitive.name in _MULTIPLES:
             step = self._step(*eqn.outvars)
-            return [term.times(step.scale) for term in self.terms(*step.arrays)] if step else []
+            terms = [term.times(step.scale) for term in self.terms(*step.arrays)] if step else []
+            return terms if all(len(term.smalls) <= _MAX_STEPS for term in terms) else []
         if not all(self._sums.small(atom) or _is_whole(atom, eqn) for atom in eqn.invars):
             return []
         # Each of a gradient's parts has been rounded, so their sums cancel no more than they do.
@@ -200,17 +203,17 @@ class _Expander:
         Further back, a sum would give a second use to a value inside an epilogue, and so end that.
         """
         term, shared = _Term((var,)), None
-        while True:
+        for _ in range(_MAX_STEPS):
             [var] = term.arrays
             if len(self._flat.readers[var]) > 1:
                 shared = term
-            if not self._is_open(var) or not (step := self._step(var)):
-                return shared or term
-            if keeps_factors and step.smalls:
-                return shared or term
+            step = self._step(var) if self._is_open(var) else None
+            if step is None or (keeps_factors and step.smalls):
+                break
             term = term.scale.times(step)
             if _waits(self._sums, step):  # no epilogue gets past this step
                 shared = term
+        return shared or term
 
     def _step(self, var: Any) -> _Term | None:
         """The value as a multiple of the input of its equation."""
@@ -230,9 +233,7 @@ class _Expander:
 
         Float16's can overflow. Sums of `x` and `x²` must see the same, or the variance is lost.
         """
-        readers = filter(None, self._flat.readers[var])
-        is_squared = any(self._sums.squared(out) is var for eqn in readers for out in eqn.outvars)
-        return var.aval.dtype in (jnp.bfloat16, jnp.float32) and not is_squared
+        return var.aval.dtype in (jnp.bfloat16, jnp.float32) and id(var) not in self._squared
 
 
 def _is_in_gradient(eqn: Any) -> bool:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from pallas_conv._src.accelerate.program import Formula, Program, Read, variables
+from pallas_conv._src.accelerate.storage import stored_joins
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.spec.epilogue.program import FLOATS
 from pallas_conv._src.util import mesh_types
@@ -44,7 +45,7 @@ class Small(NamedTuple):
 
 class PixelSums:
     def __init__(self, flat: Program) -> None:
-        self.flat = flat
+        self.flat, self.stored_joins = flat, stored_joins(flat)
         self._last_layer: dict[Any, int] = {}  # of those that a value follows from, by its place
         shapes = set()
         for place, eqn in enumerate(flat.eqns):

@@ -54,7 +54,7 @@ def deviations(sums: PixelSums) -> dict[Any, Deviation]:
         if x.aval.shape != each.term.aval.shape or not mean or not sums.is_late(mean, x):
             continue
         [narrow] = cast.invars
-        parts = joins.parts_of(sums.flat, narrow)
+        parts = joins.parts_of(sums, narrow)
         per_image = each.per_image or mean.images > 1
         is_bfloat16 = narrow.aval.dtype == jnp.bfloat16
         found[difference.outvars[0]] = Deviation(parts, mean, per_image, is_bfloat16)
