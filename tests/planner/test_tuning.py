@@ -274,6 +274,12 @@ def test_auto_takes_winograd_from_the_cache_only_under_fast_math(dtype, fast_mat
     assert chosen(problem=problem, fast_math=fast_math).config == unusual(algorithm, problem).config
 
 
+def test_an_entry_of_only_winograd_and_xla_is_no_reason_to_take_xla():
+    modelled = chosen()
+    tuning.remember([unusual("winograd"), on_xla()])
+    assert (chosen().algorithm, chosen().config) == (GEMM, modelled.config)
+
+
 def test_autotune_times_winograd_only_under_fast_math_and_then_once(monkeypatch):
     def rank(layer, progress):
         entered.append({plan.algorithm for plan in layer.plans})

@@ -27,15 +27,23 @@ def shipped_plan(spec: Spec, algorithms: Sequence[str]) -> Plan | None:
 
 def is_tuned(spec: Spec, algorithms: Sequence[str]) -> bool:
     """Whether this process's cache has a choice among these that still means what it meant."""
-    choice = next((c for c in tuning.cached(spec) if c.algorithm in algorithms), None)
+    choice = _fastest(tuning.cached(spec), algorithms)
     return choice is not None and (choice.algorithm == "xla" or any(_exact(spec, choice)))
 
 
 def _first(
     spec: Spec, algorithms: Sequence[str], choices: Sequence[Choice], source: str
 ) -> Plan | None:
-    choice = next((each for each in choices if each.algorithm in algorithms), None)
+    choice = _fastest(choices, algorithms)
     return _resolve(spec, choice, source) if choice else None
+
+
+def _fastest(choices: Sequence[Choice], algorithms: Sequence[str]) -> Choice | None:
+    allowed = [each for each in choices if each.algorithm in algorithms]
+    # XLA lost to a kernel that is not allowed, and was timed against none that is.
+    if [each.algorithm for each in allowed] == ["xla"] and choices[0].algorithm != "xla":
+        return None
+    return allowed[0] if allowed else None
 
 
 @functools.lru_cache(maxsize=4096)
