@@ -1,4 +1,4 @@
-"""Random small programs in plain JAX: layers among slices, loops, norms, upsampling and casts."""
+"""Random small programs in plain JAX: layers among slices, loops, norms, masks and upsampling."""
 
 import dataclasses
 import functools
@@ -20,24 +20,30 @@ class Program:
     dtype: str
     donates: bool
     differentiates: bool
+    images: str = "normal"  # a name in `IMAGES`
 
     @classmethod
     def draw(cls, seed, channels):
-        rng = np.random.default_rng(seed)
+        """An odd seed gives hard images, and only steps that are stable on those."""
+        rng, hard = np.random.default_rng(seed), seed % 2 == 1
 
         def pick(choices):
             return list(choices)[rng.integers(len(choices))]
 
-        steps = tuple((pick(STEPS), pick(KINDS), pick(ACTIVATIONS)) for _ in range(pick([1, 2, 2])))
+        names = [name for name in STEPS if not (hard and name in _ONE_PASS_VARIANCES)]
+        steps = tuple((pick(names), pick(KINDS), pick(ACTIVATIONS)) for _ in range(pick([1, 2, 2])))
         shape = (BATCH, *pick([(8, 8), (9, 7)]), pick(channels))
         dtype = pick(["bfloat16", "bfloat16", "float16", "float32"])
-        return cls(steps, shape, dtype, donates=pick([False, True]), differentiates=pick([0, 0, 1]))
+        donates, differentiates = pick([False, True]), pick([False, False, True])
+        images = pick(sorted(IMAGES.keys() - {"normal"})) if hard else "normal"
+        return cls(steps, shape, dtype, donates, differentiates, images)
 
     def arguments(self):
         """The images, and all the parameters in one flat vector."""
         rng, channels = np.random.default_rng(0), self.shape[-1]
         sizes = self.shape, (len(self.steps) * (2 * 9 * channels + 8) * channels + 1,)
-        return [rng.standard_normal(size, np.float32).astype(self.dtype) for size in sizes]
+        x, flat = (rng.standard_normal(size, np.float32) for size in sizes)
+        return [each.astype(self.dtype) for each in (IMAGES[self.images](x), flat)]
 
     def function(self):
         """It computes in the dtype of its arguments."""
@@ -50,10 +56,38 @@ class Program:
 
         def backward(x, flat):
             y, pull_back = jax.vjp(forward, x, flat)
-            return pull_back(jnp.cos(y))
+            return pull_back(jnp.cos(y) if self.images == "normal" else _fixed_cotangent(y))
 
         fn = backward if self.differentiates else forward
         return jax.jit(fn, donate_argnums=0) if self.donates else fn
+
+
+def _fixed_cotangent(y):
+    """It does not depend on `y`, whose rounding at an offset would change a cosine entirely."""
+    return np.random.default_rng(1).integers(-4, 5, y.shape).astype(y.dtype) / 4
+
+
+def _with_a_pixel(value):
+    def images(x):
+        x[0, -1, -1, 0] = value
+        return x
+
+    return images
+
+
+IMAGES = {
+    "normal": lambda x: x,
+    "offset": lambda x: x + 40,
+    "nearly_flat": lambda x: 4 * x[:, :1, :1] + x / 16,
+    "flat": lambda x: 32 * x[:, :1, :1] + 0 * x,
+    "half_empty": lambda x: x * (np.arange(x.shape[2]) < 4)[:, None],
+    "infinite": _with_a_pixel(np.inf),
+    "nan": _with_a_pixel(np.nan),
+}
+
+
+def _wide(y):
+    return y.astype(jnp.promote_types(y.dtype, jnp.float32))
 
 
 class _Parameters:
@@ -78,11 +112,11 @@ class _Layer:
         self.bias, self.scale = parameters.take(channels), parameters.take(channels)
         self.gain = (taps * taps * channels / self.groups) ** -0.5
 
-    def convolve(self, x, w=None):
+    def convolve(self, x, w=None, stride=1, padding="SAME"):
         options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "precision": "highest"}
         w = self.weights[0] if w is None else w
         return lax.conv_general_dilated(
-            x, w, (1, 1), "SAME", feature_group_count=self.groups, **options
+            x, w, (stride, stride), padding, feature_group_count=self.groups, **options
         )
 
     def __call__(self, x, w=None):
@@ -109,14 +143,14 @@ def _with_a_sliced_residual(x, layer):
 
 
 def _batch_norm(x, layer):
-    y = layer.convolve(x).astype(jnp.float32)
+    y = _wide(layer.convolve(x))
     mean, square = y.mean((0, 1, 2)), jnp.square(y).mean((0, 1, 2))
     y = (y - mean) * lax.rsqrt(square - mean**2 + 1e-5) * layer.scale + layer.bias
     return layer.activation(y.astype(x.dtype))
 
 
 def _layer_norm(x, layer):
-    return jax.nn.standardize(layer(x).astype(jnp.float32)).astype(x.dtype) + x
+    return jax.nn.standardize(_wide(layer(x))).astype(x.dtype) + x
 
 
 def _normalised(y, axes, two_passes):
@@ -127,7 +161,7 @@ def _normalised(y, axes, two_passes):
 
 
 def _group_norm(y, two_passes=False):
-    groups = y.astype(jnp.float32).reshape(*y.shape[:-1], 4, -1)
+    groups = _wide(y).reshape(*y.shape[:-1], 4, -1)
     return _normalised(groups, (1, 2, 4), two_passes).reshape(y.shape).astype(y.dtype)
 
 
@@ -141,12 +175,12 @@ def _between_layers(work):
 
 def _channels_first_norm(y):
     first = y.transpose(0, 3, 1, 2)
-    groups = first.astype(jnp.float32).reshape(len(y), 2, -1)
+    groups = _wide(first).reshape(len(y), 2, -1)
     return _normalised(groups, 2, True).reshape(first.shape).astype(y.dtype).transpose(0, 2, 3, 1)
 
 
 def _instance_norm(y):
-    return _normalised(y.astype(jnp.float32), (1, 2), True).astype(y.dtype)
+    return _normalised(_wide(y), (1, 2), True).astype(y.dtype)
 
 
 def _norm_of_a_join(x, layer):
@@ -161,6 +195,44 @@ def _upsampled(upsample):
         return y[:, ::2, 1::2] + y[:, 1::2, ::2]
 
     return step
+
+
+def _masked_pool(x, layer):
+    """Some windows hold nothing but −∞. The others' maxima are far apart, so no rounding ties."""
+    is_kept = (np.arange(x.shape[1]) % 4 == 2)[:, None, None]
+    ramp = 4 * (np.arange(x.shape[2]) % 3)[:, None].astype(x.dtype)
+    y = jnp.where(is_kept, jnp.tanh(layer.convolve(x) * layer.gain), -jnp.inf) + ramp + layer.bias
+    pooled = lax.reduce_window(y, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 1, 1, 1), "SAME")
+    return _finite(pooled) / 4
+
+
+@jax.custom_jvp
+def _finite(y):
+    """Its gradient passes straight through, so a masked window has one too."""
+    return jnp.where(jnp.isfinite(y), y, 0)
+
+
+_finite.defjvps(lambda tangent, *_: tangent)
+
+
+def _causal(x, layer):
+    """Its later taps are masked, as in a PixelCNN."""
+    taps = len(layer.weights[0])
+    is_past = (np.arange(taps * taps) <= taps * taps // 2).reshape(taps, taps, 1, 1)
+    return layer(x, layer.weights[0] * is_past)
+
+
+def _with_an_unread_edge(x, layer):
+    """With a stride of 4 and no padding, no output reads the last pixel of the last row."""
+    y = layer.convolve(x, stride=4, padding="VALID") * layer.gain + layer.bias
+    edges = [(0, size - small) for size, small in zip(x.shape, y.shape, strict=True)]
+    return jnp.pad(layer.activation(y), edges)
+
+
+def _guarded_mean(y):
+    """The squares are scaled down before they are summed."""
+    largest = lax.stop_gradient(abs(y).max((1, 2), keepdims=True))
+    return y / largest * lax.rsqrt(jnp.square(y / largest).mean((1, 2), keepdims=True))
 
 
 def _over_a_split_batch(x, layer):
@@ -191,6 +263,10 @@ STEPS = {
     "channels_first_norm": _between_layers(_channels_first_norm),
     "instance_norm": _between_layers(_instance_norm),
     "squeeze_excite": _between_layers(lambda y: y * jax.nn.sigmoid(y.mean((1, 2), keepdims=True))),
+    "guarded_mean": _between_layers(_guarded_mean),
+    "masked_pool": _masked_pool,
+    "causal": _causal,
+    "unread_edge": _with_an_unread_edge,
     "joined_norm": _norm_of_a_join,
     "resize": _upsampled(lambda x, shape: jax.image.resize(x, shape, "nearest")),
     "repeat": _upsampled(lambda x, shape: x.repeat(2, 1).repeat(2, 2)),
@@ -200,10 +276,12 @@ STEPS = {
     "branch": _in_a_branch,
     "checkpoint": lambda x, layer: jax.checkpoint(functools.partial(layer))(x),
 }
+_ONE_PASS_VARIANCES = {"batch_norm", "layer_norm", "group_norm", "vmap"}
 ACTIVATIONS = {  # smooth, so that a rounding cannot change a gradient entirely
     "none": lambda y: y,
     "silu": jax.nn.silu,
     "tanh": jnp.tanh,
-    "in_float32": lambda y: jax.nn.elu(y.astype(jnp.float32)).astype(y.dtype),
+    "in_float32": lambda y: jax.nn.elu(_wide(y)).astype(y.dtype),
+    "snake": lambda y: y + jnp.sin(y) ** 2,
     "guarded": lambda y: jnp.where(jnp.isfinite(y), y, 0),
 }

@@ -1,6 +1,7 @@
-"""`accelerate(f)` against `f`, on random programs. `make programs` runs thousands on a GPU."""
+"""`accelerate(f)` beside `jit(f)`, on random programs. `make programs` runs thousands on a GPU."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from random_programs import Program
@@ -9,29 +10,40 @@ from pallas_conv import accelerate, explain
 
 pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
 
-# Of each result's norm. An overwritten input or a misplaced slice is wrong by a third or more.
-TOLERANCES = {"bfloat16": 0.06, "float16": 0.008, "float32": 1e-4}
+
+def on_the_cpu(program, dtype):
+    """The plain function's results, without waiting for cuDNN to tune itself."""
+    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(dtype == "float64"):
+        results = jax.jit(program.function())(*(a.astype(dtype) for a in program.arguments()))
+        return [np.asarray(each, np.float64) for each in jax.tree.leaves(results)]
 
 
-def check(program, on_kernels, interpret=False):
-    print(program)  # pytest shows it if the test fails
-    arguments, cpu = program.arguments(), jax.devices("cpu")[0]
-    with jax.default_device(cpu):  # in float32, and without waiting for cuDNN to tune itself
-        expected = jax.jit(program.function())(*map(np.float32, arguments))
-
-    fast = accelerate(program.function(), interpret=interpret)
+def accelerated(program, on_kernels, interpret):
+    arguments, fast = program.arguments(), accelerate(program.function(), interpret=interpret)
     if on_kernels:
         assert "xla" not in [plan.algorithm for plan in explain(fast, *arguments)]
     x, flat = jax.device_put(arguments)
-    results = fast(x, flat)
+    results = jax.tree.leaves(fast(x, flat))
     assert x.is_deleted() == program.donates
-    for result, wanted in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
-        assert (result.shape, result.dtype) == (wanted.shape, program.dtype)
-        error = np.linalg.norm(np.float32(result) - np.asarray(wanted)) / np.linalg.norm(wanted)
-        assert error < TOLERANCES[program.dtype]
+    assert all(result.dtype == program.dtype for result in results)
+    return [np.asarray(each, np.float64) for each in results]
 
 
-@pytest.mark.parametrize("seed", range(24))
+def check(program, on_kernels, interpret=False):
+    """A program can magnify any rounding, so the measure is `jit`'s own error against float64."""
+    print(program)  # pytest shows it if the test fails
+    sides = (on_the_cpu(program, dtype) for dtype in (program.dtype, "float64"))
+    for ours, plain, exact in zip(accelerated(program, on_kernels, interpret), *sides, strict=True):
+        assert ours.shape == exact.shape
+        finite = np.isfinite(plain) & np.isfinite(exact)
+        assert np.isfinite(ours[finite]).all()
+        assert not np.isfinite(ours[np.isnan(plain) & np.isnan(exact)]).any()
+        error, jits = (np.linalg.norm(each[finite] - exact[finite]) for each in (ours, plain))
+        roundings = 2 * float(jnp.finfo(program.dtype).eps) * np.linalg.norm(exact[finite])
+        assert error <= 3 * jits + roundings
+
+
+@pytest.mark.parametrize("seed", range(48))
 def test_a_program(seed):
     with jax.default_device(jax.devices("cpu")[0]):
         check(Program.draw(seed, channels=[8, 16]), on_kernels=False)
