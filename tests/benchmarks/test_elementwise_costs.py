@@ -1,0 +1,42 @@
+"""The benchmark that measures each elementwise operation for the planner."""
+
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import elementwise
+from benchmarks.elementwise import OPERATIONS, PLACES, Row
+from pallas_conv._src.kernels import cost
+
+
+def test_the_planner_has_a_cost_for_each_operation_that_is_measured():
+    stored = json.loads(cost.OPERATION_COSTS.read_bytes())
+    assert {place: list(costs) for place, costs in stored.items()} == dict.fromkeys(
+        PLACES, list(OPERATIONS)
+    )
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_operation_is_timed_only_where_it_is_defined(name):
+    values = elementwise._repeated(OPERATIONS[name], jnp.linspace(-100, 100, 1001))
+    assert np.isfinite(values).all()
+
+
+def test_costs_are_multiples_of_a_sigmoids():
+    rows = [
+        Row(name, {"prologue": prologue, "epilogue": epilogue}, (1, 1), dict.fromkeys(PLACES, 1))
+        for name, prologue, epilogue in [("sin", 1.0, 1.2), ("logistic", 0.5, 0.4)]
+    ]
+    assert elementwise.relative_costs(rows) == {
+        "prologue": {"sin": 2, "logistic": 1},
+        "epilogue": {"sin": 3, "logistic": 1},
+    }
+
+
+def test_without_a_gpu_it_says_so(monkeypatch, capsys):
+    monkeypatch.setenv("PALLAS_CONV_DEVICE", "none")
+    with pytest.raises(SystemExit, match="1"):
+        elementwise.main([])
+    assert "needs a Hopper GPU" in capsys.readouterr().err
