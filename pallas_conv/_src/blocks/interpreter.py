@@ -17,7 +17,7 @@ from unittest import mock
 import jax
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from pallas_conv._src.util.private import (
     cpu_client,
@@ -26,6 +26,8 @@ from pallas_conv._src.util.private import (
     thread_map,
     why_lost,
 )
+
+type _Programs = dict[Jaxpr, jax.stages.Compiled]  # a warpgroup's code, compiled for the host
 
 _HOST_THREADS = 16  # more than the warpgroups of any CTA
 _lock = threading.Lock()  # the interpreter keeps its simulated memory in globals
@@ -41,8 +43,9 @@ def call(kernel: Callable[..., Any], *inputs: jax.Array) -> Sequence[jax.Array]:
     """`kernel(*inputs)`, for a kernel made with `interpret=params()`."""
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
     jaxpr, outputs = jax.make_jaxpr(kernel, return_shape=True)(*types)
+    programs: _Programs = {}  # which last as long as the caller's own program
     run = functools.partial(
-        _in_a_thread, _run_on_host, jax.jit(jaxpr_as_fun(jaxpr)), _detects_races()
+        _in_a_thread, _run_on_host, jax.jit(jaxpr_as_fun(jaxpr)), programs, _detects_races()
     )
     return jax.pure_callback(run, list(outputs), *inputs, vmap_method="sequential")
 
@@ -57,8 +60,10 @@ def _in_a_thread(function: Callable[..., Any], *args: Any) -> Any:
         return thread.submit(function, *args).result()
 
 
-def _run_on_host(kernel: Callable[..., Any], detects_races: bool, *inputs: Any) -> list[Any]:
-    with _lock, _own_threads(), _own_settings(), _strided_races():
+def _run_on_host(
+    kernel: Callable[..., Any], programs: _Programs, detects_races: bool, *inputs: Any
+) -> list[Any]:
+    with _lock, _own_threads(programs), _own_settings(), _strided_races():
         try:
             outputs = [np.asarray(output) for output in kernel(*map(np.asarray, inputs))]
             jax.effects_barrier()  # the kernel's clean-up comes after its result
@@ -85,14 +90,13 @@ def _host() -> Any:
     return client.devices()[0]
 
 
-def _own_threads() -> contextlib.AbstractContextManager[Any]:
+def _own_threads(programs: _Programs) -> contextlib.AbstractContextManager[Any]:
     """Runs the interpreter's warpgroups on `_host()`, and compiles their program only once.
 
     A warpgroup that waits at a barrier blocks one of XLA's threads. The default client has only one
     for each core (or is a GPU), so there the waiters can starve the warpgroup that they wait for.
     """
     compiling = threading.Lock()
-    programs: dict[Any, Any] = {}
 
     def run_warpgroup(jaxpr: Any, consts: Any, *args: Any) -> None:
         arrays = jax.tree.map(np.asarray, (consts, *args))
