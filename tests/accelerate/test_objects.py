@@ -63,6 +63,7 @@ HOLDERS = {  # how an argument holds the config, and how it is taken out again
     "registered_static": (RegisteredStatic, lambda held: held.inner),
     "class": (lambda config: type("Holder", (), {"_inner": config}), lambda held: held._inner),
     "object_array": (lambda config: np.array([config]), lambda held: held[0]),
+    "weak_reference": (weakref.ref, lambda held: held()),
     "method": (lambda config: config.__init__, lambda held: held.__self__),
 }
 
@@ -326,3 +327,52 @@ def test_each_call_gets_a_result_of_its_own():
         assert_close(result.y, 2 * x)
         assert result.of is held.inner
         assert names.pop() == "a"
+
+
+CLOSURES = {
+    "lambda": lambda self: lambda x: self.plain(x),
+    "gradient": lambda self: jax.grad(lambda x: self.plain(x).sum()),
+    "transformed_method": lambda self: jax.vmap(jax.vmap(self.scaled)),
+}
+
+
+@pytest.mark.parametrize("name", CLOSURES)
+def test_a_function_that_closes_over_its_object_sees_its_arrays(name):
+    class Holder(Trainer):
+        def scaled(self, x):
+            return x * self.params["b"][0]
+
+    holder = Holder()
+    holder.first = holder.run = CLOSURES[name](holder)
+    fast, traces = counted(lambda holder, x: holder.run(x))
+    for _ in range(3):
+        holder.params = jax.tree.map(lambda array: 2 * array, holder.params)
+        assert_close(fast(holder, X), holder.run(X))
+    assert len(traces) == 1
+
+
+def test_a_closure_keeps_an_array_that_its_object_has_replaced():
+    first = jnp.ones(2)
+    held = types.SimpleNamespace(a=None, b=None, initial=lambda: first)
+    fast = accelerate(lambda held: held.a[0] - held.initial())
+    for held.a, held.b in [([first], [2 * first]), ([3 * first], [first]), ([-first], [0 * first])]:
+        assert_close(fast(held), held.a[0] - first)
+
+
+@pytest.mark.parametrize("use", [jnp.multiply, lambda x, table: jax.jit(lambda x: x * table)(x)])
+def test_a_change_to_an_earlier_calls_numpy_array_reaches_no_other(use):
+    fast, x = accelerate(lambda x, config: use(x, config.table)), jnp.ones(64)
+    earlier, later = (types.SimpleNamespace(table=np.ones(64, np.float32)) for _ in range(2))
+    fast(x, earlier)
+    earlier.table += 1
+    assert_close(fast(x, later), x)
+    assert_close(jax.grad(lambda x: fast(x, later).sum())(x), x)
+
+
+def test_subclasses_of_paths_and_loggers_may_be_used():
+    path, logger = type("Path", (pathlib.PurePosixPath,), {}), type("Log", (logging.Logger,), {})
+    fast, traces = counted(lambda x, path, log: log.debug("%s", str(path)) or x * len(path.name))
+    arguments = path("a/bc"), logger("log", logging.INFO)
+    for _ in range(2):
+        assert_close(fast(X, *arguments), 2 * X)
+    assert len(traces) == 1

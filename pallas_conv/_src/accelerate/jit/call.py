@@ -1,6 +1,5 @@
 """Flattens a call's arguments into what may be traced, and a key for all the rest."""
 
-import copy
 import functools
 import inspect
 import operator
@@ -118,8 +117,9 @@ class Call:
         memo: dict[int, Any] = {}
         if any(map(operator.is_not, originals, copies)):
             memo = self.contents.shared() | dict(zip(map(id, originals), copies, strict=True))
-            for i in self.static:
-                leaves[i] = copy.deepcopy(leaves[i], memo)
+            static = self.contents.closures.deepcopy((leaves[i] for i in self.static), memo)
+            for i, leaf in zip(self.static, static, strict=True):
+                leaves[i] = leaf
 
         call = Call(*self.tree.unflatten(leaves[: self.tree.num_leaves]))
         found = [item for _, item in (*call.contents.arrays, *call.contents.nnx_objects)]

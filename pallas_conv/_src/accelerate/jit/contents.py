@@ -5,15 +5,19 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import logging
+import pathlib
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Buffer, Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from pallas_conv._src.accelerate.jit.closures import Closures
 from pallas_conv._src.util.pytrees import JAX_ARRAYS
 
 type Entry = tuple[str, Hashable]  # a name such as `config.scale`, and what is there
@@ -21,8 +25,9 @@ type Entry = tuple[str, Hashable]  # a name such as `config.scale`, and what is 
 ATOMS = frozenset({type(None), bool, int, str, bytes, types.FunctionType})
 _MAPPINGS = (dict, types.MappingProxyType)
 _COLLECTIONS = (tuple, list, set, frozenset, collections.deque)
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
-# Nothing that changes in these packages' objects reaches a result.
+_HOLDERS = (*_MAPPINGS, *_COLLECTIONS, functools.partial, types.SimpleNamespace, weakref.ref)
+# Nothing that changes in these classes' or packages' objects reaches a result.
+_INERT_CLASSES = (type(threading.Lock()), type(threading.RLock()), logging.Filterer)
 _INERT_PACKAGES = {"jax", "jaxlib", "pallas_conv", "typing", "logging", "_abc"}
 # Nobody keeps settings in these packages' classes and modules.
 _LIBRARIES = {*sys.stdlib_module_names, *_INERT_PACKAGES, "numpy", "ml_dtypes"}
@@ -44,6 +49,25 @@ class Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Same) and self.item is other.item
+
+
+class _Bytes:
+    """A key for what a buffer holds now.
+
+    A program may use the very memory of a NumPy constant. So it serves an equal array only for as
+    long as its own is unchanged.
+    """
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer, self._digest = buffer, _digest(buffer)
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Bytes) or self._digest != other._digest:
+            return False
+        return self._buffer is other._buffer or _digest(self._buffer) == _digest(other._buffer)
 
 
 class _Kind(enum.Enum):
@@ -69,7 +93,7 @@ class Contents:
 
     JAX arrays and NNX objects are listed apart, so that a copy can have traced ones in their
     places. That is impossible in a *fixed* place: a class, a module or a pytree's static field.
-    As under `jax.jit`, a function counts as itself, whatever it closes over.
+    As under `jax.jit`, a function counts as itself, unless it closes over an object that is copied.
     """
 
     def __init__(self, skips_caches: bool = False) -> None:
@@ -79,6 +103,7 @@ class Contents:
         self.keras_objects: list[tuple[str, Any]] = []
         self.refusals: list[str] = []
         self.objects: list[Any] = []  # those that have parts, in the order that they were met
+        self.closures = Closures()
         self._read: list[Any] = []
         self._seen: dict[tuple[int, bool], int] = {}  # by id, and whether the place is fixed
         self._to_copy: set[int] = set()  # with those being read, since a part may point back
@@ -108,7 +133,7 @@ class Contents:
         cls: Any = type(item)  # it is in each key: 1, 1.0 and True are equal, but trace apart
         if cls in ATOMS:
             self.entries.append((name, (cls, item)))
-            return False
+            return cls is types.FunctionType and not is_fixed and self._read_closure(name, item)
         self._read.append(item)
         kind = _kind(cls)
         key: Hashable = Same(item)
@@ -120,7 +145,7 @@ class Contents:
             case _Kind.BUFFER if isinstance(item, np.ndarray) and item.dtype.hasobject:
                 return self.read(name, item.tolist(), is_fixed=True)
             case _Kind.BUFFER:
-                key = _digest(item)
+                key = _Bytes(item)
             case _Kind.JAX_ARRAY if is_fixed:
                 pass  # it is a constant of the program
             case _Kind.NNX if is_fixed:
@@ -144,6 +169,13 @@ class Contents:
                 return self._read_once(name, item, kind, is_fixed)
         self.entries.append((name, (cls, key)))
         return False
+
+    def _read_closure(self, name: str, function: Any) -> bool:
+        found = list(self.closures.find(function, self._to_copy)) if self._to_copy else []
+        if found:  # the key tells which objects they are
+            places = {id(item): i for i, item in enumerate(self._read)}
+            self.entries += ((name, places.get(id(item))) for item in found)
+        return bool(found)
 
     def _read_once(self, name: str, item: Any, kind: _Kind, is_fixed: bool) -> bool:
         if (number := self._seen.get((id(item), is_fixed))) is not None:
@@ -215,7 +247,7 @@ def changed_names(before: list[Entry], after: list[Entry]) -> list[str]:
 def _kind(cls: type) -> _Kind:
     if issubclass(cls, float | complex | np.inexact):
         return _Kind.FLOAT
-    if issubclass(cls, int | str | bytes | enum.Enum | np.generic | np.dtype):
+    if issubclass(cls, int | str | bytes | enum.Enum | np.generic | np.dtype | pathlib.PurePath):
         return _Kind.VALUE
     if issubclass(cls, JAX_ARRAYS):
         return _Kind.JAX_ARRAY
@@ -231,7 +263,7 @@ def _kind(cls: type) -> _Kind:
         return _Kind.NNX
     if issubclass(cls, getattr(sys.modules.get("flax.linen"), "Module", ())):
         return _Kind.LINEN
-    if issubclass(cls, (*_MAPPINGS, *_COLLECTIONS, functools.partial, types.SimpleNamespace)):
+    if issubclass(cls, _HOLDERS):
         return _Kind.OBJECT
     if jax.tree_util.is_tree_node(cls):
         return _Kind.PYTREE
@@ -258,7 +290,7 @@ def nnx_types() -> tuple[type, ...]:
 def _is_inert(cls: type) -> bool:
     # `jax.tree_util.Partial` keeps a `functools.partial` in a wrapper of its own.
     is_wrapper = cls.__module__ == "jax._src.tree_util"
-    return issubclass(cls, _LOCKS) or (_package(cls) in _INERT_PACKAGES and not is_wrapper)
+    return issubclass(cls, _INERT_CLASSES) or (_package(cls) in _INERT_PACKAGES and not is_wrapper)
 
 
 def _has_native_state(cls: type) -> bool:
@@ -282,6 +314,8 @@ def _elements(item: Any) -> Iterator[tuple[str, Any, bool]]:
         yield from (
             (f".{name}", getattr(item, name), False) for name in ("func", "args", "keywords")
         )
+    elif isinstance(item, weakref.ref):
+        yield "()", item(), True
 
 
 def _settings(namespace: type | types.ModuleType) -> Iterator[tuple[str, Any]]:
