@@ -162,18 +162,47 @@ def test_what_still_traces_again_is_named_once():
     assert len(warnings) == 1
 
 
-def test_an_inner_jit_still_donates():
-    step = jax.jit(lambda x, w: conv(x, w), donate_argnums=0)
-    for fast in (accelerate(step), accelerate(lambda x, w: step(x, w) + 0)):
-        for _ in range(2):
-            x, w = jnp.array(X), jnp.array(W)
-            assert_close(fast(x, w), conv(X, W))
-            assert (x.is_deleted(), w.is_deleted()) == (True, False)
+@pytest.mark.parametrize(
+    "fn", [lambda x, flag: jnp.where(~flag, x, -x), lambda x, flag: x * flag.astype(x.dtype)]
+)
+def test_a_bool_may_be_used_as_an_array(fn):
+    fast = accelerate(fn)
+    for flag in (True, False):
+        assert_close(fast(X, flag), jax.jit(fn)(X, flag))
 
 
-def test_what_an_inner_jit_donates_is_not_an_argument():
+def test_a_bool_is_otherwise_pythons_own():
+    assert_close(accelerate(lambda x, train: 2 * x if train is True else x)(X, True), 2 * X)
+
+
+def test_a_returned_number_is_an_array_unless_it_was_passed_as_a_constant():
+    def metrics(x):
+        return {"rate": 0.1, "count": len(x)}
+
+    ours, theirs = (jax.tree.map(jax.typeof, jit(metrics)(X)) for jit in (accelerate, jax.jit))
+    assert ours == theirs
+    assert all(isinstance(each, jax.Array) for each in accelerate(metrics)(X).values())
+    fast = accelerate(lambda x, rows: (x[:, :rows], rows))
+    assert_close(fast(*fast(X, 2))[0], X[:, :2])
+
+
+def test_disable_jit_runs_the_function_as_it_is():
+    with jax.disable_jit():
+        assert accelerate(lambda x: float(x[0]))(LONG) == 1
+
+
+def test_a_jitted_function_still_donates():
+    fast = accelerate(jax.jit(lambda x, w: conv(x, w), donate_argnums=0))
+    for _ in range(2):
+        x, w = jnp.array(X), jnp.array(W)
+        assert_close(fast(x, w), conv(X, W))
+        assert (x.is_deleted(), w.is_deleted()) == (True, False)
+
+
+def test_an_inner_jit_donates_nothing_as_under_jit():
     step, x = jax.jit(lambda x, w: conv(x, w), donate_argnums=0), jnp.array(X)
     accelerate(lambda x: step(2 * x, W))(x)
+    assert_close(accelerate(lambda x: step(x, W) + x)(x), conv(X, W) + X)
     assert not x.is_deleted()
 
 

@@ -52,7 +52,7 @@ class Call:
 
     def _classify(self, start: int) -> None:
         others = [i for i, x in enumerate(self.leaves[start:], start) if not is_array(x)]
-        numbers = {i for i in others if _is_traceable_number(self.leaves[i])}
+        numbers = {i for i in others if is_traceable_number(self.leaves[i])}
         if numbers and start == 0:
             numbers = self._outside_models(numbers)
         self.optional += sorted(numbers)
@@ -192,7 +192,7 @@ def flatten(tree: Any, *leaf_types: type) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, (lambda node: isinstance(node, types)) if types else None)
 
 
-def _is_traceable_number(leaf: Any) -> bool:
+def is_traceable_number(leaf: Any) -> bool:
     if type(leaf) is int:  # `jit` raises for one that its integers cannot hold
         limit = 2**63 if jax.config.jax_enable_x64 else 2**31  # type: ignore[attr-defined]
         return -limit <= leaf < limit

@@ -60,6 +60,8 @@ class Accelerated[**P, R]:
         functools.update_wrapper(self, fn, updated=())
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._fn(*args, **kwargs)
         call = Call(self._fn, args, kwargs)
         outputs, _ = self._cache.run(call, lambda jitted: jitted)
         return outputs.finish(call)

@@ -1,14 +1,19 @@
 """Traces a call as its function is written, and finds how its program must be called."""
 
 import dataclasses
+import functools
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from pallas_conv._src.accelerate.jit import constants, keras, nnx
-from pallas_conv._src.accelerate.jit.call import Call
+from pallas_conv._src.accelerate.jit.call import Call, flatten, is_traceable_number
 from pallas_conv._src.accelerate.jit.contents import Entry, RefusedError, Same, changed_names
 from pallas_conv._src.accelerate.jit.keras_settings import Settings
 from pallas_conv._src.accelerate.jit.outputs import Outputs
@@ -96,13 +101,36 @@ def _run(
     keras_variables: Sequence[Any] = (),
     may_change_arguments: bool = False,
 ) -> _Run:
+    """Runs the function, with NumPy's bools in place of Python's if it takes one for an array.
+
+    Under `jit` it may. A Python bool has no `astype`, and `~True` is -2, with only a warning.
+    """
+    run = functools.partial(_run_once, call, constants, keras_variables, may_change_arguments)
+    leaves = enumerate(call.leaves[: call.tree.num_leaves])
+    if not (bools := {i: np.bool_(leaf) for i, leaf in leaves if type(leaf) is bool}):
+        return run({})
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Bitwise inversion", DeprecationWarning)
+            return run({})
+    except (DeprecationWarning, AttributeError):
+        return run(bools)
+
+
+def _run_once(
+    call: Call,
+    constants: frozenset[int],
+    keras_variables: Sequence[Any],
+    may_change_arguments: bool,
+    replaced: dict[int, Any],
+) -> _Run:
     records: list[keras.Record] = []
     kept: list[int] = []
 
     def as_written(*inputs: Any) -> Outputs:
         keras_values, leaves = inputs[: len(keras_variables)], inputs[len(keras_variables) :]
         copy, objects = call.copy_with(
-            dict(zip(call.traced_positions(constants), leaves, strict=True))
+            replaced | dict(zip(call.traced_positions(constants), leaves, strict=True))
         )
         fn, args, kwargs = copy.whole
         before = _state(copy)
@@ -116,11 +144,26 @@ def _run(
         if copy.graph:
             held = set(map(id, nnx.Graph(copy.graph.roots).leaves))
             kept.extend(i for i, value in enumerate(inputs) if id(value) in held)
-        return Outputs.of(result, copy, objects, record)
+        return Outputs.of(_with_arrays_for_numbers(result, copy), copy, objects, record)
 
     inputs = _inputs(call, constants, keras_variables)
     jaxpr, types = jax.make_jaxpr(as_written, return_shape=True)(*inputs)
     return _Run(jaxpr, jax.tree.structure(types), records[0], kept)
+
+
+def _with_arrays_for_numbers(result: Any, call: Call) -> Any:
+    """Returns a result as `jit` does, but for the call's own constants, which the next may need.
+
+    Equinox's `jit` returns every number as it is.
+    """
+    module = getattr(sys.modules.get("equinox"), "Module", None)
+    if module and any(isinstance(x, module) for x in flatten((call.whole, result), module)[0]):
+        return result
+    own = {(type(x), x) for x in call.leaves if is_traceable_number(x)}
+    leaves, tree = flatten(result)
+    return tree.unflatten(
+        jnp.asarray(x) if is_traceable_number(x) and (type(x), x) not in own else x for x in leaves
+    )
 
 
 def _inputs(call: Call, constants: frozenset[int], keras_variables: Sequence[Any]) -> list[Any]:
@@ -154,10 +197,10 @@ def _keras_settings(arguments: list[tuple[str, Any]], record: keras.Record) -> S
 
 
 def _donated_inputs(jaxpr: Any) -> Iterator[int]:
-    """Yields the inputs that a jaxpr donates to a `jit`. JAX honours that only at the top level."""
-    indices = {var: i for i, var in enumerate(jaxpr.invars)}
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is core.primitives.jit_p:
-            for atom, is_donated in zip(eqn.invars, eqn.params["donated_invars"], strict=True):
-                if is_donated and isinstance(atom, core.Var) and atom in indices:
-                    yield indices[atom]
+    """Yields the inputs that a jitted function donates. As under `jit`, an inner one does not."""
+    if [eqn.primitive for eqn in jaxpr.eqns] != [core.primitives.jit_p]:
+        return
+    [eqn], indices = jaxpr.eqns, {var: i for i, var in enumerate(jaxpr.invars)}
+    for atom, is_donated in zip(eqn.invars, eqn.params["donated_invars"], strict=True):
+        if is_donated and isinstance(atom, core.Var) and atom in indices:
+            yield indices[atom]
