@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import threading
+import types
 
 import flax.linen as nn
 import jax
@@ -151,9 +152,10 @@ class Scale(keras.Layer):
     def __init__(self):
         super().__init__()
         self._factor, self.factors, self.table = 1.0, [1.0], np.ones(1, np.float32)
+        self._config, self.stop_at = types.SimpleNamespace(factor=1.0), 1.0
 
     def call(self, x):
-        return x * self._factor * self.factors[0] * self.table
+        return x * self._factor * self.factors[0] * self.table * self._config.factor * self.stop_at
 
 
 KERAS_SETTINGS = {
@@ -161,6 +163,8 @@ KERAS_SETTINGS = {
     "activation": lambda model: setattr(model.layers[0], "activation", keras.activations.tanh),
     "trainable": lambda model: setattr(model.layers[1], "trainable", False),
     "private": lambda model: setattr(model.layers[-1], "_factor", 2.0),
+    "in_a_private_object": lambda model: setattr(model.layers[-1]._config, "factor", 2.0),
+    "named_like_keras_own": lambda model: setattr(model.layers[-1], "stop_at", 2.0),
     "in_a_list": lambda model: model.layers[-1].factors.__setitem__(0, 2.0),
     "in_an_array": lambda model: model.layers[-1].table.fill(2),
 }
@@ -178,6 +182,25 @@ def test_a_new_keras_setting_is_seen(name, form):
     assert after.dtype == expected.dtype
     assert not np.array_equal(before, after)
     np.testing.assert_allclose(np.float32(after), np.float32(expected), 2**-7, 1e-5)
+
+
+def test_keras_masks_enter_and_leave_a_call():
+    mask, pool = keras.layers.Masking(), keras.layers.GlobalAveragePooling1D()
+    fast_mask, fast_pool = accelerate(mask), accelerate(pool)
+    for x in jnp.float32([[[[0], [1], [3]]], [[[0], [0], [3]]]]):
+        assert_close([pool(fast_mask(x)), fast_pool(mask(x))], [pool(mask(x))] * 2)
+        assert_close(fast_pool(x), pool(x))
+
+
+def test_fitting_a_keras_model_does_not_trace_it_again():
+    model, traces = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)]), []
+    fast, data = accelerate(lambda x: traces.append(None) or model(x)), [np.ones((2, 3))] * 2
+    model.compile("sgd", "mse")
+    for _ in range(2):
+        model.fit(*data, validation_data=data, verbose=0)
+        traces.clear()
+        assert_close(fast(data[0]), model(data[0]))
+    assert not traces
 
 
 def test_a_keras_layer_that_counts_its_calls_is_refused():

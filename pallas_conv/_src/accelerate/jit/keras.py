@@ -1,4 +1,4 @@
-"""Carries Keras's variables and losses through a trace, wherever the function finds its layers."""
+"""Carries Keras's variables, losses and masks through a trace, wherever its layers are found."""
 
 import contextlib
 import contextvars
@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from pallas_conv._src.accelerate.jit.contents import Same
+
+_MASKING = "keras.src.backend.common.masking"
 
 # An inner `jit` or `scan` must not reuse a trace in which Keras ran, as nothing would be recorded.
 # So traces run under a value of this context that is given up once Keras has run under it.
@@ -51,21 +53,24 @@ class Changes:
 
     values: list[Any]
     losses: list[list[Any]]
+    masks: dict[int, Any]  # by the index of the result's array that has it
     variables: tuple[Any, ...] = dataclasses.field(metadata={"static": True})  # one for each value
     layers: tuple[Any, ...] = dataclasses.field(metadata={"static": True})  # one for each list
     called: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, record: Record) -> "Changes":
+    def of(cls, record: Record, results: Sequence[Any]) -> "Changes":
         return cls(
             values=list(record.assigned.values()),
             losses=list(record.losses.values()),
+            masks=masks_of(enumerate(results)) if record.layers else {},
             variables=tuple(Same(record.variables[key]) for key in record.assigned),
             layers=tuple(Same(record.layers[key]) for key in record.losses),
             called=tuple(map(Same, record.outermost_layers)),
         )
 
-    def apply(self) -> None:
+    def apply(self, results: Sequence[Any]) -> None:
+        set_masks(results, self.masks)
         for variable, value in zip(self.variables, self.values, strict=True):
             variable.item.assign(value)
         for layer in self.called:  # this clears its losses, unless another layer is calling it
@@ -73,6 +78,17 @@ class Changes:
             layer.item._maybe_reset_call_context()
         for layer, losses in zip(self.layers, self.losses, strict=True):
             layer.item.add_loss(losses)
+
+
+def masks_of(arrays: Iterable[tuple[int, Any]]) -> dict[int, Any]:
+    """Returns, by each array's number, the masks that layers such as `Masking` have attached."""
+    get = sys.modules[_MASKING].get_keras_mask
+    return {i: mask for i, array in arrays if (mask := get(array)) is not None}
+
+
+def set_masks(arrays: Sequence[Any] | Mapping[int, Any], masks: dict[int, Any]) -> None:
+    for i, mask in masks.items():
+        sys.modules[_MASKING].set_keras_mask(arrays[i], mask)
 
 
 @contextlib.contextmanager

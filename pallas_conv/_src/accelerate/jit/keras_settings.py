@@ -9,11 +9,16 @@ from typing import Any
 from pallas_conv._src.accelerate.jit.contents import ATOMS, Contents, is_keras
 
 # Keras changes these attributes as a model is called or fitted, and no layer's result reads them.
-_RECORDS = (
-    *("_called", "_losses", "_loss_ids", "_tracker", "_inbound_nodes", "_outbound_nodes", "_nodes"),
-    *("history", "stop_", "_jax_state", "_eval_epoch", "_auto_config", "_call_", "call_signature"),
-    *("train_function", "test_function", "predict_function", "_initial_epoch", "_initial_step"),
-)
+_RECORDS = {
+    *("_called", "_losses", "_losses_override", "_loss_ids", "_tracker", "_cached_modules"),
+    *("_inbound_nodes", "_outbound_nodes", "_nodes", "_nodes_by_depth"),
+    *("_auto_config", "_auto_config_error_args", "_call_signature", "call_signature_parameters"),
+    *("_call_context_args", "_call_has_context_arg"),
+    *("_call_has_mask_arg", "_call_has_training_arg"),
+    *("history", "stop_training", "stop_evaluating", "stop_predicting", "_eval_epoch_iterator"),
+    *("_jax_state", "_jax_state_synced", "_initial_epoch", "_initial_step"),
+    *("train_function", "test_function", "predict_function"),
+}
 _BY_VALUE = ATOMS | {float}
 _VARIABLE_SETTINGS = operator.attrgetter("trainable", "regularizer", "constraint")
 
@@ -30,7 +35,7 @@ class Settings:
         self._attributes: list[tuple[str, dict[str, Any], list[str]]] = []
         self._containers: list[tuple[str, Any]] = []
         self._others: list[tuple[str, Any]] = []  # a user's own objects
-        waiting = [(name, item, True) for name, item in objects]
+        waiting = list(objects)
         while waiting:
             waiting += self._add(*waiting.pop())
         self._ids = frozenset(self._seen)
@@ -44,32 +49,30 @@ class Settings:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and self._ids == other._ids
 
-    def _add(self, name: str, item: Any, is_public: bool) -> Sequence[tuple[str, Any, bool]]:
+    def _add(self, name: str, item: Any) -> Sequence[tuple[str, Any]]:
         """Notes an object's places, and returns its parts."""
         if type(item) in _BY_VALUE or id(item) in self._seen:
             return []
         keras, parts = sys.modules["keras"], []
         if isinstance(item, tuple):
-            return [(name, part, is_public) for part in item]
+            return [(name, part) for part in item]
         if isinstance(item, list | set | dict):
             view = item.values() if isinstance(item, dict) else item
             self._containers.append((name, view))
-            parts = [(name, part, is_public) for part in view]
+            parts = [(name, part) for part in view]
         elif isinstance(item, keras.Variable):
             self._variables.append(item)
-            parts = [(item.path, part, True) for part in _VARIABLE_SETTINGS(item)]
+            parts = [(item.path, part) for part in _VARIABLE_SETTINGS(item)]
         elif isinstance(item, keras.KerasTensor):
             return []
         elif is_keras(item):
             owner, held = str(getattr(item, "name", None) or name), getattr(item, "__dict__", {})
-            names = [each for each in held if not each.startswith(_RECORDS)]
+            names = [each for each in held if each not in _RECORDS]
             self._attributes.append((owner, held, names))
-            parts = [(f"{owner}.{each}", held[each], not each.startswith("_")) for each in names]
-            parts.append((owner, type(item), True))
-        elif is_public:
-            self._others.append((name, item))
+            parts = [(f"{owner}.{each}", held[each]) for each in names]
+            parts.append((owner, type(item)))
         else:
-            return []
+            self._others.append((name, item))
         self._seen[id(item)] = item
         return parts
 

@@ -58,17 +58,18 @@ class Outputs:
         shared = {key: x for key, x in contents.shared().items() if isinstance(x, Hashable)}
         others = copy.deepcopy(others, shared | dict(zip(map(id, filled), holes, strict=True)))
         graph = call.graph or (nnx.Graph([]) if nnx_objects else None)
+        arrays = list(filter(is_array, leaves))
         return cls(
-            arrays=list(filter(is_array, leaves)),
+            arrays=arrays,
             held_arrays=held_arrays,
             nnx_changes=graph and graph.changes(nnx_objects),
-            keras_changes=keras.Changes.of(record),
+            keras_changes=keras.Changes.of(record, arrays),
             template=Template(Rest(tree, others), holes, shared),
         )
 
     def finish(self, call: Call) -> Any:
         """Makes the changes in this call's objects, and returns its result."""
-        self.keras_changes.apply()
+        self.keras_changes.apply(self.arrays)
         nnx_objects = []
         if self.nnx_changes is not None:
             nnx_objects = (call.graph or nnx.Graph([])).apply(self.nnx_changes)

@@ -28,9 +28,14 @@ class Convention:
     keras_variables: tuple[Any, ...] = dataclasses.field(compare=False)
     keras_ids: tuple[int, ...]  # of those variables, whose own equality is elementwise
     keras_settings: Settings
+    reads_masks: bool  # whether Keras's layers run, which read the masks on their inputs
 
     def inputs(self, call: Call) -> list[Any]:
-        return _inputs(call, self.constants, self.keras_variables)
+        masks = self._masks(call).values()
+        return [*_inputs(call, self.constants, self.keras_variables), *masks]
+
+    def _masks(self, call: Call) -> dict[int, Any]:
+        return _masks(call, self.constants) if self.reads_masks else {}
 
     def key(self, call: Call) -> tuple[Entry, ...]:
         """Returns all that the call's program depends on, but for the types of its inputs."""
@@ -44,7 +49,7 @@ class Convention:
         contents = self.keras_settings.read()
         for i in sorted(self.constants):
             contents.read(name(i), call.leaves[i], is_fixed=True)
-        return contents.entries
+        return [*contents.entries, *((name(i), "masked") for i in self._masks(call))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,13 +81,14 @@ def trace(call: Call) -> Trace:
     if variables or record.layers:
         before = _keras_settings(described.keras_objects, record)
         plain_values = before.plain_values()
-        run = _run(call, needed, variables)
+        run = _run(call, needed, variables, _masks(call, needed) if record.layers else {})
         _refuse_changes(plain_values, before.plain_values())
     settings = _keras_settings(described.keras_objects, run.keras_record)
     _raise_first(settings.read().refusals)
 
     donated = tuple(sorted(set(_donated_inputs(run.jaxpr)) - set(run.kept)))
-    convention = Convention(needed, donated, variables, tuple(map(id, variables)), settings)
+    ids = tuple(map(id, variables))
+    convention = Convention(needed, donated, variables, ids, settings, bool(record.layers))
     return Trace(run.jaxpr, run.out_tree, convention)
 
 
@@ -99,13 +105,16 @@ def _run(
     call: Call,
     constants: frozenset[int],
     keras_variables: Sequence[Any] = (),
+    keras_masks: dict[int, Any] | None = None,
     may_change_arguments: bool = False,
 ) -> _Run:
     """Runs the function, with NumPy's bools in place of Python's if it takes one for an array.
 
     Under `jit` it may. A Python bool has no `astype`, and `~True` is -2, with only a warning.
     """
-    run = functools.partial(_run_once, call, constants, keras_variables, may_change_arguments)
+    run = functools.partial(
+        _run_once, call, constants, keras_variables, keras_masks or {}, may_change_arguments
+    )
     leaves = enumerate(call.leaves[: call.tree.num_leaves])
     if not (bools := {i: np.bool_(leaf) for i, leaf in leaves if type(leaf) is bool}):
         return run({})
@@ -121,17 +130,18 @@ def _run_once(
     call: Call,
     constants: frozenset[int],
     keras_variables: Sequence[Any],
+    keras_masks: dict[int, Any],
     may_change_arguments: bool,
     replaced: dict[int, Any],
 ) -> _Run:
     records: list[keras.Record] = []
     kept: list[int] = []
 
-    def as_written(*inputs: Any) -> Outputs:
+    def as_written(inputs: list[Any], masks: dict[int, Any]) -> Outputs:
         keras_values, leaves = inputs[: len(keras_variables)], inputs[len(keras_variables) :]
-        copy, objects = call.copy_with(
-            replaced | dict(zip(call.traced_positions(constants), leaves, strict=True))
-        )
+        values = replaced | dict(zip(call.traced_positions(constants), leaves, strict=True))
+        copy, objects = call.copy_with(values)
+        keras.set_masks(values, masks)
         fn, args, kwargs = copy.whole
         before = _state(copy)
         try:
@@ -147,7 +157,7 @@ def _run_once(
         return Outputs.of(_with_arrays_for_numbers(result, copy), copy, objects, record)
 
     inputs = _inputs(call, constants, keras_variables)
-    jaxpr, types = jax.make_jaxpr(as_written, return_shape=True)(*inputs)
+    jaxpr, types = jax.make_jaxpr(as_written, return_shape=True)(inputs, keras_masks)
     return _Run(jaxpr, jax.tree.structure(types), records[0], kept)
 
 
@@ -169,6 +179,11 @@ def _with_arrays_for_numbers(result: Any, call: Call) -> Any:
 def _inputs(call: Call, constants: frozenset[int], keras_variables: Sequence[Any]) -> list[Any]:
     values = [variable.value for variable in keras_variables]
     return values + [call.leaves[i] for i in call.traced_positions(constants)]
+
+
+def _masks(call: Call, constants: frozenset[int]) -> dict[int, Any]:
+    """Returns Keras's masks on the traced leaves, by position. They are the last inputs."""
+    return keras.masks_of((i, call.leaves[i]) for i in call.traced_positions(constants))
 
 
 def _state(call: Call) -> list[Entry]:
