@@ -369,6 +369,21 @@ def test_a_change_to_an_earlier_calls_numpy_array_reaches_no_other(use):
     assert_close(jax.grad(lambda x: fast(x, later).sum())(x), x)
 
 
+@pytest.mark.parametrize("namespace", NAMESPACES)
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_a_wide_numpy_array_is_refused_once_jax_has_its_old_values(dtype, namespace):
+    config, fast = NAMESPACES[namespace](), accelerate(lambda x, config: x * config.table)
+    config.table, config.unread = np.ones(8, dtype), np.array([1e300, np.nan])
+    fast(X, config)
+    config.unread[0] = 0
+    assert_close(fast(X, config), X)
+    config.table *= 2
+    with pytest.raises(TypeError, match=r"^config\.table is a \w+64 NumPy .* Assign a new array"):
+        fast(X, config)
+    config.table = config.table.copy()
+    assert_close(fast(X, config), 2 * X)
+
+
 def test_subclasses_of_paths_and_loggers_may_be_used():
     path, logger = type("Path", (pathlib.PurePosixPath,), {}), type("Log", (logging.Logger,), {})
     fast, traces = counted(lambda x, path, log: log.debug("%s", str(path)) or x * len(path.name))

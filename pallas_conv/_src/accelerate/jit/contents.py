@@ -98,9 +98,10 @@ class Contents:
 
     def __init__(self, skips_caches: bool = False) -> None:
         self.entries: list[Entry] = []
-        self.arrays: list[tuple[str, Any]] = []  # each with its name, like the next two
+        self.arrays: list[tuple[str, Any]] = []  # each with its name, like the next three
         self.nnx_objects: list[tuple[str, Any]] = []
         self.keras_objects: list[tuple[str, Any]] = []
+        self.buffers: list[tuple[str, Any]] = []
         self.refusals: list[str] = []
         self.objects: list[Any] = []  # those that have parts, in the order that they were met
         self.closures = Closures()
@@ -146,6 +147,7 @@ class Contents:
                 return self.read(name, item.tolist(), is_fixed=True)
             case _Kind.BUFFER:
                 key = _Bytes(item)
+                self.buffers.append((name, item))
             case _Kind.JAX_ARRAY if is_fixed:
                 pass  # it is a constant of the program
             case _Kind.NNX if is_fixed:

@@ -14,9 +14,17 @@ from jax.extend import core
 
 from pallas_conv._src.accelerate.jit import constants, keras, nnx
 from pallas_conv._src.accelerate.jit.call import Call, flatten, is_traceable_number
-from pallas_conv._src.accelerate.jit.contents import Entry, RefusedError, Same, changed_names
+from pallas_conv._src.accelerate.jit.contents import (
+    Contents,
+    Entry,
+    RefusedError,
+    Same,
+    changed_names,
+)
 from pallas_conv._src.accelerate.jit.keras_settings import Settings
 from pallas_conv._src.accelerate.jit.outputs import Outputs
+
+_WIDE_DTYPES = (np.float64, np.int64, np.uint64, np.complex128)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +80,7 @@ class _Run:
 def trace(call: Call) -> Trace:
     """Traces a call, with as few of its optional leaves as constants as the function allows."""
     described = call.describe()
-    _raise_first(described.refusals)
+    _check(described)
     needed, run = constants.search(call, lambda constants: _run(call, constants))
 
     # Keras's variables show only as the function runs, so it runs again with them as inputs.
@@ -84,7 +92,7 @@ def trace(call: Call) -> Trace:
         run = _run(call, needed, variables, _masks(call, needed) if record.layers else {})
         _refuse_changes(plain_values, before.plain_values())
     settings = _keras_settings(described.keras_objects, run.keras_record)
-    _raise_first(settings.read().refusals)
+    _check(settings.read())
 
     donated = tuple(sorted(set(_donated_inputs(run.jaxpr)) - set(run.kept)))
     ids = tuple(map(id, variables))
@@ -201,9 +209,23 @@ def _refuse_changes(before: list[Entry], after: list[Entry]) -> None:
         )
 
 
-def _raise_first(refusals: list[str]) -> None:
-    if refusals:
-        raise RefusedError(refusals[0])
+def _check(contents: Contents) -> None:
+    """Raises if a trace could not see the contents as they are now."""
+    if contents.refusals:
+        raise RefusedError(contents.refusals[0])
+    for name, buffer in contents.buffers:
+        if type(buffer) is np.ndarray and buffer.dtype in _WIDE_DTYPES and _has_old_copy(buffer):
+            raise RefusedError(
+                f"{name} is a {buffer.dtype} NumPy array that was changed in place, and JAX still "
+                "has its old values. Assign a new array instead, or use a 32-bit dtype"
+            )
+
+
+def _has_old_copy(array: np.ndarray) -> bool:
+    """JAX narrows a 64-bit constant once, and reuses that copy for as long as a program has it."""
+    with np.errstate(over="ignore"):
+        [seen] = map(np.asarray, core.jaxpr_as_fun(jax.make_jaxpr(lambda: array)())())
+        return seen.tobytes() != array.astype(seen.dtype).tobytes()
 
 
 def _keras_settings(arguments: list[tuple[str, Any]], record: keras.Record) -> Settings:
