@@ -38,6 +38,10 @@ def replaced_channels(x, w, b):
     return jnp.concatenate([x[..., :2], layer(x, w, b)[..., :4], x[..., 6:]], -1)
 
 
+def periodic_stencil(x, w, b):
+    return x + 0.1 * conv(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "wrap"), w, "VALID")
+
+
 def densely_joined(depth, x, w, b):
     for _ in range(depth):
         tiled = jnp.tile(w, (1, 1, x.shape[-1] // 8, 1))
@@ -81,6 +85,7 @@ NETWORKS = {
     "residual": repeated(lambda x, w, b: x + layer(x, w, b)),
     "normalised_residual": repeated(lambda x, w, b: x + conv(jax.nn.relu(batch_norm(x)), w)),
     "replaced_channels": repeated(replaced_channels),
+    "periodic_stencil": repeated(periodic_stencil),
     "densely_joined": densely_joined,
     "doubled_indices": doubled_indices,
     "decayed_weights": decayed_weights,

@@ -81,7 +81,10 @@ def _repeats_it_often(layer: Any, value: Any) -> bool:
 def _cone(storage: Storage, value: Any, stops_at_shared: bool) -> _Cone:
     """What follows from several arrays, and has other uses too, may be cheaper to store."""
     flat = storage.flat
-    pending: list[Any] = []
+    path: list[set[Any]] = [set()]  # the arrays found on the way down to each depth
+
+    def age(var: Any) -> int:
+        return -flat.place(eqn) if (eqn := flat.producer(var)) else -len(flat.eqns)
 
     @functools.cache
     def cone(var: Any) -> _Cone:
@@ -90,11 +93,16 @@ def _cone(storage: Storage, value: Any, stops_at_shared: bool) -> _Cone:
         if not is_view and not operands.whole_arrays(flat, [var], value.aval):
             return _Cone()
         as_it_is = _Cone(frozenset(map(flat.place, storage.joins(var))), frozenset([var]))
-        if storage.is_stored(var) or not storage.is_step(eqn) or len(pending) == _MAX_EQUATIONS:
+        is_out_of_reach = len(path) > _MAX_EQUATIONS or len(path[-1]) > _MAX_ARRAYS
+        if storage.is_stored(var) or not storage.is_step(eqn) or is_out_of_reach:
             return as_it_is
-        pending.append(var)
-        below = list(map(cone, variables(eqn.invars)))
-        pending.pop()
+        # A residual stream has no end. It is the oldest input, so the others' arrays cut it short.
+        below = []
+        path.append(set(path[-1]))
+        for each in sorted(variables(eqn.invars), key=age):
+            below.append(cone(each))
+            path[-1] |= below[-1].arrays
+        path.pop()
         places = frozenset([flat.place(eqn)]).union(*(each.places for each in below))
         arrays = frozenset[Any]().union(*(each.arrays for each in below))
         is_shared = len(set(map(id, flat.readers[var]))) > 1 or None in flat.readers[var]
