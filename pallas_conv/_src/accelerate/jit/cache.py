@@ -1,9 +1,10 @@
 """Finds the compiled program for a call, or makes it.
 
 The programs are in `jax.jit`'s own cache, so JAX decides what else they depend on, and
-`jax.clear_caches` frees them. A call must know its `Convention` to look there, and only a trace can
-tell that. So it tries those of earlier calls. A wrong guess finds no program, since each is kept
-only under the convention that its own trace gave.
+`jax.clear_caches` frees them. The key to that cache includes a `Convention`, which says which of a
+call's numbers are constants. Only a trace can tell that, so a call first tries the conventions of
+earlier calls. That is safe: a program is kept only under the convention of its own trace, so with
+a wrong one the lookup misses.
 """
 
 import contextlib

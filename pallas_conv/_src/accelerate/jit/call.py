@@ -96,7 +96,7 @@ class Call:
         for graph_name, graph in graphs:
             contents.entries.append((graph_name, graph.tree))
             for attribute, value in graph.static_attributes():
-                contents.read(f"{graph_name}...{attribute}", value, is_fixed=True)
+                contents.read(f"the attribute {attribute} in {graph_name}", value, is_fixed=True)
 
     def traced_positions(self, constants: frozenset[int]) -> list[int]:
         """Returns the positions of the leaves that are traced, if these optional ones are not."""

@@ -1,9 +1,9 @@
 """Finds which of a call's numbers the function needs as constants, by tracing it.
 
 A trace raises if it needs the value of a number that is traced, and works if all such numbers are
-constants. So there is one smallest set that works, and only the values in that set decide which it
-is. That is what lets a program serve later calls: any call with those constants, and the same
-arguments otherwise, would have found the same set.
+constants. So there is one smallest set of constants that works. The function never sees the other
+numbers' values, so a later call that differs only in those would find the same set, and may use
+the same program.
 """
 
 import collections

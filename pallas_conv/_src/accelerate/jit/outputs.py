@@ -15,12 +15,11 @@ from pallas_conv._src.util.pytrees import Rest, is_array
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Template:
-    """A result without its arrays. Its objects have a hole for whatever each call fills in."""
+    """A result without its arrays. Each call copies it, and replaces the placeholders in it."""
 
     rest: Rest
-    holes: list[
-        object
-    ]  # for the arrays in its objects, its NNX objects, and the arguments' objects
+    # Placeholders for the arrays in its objects, its NNX objects, and the arguments' objects.
+    holes: list[object]
     shared: dict[int, Any]  # by id: what every call's result can share
 
 

@@ -21,7 +21,8 @@ def note_alignment(problem: Problem, groups: int, epilogue: Epilogue = _NO_EPILO
         padded = round_up(count, channel_multiple(dtype))
         sizes.append(size // count * padded)
         if padded > count:
-            note = f"{count} channels{' a group' if groups > 1 else ''} are padded to {padded}"
+            noun, verb = ("channel", "is") if count == 1 else ("channels", "are")
+            note = f"{count} {noun}{' a group' if groups > 1 else ''} {verb} padded to {padded}"
             for moved in (size * dtype.itemsize, *bytes_beside):
                 copies.append(Copy(note, moved * (1 + padded / count)))
 
