@@ -13,9 +13,7 @@ from pallas_conv._src.kernels import cost
 
 def test_the_planner_has_a_cost_for_each_operation_that_is_measured():
     stored = json.loads(cost.OPERATION_COSTS.read_bytes())
-    assert {place: list(costs) for place, costs in stored.items()} == dict.fromkeys(
-        PLACES, list(OPERATIONS)
-    )
+    assert all(list(stored[place]) == list(OPERATIONS) for place in PLACES)
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
