@@ -81,6 +81,13 @@ def many_sums(depth, x, w, b):
     return sum((y * (b + i)).sum((0, 1, 2)) for i in range(depth))
 
 
+def repeated_sums(depth, x, w, b):
+    y = conv(x, w)
+    for _ in range(depth):
+        y = y.sum(1, keepdims=True)
+    return y
+
+
 NETWORKS = {
     "residual": repeated(lambda x, w, b: x + layer(x, w, b)),
     "normalised_residual": repeated(lambda x, w, b: x + conv(jax.nn.relu(batch_norm(x)), w)),
@@ -92,6 +99,7 @@ NETWORKS = {
     "nested_joins": nested_joins,
     "long_epilogue": long_epilogue,
     "many_sums": many_sums,
+    "repeated_sums": repeated_sums,
 }
 
 
@@ -117,7 +125,9 @@ def test_five_times_the_depth_takes_at_most_six_times_the_calls(name, trains):
     assert at(65) < 6 * shallow
 
 
-@pytest.mark.parametrize("name", ["decayed_weights", "nested_joins", "doubled_indices"])
+@pytest.mark.parametrize(
+    "name", ["decayed_weights", "nested_joins", "doubled_indices", "repeated_sums"]
+)
 def test_a_long_chain_needs_no_deep_stack(name):
     fn = functools.partial(NETWORKS[name], 600)
     assert len(plans_of(accelerate(fn), X, W, B)) == 1

@@ -78,7 +78,7 @@ def test_auto_says_why_it_takes_xla_and_a_named_kernel_is_refused_while_tracing(
     [
         (layer((2**12, 2**15, 3), 8, taps=7), GEMM, "7 taps are folded"),
         (layer((1, 4, 2**26), 2**26, groups=2**26, taps=1), GEMM, "groups are merged"),
-        (layer((2**10, 2**13, 67), 67, groups=67), WINOGRAD, "1 channels a group are padded"),
+        (layer((2**10, 2**13, 67), 67, groups=67), WINOGRAD, "1 channel a group is padded"),
     ],
 )
 def test_a_copy_that_only_one_kernel_makes_stops_only_that_one(problem, algorithm, copy):

@@ -20,19 +20,20 @@ OPERATIONS = {
     "reduce_min": lax.reduce_min,
 }
 _MIN_CHANNELS = 8  # with fewer, XLA is faster on one sum over a whole image
+_MAX_STEPS = 16  # of stages, casts and reshapes that merge into one reduction
 
 
-def merged(flat: Program, eqn: Any) -> tuple[Any, set[int]]:
+def merged(flat: Program, eqn: Any, steps: int = _MAX_STEPS) -> tuple[Any, set[int]]:
     """What the equation reduces, and along which axes, taking in earlier stages of the same.
 
     Under `vmap`, a bias's gradient is a sum over the batch, and then another over the pixels.
     """
     [atom], axes = eqn.invars, set(map(int, eqn.params["axes"]))
     source = atom
-    while (earlier := flat.producer(source)) and len(flat.readers[source]) == 1:
-        is_stage = earlier.primitive is eqn.primitive and earlier.params.get("out_sharding") is None
-        if is_stage and earlier.invars[0].aval.size != source.aval.size:
-            inner, inner_axes = merged(flat, earlier)
+    while steps and (earlier := flat.producer(source)) and len(flat.readers[source]) == 1:
+        steps -= 1
+        if earlier.primitive is eqn.primitive and earlier.params.get("out_sharding") is None:
+            inner, inner_axes = merged(flat, earlier, steps)
             kept = [axis for axis in _long(inner.aval.shape) if axis not in inner_axes]
             places = dict(zip(_long(atom.aval.shape), kept, strict=True))
             return inner, inner_axes | {places[axis] for axis in axes if axis in places}
