@@ -32,6 +32,7 @@ from test_accelerate import (
 import pallas_conv
 from pallas_conv import accelerate
 from pallas_conv._src.api.arguments import ACTIVATIONS
+from pallas_conv._src.tools.explain import convolutions
 
 __all__ = ["exact_float32"]
 
@@ -235,3 +236,18 @@ def test_a_checked_gradient_can_be_accelerated():
     assert error.get() is None
     assert_close(slope, checked(X)[1])
     assert "nan" in accelerate(checked)(X * np.nan)[0].get()
+
+
+@pytest.mark.parametrize("order", ["inside", "outside"])
+def test_fast_math_reaches_the_layers_that_call_conv(order):
+    def two_layers(x, w, b):
+        y = pallas_conv.conv(x, w, b, activation="relu")
+        return pallas_conv.conv(y, w, prologue=lambda y: y * b, activation="silu")
+
+    fast = functools.partial(accelerate, fast_math=True)
+    step = fast(with_gradients(two_layers))
+    if order == "inside":
+        step = with_gradients(fast(two_layers))
+    calls = [eqn.params["call"] for eqn, _ in convolutions(step, X, W, B)]
+    assert [call.fast_math for call in calls] == [True] * 6
+    assert_close(jax.jit(step)(X, W, B), jax.jit(with_gradients(two_layers))(X, W, B))

@@ -107,15 +107,16 @@ def test_winograd_is_within_two_and_a_half_times_the_direct_error(problem):
     assert error_of(problem, WINOGRAD) <= 2.5 * error_of(problem, GEMM)
 
 
-def test_auto_takes_winograd_but_never_in_float16():
-    def algorithms(dtype):
+def test_auto_takes_winograd_only_under_fast_math_and_never_in_float16():
+    def algorithms(dtype, fast_math):
         shapes = (4, 128, 128, 512), (3, 3, 512, 512)
         both = jax.value_and_grad(lambda x, w: pallas_conv.conv(x, w).sum())
+        fast = pallas_conv.accelerate(both, fast_math=fast_math)
         arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
-        return {plan.algorithm for plan in pallas_conv.explain(both, *arrays, device="H100")}
+        return {plan.algorithm for plan in pallas_conv.explain(fast, *arrays, device="H100")}
 
-    assert WINOGRAD in algorithms(BF16)
-    assert WINOGRAD not in algorithms(F16)
+    assert WINOGRAD in algorithms(BF16, fast_math=True)
+    assert WINOGRAD not in algorithms(BF16, fast_math=False) | algorithms(F16, fast_math=True)
 
 
 PRESETS = lax.DotAlgorithmPreset

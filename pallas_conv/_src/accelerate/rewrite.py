@@ -1,5 +1,6 @@
 """Runs the passes on a function, and on every function inside it that has work for them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from jax.extend import core
 
 from pallas_conv._src.accelerate import chains, layout, parameters, pools, sums
 from pallas_conv._src.accelerate.options import Options
+from pallas_conv._src.primitive.primitive import conv_p
 from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
@@ -53,9 +55,14 @@ def _as_weak_as(aval: Any, value: Any) -> Any:
 
 
 def _bind(options: Options, eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Runs any equation but a convolution."""
-    name, params = jaxprs.name(eqn), eqn.params
-    if _REWRITTEN.isdisjoint(jaxprs.primitive_names(*jaxprs.callees(eqn))):
+    """Runs any equation but lax's convolution."""
+    name, params, rewritten = jaxprs.name(eqn), eqn.params, _REWRITTEN
+    if options.fast_math:  # which also holds for the layers that call pallas_conv themselves
+        rewritten = rewritten | {conv_p.name}
+        if eqn.primitive is conv_p:
+            layer = dataclasses.replace(params["call"], fast_math=True)
+            eqn = eqn.replace(params=params | {"call": layer})
+    if rewritten.isdisjoint(jaxprs.primitive_names(*jaxprs.callees(eqn))):
         return jaxprs.bind(eqn, inputs)
     if name == "shard_map":
         return jax.shard_map(
