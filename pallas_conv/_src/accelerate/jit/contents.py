@@ -123,11 +123,13 @@ class Contents:
         """Reads a `PyTreeDef`, whose own equality misses a change inside a static field."""
         fields: list[Any] = []
         tree.walk(lambda _, data: fields.append(data), bool, range(tree.num_leaves))
-        self.entries.append((name, tree))
-        for field in fields:
-            is_dicts_keys = type(field) is list and all(type(key) is str for key in field)
-            if field is not None and not is_dicts_keys:
+        fields = [field for field in fields if not _is_dicts_keys(field)]
+        for field in fields:  # a model has thousands of atoms, and the tree compares their values
+            if type(field) is tuple:
+                fields += field
+            elif type(field) not in ATOMS:
                 self.read(f"{name}'s static fields", field, is_fixed=True)
+        self.entries.append((name, (tree, tuple(map(type, fields)))))
 
     def read(self, name: str, item: Any, is_fixed: bool = False) -> bool:
         """Reads an object, and returns whether a copy must have another in its place."""
@@ -329,6 +331,10 @@ def _settings(namespace: type | types.ModuleType) -> Iterator[tuple[str, Any]]:
             is_import = _is_installed_module(value) and _package(value) != package
             if not name.startswith("__") and not is_import:
                 yield name, value
+
+
+def _is_dicts_keys(field: Any) -> bool:
+    return type(field) is list and all(type(key) is str for key in field)
 
 
 def _is_installed_module(value: Any) -> bool:
