@@ -187,5 +187,5 @@ def test_nnx_refuses_what_cannot_be_followed():
     with pytest.raises(TypeError, match=r"config\.model is an NNX object in a class"):
         fast(type("Config", (), {"model": model}))
     model.noise = np.random.default_rng()
-    with pytest.raises(TypeError, match=r"config\.+noise is a Generator"):
+    with pytest.raises(TypeError, match=r"noise in config is a Generator"):
         fast(model)
