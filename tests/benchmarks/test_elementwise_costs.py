@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -33,8 +34,8 @@ def test_costs_are_multiples_of_a_sigmoids():
     }
 
 
-def test_without_a_gpu_it_says_so(monkeypatch, capsys):
-    monkeypatch.setenv("PALLAS_CONV_DEVICE", "none")
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine without a GPU")
+def test_without_a_gpu_it_says_so(capsys):
     with pytest.raises(SystemExit, match="1"):
         elementwise.main([])
     assert "needs a Hopper GPU" in capsys.readouterr().err
