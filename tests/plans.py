@@ -14,9 +14,10 @@ from problems import BF16, F16, F32, I32
 from pallas_conv._src.blocks.shared import Stages
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.kernels.kernel import Inputs
-from pallas_conv._src.planner import execute, search
+from pallas_conv._src.planner import search
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.primitive.run import run_rewritten
 from pallas_conv._src.spec import device, epilogue
 from pallas_conv._src.spec.spec import Spec
 
@@ -154,7 +155,7 @@ def with_short_rings(kernel):
 def kernel(plan, fused=PLAIN):
     def call(a, b, *arrays, interpret):
         _, operands = fused.trace(plan.spec.problem.result_shape, arrays)
-        outputs = execute.run(plan.replace(interpret=interpret), Inputs(a, b, operands))
+        outputs = run_rewritten(plan.replace(interpret=interpret), Inputs(a, b, operands))
         return outputs.result, *outputs.saved
 
     return call

@@ -26,7 +26,7 @@ def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) 
     lhs_order, rhs_order, result_order = map(call.order, call.roles)
     lhs = jax.tree.map(lambda array: array.transpose(lhs_order), inputs.lhs)
     rhs = jax.tree.map(lambda array: array.transpose(rhs_order), inputs.rhs)
-    outputs = _run_rewritten(plan, inputs._replace(lhs=lhs, rhs=rhs))
+    outputs = run_rewritten(plan, inputs._replace(lhs=lhs, rhs=rhs))
     back = np.argsort(result_order).tolist()
     results = [array.transpose(back) for array in (outputs.result, *outputs.saved)]
     if plan.setup.separate_epilogue:
@@ -34,7 +34,7 @@ def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) 
     return results if outputs.stats is None else [*results, outputs.stats]
 
 
-def _run_rewritten(plan: Plan, inputs: Inputs) -> Outputs:
+def run_rewritten(plan: Plan, inputs: Inputs) -> Outputs:
     """Runs the kernel inside the plan's outer rewrite."""
     outer = plan.setup.outer
     operands = () if plan.setup.separate_epilogue else inputs.operands
