@@ -15,6 +15,8 @@ _FREE_STEPS = ("constant", "convert_element_type", "neg", "abs", "operand")
 # Each slow operation's time over a sigmoid's. `python -m benchmarks.elementwise` measures them.
 OPERATION_COSTS = SM90.folder / "operations.json"
 _SLOW_STEPS: dict[str, dict[str, float]] = json.loads(OPERATION_COSTS.read_bytes())
+# In a prologue these take longer in a tile of the usual size than in that command's small one.
+_SLOW_STEPS["prologue"] |= {name: 1.7 * _SLOW_STEPS["prologue"][name] for name in ("sin", "cos")}
 _SIGMOID_INSTRUCTIONS = 11  # that take as long as one
 # An epilogue beyond the instruction cache's 128 KiB, less the mainloop, waits for its own code.
 _CACHED_INSTRUCTIONS, _UNCACHED_SLOWDOWN = 7500, 2.8
