@@ -10,6 +10,7 @@ from plans import ranked
 from problems import layer
 
 from pallas_conv._src.planner import tuning
+from pallas_conv._src.spec import device
 
 PROCESS = """
 import hashlib, sys
@@ -33,7 +34,7 @@ print(hashlib.sha256(text.encode()).hexdigest(), "tuning cache" in plan.reason)
 @pytest.mark.parametrize("first", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.hopper
 def test_every_process_lowers_the_same_program(first, tmp_path):
-    unusual = ranked(layer((8, 100, 64), 64, groups=64), "direct")[20]
+    unusual = ranked(layer((8, 100, 64), 64, groups=64), "direct", target=device.H100)[20]
     tuning.save(tmp_path / "0" / "tuning.json", [unusual])  # the other host has no file
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
