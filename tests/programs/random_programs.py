@@ -45,6 +45,14 @@ class Program:
         x, flat = (rng.standard_normal(size, np.float32) for size in sizes)
         return [each.astype(self.dtype) for each in (IMAGES[self.images](x), flat)]
 
+    def over_all_taps(self, flags):
+        """Spreads each flag on a parameter over the taps of its channel and feature."""
+        parameters = _Parameters(flags.copy(), self.shape[-1])
+        for _, kind, _ in self.steps:
+            weights = _Layer(parameters, kind, None).weights  # a view
+            weights |= weights.any((1, 2), keepdims=True)
+        return parameters.flat
+
     def function(self):
         """It computes in the dtype of its arguments."""
 

@@ -36,6 +36,8 @@ def check(program, on_kernels, interpret=False):
     for ours, plain, exact in zip(accelerated(program, on_kernels, interpret), *sides, strict=True):
         assert ours.shape == exact.shape
         finite = np.isfinite(plain) & np.isfinite(exact)
+        if on_kernels and ours.ndim == 1:  # in `dw`, a NaN that is read may reach the other taps
+            finite &= np.isfinite(ours) | ~program.over_all_taps(~finite)
         assert np.isfinite(ours[finite]).all()
         assert not np.isfinite(ours[np.isnan(plain) & np.isnan(exact)]).any()
         error, jits = (np.linalg.norm(each[finite] - exact[finite]) for each in (ours, plain))
@@ -53,6 +55,14 @@ def test_a_program(seed):
 def test_a_program_in_the_interpreter():
     steps = (("in_chunks", "pointwise", "silu"), ("batch_norm", "depthwise", "guarded"))
     check(Program(steps, (4, 2, 4, 16), "bfloat16", True, False), on_kernels=True, interpret=True)
+
+
+@pytest.mark.slow
+def test_a_nan_stays_in_its_channel_and_feature_of_a_weight_gradient():
+    program = Program(
+        (("plain", "dense", "guarded"),), (4, 3, 3, 8), "bfloat16", False, True, "nan"
+    )
+    check(program, on_kernels=True, interpret=True)
 
 
 @pytest.mark.gpu
