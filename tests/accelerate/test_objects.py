@@ -391,3 +391,23 @@ def test_subclasses_of_paths_and_loggers_may_be_used():
     for _ in range(2):
         assert_close(fast(X, *arguments), 2 * X)
     assert len(traces) == 1
+
+
+def test_a_static_list_of_names_is_followed():
+    @jax.tree_util.register_pytree_node_class
+    @dataclasses.dataclass
+    class Named:
+        x: jax.Array
+        names: list
+
+        def tree_flatten(self):
+            return (self.x,), self.names
+
+        @classmethod
+        def tree_unflatten(cls, names, children):
+            return cls(*children, names)
+
+    fast, named = accelerate(lambda named: named.x * len(named.names)), Named(jnp.ones(()), [])
+    for count in range(3):
+        assert fast(named) == fast(Named(named.x, list(named.names))) == count
+        named.names.append(str(count))

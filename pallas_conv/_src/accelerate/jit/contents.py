@@ -123,13 +123,15 @@ class Contents:
         """Reads a `PyTreeDef`, whose own equality misses a change inside a static field."""
         fields: list[Any] = []
         tree.walk(lambda _, data: fields.append(data), bool, range(tree.num_leaves))
-        fields = [field for field in fields if not _is_dicts_keys(field)]
+        # Most such lists are a dict's keys, and are new at each call, so only their contents count.
+        names = tuple(tuple(field) for field in fields if _is_list_of_names(field))
+        fields = [field for field in fields if not _is_list_of_names(field)]
         for field in fields:  # a model has thousands of atoms, and the tree compares their values
             if type(field) is tuple:
                 fields += field
             elif type(field) not in ATOMS:
                 self.read(f"{name}'s static fields", field, is_fixed=True)
-        self.entries.append((name, (tree, tuple(map(type, fields)))))
+        self.entries.append((name, (tree, names, tuple(map(type, fields)))))
 
     def read(self, name: str, item: Any, is_fixed: bool = False) -> bool:
         """Reads an object, and returns whether a copy must have another in its place."""
@@ -333,7 +335,7 @@ def _settings(namespace: type | types.ModuleType) -> Iterator[tuple[str, Any]]:
                 yield name, value
 
 
-def _is_dicts_keys(field: Any) -> bool:
+def _is_list_of_names(field: Any) -> bool:
     return type(field) is list and all(type(key) is str for key in field)
 
 

@@ -21,15 +21,15 @@ def accelerate[**P, R](
     """`fn`, with its convolutions and the elementwise work after them on pallas_conv's kernels.
 
     Like `jax.jit`, it traces and compiles `fn` once for each set of shapes and dtypes. A Python
-    number is traced too, unless `fn` needs its value. Any other argument is a constant, and new
-    contents mean a new trace.
+    number is traced too, unless `fn` needs its value, and so are the JAX arrays in an object. All
+    else is a constant, and new contents mean a new trace.
     `explain(accelerate(fn), *args)` tells what runs each layer.
 
     Args:
       fn: a JAX function, a Flax NNX, Equinox or Keras model, or a method of one.
       interpret: run the kernels in Pallas's interpreter, which is slow but needs no GPU.
       fast_math: allow what trades accuracy for speed: Winograd, upsampling folded into 16-bit
-        weights, and a one-pass variance where `fn` has two.
+        weights or a float16 layer, and a one-pass variance where `fn` has two.
 
     Returns:
       A function with the arguments, results and derivatives of `fn`, equal to rounding. It has
