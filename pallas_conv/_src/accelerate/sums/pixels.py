@@ -1,5 +1,6 @@
 """Finds the sums over a layer's pixels, and tells the small operands of their terms from arrays."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -45,7 +46,7 @@ class Small(NamedTuple):
 
 class PixelSums:
     def __init__(self, flat: Program) -> None:
-        self.flat, self.stored_joins = flat, stored_joins(flat)
+        self.flat = flat
         self._last_layer: dict[Any, int] = {}  # of those that a value follows from, by its place
         shapes = set()
         for place, eqn in enumerate(flat.eqns):
@@ -60,6 +61,10 @@ class PixelSums:
         images = {shape[:-1] for shape in shapes}
         candidates = (eqn for eqn in sums if eqn.invars[0].aval.shape[:-1] in images)
         self.found = list(filter(None, map(_pixel_sum, candidates)))
+
+    @functools.cached_property
+    def stored_joins(self) -> set[Any]:
+        return stored_joins(self.flat)
 
     def formulas(self, of: Callable[[Self, PixelSum], Formula | None]) -> dict[Any, Formula]:
         """For each sum that has one."""

@@ -16,9 +16,11 @@ from pallas_conv._src.spec.problem import Axis, Problem, span
 
 
 def zero_unread(problem: Problem) -> Rewrite:
+    if problem.computes != "dw":
+        return Rewrite(problem)
     axes = enumerate(map(folded_axis, problem.axes), start=1)
     exposed = {index: axis for index, axis in axes if exposes_unread(axis)}
-    if problem.computes != "dw" or not exposed:
+    if not exposed:
         return Rewrite(problem)
 
     def inputs(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
