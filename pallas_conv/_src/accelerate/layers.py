@@ -140,12 +140,7 @@ class Layer:
         except NotFusableError:
             return self._with_one_result(*arrays)
         results = outputs[: len(self.results)]
-        for i, eqn in enumerate(self.reductions):
-            rows, aval = outputs[-1][i:] if is_moments(eqn) else outputs[-1][i], eqn.outvars[0].aval
-            if rows.size != aval.size:  # another of them is for each image
-                rows = jnp.stack(Moments(*rows).merged_along(0)) if is_moments(eqn) else rows.sum(0)
-            results.append(rows.reshape(aval.shape).astype(aval.dtype))
-        return results
+        return results + [_stat(eqn, outputs[-1], i) for i, eqn in enumerate(self.reductions)]
 
     def _with_one_result(self, *arrays: Any) -> list[Any]:
         x, w, known = self._unpack(arrays)
@@ -213,6 +208,23 @@ def _compute(eqns: Sequence[Any], wanted: Any, *arrays: Any) -> Any:
     for eqn in eqns:
         step(eqn, values)
     return values[wanted]
+
+
+def _stat(reduction: Any, stats: Any, row: int) -> Any:
+    """Returns a reduction's value, from its row of a kernel's stats.
+
+    If another of them is for each image, so are this one's rows, and the images are added up.
+    """
+    aval = reduction.outvars[0].aval
+    if is_moments(reduction):
+        value = stats[row:]
+        if value.size != aval.size:
+            value = jnp.stack(Moments(*value).merged_along(0))
+    else:
+        value = stats[row]
+        if value.size != aval.size:
+            value = value.sum(0)
+    return value.reshape(aval.shape).astype(aval.dtype)
 
 
 def _is_per_image(reduction: Any) -> bool:

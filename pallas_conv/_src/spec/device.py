@@ -248,7 +248,9 @@ def _device(name: str, capability: str, cores: int) -> Device:
         card = _listed(architecture.typical)
     assert card
     figures = card.figures
-    bandwidth = figures["bandwidth"] * (share or cores / figures["cores"])  # as for a laptop's
+    if share is None:  # a laptop's card has fewer multiprocessors than the one that is listed
+        share = cores / figures["cores"]
+    bandwidth = figures["bandwidth"] * share
     published = Physical(
         cycles_per_microsecond=1000 * figures["clock"],
         memory_bytes=_ACHIEVED_BANDWIDTH * bandwidth / figures["clock"],
