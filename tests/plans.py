@@ -18,7 +18,7 @@ from pallas_conv._src.planner import search
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run_rewritten
-from pallas_conv._src.spec import device, epilogue
+from pallas_conv._src.spec import device, elementwise
 from pallas_conv._src.spec.spec import Spec
 
 GEMM, DIRECT, WINOGRAD = "implicit_gemm", "direct", "winograd"
@@ -45,7 +45,7 @@ class Fused:
 
     def trace(self, shape, arrays):
         sums = jax.ShapeDtypeStruct(shape, self.acc_dtype)
-        return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: self.fn(jnp, y, *arrays))(sums))
+        return elementwise.from_jaxpr(jax.make_jaxpr(lambda y: self.fn(jnp, y, *arrays))(sums))
 
     def program(self, shape, arrays):
         """As it is under `jit`, where a scalar is an operand and not a constant."""
@@ -76,7 +76,9 @@ REQUANTISE = Fused(
 
 
 def spec_of(problem, program=None, cores=CORES, target=harness.TARGET):
-    return Spec(problem, program or epilogue.Epilogue(), dataclasses.replace(target, cores=cores))
+    return Spec(
+        problem, program or elementwise.Elementwise(), dataclasses.replace(target, cores=cores)
+    )
 
 
 def skip_if_only_on_hopper(problem, algorithm, variant=""):

@@ -7,7 +7,16 @@ import pytest
 
 SOURCE = pathlib.Path(__file__).parents[1] / "pallas_conv" / "_src"
 LAYERS = (  # from the bottom
-    *("util", "spec", "blocks", "blocks.sm80", "blocks.sm90", "standalone", "kernels"),
+    *(
+        "util",
+        "jax_compat",
+        "spec",
+        "blocks",
+        "blocks.sm80",
+        "blocks.sm90",
+        "standalone",
+        "kernels",
+    ),
     *("planner", "primitive", "api", "accelerate", "tools"),
 )
 

@@ -18,8 +18,8 @@ from benchmarks.layers.cases import Layer
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.epilogue.program import FLOATS
-from pallas_conv._src.spec.epilogue.summary import summary
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise.summary import summary
 from pallas_conv._src.spec.problem import span
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.tools import explain

@@ -13,9 +13,9 @@ from jax.experimental import checkify
 
 import pallas_conv
 from pallas_conv._src.accelerate import parameters
+from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.primitive import foreach
-from pallas_conv._src.spec.epilogue import Epilogue, Operand, Step
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
 
 BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
 WIDTHS = (8, 12, 20, 8, 16, 4)
@@ -67,7 +67,7 @@ def test_the_kernel_on_arrays_of_any_size(source, target):
         Step("sub", (2, 1), F32),
         Step("convert_element_type", (3,), target),
     )
-    program = Epilogue((Operand((), F32),), steps)
+    program = Elementwise((Operand((), F32),), steps)
     shapes = [(4,), (2, 4096), (3, 3, 20, 28), (4100,), (516,)]
     arrays = [RNG.standard_normal(shape).astype(each) for shape in shapes for each in (source, F32)]
 

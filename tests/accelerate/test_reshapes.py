@@ -31,8 +31,8 @@ from pallas_conv._src.accelerate import layout
 from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.view import View
-from pallas_conv._src.spec.epilogue import tracing
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.jax_compat import jaxprs
+from pallas_conv._src.spec.elementwise import tracing
 
 __all__ = ["exact_float32"]
 

@@ -17,8 +17,8 @@ from test_accelerate import B, W, X, assert_close, assert_same, conv, exact_floa
 from pallas_conv import accelerate, explain
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.primitive.run import run
-from pallas_conv._src.spec import epilogue
-from pallas_conv._src.spec.epilogue.moments import Moments
+from pallas_conv._src.spec import elementwise
+from pallas_conv._src.spec.elementwise.moments import Moments
 from pallas_conv._src.tools.explain import convolutions
 
 __all__ = ["exact_float32"]
@@ -40,10 +40,10 @@ def flat_terms_of(xp, stored, skip, scale):
 def program(problem, arrays, per_image, moments=False):
     def traced(function):
         sums = jax.ShapeDtypeStruct(problem.result_shape, F32)
-        return epilogue.from_jaxpr(jax.make_jaxpr(lambda y: function(jnp, y, *arrays))(sums))
+        return elementwise.from_jaxpr(jax.make_jaxpr(lambda y: function(jnp, y, *arrays))(sums))
 
     terms = traced(flat_terms_of if moments else terms_of)
-    return epilogue.tracing.with_stats(*traced(result_of), *terms, per_image, moments)
+    return elementwise.tracing.with_stats(*traced(result_of), *terms, per_image, moments)
 
 
 def arrays_for(problem, per_image):

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.api.arguments import ACTIVATIONS
 from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.launch import launch
-from pallas_conv._src.spec.epilogue import Epilogue, Step, program, trace
+from pallas_conv._src.spec.elementwise import Elementwise, Step, program, trace
 
 SIZE = 1024
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 0.5, -0.5, 1, -1, 2.5, -2.5, 3, -3, 6, 88, -88]
@@ -138,7 +138,7 @@ def one_operation(name, dtype, detail=0, result=None):
     step = Step(name, tuple(inputs), result or dtype, detail)
     dtypes = [jax.ShapeDtypeStruct((), steps[i - 1].dtype) for i in inputs]
     steps.append(Step(name, step.inputs, jax.eval_shape(step, *dtypes).dtype, detail))
-    return Epilogue(steps=tuple(steps)), [arrays[0], *arrays]
+    return Elementwise(steps=tuple(steps)), [arrays[0], *arrays]
 
 
 def rounded_once(step, *inputs):

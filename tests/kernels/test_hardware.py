@@ -26,7 +26,7 @@ from pallas_conv._src.kernels.implicit_gemm import fprop_tiles, wgrad_tiles
 from pallas_conv._src.planner import choose, execute, inputs, search
 from pallas_conv._src.planner.plan import setups
 from pallas_conv._src.primitive.run import run
-from pallas_conv._src.spec import device, epilogue
+from pallas_conv._src.spec import device, elementwise
 from pallas_conv._src.spec.problem import Problem
 
 SMEM_BYTES = {"9.0": 227 * 1024, "8.0": 99 * 1024 - 16}  # by instruction set, on the least card
@@ -236,8 +236,8 @@ def with_stats(problem):
     def traced(skip, bias):
         acc = jax.ShapeDtypeStruct(problem.result_shape, F32)
         functions = lambda y: jax.nn.relu(y + bias + skip), lambda y: [y, y * y]
-        programs = [epilogue.from_jaxpr(jax.make_jaxpr(fn)(acc)) for fn in functions]
-        found.append(epilogue.tracing.with_stats(*programs[0], *programs[1])[0])
+        programs = [elementwise.from_jaxpr(jax.make_jaxpr(fn)(acc)) for fn in functions]
+        found.append(elementwise.tracing.with_stats(*programs[0], *programs[1])[0])
 
     found, shapes = [], (problem.result_shape, problem.result_shape[-1:])
     jax.eval_shape(traced, *(jax.ShapeDtypeStruct(shape, problem.out_dtype) for shape in shapes))

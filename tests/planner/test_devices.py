@@ -20,7 +20,7 @@ from pallas_conv._src.blocks.sm90 import tma
 from pallas_conv._src.planner import choose
 from pallas_conv._src.primitive.building import remembered
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.tools import trial
 
@@ -79,7 +79,7 @@ def test_auto_takes_a_kernel_on_every_nvidia_gpu_since_ampere(
         described.published,
     )
 
-    plan = choose.plan(Spec(DEPTHWISE, Epilogue(), attached), "auto")
+    plan = choose.plan(Spec(DEPTHWISE, Elementwise(), attached), "auto")
     if kernel:
         assert (plan.kernel.name, plan.spec.device.cores) == (kernel, cores)
     else:
@@ -113,7 +113,7 @@ def test_a_card_that_is_not_listed_goes_by_its_capability_and_its_multiprocessor
 def test_the_bandwidth_goes_with_the_memory(monkeypatch, kind, capability, cores, gigabytes):
     attach(monkeypatch, kind, capability, cores)
     for target in (device.current(), device.named(kind)):
-        rates = Spec(DEPTHWISE, Epilogue(), target).rates.physical
+        rates = Spec(DEPTHWISE, Elementwise(), target).rates.physical
         achieved = rates.memory_bytes * rates.cycles_per_microsecond / 1e3
         assert achieved == pytest.approx(0.9 * gigabytes, rel=0.02)
 
@@ -138,7 +138,7 @@ def test_a_card_by_its_name():
 )
 def test_the_rates_are_those_that_nvidia_publishes(card, gigabytes, teraflops):
     target = device.named(card)
-    rates = Spec(DEPTHWISE, Epilogue(), target).rates.physical
+    rates = Spec(DEPTHWISE, Elementwise(), target).rates.physical
     products = 2 * rates.tensor_multiply_adds * target.cores * rates.cycles_per_microsecond
     assert products / 1e6 == pytest.approx(teraflops, rel=0.03)
     assert rates.memory_bytes * rates.cycles_per_microsecond / 1e3 == pytest.approx(0.9 * gigabytes)

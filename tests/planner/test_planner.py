@@ -13,7 +13,7 @@ from problems import BF16, F16, F32, axes, layer, quick
 import pallas_conv
 from pallas_conv._src.planner import choose, xla_cost
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.epilogue import Epilogue, Operand
+from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
@@ -22,7 +22,7 @@ DEPTHWISE = layer((8, 28, 28, 64), 64, groups=64)
 EXACT = layer((8, 28, 28, 64), 64, dtype=F32, exact=True)
 TINY = layer((1, 4, 8), 8)
 KERNELS = ("implicit_gemm", "direct")
-PLAIN = Epilogue()
+PLAIN = Elementwise()
 
 
 def plan(problem, algorithm, epilogue=PLAIN, target=device.H100):
@@ -59,7 +59,7 @@ OBSTACLES = {
     "one to three spatial axes, not 4": (layer((1, 4, 4, 4, 4, 8), 8),),
     "static shapes": (layer((*jax.export.symbolic_shape("n"), 8, 8), 8),),
     "most of a minute": (layer((1, 2**24, 64), 64, taps=2**18),),
-    "no room for a tile": (TINY, Epilogue((Operand(TINY.y_shape, F32),) * 200)),
+    "no room for a tile": (TINY, Elementwise((Operand(TINY.y_shape, F32),) * 200)),
 }
 
 

@@ -25,7 +25,7 @@ from pallas_conv._src.planner import choose, execute, format_1, inputs, search, 
 from pallas_conv._src.planner.entries import key_of
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.epilogue import Epilogue, Operand, Step
+from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
 from pallas_conv._src.spec.joined import Part
 from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.spec.prologue import Prologue
@@ -56,17 +56,19 @@ def cache(tmp_path, monkeypatch):
 
 def unusual(algorithm=GEMM, problem=PROBLEM, target=GPU):
     """A plan that the cost model would not choose."""
-    return list(itertools.islice(search.ranked(Spec(problem, Epilogue(), target), [algorithm]), 3))[
-        -1
-    ]
+    return list(
+        itertools.islice(search.ranked(Spec(problem, Elementwise(), target), [algorithm]), 3)
+    )[-1]
 
 
 def on_xla(problem=PROBLEM):
-    return Plan(Spec(problem, Epilogue(), GPU))
+    return Plan(Spec(problem, Elementwise(), GPU))
 
 
 def chosen(algorithm="auto", target=GPU, problem=PROBLEM, interpret=False, fast_math=False):
-    return choose.plan(Spec(problem, Epilogue(), target, fast_math=fast_math), algorithm, interpret)
+    return choose.plan(
+        Spec(problem, Elementwise(), target, fast_math=fast_math), algorithm, interpret
+    )
 
 
 def edit(path, change):
@@ -154,7 +156,7 @@ def test_the_shipped_entries_are_exact():
 
 
 def test_an_entry_says_who_makes_the_stats():
-    spec = Spec(PROBLEM, Epilogue(stats=Epilogue()), GPU)
+    spec = Spec(PROBLEM, Elementwise(stats=Elementwise()), GPU)
     for separate in (False, True):
         plan = next(p for p in search.ranked(spec, [GEMM]) if p.separate_stats == separate)
         tuning.remember([plan])
@@ -162,11 +164,11 @@ def test_an_entry_says_who_makes_the_stats():
 
 
 def adding(operand):
-    return Epilogue((operand,), (Step("operand", (), operand.dtype), Step("add", (0, 1), F32)))
+    return Elementwise((operand,), (Step("operand", (), operand.dtype), Step("add", (0, 1), F32)))
 
 
 def fused(lhs=None, rhs=None, epilogue=None, problem=PROBLEM):
-    return Spec(problem, epilogue or Epilogue(), GPU, (lhs or Prologue(), rhs or Prologue()))
+    return Spec(problem, epilogue or Elementwise(), GPU, (lhs or Prologue(), rhs or Prologue()))
 
 
 BIAS, PARTS = adding(Operand((1, 1, 1, 64), F32)), (Part(32, 0, 32), Part(64, 16, 48))
@@ -175,8 +177,8 @@ DW = dataclasses.replace(PROBLEM, computes="dw")
 FUSIONS = {  # the first six are the entries of tuning_v2.json
     "plain": fused(),
     "bias": fused(epilogue=BIAS),
-    "stats": fused(epilogue=Epilogue(stats=Epilogue())),
-    "stats_per_image": fused(epilogue=Epilogue(stats=Epilogue(), stats_per_image=True)),
+    "stats": fused(epilogue=Elementwise(stats=Elementwise())),
+    "stats_per_image": fused(epilogue=Elementwise(stats=Elementwise(), stats_per_image=True)),
     "upsampling": fused(problem=layer((8, 28, 28, 64), 64, upsampling=2)),
     "shared_prologue": fused(Prologue(BIAS, PARTS, readers=2)),
     "joined_prologue": fused(Prologue(BIAS, PARTS)),

@@ -19,10 +19,11 @@ import pytest
 from problems import layer
 
 import pallas_conv
+from pallas_conv._src.jax_compat import private
 from pallas_conv._src.planner import search, tuning
 from pallas_conv._src.primitive.building import modules, precompile, remembered, workers
 from pallas_conv._src.spec import device
-from pallas_conv._src.util import host, private
+from pallas_conv._src.util import host
 
 H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
 X, WIDTHS = jax.ShapeDtypeStruct((2, 16, 8), jnp.bfloat16), (1, 2, 3)

@@ -9,7 +9,7 @@ from typing import Any
 from pallas_conv._src.accelerate import factors
 from pallas_conv._src.accelerate.factors import Factors
 from pallas_conv._src.accelerate.view import View
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.jax_compat import jaxprs
 
 NAMES = frozenset(
     {"pad", "slice", "rev", "concatenate", "split"}

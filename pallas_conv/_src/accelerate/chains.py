@@ -13,10 +13,10 @@ from pallas_conv._src.accelerate import layers, movable, operands, program, prol
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.accelerate.recompute import Recomputer
 from pallas_conv._src.accelerate.storage import Storage, images_of
+from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.primitive import primitive
-from pallas_conv._src.spec.epilogue import roundings, tracing
-from pallas_conv._src.spec.epilogue.program import FLOATS
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import roundings, tracing
 
 _MAX_STEPS = 64  # a kernel unrolls each over its whole tile
 _MAX_WHOLE_ARRAYS = 2  # each takes a tile of shared memory, like the next

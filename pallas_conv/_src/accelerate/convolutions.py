@@ -18,11 +18,11 @@ from pallas_conv._src.accelerate import factors, program
 from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.view import View
 from pallas_conv._src.api import equations
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.kernels.rewrites import padding, upsampling
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec.problem import Axis, PaddingMode
-from pallas_conv._src.util import mesh_types
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,12 +18,12 @@ from pallas_conv._src.accelerate.program import variables
 from pallas_conv._src.accelerate.prologues import Prologue
 from pallas_conv._src.api import deferred, fusion
 from pallas_conv._src.api.deferred import Deferred
+from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.primitive import primitive, taylor
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import joined
-from pallas_conv._src.spec.epilogue import NotFusableError, moments
-from pallas_conv._src.spec.epilogue.moments import Moments
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.spec.elementwise import NotFusableError, moments
+from pallas_conv._src.spec.elementwise.moments import Moments
 
 type Values = MutableMapping[Any, Any]
 

@@ -29,10 +29,10 @@ from pallas_conv._src.accelerate.program import Program
 from pallas_conv._src.accelerate.upstream import Upstream
 from pallas_conv._src.accelerate.view import Summed, Unpadded, View
 from pallas_conv._src.api import rules
-from pallas_conv._src.spec.epilogue import tracing
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.jax_compat import jaxprs
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import tracing
 from pallas_conv._src.spec.problem import PaddingMode
-from pallas_conv._src.util import jaxprs
 
 type Bind = Callable[[Any, Sequence[Any]], Sequence[Any]]
 

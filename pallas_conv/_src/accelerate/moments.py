@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from pallas_conv._src.spec.epilogue.moments import Moments
+from pallas_conv._src.spec.elementwise.moments import Moments
 
 
 def of_pixels(array: jax.Array, per_image: bool) -> Moments:

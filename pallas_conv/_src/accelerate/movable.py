@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pallas_conv._src.spec.epilogue import tracing
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.jax_compat import jaxprs
+from pallas_conv._src.spec.elementwise import tracing
 
 
 def is_step(eqn: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pallas_conv._src.accelerate import movable
 from pallas_conv._src.accelerate.program import Program, variables
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.dtypes import FLOATS
 
 VIEWS = ("broadcast_in_dim", "pvary", "convert_element_type")
 _LONGEST_GATE = 10  # equations, which is enough for GELU

@@ -14,8 +14,8 @@ from jax.extend import core
 
 from pallas_conv._src.accelerate.program import Formula, Program, variables
 from pallas_conv._src.primitive import foreach, primitive
-from pallas_conv._src.spec.epilogue import Epilogue, Operand, Step
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
 
 _OPERATIONS = {"convert_element_type", "add", "sub", "mul", "div", "neg", "sqrt", "rsqrt"}
 _VIEWS = {"reshape", "squeeze", "broadcast_in_dim"}
@@ -36,7 +36,7 @@ def gather(jaxpr: Any, interpret: bool) -> Any:
     """An equal jaxpr. It has no arguments, so the parameters are among its constants."""
     flat = Program(jaxpr)
     work = _work_on_parameters(flat)
-    jobs = collections.defaultdict[tuple[Epilogue, np.dtype], list[_Job]](list)
+    jobs = collections.defaultdict[tuple[Elementwise, np.dtype], list[_Job]](list)
     for var in _read_by_layers(flat, work):
         program, sources = _program(work, var)
         if len(sources) <= _MAX_INPUTS and not _only_widens(program, sources):
@@ -113,7 +113,7 @@ def _read_by_layers(flat: Program, work: dict[Any, Any]) -> Iterator[Any]:
             yield var
 
 
-def _program(work: dict[Any, Any], result: Any) -> tuple[Epilogue, list[Any]]:
+def _program(work: dict[Any, Any], result: Any) -> tuple[Elementwise, list[Any]]:
     """And the parameters that it reads. It leaves out their sizes, so that jobs can share it."""
     sources: list[Any] = []
     steps: list[Step] = []
@@ -140,10 +140,10 @@ def _program(work: dict[Any, Any], result: Any) -> tuple[Epilogue, list[Any]]:
 
     place(result)
     operands = tuple(Operand((), source.aval.dtype) for source in sources[1:])
-    return Epilogue(operands, tuple(steps)), sources
+    return Elementwise(operands, tuple(steps)), sources
 
 
-def _only_widens(program: Epilogue, sources: Sequence[Any]) -> bool:
+def _only_widens(program: Elementwise, sources: Sequence[Any]) -> bool:
     """An epilogue does that for nothing."""
     [*others, last] = program.steps
     return not others and last.dtype.itemsize > sources[0].aval.dtype.itemsize

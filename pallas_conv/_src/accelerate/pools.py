@@ -14,13 +14,13 @@ from jax.extend import core
 
 from pallas_conv._src.accelerate import layers, program
 from pallas_conv._src.accelerate.program import Program
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.primitive.pooling import primitive
 from pallas_conv._src.primitive.pooling.call import PoolCall
-from pallas_conv._src.spec.epilogue import tracing
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import tracing
 from pallas_conv._src.spec.pooling import MAX_TAPS
 from pallas_conv._src.spec.problem import Axis
-from pallas_conv._src.util import mesh_types
 
 PRIMITIVES = frozenset({"reduce_window_max", "reduce_window_sum", "select_and_scatter_add"})
 

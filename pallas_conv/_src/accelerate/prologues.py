@@ -9,9 +9,9 @@ import jax
 from pallas_conv._src.accelerate import movable, operands
 from pallas_conv._src.accelerate.program import variables
 from pallas_conv._src.accelerate.storage import Storage, images_of
-from pallas_conv._src.spec.epilogue import tracing
-from pallas_conv._src.spec.epilogue.program import FLOATS
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.jax_compat import jaxprs
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import tracing
 
 _MAX_EQUATIONS = 64
 _MAX_ARRAYS = 3  # of the input's size

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from pallas_conv._src.accelerate import movable, operands
 from pallas_conv._src.accelerate.program import Program, variables
 from pallas_conv._src.accelerate.storage import COMPARISONS, Storage
-from pallas_conv._src.spec.epilogue import tracing
-from pallas_conv._src.spec.epilogue.program import FLOATS
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.jax_compat import jaxprs
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import tracing
 
 _MAX_EQUATIONS = 96
 _MAX_ARRAYS = 4  # beside those given. No kernel reads so many, and a residual stream has no end

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend import core
 
 from pallas_conv._src.accelerate.program import Program
-from pallas_conv._src.util import mesh_types
+from pallas_conv._src.jax_compat import mesh_types
 
 # What indices are computed with. NumPy does it without compiling anything.
 _OPERATIONS: dict[str, Callable[..., Any]] = {

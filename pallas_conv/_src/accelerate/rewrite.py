@@ -11,8 +11,8 @@ from jax.extend import core
 
 from pallas_conv._src.accelerate import chains, layout, parameters, pools, sums
 from pallas_conv._src.accelerate.options import Options
+from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.primitive.primitive import conv_p
-from pallas_conv._src.util import jaxprs
 from pallas_conv._src.util.pytrees import Split
 
 # Primitives that stay valid when their jaxprs are replaced by others of the same types.

@@ -11,8 +11,8 @@ from jax import lax
 
 from pallas_conv._src.accelerate.moments import is_moments
 from pallas_conv._src.accelerate.recompute import Recomputer
-from pallas_conv._src.spec.epilogue import moments
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import moments
 
 _MAX_STATS = 6  # each takes registers. The gradients of two batch norms have so many
 _MAX_WHOLE_ARRAYS = 3  # with those of the epilogue

@@ -6,7 +6,7 @@ from jax import lax
 
 from pallas_conv._src.accelerate import convolutions, factors
 from pallas_conv._src.accelerate.program import Program, variables
-from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec.elementwise import tracing
 from pallas_conv._src.spec.joined import JOINS
 
 _MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "gather"}

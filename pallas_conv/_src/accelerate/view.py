@@ -11,8 +11,8 @@ from jax import lax
 
 from pallas_conv._src.accelerate import factors
 from pallas_conv._src.accelerate.factors import Axes, Factor, Factors
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.spec.problem import PaddingMode
-from pallas_conv._src.util import mesh_types
 
 # What each axis of an array runs along: one whole axis of the value, or some factors.
 type Layout = Iterable[int | Factors]

@@ -13,9 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_conv._src.api import arguments, deferred, eager, fusion, padding_modes
 from pallas_conv._src.api.equations import ask_lax, describe
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.primitive import long_sums, primitive
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.util import mesh_types
 
 
 @eager.jit("x", "w", "bias", "residual")

@@ -10,17 +10,17 @@ from jax import lax
 from jax.extend import core
 
 from pallas_conv._src.api import rules
+from pallas_conv._src.jax_compat import jaxprs, mesh_types
 from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.planner import inputs
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.spec import epilogue
-from pallas_conv._src.spec.epilogue import Epilogue, NotFusableError, Step
-from pallas_conv._src.spec.epilogue.program import FLOATS
-from pallas_conv._src.spec.epilogue.roundings import without_roundings
+from pallas_conv._src.spec import elementwise
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import Elementwise, NotFusableError, Step
+from pallas_conv._src.spec.elementwise.roundings import without_roundings
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.prologue import Prologue
-from pallas_conv._src.util import jaxprs, mesh_types
 
 _CONVERT = "convert_element_type"
 
@@ -149,8 +149,8 @@ def _as_prologue(
     if aval.dtype not in FLOATS:
         raise NotFusableError(f"it gives {aval.dtype}, which no prologue does")
     unread = jax.ShapeDtypeStruct(aval.shape, jnp.float32)
-    traced = epilogue.to_jaxpr(lambda _: value.compute(), unread)
-    program, arrays = epilogue.from_jaxpr(traced, joins=True)
+    traced = elementwise.to_jaxpr(lambda _: value.compute(), unread)
+    program, arrays = elementwise.from_jaxpr(traced, joins=True)
     kinds = [(operand.shape, operand.dtype) for operand in program.operands]
     if (aval.shape, aval.dtype) not in kinds:
         raise NotFusableError(f"it reads no {aval.dtype} array of the input's shape")
@@ -160,12 +160,12 @@ def _as_prologue(
     if excess_precision:
         own = without_roundings(own, aval.dtype, input_is_rounded=True, result_is_observed=False)
     if len(program.steps) == 1:  # it only joins
-        own = Epilogue()
+        own = Elementwise()
     prologue = Prologue(own, program.operands[number].parts, value.readers, value.max_is_relu)
     return prologue or Prologue(), arrays[number], arrays[:number] + arrays[number + 1 :]
 
 
-def _with_input(program: Epilogue, number: int) -> Epilogue:
+def _with_input(program: Elementwise, number: int) -> Elementwise:
     """The program that takes this operand as its value 0."""
 
     def moved(step: Step) -> Step:
@@ -176,4 +176,4 @@ def _with_input(program: Epilogue, number: int) -> Epilogue:
         return dataclasses.replace(step, detail=int(step.detail) - 1)
 
     operands = program.operands[:number] + program.operands[number + 1 :]
-    return Epilogue(operands, tuple(map(moved, program.steps)))
+    return Elementwise(operands, tuple(map(moved, program.steps)))

@@ -19,8 +19,8 @@ from jax.extend import core, linear_util
 from jax.interpreters import partial_eval
 from jax.typing import ArrayLike
 
-from pallas_conv._src.spec import epilogue
-from pallas_conv._src.spec.epilogue import tracing
+from pallas_conv._src.spec import elementwise
+from pallas_conv._src.spec.elementwise import tracing
 
 type Arguments = dict[str, Any]
 
@@ -110,7 +110,7 @@ class _Traced:
     """What a function computes at this moment. `jit` takes its program as part of the key."""
 
     arrays: tuple[ArrayLike, ...]  # reshaped inside `jit`, where that costs no dispatch
-    program: epilogue.Epilogue = dataclasses.field(metadata={"static": True})
+    program: elementwise.Elementwise = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, activation: Callable[[jax.Array], Any], sums: Any) -> "_Traced":
@@ -123,7 +123,7 @@ class _Traced:
         return cls(arrays, program)
 
     def __call__(self, sums: jax.Array) -> jax.Array:
-        def compute(step: epilogue.Step, *inputs: jax.Array) -> jax.Array:
+        def compute(step: elementwise.Step, *inputs: jax.Array) -> jax.Array:
             # A bare constant would become a step for each use, and no tuned plan would match.
             return step(*inputs) if inputs else jnp.copy(step())
 

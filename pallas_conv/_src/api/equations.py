@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.primitive.call import Call, needs_exact_float32
 from pallas_conv._src.spec.problem import Axis, Problem
-from pallas_conv._src.util import mesh_types
 
 _TF32_BITS = 11
 

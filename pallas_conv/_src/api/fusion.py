@@ -1,6 +1,6 @@
 """Fuses a prologue, bias, residual and activation into a convolution, and differentiates the whole.
 
-An `Epilogue` has lost the activation's own derivative rules, so the derivative is taken of the
+An `Elementwise` has lost the activation's own derivative rules, so the derivative is taken of the
 caller's function, at a pre-activation that the forward kernel stores beside its result.
 """
 
@@ -17,13 +17,13 @@ from jax.extend import core
 
 from pallas_conv._src.api import arguments, deferred, rules
 from pallas_conv._src.api.deferred import Deferred, Input
+from pallas_conv._src.jax_compat import jaxprs, mesh_types
 from pallas_conv._src.primitive import derivatives, primitive, taylor
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.spec import epilogue
-from pallas_conv._src.spec.epilogue.program import FLOATS
-from pallas_conv._src.spec.epilogue.roundings import without_roundings
+from pallas_conv._src.spec import elementwise
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise.roundings import without_roundings
 from pallas_conv._src.spec.joined import Source
-from pallas_conv._src.util import jaxprs, mesh_types
 
 type Arrays = Sequence[jax.Array]
 
@@ -42,7 +42,7 @@ def run(
         for term in terms
     ]
     if isinstance(x, Deferred):
-        call = deferred.noting(call, epilogue.tracing.last_obstacle(x.jaxpr))
+        call = deferred.noting(call, elementwise.tracing.last_obstacle(x.jaxpr))
         if x.jaxpr.effects:  # which must happen once, and a derivative would repeat them
             call, x = deferred.noting(call, "it has side effects"), x.compute()
     if call.acc_dtype != jnp.float32:  # only XLA can run it, and XLA does its own fusing
@@ -53,7 +53,7 @@ def run(
     else:
         try:
             return fuse(call.with_problem(out_dtype=call.final_dtype), x, w, terms, activate)
-        except epilogue.NotFusableError as error:
+        except elementwise.NotFusableError as error:
             call = dataclasses.replace(call, unfused=str(error))
         total = fuse(call.with_problem(out_dtype=call.acc_dtype), x, w, terms, lambda z: z)
     return arguments.activation_result(activate(total)).astype(call.final_dtype)
@@ -64,10 +64,10 @@ def fuse(
 ) -> jax.Array:
     """As `run`, in one kernel with float32 sums. It raises `NotFusableError` if it cannot."""
     x = deferred.varying_like(x, w, *terms)
-    traced = epilogue.to_jaxpr(activate, _sums(call, x))
+    traced = elementwise.to_jaxpr(activate, _sums(call, x))
     if (wider := deferred.varying_like(x, *traced.consts)) is not x:
         # The activation's own arrays vary over more mesh axes, so its argument will too.
-        x, traced = wider, epilogue.to_jaxpr(activate, _sums(call, wider))
+        x, traced = wider, elementwise.to_jaxpr(activate, _sums(call, wider))
 
     # What the activation closes over becomes its argument, or it would get no gradient.
     activation = traced.replace(constvars=[], invars=[*traced.constvars, *traced.invars])
@@ -91,12 +91,12 @@ def fuse_several(
     x = deferred.varying_like(x, w)
     results, summed = (jax.make_jaxpr(fn)(_sums(call, x)) for fn in (activate, terms))
     if rules.has_own_derivative(results) or rules.has_own_derivative(summed):
-        raise epilogue.NotFusableError("it has a stop_gradient or a custom_vjp")
+        raise elementwise.NotFusableError("it has a stop_gradient or a custom_vjp")
     program, operands = _program(call, results, is_observed=call.result_is_observed)
     if summed.out_avals:
         result_is_narrow = call.problem.out_dtype == call.final_dtype
         stats = _program(call, summed, input_is_rounded=result_is_narrow)
-        program, operands = epilogue.tracing.with_stats(
+        program, operands = elementwise.tracing.with_stats(
             program, operands, *stats, per_image, ends_in_moments
         )
     return deferred.bind(dataclasses.replace(call, epilogue=program), x, w, operands)
@@ -104,8 +104,8 @@ def fuse_several(
 
 def _program(
     call: Call, jaxpr: Any, *, input_is_rounded: bool = False, is_observed: bool = False
-) -> tuple[epilogue.Epilogue, Sequence[Source]]:
-    program, operands = epilogue.from_jaxpr(jaxpr, joins=call.excess_precision)
+) -> tuple[elementwise.Elementwise, Sequence[Source]]:
+    program, operands = elementwise.from_jaxpr(jaxpr, joins=call.excess_precision)
     if call.excess_precision:
         program = without_roundings(program, call.final_dtype, input_is_rounded, is_observed)
     return program, operands
@@ -160,7 +160,7 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
     is_identity = rest.outvars == rest.invars[-1:]
     try:
         y, *saved = _layer(call, as_differentiated, saves or not is_identity, x, *primals[1:])
-    except epilogue.NotFusableError as error:  # a rule does what its function does not
+    except elementwise.NotFusableError as error:  # a rule does what its function does not
         unfused = dataclasses.replace(
             call.with_problem(out_dtype=call.acc_dtype), unfused=str(error)
         )

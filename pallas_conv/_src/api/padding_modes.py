@@ -3,10 +3,10 @@
 import jax
 
 from pallas_conv._src.api import deferred
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.kernels.rewrites import padding
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec.problem import PaddingMode
-from pallas_conv._src.util import mesh_types
 
 
 def apply(mode: PaddingMode, call: Call, x: deferred.Input) -> tuple[Call, deferred.Input]:

@@ -20,11 +20,11 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_conv._src.api import arguments, conv, eager
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.primitive import long_sums, primitive, taylor
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.spec import epilogue
+from pallas_conv._src.spec import elementwise
 from pallas_conv._src.spec.problem import Axis, Problem
-from pallas_conv._src.util import mesh_types
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 _QUANTISED = tuple(np.dtype(name) for name in ("int8", "uint8", "int16", "uint16", "int32"))
@@ -157,7 +157,7 @@ def _convolve(
 
     try:
         return _run(call.with_problem(out_dtype=final_dtype), x, w, lambda s: finish(dequantise(s)))
-    except epilogue.NotFusableError as error:
+    except elementwise.NotFusableError as error:
         call = dataclasses.replace(call.with_problem(out_dtype=_FLOAT32), unfused=str(error))
     return finish(_run(call, x, w, dequantise)).astype(final_dtype)
 
@@ -183,7 +183,7 @@ def _without_zero_points(
 def _run(call: Call, x: jax.Array, w: jax.Array, fn: Callable[..., jax.Array]) -> jax.Array:
     x, w = mesh_types.varying_alike(x, w)
     sums = mesh_types.stand_in(x, call.problem.y_shape, _INT32, call.out_sharding)
-    program, operands = epilogue.from_jaxpr(epilogue.to_jaxpr(fn, sums))
+    program, operands = elementwise.from_jaxpr(elementwise.to_jaxpr(fn, sums))
     return _bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import linear_util
 
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.jax_compat import jaxprs
 
 _RELU_RULE = jax.nn.relu.jvp  # type: ignore[attr-defined]
 _JAX_CORE = ("jax._src", "jax._src.interpreters")

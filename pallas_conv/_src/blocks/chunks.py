@@ -17,8 +17,8 @@ from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.jax_compat.private import gpu_lowering, state
 from pallas_conv._src.util.integers import cdiv
-from pallas_conv._src.util.private import gpu_lowering, state
 
 SIZE = 4096
 VECTOR = 4  # neighbours in one thread. Each array's size is a multiple of this

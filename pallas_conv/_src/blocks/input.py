@@ -17,7 +17,7 @@ from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout, Tile, read_only
 from pallas_conv._src.blocks.window import Window, bounds, origin
-from pallas_conv._src.spec.epilogue import Epilogue, Operand
+from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.util.integers import round_up
 
@@ -28,7 +28,7 @@ _ELEMENTS_AT_A_TIME = 512  # four for each thread, or loads and masks would cost
 type Split = Callable[[jax.Array, Layout], Sequence[jax.Array]]
 
 
-def input_boxes(box: Box, program: Epilogue) -> tuple[Box, ...]:
+def input_boxes(box: Box, program: Elementwise) -> tuple[Box, ...]:
     """What arrives for a box of the input: that, one of each whole operand, and the vectors."""
     arrays = sum(operand.varies_by_pixel for operand in program.operands)
     boxes = (box,) * (1 + arrays)
@@ -37,7 +37,7 @@ def input_boxes(box: Box, program: Epilogue) -> tuple[Box, ...]:
     return boxes
 
 
-def in_place(box: Box, program: Epilogue) -> Box:
+def in_place(box: Box, program: Elementwise) -> Box:
     """The box, with the room that a program needs to rewrite it where it lies."""
     if not program.steps:
         return box
@@ -58,7 +58,7 @@ class Input(Resource):
         self,
         window_on: Callable[[Source], Window],
         source: Source,
-        program: Epilogue,
+        program: Elementwise,
         operands: Sequence[Source],
         masked: Sequence[int],
     ) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
-from pallas_conv._src.util.private import (
+from pallas_conv._src.jax_compat.private import (
     cpu_client,
     gpu_callbacks,
     race_detection,

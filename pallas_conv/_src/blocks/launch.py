@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks import interpreter, smaller_host
 from pallas_conv._src.blocks.canonical import canonical
-from pallas_conv._src.util.settings import kernel_settings
+from pallas_conv._src.jax_compat.settings import kernel_settings
 
 CTA_AXIS = "block"
 WARPGROUP_AXIS = "warpgroup"

@@ -22,7 +22,7 @@ from pallas_conv._src.blocks.shared import (
     inline,
     signedness,
 )
-from pallas_conv._src.util import private
+from pallas_conv._src.jax_compat import private
 from pallas_conv._src.util.integers import cdiv
 
 MATRIX_LAYOUT = plgpu.Layout.WGMMA

@@ -20,7 +20,7 @@ from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS, Matrix
 from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
 from pallas_conv._src.blocks.window import Copies, Window, bounds
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.spec.problem import channel_multiple
 from pallas_conv._src.util.integers import round_up
@@ -45,7 +45,7 @@ class Staging(NamedTuple):
         block: tuple[int, ...],
         order: tuple[int, ...],
         dtype: np.dtype,
-        epilogue: Epilogue,
+        epilogue: Elementwise,
         swizzled: bool,
         row_multiple: int = 1,
     ) -> "Staging":
@@ -86,7 +86,7 @@ class Output(Resource):
         copies: Copies,
         y: jax.ShapeDtypeStruct,
         spec: pl.BlockSpec,
-        epilogue: Epilogue,
+        epilogue: Elementwise,
         operands: Sequence[Source],
         *,
         consumers: int,
@@ -220,7 +220,7 @@ def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.select(abs(value) > _FLOAT8_OVERFLOW, value * np.nan, value)
 
 
-def _in_place_operand(epilogue: Epilogue, dtype: np.dtype, images: int) -> int | None:
+def _in_place_operand(epilogue: Elementwise, dtype: np.dtype, images: int) -> int | None:
     """One operand, usually the residual, can arrive where the result will be written."""
     fits = (not kind.is_vector(images) and kind.dtype == dtype for kind in epilogue.operands)
     return next((i for i, fit in enumerate(fits) if fit), None)

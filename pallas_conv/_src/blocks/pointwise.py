@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.blocks import packed, sine
 from pallas_conv._src.blocks.instructions import bits, instruction
 from pallas_conv._src.blocks.power import power
-from pallas_conv._src.spec.epilogue import Epilogue, NotFusableError, Step, trace
+from pallas_conv._src.spec.elementwise import Elementwise, NotFusableError, Step, trace
 
 # On 16-bit pairs these take half the instructions. A product would fuse, and lose its rounding.
 _EXACT_IN_PAIRS = ("add", "sub", "select_n")
@@ -38,14 +38,14 @@ def pointwise(op: Callable[..., jax.Array], *tiles: jax.Array, layout: Any) -> j
 
 
 def apply(
-    epilogue: Epilogue, layout: Any, tile: jax.Array, *operand_tiles: jax.Array
+    epilogue: Elementwise, layout: Any, tile: jax.Array, *operand_tiles: jax.Array
 ) -> list[jax.Array]:
     """The epilogue's result and saved values, inside a kernel, on tiles of one shape and layout."""
     return epilogue.evaluate(_TileMath(tile.shape, layout).compute, tile, operand_tiles)
 
 
 def terms(
-    epilogue: Epilogue, layout: Any, result: jax.Array, *operand_tiles: jax.Array
+    epilogue: Elementwise, layout: Any, result: jax.Array, *operand_tiles: jax.Array
 ) -> list[jax.Array]:
     """Like `apply`, for what the epilogue's stats sum."""
     wide = packed.widened(result, layout)

@@ -20,9 +20,9 @@ from jaxlib.mlir.dialects import arith, memref
 
 from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.jax_compat.private import gpu_lowering
 from pallas_conv._src.spec.device import Architecture
 from pallas_conv._src.util.integers import round_up
-from pallas_conv._src.util.private import gpu_lowering
 
 type Layout = Any  # a member of plgpu.Layout, or what calling one gives
 

@@ -14,8 +14,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from pallas_conv._src.jax_compat import private
 from pallas_conv._src.spec import device
-from pallas_conv._src.util import private
 
 type Launcher = Callable[..., Sequence[jax.Array]]
 

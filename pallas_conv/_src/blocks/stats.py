@@ -18,8 +18,8 @@ from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.registers import LANES, zeros
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Region, inline
-from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.spec.epilogue.moments import Moments
+from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.spec.elementwise.moments import Moments
 
 _FLOAT32 = np.dtype(np.float32)
 SCRATCH = Box((LANES,), (0,), _FLOAT32, None)  # where a consumer's warps meet
@@ -31,7 +31,7 @@ class Tally:
     Each is a register tile. Pieces of `features × pixels` are folded to 8 columns.
     """
 
-    def __init__(self, epilogue: Epilogue, layout: Layout, feature_axis: int) -> None:
+    def __init__(self, epilogue: Elementwise, layout: Layout, feature_axis: int) -> None:
         self._sum_count, self.layout, self.feature_axis = epilogue.sum_count, layout, feature_axis
         self.sums: list[jax.Array] = []
         self.moments: Moments | None = None
@@ -85,7 +85,7 @@ class Stats(Resource):
 
     @classmethod
     def of(
-        cls, epilogue: Epilogue, tiles: Sequence[int], width: int, consumers: int
+        cls, epilogue: Elementwise, tiles: Sequence[int], width: int, consumers: int
     ) -> Self | None:
         return cls(epilogue.stat_count, tiles, width, consumers) if epilogue.stats else None
 
@@ -144,7 +144,7 @@ def _write(gmem: Any, vector: jax.Array, layout: Layout) -> None:
     store(gmem, vector)
 
 
-def reduce_partials(partials: jax.Array, epilogue: Epilogue, group_features: int) -> jax.Array:
+def reduce_partials(partials: jax.Array, epilogue: Elementwise, group_features: int) -> jax.Array:
     """From what `launch` returned for a `Stats`, to the epilogue's `stats_shape`."""
     *kept, _, groups, width = partials.shape
     kept = kept[: 2 if epilogue.stats_per_image else 1]

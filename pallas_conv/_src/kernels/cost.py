@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from pallas_conv._src.spec.device import SM90
-from pallas_conv._src.spec.epilogue import Epilogue, Step
+from pallas_conv._src.spec.elementwise import Elementwise, Step
 from pallas_conv._src.spec.prologue import InputWork
 from pallas_conv._src.spec.spec import Spec
 
@@ -70,14 +70,14 @@ def epilogue_instructions(spec: Spec, images: int, is_ragged: bool) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def unrolling_penalty(epilogue: Epilogue, outputs: int) -> float:
+def unrolling_penalty(epilogue: Elementwise, outputs: int) -> float:
     """Returns how much slower an epilogue runs, unrolled over so many outputs of each thread."""
     plain, slow = step_counts(_all_steps(epilogue), "epilogue")
     instructions = outputs * (plain + _SIGMOID_INSTRUCTIONS * slow)
     return _UNCACHED_SLOWDOWN if instructions > _CACHED_INSTRUCTIONS else 1
 
 
-def _all_steps(epilogue: Epilogue) -> list[Step]:
+def _all_steps(epilogue: Elementwise) -> list[Step]:
     return [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
 
 
@@ -89,7 +89,7 @@ def step_counts(steps: Sequence[Step], place: Literal["prologue", "epilogue"]) -
     return len(names) - len(slow), sum(slow)
 
 
-def tiles_read(epilogue: Epilogue, images: int = 1) -> int:
+def tiles_read(epilogue: Elementwise, images: int = 1) -> int:
     """The operands that are more than a value for each feature."""
     return sum(not operand.is_vector(images) for operand in epilogue.operands)
 

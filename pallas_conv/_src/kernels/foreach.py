@@ -12,10 +12,12 @@ from pallas_conv._src.blocks import chunks, pointwise
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.schedule import Schedule
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 
 
-def run(program: Epilogue, jobs: Sequence[Sequence[jax.Array]], interpret: bool) -> list[jax.Array]:
+def run(
+    program: Elementwise, jobs: Sequence[Sequence[jax.Array]], interpret: bool
+) -> list[jax.Array]:
     """A result for each job, which is the program's input and then its operands, of one shape."""
     sizes, dtype = [job[0].size for job in jobs], program.steps[-1].dtype
     count = chunks.first_chunks(sizes)[-1]

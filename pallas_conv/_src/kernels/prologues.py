@@ -8,8 +8,8 @@ from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels.kernel import Inputs
-from pallas_conv._src.spec.epilogue import Epilogue, Operand
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.joined import Parts, Source, seams
 from pallas_conv._src.spec.problem import Problem, channel_multiple
 from pallas_conv._src.spec.prologue import Prologue
@@ -61,7 +61,7 @@ def seam_spacing(prologue: Prologue) -> int:
     return math.gcd(*(seam for parts in _parts(prologue) for seam in seams(parts)))
 
 
-def has_image_vectors(program: Epilogue) -> bool:
+def has_image_vectors(program: Elementwise) -> bool:
     return any(not each.varies_by_pixel and each.shape[0] > 1 for each in program.operands)
 
 
@@ -74,7 +74,7 @@ def box_fits(prologue: Prologue, images: int, channels: int) -> bool:
     return seam_spacing(prologue) % channels == 0
 
 
-def tile_fits(epilogue: Epilogue, features: int) -> bool:
+def tile_fits(epilogue: Elementwise, features: int) -> bool:
     """Whether joined operands can be loaded in tiles of so many features."""
     return not any(seam % features for each in epilogue.operands for seam in seams(each.parts))
 

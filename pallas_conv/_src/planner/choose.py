@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
 
+from pallas_conv._src.jax_compat import private
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.planner import execute, limits, search, stored, xla_cost
 from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.planner.plan import ALGORITHMS, Plan, kernels_for, setup
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util import private
 
 _MAX_CYCLES = 2**36  # kernels count their steps in int32, and a step takes over 32
 

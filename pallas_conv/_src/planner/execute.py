@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 
+from pallas_conv._src.jax_compat.settings import kernel_settings
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
 from pallas_conv._src.planner import search
 from pallas_conv._src.planner.inputs import types
 from pallas_conv._src.planner.plan import Plan, setups
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.joined import Source
-from pallas_conv._src.util.settings import kernel_settings
 from pallas_conv._src.util.warnings import warn
 
 _FALLBACK_COLUMNS = 2  # the direct kernel's code is unrolled over its columns
@@ -44,7 +44,7 @@ def _launch(plan: Plan, inputs: Inputs) -> Outputs:
     return outputs._replace(result=rewrite.result(outputs.result), saved=saved)
 
 
-def _reshaped(operands: Sequence[Source], program: Epilogue) -> list[Source]:
+def _reshaped(operands: Sequence[Source], program: Elementwise) -> list[Source]:
     pairs = zip(operands, program.operands, strict=True)
     return [operand.reshape(kind.shape) for operand, kind in pairs]
 

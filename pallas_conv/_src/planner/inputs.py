@@ -7,7 +7,7 @@ import jax
 
 from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.spec import joined
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.prologue import InputWork, Prologues
 from pallas_conv._src.spec.spec import Spec
 
@@ -17,11 +17,11 @@ def flat(inputs: Inputs) -> list[Any]:
     return jax.tree.leaves(inputs)
 
 
-def named(prologues: Prologues, epilogue: Epilogue, arrays: Sequence[Any]) -> Inputs:
+def named(prologues: Prologues, epilogue: Elementwise, arrays: Sequence[Any]) -> Inputs:
     """The inverse of `flat`."""
     rest = iter(arrays)
 
-    def operands(program: Epilogue) -> list[Any]:
+    def operands(program: Elementwise) -> list[Any]:
         return [joined.take(rest, operand.parts) for operand in program.operands]
 
     lhs, rhs = [joined.take(rest, prologue.parts) for prologue in prologues]
@@ -29,7 +29,7 @@ def named(prologues: Prologues, epilogue: Epilogue, arrays: Sequence[Any]) -> In
 
 
 def types(spec: Spec) -> Inputs:
-    def operands(program: Epilogue) -> list[Any]:
+    def operands(program: Elementwise) -> list[Any]:
         return [joined.stand_in(each.shape, each.dtype, each.parts) for each in program.operands]
 
     pairs = zip(spec.problem.input_shapes, spec.prologues, strict=True)

@@ -11,10 +11,10 @@ import json
 
 import jax
 
+from pallas_conv._src.jax_compat import private
 from pallas_conv._src.planner import entries
 from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util import private
 from pallas_conv._src.util.warnings import warn
 
 _TIMEOUT_MILLISECONDS = 60_000

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from pallas_conv._src.kernels.rewrites import upsampling
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis
 from pallas_conv._src.spec.spec import Spec
 

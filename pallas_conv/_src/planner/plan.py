@@ -18,7 +18,7 @@ from pallas_conv._src.kernels.rewrites import (
     upsampling,
 )
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, PaddingMode, Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, NO_WORK, InputWork
 from pallas_conv._src.spec.spec import Spec
@@ -89,7 +89,7 @@ class Setup:
 
         problem = original.problem
         self.outer = _outer_rewrite(problem, kernel)
-        self.separate_epilogue = self.outer.moves_result and self._rest.epilogue != Epilogue()
+        self.separate_epilogue = self.outer.moves_result and self._rest.epilogue != Elementwise()
         if self.separate_epilogue:  # XLA runs it, on sums that are not rounded yet
             unrounded = dataclasses.replace(problem, out_dtype=problem.acc_dtype)
             self.outer = _outer_rewrite(unrounded, kernel)

@@ -4,7 +4,7 @@ import math
 
 from pallas_conv._src.kernels import cost, unfitted
 from pallas_conv._src.kernels.rewrites import padding
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import FEW_CHANNELS, Axis, Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
@@ -101,7 +101,7 @@ def cycles(spec: Spec) -> float:
             multiply *= rate.float32_dw
     terms = 0 if is_dw else products / math.prod(problem.result_shape)
     finish = _epilogue_cycles(spec)
-    memory = cost.memory_cycles(spec.replace(epilogue=Epilogue()) if finish else spec)
+    memory = cost.memory_cycles(spec.replace(epilogue=Elementwise()) if finish else spec)
     limit = cost.smooth_max(
         multiply
         * products
@@ -121,7 +121,7 @@ def _upsampled_cycles(spec: Spec) -> float:
     if problem.computes == "dx":
         traffic += sum(operand.bytes for operand in spec.epilogue.operands)
         after = cost.pass_cycles(spec, traffic) + cost.separate_stats_cycles(spec)
-        return cycles(spec.replace(problem=larger, epilogue=Epilogue())) + after
+        return cycles(spec.replace(problem=larger, epilogue=Elementwise())) + after
     return cost.pass_cycles(spec, traffic) + cycles(spec.replace(problem=larger))
 
 

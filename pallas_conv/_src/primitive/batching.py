@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching
 
+from pallas_conv._src.jax_compat import mesh_types
+from pallas_conv._src.jax_compat.mesh_types import MeshAxes
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call, Role
 from pallas_conv._src.spec.joined import Joined
-from pallas_conv._src.util import mesh_types
-from pallas_conv._src.util.mesh_types import MeshAxes
 
 
 @dataclasses.dataclass(frozen=True)

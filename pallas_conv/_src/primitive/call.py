@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_conv._src.jax_compat import mesh_types
+from pallas_conv._src.jax_compat.settings import tf32_is_off
 from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.planner import inputs
 from pallas_conv._src.spec import prologue
-from pallas_conv._src.spec.epilogue import Epilogue, Step
+from pallas_conv._src.spec.elementwise import Elementwise, Step
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork, Prologues
-from pallas_conv._src.util import mesh_types
-from pallas_conv._src.util.settings import tf32_is_off
 
 # The three arrays of a convolution. A gradient has the role of the array whose shape it has.
 type Role = Literal["x", "w", "y"]
@@ -40,7 +40,7 @@ class Call:
     out_sharding: Any  # the result's, if the mesh has explicit axes
     algorithm: str
     interpret: bool
-    epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
+    epilogue: Elementwise = dataclasses.field(default_factory=Elementwise)
     prologues: Prologues = NO_PROLOGUES  # only on channels-last arrays, like joined operands
     unfused: str | None = None  # why the activation is not in the epilogue, if it is not
     own_derivative: bool = False  # the activation's derivative is not that of its arithmetic
@@ -77,7 +77,7 @@ class Call:
 
     @property
     def ends_in_sums(self) -> bool:
-        return self.epilogue == Epilogue() and self.acc_dtype == self.problem.out_dtype
+        return self.epilogue == Elementwise() and self.acc_dtype == self.problem.out_dtype
 
     @property
     def input_work(self) -> InputWork:
@@ -126,7 +126,7 @@ class Call:
 
         named = self.inputs(arrays)
 
-        def run_rest(rest: Epilogue, *operands: Source) -> Any:
+        def run_rest(rest: Elementwise, *operands: Source) -> Any:
             own = inputs.flat(named._replace(operands=operands))
             return run(dataclasses.replace(self, epilogue=rest), *own)
 
@@ -145,7 +145,7 @@ class Call:
     def with_operands_of(self, arrays: Sequence[jax.Array]) -> Self:
         """The same programs, on operands of other shapes."""
 
-        def reading(program: Epilogue, operands: Sequence[Source]) -> Epilogue:
+        def reading(program: Elementwise, operands: Sequence[Source]) -> Elementwise:
             pairs = zip(program.operands, operands, strict=True)
             described = tuple(dataclasses.replace(kind, shape=each.shape) for kind, each in pairs)
             return dataclasses.replace(program, operands=described)
@@ -164,7 +164,7 @@ class Call:
             self.with_problem(out_dtype=dtype),
             acc_dtype=dtype,
             final_dtype=dtype,
-            epilogue=Epilogue(),
+            epilogue=Elementwise(),
             prologues=NO_PROLOGUES,
             unfused=None,
             own_derivative=False,

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax.experimental import checkify
 
+from pallas_conv._src.jax_compat.private import checkify as rules
 from pallas_conv._src.primitive import derivatives, primitive
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.util.private import checkify as rules
 
 
 def _check(context: Any, error: Any, enabled: Any, *arrays: jax.Array, call: Call) -> Any:

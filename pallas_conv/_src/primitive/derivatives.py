@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from pallas_conv._src.jax_compat import jaxprs, mesh_types
 from pallas_conv._src.kernels.rewrites import upsampling
 from pallas_conv._src.planner import inputs
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.util import jaxprs, mesh_types
 
 
 def tangent(

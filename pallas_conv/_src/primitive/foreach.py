@@ -14,26 +14,26 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
+from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.primitive import plain_rules
 from pallas_conv._src.primitive.building.modules import Function, Request
 from pallas_conv._src.spec.device import Device, why_auto_is_off
-from pallas_conv._src.spec.epilogue import Epilogue, Step
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.spec.elementwise import Elementwise, Step
 
 foreach_p = core.Primitive("pallas_foreach")
 foreach_p.multiple_results = True
 
 
-def bind(program: Epilogue, interpret: bool, *arrays: jax.Array) -> list[jax.Array]:
+def bind(program: Elementwise, interpret: bool, *arrays: jax.Array) -> list[jax.Array]:
     return foreach_p.bind(*arrays, program=program, interpret=interpret)
 
 
-def on_xla(program: Epilogue, *arrays: jax.Array) -> list[jax.Array]:
+def on_xla(program: Elementwise, *arrays: jax.Array) -> list[jax.Array]:
     return [program.evaluate(Step.__call__, x, rest)[0] for x, *rest in _jobs(program, arrays)]
 
 
-def on_kernel(program: Epilogue, interpret: bool, *arrays: jax.Array) -> list[jax.Array]:
+def on_kernel(program: Elementwise, interpret: bool, *arrays: jax.Array) -> list[jax.Array]:
     from pallas_conv._src.kernels import foreach  # which needs the kernels to be on
 
     return foreach.run(program, _jobs(program, arrays), interpret)
@@ -41,10 +41,12 @@ def on_kernel(program: Epilogue, interpret: bool, *arrays: jax.Array) -> list[ja
 
 @dataclasses.dataclass(frozen=True)
 class ForeachRequest(Request):
-    program: Epilogue
+    program: Elementwise
 
     @classmethod
-    def of(cls, program: Epilogue, device: Device, avals: Iterable[Any], parameters: Any) -> Self:
+    def of(
+        cls, program: Elementwise, device: Device, avals: Iterable[Any], parameters: Any
+    ) -> Self:
         return cls._of(device, avals, parameters, program=program)
 
     def function(self) -> Function:
@@ -55,7 +57,7 @@ def has_kernel(device: Device) -> bool:
     return device.architecture is not None and not (registry.why_off or why_auto_is_off())
 
 
-def _jobs[T](program: Epilogue, arrays: Sequence[T]) -> list[tuple[T, ...]]:
+def _jobs[T](program: Elementwise, arrays: Sequence[T]) -> list[tuple[T, ...]]:
     return list(itertools.batched(arrays, 1 + len(program.operands)))
 
 
@@ -63,18 +65,18 @@ _compiled = jax.jit(bind, static_argnums=(0, 1))
 
 
 @foreach_p.def_impl
-def _run_eagerly(*arrays: jax.Array, program: Epilogue, interpret: bool) -> list[jax.Array]:
+def _run_eagerly(*arrays: jax.Array, program: Elementwise, interpret: bool) -> list[jax.Array]:
     with jax.disable_jit(False):
         return _compiled(program, interpret, *arrays)
 
 
 @foreach_p.def_abstract_eval
-def _result_types(*avals: Any, program: Epilogue, interpret: bool) -> list[Any]:
+def _result_types(*avals: Any, program: Elementwise, interpret: bool) -> list[Any]:
     dtype = program.steps[-1].dtype
     return [job[0].update(dtype=dtype, weak_type=False) for job in _jobs(program, avals)]
 
 
-def _jvp(primals: Any, tangents: Any, *, program: Epilogue, interpret: bool) -> Any:
+def _jvp(primals: Any, tangents: Any, *, program: Elementwise, interpret: bool) -> Any:
     def slope(job: Sequence[jax.Array], tangents: Sequence[Any], result: jax.Array) -> Any:
         moving = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
         if not moving:
@@ -89,7 +91,7 @@ def _jvp(primals: Any, tangents: Any, *, program: Epilogue, interpret: bool) -> 
     return results, list(map(slope, _jobs(program, primals), _jobs(program, tangents), results))
 
 
-def _partly_known(trace: Any, *tracers: Any, program: Epilogue, interpret: bool) -> Any:
+def _partly_known(trace: Any, *tracers: Any, program: Elementwise, interpret: bool) -> Any:
     """One unknown array must not make every result unknown."""
     if all(each.pval.is_known() for each in map(trace.to_jaxpr_tracer, tracers)):
         params = {"program": program, "interpret": interpret}
@@ -98,7 +100,7 @@ def _partly_known(trace: Any, *tracers: Any, program: Epilogue, interpret: bool)
         return on_xla(program, *tracers)
 
 
-def _batch(axis_data: Any, args: Any, dims: Any, *, program: Epilogue, interpret: bool) -> Any:
+def _batch(axis_data: Any, args: Any, dims: Any, *, program: Elementwise, interpret: bool) -> Any:
     if all(dim is None for dim in dims):
         results = bind(program, interpret, *args)
         return results, [None] * len(results)

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax.interpreters import mlir
 
+from pallas_conv._src.jax_compat.settings import kernel_settings
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.planner import choose
 from pallas_conv._src.planner.plan import Plan
@@ -16,7 +17,6 @@ from pallas_conv._src.primitive.building.modules import ConvRequest
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import device
-from pallas_conv._src.util.settings import kernel_settings
 from pallas_conv._src.util.warnings import warn
 
 _MAX_ALTERNATIVES = 2  # each takes a second or so to fail, and plans that are alike fail alike

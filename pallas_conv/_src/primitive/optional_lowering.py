@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.interpreters import mlir
 
+from pallas_conv._src.jax_compat.settings import kernel_settings
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.primitive import foreach, sharding
 from pallas_conv._src.primitive.building import ahead, modules
@@ -15,8 +16,7 @@ from pallas_conv._src.primitive.pooling import request, xla
 from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.primitive.pooling.primitive import pool_p
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.epilogue import Epilogue
-from pallas_conv._src.util.settings import kernel_settings
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.util.warnings import warn
 
 
@@ -33,7 +33,7 @@ def _lower_pool(ctx: Any, *arrays: Any, call: PoolCall) -> Any:
     return _either(ctx, "pooling", on_kernel, functools.partial(xla.run, call), arrays)
 
 
-def _lower_foreach(ctx: Any, *arrays: Any, program: Epilogue, interpret: bool) -> Any:
+def _lower_foreach(ctx: Any, *arrays: Any, program: Elementwise, interpret: bool) -> Any:
     def on_kernel() -> Any:
         if interpret:
             return _interpreted(ctx, functools.partial(foreach.on_kernel, program, True), arrays)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from pallas_conv._src.util.private import checkify, jet
+from pallas_conv._src.jax_compat.private import checkify, jet
 
 
 def register(primitive: core.Primitive, plain: Callable[..., list[jax.Array]]) -> None:

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from pallas_conv._src.jax_compat import mesh_types, private
 from pallas_conv._src.planner import choose, inputs
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import long_sums
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util import mesh_types, private
 
 conv_p = core.Primitive("pallas_conv")
 conv_p.multiple_results = True

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.sharding import AbstractMesh, AxisType
 
-from pallas_conv._src.util.mesh_types import MeshAxes
+from pallas_conv._src.jax_compat.mesh_types import MeshAxes
 
 type Example = tuple[tuple[int, ...], list[MeshAxes]]  # a shape, and what splits each dimension
 

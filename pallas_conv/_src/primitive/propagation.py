@@ -15,6 +15,8 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
+from pallas_conv._src.jax_compat import private
+from pallas_conv._src.jax_compat.mesh_types import MeshAxes
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import foreach, primitive, program_shardings
 from pallas_conv._src.primitive.call import Call, Role
@@ -22,8 +24,6 @@ from pallas_conv._src.primitive.pooling import xla as pool_xla
 from pallas_conv._src.primitive.pooling.primitive import pool_p
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import device
-from pallas_conv._src.util import private
-from pallas_conv._src.util.mesh_types import MeshAxes
 
 _PROBE = "pallas_conv.probe"
 

@@ -18,10 +18,10 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
+from pallas_conv._src.jax_compat import mesh_types
+from pallas_conv._src.jax_compat.mesh_types import MeshAxes
 from pallas_conv._src.primitive import primitive, program_shardings
 from pallas_conv._src.primitive.call import Call, Role
-from pallas_conv._src.util import mesh_types
-from pallas_conv._src.util.mesh_types import MeshAxes
 
 # Where devices hold the same part of an image, the partitioner of jax 0.11 can add each one's share
 # of a convolution's sums: in a grouped layer's `dw`, and in any pass whose pixels are sharded.

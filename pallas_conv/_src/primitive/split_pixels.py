@@ -12,13 +12,13 @@ import jax
 from jax import lax
 from jax.interpreters import mlir
 
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import propagation, sharding, xla
 from pallas_conv._src.primitive.call import Call, Role
 from pallas_conv._src.primitive.propagation import Image
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util import mesh_types
 
 
 def find(ctx: Any, call: Call) -> Image | None:

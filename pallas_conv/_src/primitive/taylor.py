@@ -8,10 +8,10 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from pallas_conv._src.jax_compat import private
+from pallas_conv._src.jax_compat.private import jet
 from pallas_conv._src.primitive import derivatives, primitive
 from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.util import private
-from pallas_conv._src.util.private import jet
 
 
 def _taylor(primals: Sequence[jax.Array], series: Sequence[Any], *, call: Call) -> Any:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.kernels.rewrites import padding
 from pallas_conv._src.planner import xla_cost
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec.problem import PaddingMode, Problem, span
-from pallas_conv._src.util import mesh_types
 
 
 def run(call: Call, platforms: Collection[str], *arrays: jax.Array) -> list[jax.Array]:

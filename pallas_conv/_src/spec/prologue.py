@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from pallas_conv._src.spec.epilogue import Epilogue, Step
+from pallas_conv._src.spec.elementwise import Elementwise, Step
 from pallas_conv._src.spec.joined import Parts, Source, whole
 
 
@@ -15,7 +15,9 @@ from pallas_conv._src.spec.joined import Parts, Source, whole
 class Prologue:
     """Its result is rounded to the input's dtype, and padded afterwards."""
 
-    program: Epilogue = dataclasses.field(default_factory=Epilogue)  # of the input, in float32
+    program: Elementwise = dataclasses.field(
+        default_factory=Elementwise
+    )  # of the input, in float32
     parts: Parts = ()  # if the input is joined
     readers: int = 1  # the layers that would share the result, were it stored
     max_is_relu: bool = False  # whose slope at zero is not that of `max`
@@ -46,7 +48,7 @@ NO_PROLOGUES: Prologues = (Prologue(), Prologue())
 NO_WORK: InputWork = frozenset()
 
 
-def input_work(prologues: Prologues, epilogue: Epilogue) -> InputWork:
+def input_work(prologues: Prologues, epilogue: Elementwise) -> InputWork:
     work = NO_WORK
     if prologues[0]:
         work |= {"lhs"}
@@ -58,8 +60,8 @@ def input_work(prologues: Prologues, epilogue: Epilogue) -> InputWork:
 
 
 def without(
-    work: InputWork, prologues: Prologues, epilogue: Epilogue
-) -> tuple[Prologues, Epilogue]:
+    work: InputWork, prologues: Prologues, epilogue: Elementwise
+) -> tuple[Prologues, Elementwise]:
     lhs, rhs = prologues
     if "operands" in work:
         operands = tuple(dataclasses.replace(each, parts=()) for each in epilogue.operands)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pallas_conv._src.spec import prologue
 from pallas_conv._src.spec.device import Architecture, Device
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork, Prologues
 from pallas_conv._src.spec.rates import Rates
@@ -15,7 +15,7 @@ from pallas_conv._src.spec.rates import Rates
 @dataclasses.dataclass(frozen=True)
 class Spec:
     problem: Problem
-    epilogue: Epilogue
+    epilogue: Elementwise
     device: Device
     prologues: Prologues = NO_PROLOGUES
     fast_math: bool = False  # "auto" may take a plan that is less accurate than XLA

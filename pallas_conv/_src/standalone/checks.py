@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pallas_conv._src.spec.epilogue.program import NUMBERS
+from pallas_conv._src.spec.elementwise.program import NUMBERS
 
 
 def check_dtype(name: str, dtype: np.dtype) -> None:

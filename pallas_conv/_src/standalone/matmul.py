@@ -19,8 +19,8 @@ from pallas_conv._src.blocks.sm90.pipeline import cooperative_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.spec import device, epilogue
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec import device, elementwise
+from pallas_conv._src.spec.dtypes import FLOATS
 
 # Two consumers share each stage, and each keeps 64 rows of the tile.
 _CONSUMERS, _ROWS, _COLUMNS, _DEPTH, _SLOTS = 2, 64, 256, 64, 4
@@ -95,7 +95,7 @@ def multiply(
         TMA,
         jax.ShapeDtypeStruct(shape, dtype),
         pl.BlockSpec((*stack, _ROWS, _PIECE), lambda *index: index),
-        *epilogue.trace(lambda sums: sums if c is None else sums + c, shape),
+        *elementwise.trace(lambda sums: sums if c is None else sums + c, shape),
         consumers=_CONSUMERS,
         swizzled=True,
     )

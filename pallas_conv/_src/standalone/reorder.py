@@ -20,8 +20,8 @@ from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.spec import device, epilogue
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec import device, elementwise
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.standalone.checks import check_dtype
 from pallas_conv._src.util.integers import round_up
 
@@ -62,12 +62,12 @@ def reorder(
     shape = tuple(x.shape[axis] for axis in order)
     if only_moves_bytes and x.size:
         bits = jnp.asarray(x).view(np.uint8)
-        return _reorder(bits, (), order, Epilogue(), bits.dtype, interpret).view(x.dtype)
+        return _reorder(bits, (), order, Elementwise(), bits.dtype, interpret).view(x.dtype)
     if only_moves_bytes:
         return jnp.zeros(shape, x.dtype)
     try:
-        program, operands = epilogue.trace(lambda t: op(t, *others) if op else t, shape, x.dtype)
-    except epilogue.NotFusableError as error:
+        program, operands = elementwise.trace(lambda t: op(t, *others) if op else t, shape, x.dtype)
+    except elementwise.NotFusableError as error:
         raise ValueError(f"op must be an elementwise function, but {error}") from None
     dtype = program.steps[-1].dtype if program.steps else x.dtype
     check_dtype("op's result", dtype)
@@ -81,7 +81,7 @@ def _reorder(
     x: jax.Array,
     operands: Sequence[jax.Array],
     order: tuple[int, ...],
-    program: Epilogue,
+    program: Elementwise,
     dtype: np.dtype,
     interpret: bool,
 ) -> jax.Array:
@@ -97,7 +97,7 @@ def _reorder(
     if len(runs) < 2:  # one long row, which any rows of a tile's width cover as well
         x, *operands = map(_as_rows, (x, *operands))
         order = (0, 1)
-    kinds = tuple(epilogue.Operand(each.shape, each.dtype) for each in operands)
+    kinds = tuple(elementwise.Operand(each.shape, each.dtype) for each in operands)
     program = dataclasses.replace(program, operands=kinds)
     result = _launch(x, operands, order, program, dtype, interpret)
     return result.ravel()[: math.prod(shape)].reshape(shape)
@@ -129,7 +129,7 @@ def _launch(
     x: jax.Array,
     operands: Sequence[jax.Array],
     order: tuple[int, ...],
-    program: Epilogue,
+    program: Elementwise,
     dtype: np.dtype,
     interpret: bool,
 ) -> jax.Array:

@@ -28,7 +28,7 @@ from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.standalone.winograd_weights import transform_weights
 
 _HALVES = ("bfloat16", "float16")
@@ -209,7 +209,7 @@ def _matmul(
         jax.ShapeDtypeStruct(shape, accumulator.dtype),
         pl.BlockSpec(share, lambda *index: index),
     )
-    output = Output(TMA, y, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True)
+    output = Output(TMA, y, spec, Elementwise(), [], consumers=_CONSUMERS, swizzled=True)
 
     def operands(tiles: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
         return [Matrix.of(tiles[0]).rows(consumer * SIDE, SIDE)], [Matrix.of(tiles[1])]

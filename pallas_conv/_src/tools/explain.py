@@ -9,14 +9,14 @@ from jax.interpreters import partial_eval
 
 from pallas_conv._src.accelerate.jit import tracing
 from pallas_conv._src.api import equations
+from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import primitive, split_pixels
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.pooling.primitive import pool_p
 from pallas_conv._src.spec import device as devices
-from pallas_conv._src.spec.epilogue.summary import summary
+from pallas_conv._src.spec.elementwise.summary import summary
 from pallas_conv._src.spec.problem import PaddingMode, Problem
-from pallas_conv._src.util import jaxprs
 
 _COLUMNS = ("#", "layer", "pass", "x", "w", "options", "algorithm", "prologue", "fused", "reason")
 _POOL_COLUMNS = ("pool", "layer", "pass", "x", "window", "stride", "algorithm", "reason")

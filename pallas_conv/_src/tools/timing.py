@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import jax
 
-from pallas_conv._src.util import private
+from pallas_conv._src.jax_compat import private
 
 # A slow function gets fewer calls in each round, so that it does not hold up the whole run.
 _ROUND_MICROSECONDS = 10_000

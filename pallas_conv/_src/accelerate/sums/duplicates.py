@@ -10,8 +10,8 @@ from pallas_conv._src.accelerate.moments import is_moments
 from pallas_conv._src.accelerate.program import variables
 from pallas_conv._src.accelerate.storage import images_of
 from pallas_conv._src.accelerate.sums.pixels import PixelSums
-from pallas_conv._src.spec.epilogue import tracing
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.jax_compat import jaxprs
+from pallas_conv._src.spec.elementwise import tracing
 
 _OTHERS = {"reduce_sum", "reshape", "broadcast_in_dim", "slice"}
 

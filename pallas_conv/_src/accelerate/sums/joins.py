@@ -13,8 +13,8 @@ from jax.extend import core
 
 from pallas_conv._src.accelerate.program import Formula, Read
 from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums, total
-from pallas_conv._src.spec.epilogue import tracing
-from pallas_conv._src.util import jaxprs
+from pallas_conv._src.jax_compat import jaxprs
+from pallas_conv._src.spec.elementwise import tracing
 
 _MAX_STEPS = 8  # between the concatenation and the sum
 

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from pallas_conv._src.accelerate.program import Formula, Read, variables
 from pallas_conv._src.accelerate.sums import variances
 from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums, Small, total
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.dtypes import FLOATS
 
 _MAX_TERMS = 16  # a residual stream adds some with each block
 _MAX_STEPS = 8  # of signs, casts and factors on one array

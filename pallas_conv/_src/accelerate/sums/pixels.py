@@ -12,9 +12,9 @@ from jax.extend import core
 
 from pallas_conv._src.accelerate.program import Formula, Program, Read, variables
 from pallas_conv._src.accelerate.storage import stored_joins
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.primitive import primitive
-from pallas_conv._src.spec.epilogue.program import FLOATS
-from pallas_conv._src.util import mesh_types
+from pallas_conv._src.spec.dtypes import FLOATS
 
 
 class PixelSum(NamedTuple):

@@ -18,7 +18,7 @@ from pallas_conv._src.accelerate import moments
 from pallas_conv._src.accelerate.program import Formula, Read
 from pallas_conv._src.accelerate.sums import joins
 from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums, Small, total
-from pallas_conv._src.spec.epilogue.moments import Moments
+from pallas_conv._src.spec.elementwise.moments import Moments
 
 
 class Deviation(NamedTuple):

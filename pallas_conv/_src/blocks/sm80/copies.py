@@ -22,8 +22,8 @@ from pallas_conv._src.blocks.sm80 import threads
 from pallas_conv._src.blocks.sm80.pieces import WHOLE, Share, Transfer, can_copy, moves
 from pallas_conv._src.blocks.sm80.threads import Unsigned, ptx
 from pallas_conv._src.blocks.window import Copies, Window
+from pallas_conv._src.jax_compat.private import gpu_lowering, state
 from pallas_conv._src.spec.problem import ALIGNMENT
-from pallas_conv._src.util.private import gpu_lowering, state
 
 # Each takes the two addresses, and whether the piece lies in the array. Only a load reads $3,
 # which says whether to run at all.

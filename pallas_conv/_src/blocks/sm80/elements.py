@@ -23,7 +23,7 @@ from pallas_conv._src.blocks.registers import spread_layout, zeros
 from pallas_conv._src.blocks.shared import signedness
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
 from pallas_conv._src.blocks.sm80.threads import THREADS, ptx
-from pallas_conv._src.util.private import gpu_lowering, gpu_utils, state
+from pallas_conv._src.jax_compat.private import gpu_lowering, gpu_utils, state
 
 LAYOUT = spread_layout((1, THREADS))
 _ONE_EACH = (1, THREADS)

@@ -14,7 +14,7 @@ from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.shared import inline
 from pallas_conv._src.blocks.sm90 import wgmma
-from pallas_conv._src.util.settings import tf32_is_off
+from pallas_conv._src.jax_compat.settings import tf32_is_off
 
 
 def accumulator(rows: int, columns: int, dtype: DTypeLike = jnp.float32) -> jax.Array:

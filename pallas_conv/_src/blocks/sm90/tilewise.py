@@ -16,7 +16,7 @@ from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 
 SIDE = 64  # of a square tile
 _CONSUMERS, _MAX_SLOTS, _RING_BYTES = 2, 3, 176 * 1024
@@ -40,7 +40,7 @@ def map_tiles(
     The last axis of what it returns is aligned for TMA.
     """
     output = Output(
-        TMA, result, spec, Epilogue(), [], consumers=_CONSUMERS, swizzled=True, **placement
+        TMA, result, spec, Elementwise(), [], consumers=_CONSUMERS, swizzled=True, **placement
     )
 
     def read(index: tuple[Index, ...], tiles: list[Tile], _: None) -> list[jax.Array]:

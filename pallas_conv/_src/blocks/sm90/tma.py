@@ -19,9 +19,9 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_conv._src.blocks.shared import restride
 from pallas_conv._src.blocks.window import MAX_RANK
+from pallas_conv._src.jax_compat.private import gpu_lowering, state
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.problem import ALIGNMENT
-from pallas_conv._src.util.private import gpu_lowering, state
 
 MAX_EXTENT = 256  # of a box, along any axis
 _SMALL_BYTES = 128 * 1024

@@ -10,7 +10,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
-from pallas_conv._src.util import private
+from pallas_conv._src.jax_compat import private
 
 M = 64  # the rows of the left operand, in one instruction
 K_BYTES = 32

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from pallas_conv._src.kernels import cost, tiling
 from pallas_conv._src.kernels.kernel import DW, FORWARD_AND_DX, Allocation, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import Axis, Problem, channel_multiple
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.standalone import matmul
@@ -30,7 +30,7 @@ class Config:
 def why_not(spec: Spec) -> str | None:
     problem = spec.problem
     pixels = math.prod(problem.x_shape[1:-1])
-    if not problem.channels_first or spec.epilogue != Epilogue():
+    if not problem.channels_first or spec.epilogue != Elementwise():
         return "it is for channels-first layers with no epilogue"
     if problem.groups > 1 or any(axis != Axis(axis.size) for axis in problem.axes):
         return "it takes dense 1×1 layers with no stride or padding"

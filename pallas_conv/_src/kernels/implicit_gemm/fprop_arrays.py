@@ -20,7 +20,7 @@ from pallas_conv._src.kernels.nan_fallback import Checksums
 from pallas_conv._src.kernels.rewrites import fold
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.taps import Phase, Taps, taps_of
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
@@ -73,7 +73,7 @@ class Arrays:
         self.taps, self.boxes = taps_of(problem), config.boxes(problem)
         self.phase_counts = [taps.phases for taps in self.taps]
 
-    def input(self, x: Source, box: Box, program: Epilogue, operands: Sequence[Source]) -> Input:
+    def input(self, x: Source, box: Box, program: Elementwise, operands: Sequence[Source]) -> Input:
         masked = prologues.padded_axes(self.problem)
         if self.problem.group_channels % self.used_k:
             masked.append(len(box.block) - 1)  # its weights are zero, but zero times NaN is NaN
@@ -125,7 +125,7 @@ class Arrays:
         """In pixels."""
         return self.config.images * (self.config.columns + self.boxes.columns.halo)
 
-    def output(self, epilogue: Epilogue, operands: Sequence[Source], **options: Any) -> Output:
+    def output(self, epilogue: Elementwise, operands: Sequence[Source], **options: Any) -> Output:
         problem, config = self.problem, self.config
         images, *sizes, _, features = config.subtile_block
 

@@ -17,7 +17,7 @@ from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo
 from pallas_conv._src.kernels.kernel import Inputs, Outputs, Run
-from pallas_conv._src.spec.epilogue import Epilogue, Step
+from pallas_conv._src.spec.elementwise import Elementwise, Step
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
@@ -48,7 +48,7 @@ def launched(spec: Spec, config: Config) -> Spec:
 @functools.lru_cache(maxsize=256)
 def _of_partials(spec: Spec) -> Spec:
     problem = dataclasses.replace(spec.problem, out_dtype=spec.problem.acc_dtype)
-    return spec.replace(problem=problem, epilogue=Epilogue())
+    return spec.replace(problem=problem, epilogue=Elementwise())
 
 
 def run[C: Config, A](

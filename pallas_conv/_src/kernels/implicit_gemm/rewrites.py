@@ -8,7 +8,7 @@ from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.fold import fold_thin_input
 from pallas_conv._src.kernels.rewrites.groups import merge_groups
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
@@ -16,7 +16,7 @@ from pallas_conv._src.spec.spec import Spec
 def for_fprop(spec: Spec, group_tile: int = 64) -> Rewrite:
     rewritten = merge_groups(spec.problem, group_tile)
     # A folded input gradient is unfolded afterwards, which must come before any epilogue.
-    if spec.problem.computes == "y" or spec.epilogue == Epilogue():
+    if spec.problem.computes == "y" or spec.epilogue == Elementwise():
         rewritten = rewritten.then(fold_thin_input)
     rewritten = rewritten.then(as_forward).then(fold_thin_input)
     return rewritten.then(note_alignment, rewritten.problem.groups, spec.epilogue)

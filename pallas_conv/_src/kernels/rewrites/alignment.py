@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import Problem, channel_multiple
 from pallas_conv._src.util.integers import round_up
 
-_NO_EPILOGUE = Epilogue()
+_NO_EPILOGUE = Elementwise()
 
 
-def note_alignment(problem: Problem, groups: int, epilogue: Epilogue = _NO_EPILOGUE) -> Rewrite:
+def note_alignment(problem: Problem, groups: int, epilogue: Elementwise = _NO_EPILOGUE) -> Rewrite:
     """Changes nothing, but tells of the copies that a kernel makes to align `groups` groups."""
     copies, sizes = [], [math.prod(problem.w_shape)]
 

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear, not_kept
-from pallas_conv._src.spec.epilogue.program import FLOATS
+from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.problem import FEW_CHANNELS, PaddingMode, Problem
-from pallas_conv._src.util import mesh_types
 from pallas_conv._src.util.integers import cdiv
 
 

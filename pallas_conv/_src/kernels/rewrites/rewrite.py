@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
@@ -56,14 +56,14 @@ class Rewrite:
     def applied_to(self, spec: Spec) -> Spec:
         """The new problem, with those of the caller's prologues and epilogue that can follow it."""
 
-        def reshaped(program: Epilogue) -> Epilogue:
+        def reshaped(program: Elementwise) -> Elementwise:
             operands = (replace(o, shape=self.operand_shape(o.shape)) for o in program.operands)
             return replace(program, operands=tuple(operands))
 
         kept = (Prologue() if i is None else spec.prologues[i] for i in self.sources)
         return spec.replace(
             problem=self.problem,
-            epilogue=Epilogue() if self.moves_result else reshaped(spec.epilogue),
+            epilogue=Elementwise() if self.moves_result else reshaped(spec.epilogue),
             prologues=tuple(replace(each, program=reshaped(each.program)) for each in kept),
         )
 

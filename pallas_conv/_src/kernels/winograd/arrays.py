@@ -17,7 +17,7 @@ from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.winograd.tiles import FEATURES, Config
-from pallas_conv._src.spec.epilogue import Epilogue
+from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.standalone.winograd_weights import transform_weights
@@ -87,7 +87,7 @@ class Arrays:
         spec = pl.BlockSpec(box.block, index_map)
         return Window(TMA, w.reshape(*taps, *w.shape[3:]), spec, swizzle=box.swizzle)
 
-    def output(self, epilogue: Epilogue, operands: Sequence[Source]) -> Output:
+    def output(self, epilogue: Elementwise, operands: Sequence[Source]) -> Output:
         problem, config = self.problem, self.config
         images, planes, pairs, width, _, _ = config.subtile_block
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from concurrent import futures
 from typing import Any, NamedTuple
 
+from pallas_conv._src.jax_compat import jaxprs, private
 from pallas_conv._src.planner import choose
 from pallas_conv._src.primitive import foreach, primitive
 from pallas_conv._src.primitive.building import modules, precompile, remembered, workers
@@ -14,7 +15,6 @@ from pallas_conv._src.primitive.building.modules import ConvRequest, Request
 from pallas_conv._src.primitive.pooling.primitive import pool_p
 from pallas_conv._src.primitive.pooling.request import PoolRequest
 from pallas_conv._src.spec import device as devices
-from pallas_conv._src.util import jaxprs, private
 
 _PATIENCE_SECONDS = 20  # with a worker, which needs about one
 

@@ -19,6 +19,7 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from pallas_conv._src.jax_compat.settings import kernel_settings
 from pallas_conv._src.planner import choose, stored
 from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.planner.plan import Plan
@@ -26,7 +27,6 @@ from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec.device import Device
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util.settings import kernel_settings
 
 ON_XLA = b""  # in place of a module, where the plan has no kernel
 

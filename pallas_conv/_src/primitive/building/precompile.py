@@ -13,7 +13,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
-from pallas_conv._src.util import host, private
+from pallas_conv._src.jax_compat import private
+from pallas_conv._src.util import host
 
 _MAX_THREADS = 16
 

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jaxlib
 
+from pallas_conv._src.jax_compat import private
 from pallas_conv._src.primitive.building.modules import Request
-from pallas_conv._src.util import private
 
 _CHECKSUM_BYTES = 32
 _LOOKUP_SECONDS = 4.0  # in which JAX lowers a large program, and loads it from the cache

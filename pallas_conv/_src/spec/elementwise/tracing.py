@@ -1,4 +1,4 @@
-"""Turns a Python function of the accumulator into an `Epilogue` and the arrays that it reads."""
+"""Turns a Python function of the accumulator into an `Elementwise` and the arrays that it reads."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,17 +10,17 @@ import numpy as np
 from jax.extend import core
 from jax.typing import DTypeLike
 
+from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.spec import joined
-from pallas_conv._src.spec.epilogue.program import (
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise.program import (
     DTYPES,
-    FLOATS,
     OPERATIONS,
-    Epilogue,
+    Elementwise,
     Operand,
     Step,
 )
 from pallas_conv._src.spec.joined import Joined, Part, Source
-from pallas_conv._src.util import jaxprs
 
 # Primitives that only wrap a function, and those that only relabel an array's elements.
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
@@ -41,7 +41,7 @@ class NotFusableError(ValueError):
 
 def trace(
     fn: Callable[[jax.Array], Any], shape: Sequence[int], dtype: DTypeLike = jnp.float32
-) -> tuple[Epilogue, tuple[jax.Array, ...]]:
+) -> tuple[Elementwise, tuple[jax.Array, ...]]:
     """Describes `fn`, a function of one array of this shape and dtype, as a program.
 
     The arrays that `fn` closes over become the operands. Work on them that a program cannot hold
@@ -71,7 +71,7 @@ def check(jaxpr: Any) -> None:
         raise NotFusableError("it has side effects")
 
 
-def from_jaxpr(jaxpr: Any, joins: bool = False) -> tuple[Epilogue, tuple[Any, ...]]:
+def from_jaxpr(jaxpr: Any, joins: bool = False) -> tuple[Elementwise, tuple[Any, ...]]:
     """As `trace`, for a jaxpr that returns the result, then any values that are to be saved.
 
     With `joins`, an operand that it concatenates or cuts along the channels is `Joined`.
@@ -80,7 +80,7 @@ def from_jaxpr(jaxpr: Any, joins: bool = False) -> tuple[Epilogue, tuple[Any, ..
     return program, as_operands(program, arrays)
 
 
-def to_program(jaxpr: Any, joins: bool = False) -> tuple[Epilogue, tuple[Any, ...]]:
+def to_program(jaxpr: Any, joins: bool = False) -> tuple[Elementwise, tuple[Any, ...]]:
     """As `from_jaxpr`, but the arrays have yet to go through `as_operands`."""
     [aval] = jaxpr.in_avals
     equations: list[_Equation] = []
@@ -94,22 +94,22 @@ def to_program(jaxpr: Any, joins: bool = False) -> tuple[Epilogue, tuple[Any, ..
     _hoist(equations, builder.loaded)
     loaded, operands = (value.array for value in builder.loaded), tuple(builder.operands)
     arrays = tuple(joined.take(loaded, operand.parts) for operand in operands)
-    return Epilogue(operands, tuple(builder.steps), saved), arrays
+    return Elementwise(operands, tuple(builder.steps), saved), arrays
 
 
-def as_operands(program: Epilogue, arrays: Sequence[Any]) -> tuple[Any, ...]:
+def as_operands(program: Elementwise, arrays: Sequence[Any]) -> tuple[Any, ...]:
     """The arrays, in the shapes and dtypes that the program reads."""
     return tuple(map(_as_operand, arrays, program.operands))
 
 
 def with_stats(
-    program: Epilogue,
+    program: Elementwise,
     arrays: Sequence[Source],
-    stats: Epilogue,
+    stats: Elementwise,
     others: Sequence[Source],
     per_image: bool = False,
     ends_in_moments: bool = False,
-) -> tuple[Epilogue, list[Source]]:
+) -> tuple[Elementwise, list[Source]]:
     """Joins two programs and their operands' arrays. One that both read is loaded once."""
     operands, arrays, numbers = list(program.operands), list(arrays), []
     for operand, array in zip(stats.operands, others, strict=True):
@@ -122,9 +122,9 @@ def with_stats(
         dataclasses.replace(s, detail=numbers[int(s.detail)]) if s.operation == "operand" else s
         for s in stats.steps
     )
-    terms = Epilogue((), steps, stats.saved)
+    terms = Elementwise((), steps, stats.saved)
     kinds = {"stats_per_image": per_image, "ends_in_moments": ends_in_moments}
-    return Epilogue(tuple(operands), program.steps, program.saved, terms, **kinds), arrays
+    return Elementwise(tuple(operands), program.steps, program.saved, terms, **kinds), arrays
 
 
 def _identity(source: Source) -> Any:

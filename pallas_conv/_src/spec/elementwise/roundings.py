@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from pallas_conv._src.spec.epilogue.program import Epilogue, Step
+from pallas_conv._src.spec.elementwise.program import Elementwise, Step
 
 _FLOAT32 = np.dtype(np.float32)
 _CONVERT = "convert_element_type"
@@ -17,8 +17,8 @@ _DISCONTINUOUS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "sign", "roun
 
 
 def without_roundings(
-    program: Epilogue, dtype: np.dtype, input_is_rounded: bool, result_is_observed: bool
-) -> Epilogue:
+    program: Elementwise, dtype: np.dtype, input_is_rounded: bool, result_is_observed: bool
+) -> Elementwise:
     """The program with float32 in place of `dtype`, but for what it loads, stores and observes.
 
     If the program's float32 `input_is_rounded` to `dtype` already, it need not be rounded again.
@@ -56,7 +56,7 @@ def without_roundings(
     result_dtype = _dtype_of(program, len(program.steps))
     if converted(places[-1], result_dtype) != len(steps):  # the result must be the last value
         steps.append(Step(_CONVERT, (places[-1],), result_dtype))
-    return Epilogue(program.operands, tuple(steps), saved)
+    return Elementwise(program.operands, tuple(steps), saved)
 
 
 def observes(operation: str, input_dtype: np.dtype, dtype: np.dtype) -> bool:
@@ -64,7 +64,7 @@ def observes(operation: str, input_dtype: np.dtype, dtype: np.dtype) -> bool:
     return operation in _DISCONTINUOUS or (operation == _CONVERT and input_dtype != dtype)
 
 
-def _observed(program: Epilogue, result_is_observed: bool) -> set[int]:
+def _observed(program: Elementwise, result_is_observed: bool) -> set[int]:
     """The values whose roundings the program can see, and all that they are computed from."""
     observed = {len(program.steps), *program.saved} if result_is_observed else set()
     for number, step in reversed(list(enumerate(program.steps, start=1))):
@@ -74,5 +74,5 @@ def _observed(program: Epilogue, result_is_observed: bool) -> set[int]:
     return observed
 
 
-def _dtype_of(program: Epilogue, value: int) -> np.dtype:
+def _dtype_of(program: Elementwise, value: int) -> np.dtype:
     return program.steps[value - 1].dtype if value else _FLOAT32

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.spec.epilogue import moments
-from pallas_conv._src.spec.epilogue.moments import Moments
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import moments
+from pallas_conv._src.spec.elementwise.moments import Moments
 from pallas_conv._src.spec.joined import Parts, Source, whole
 
-FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 NUMBERS = FLOATS | {np.dtype(np.int32)}
 BITS = frozenset({np.dtype(np.bool_), np.dtype(np.int32)})
 DTYPES = NUMBERS | BITS
@@ -96,7 +96,7 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
-class Epilogue:
+class Elementwise:
     """A function of the accumulator and some operands, whose result is its last value.
 
     It says what to compute, not how to differentiate: `jax.nn.relu` and `jnp.maximum(y, 0)` are
@@ -108,7 +108,7 @@ class Epilogue:
     saved: tuple[int, ...] = ()  # values that a kernel stores beside the result, for a gradient
     # A second program, on the stored result and the same operands. Each value that it gives is
     # summed over all axes but the last, or if `stats_per_image` but the first and the last.
-    stats: "Epilogue | None" = None
+    stats: "Elementwise | None" = None
     stats_per_image: bool = False
     ends_in_moments: bool = False  # its last value gives `Moments`, in place of one sum
 
@@ -125,10 +125,10 @@ class Epilogue:
         images = result_shape[:1] if self.stats_per_image else ()
         return (self.stat_count, *images, result_shape[-1])
 
-    def without_stats(self) -> "Epilogue":
+    def without_stats(self) -> "Elementwise":
         """The operands that only the stats read come last, and go too."""
         read = [int(step.detail) for step in self.steps if step.operation == "operand"]
-        return Epilogue(self.operands[: max(read, default=-1) + 1], self.steps, self.saved)
+        return Elementwise(self.operands[: max(read, default=-1) + 1], self.steps, self.saved)
 
     def terms(
         self, compute: Callable[..., jax.Array], result: jax.Array, operands: Sequence[jax.Array]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pallas_conv._src.spec.epilogue import Epilogue, NotFusableError, Operand, Step, trace
+from pallas_conv._src.spec.elementwise import Elementwise, NotFusableError, Operand, Step, trace
 
 SHAPE = (2, 3, 4, 8)
 RNG = np.random.default_rng(0)
@@ -94,7 +94,7 @@ def test_long_chain_is_refused():
 
 
 def test_identity_is_the_empty_program():
-    assert trace(lambda y: y.astype(jnp.float32), SHAPE) == (Epilogue(), ())
+    assert trace(lambda y: y.astype(jnp.float32), SHAPE) == (Elementwise(), ())
 
 
 def test_programs_compare_by_structure():

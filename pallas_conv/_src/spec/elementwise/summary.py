@@ -2,7 +2,7 @@
 
 import re
 
-from pallas_conv._src.spec.epilogue.program import Epilogue, Operand, Step
+from pallas_conv._src.spec.elementwise.program import Elementwise, Operand, Step
 
 # Runs of operations that have a name of their own, the longest first.
 _IDIOMS = {
@@ -15,7 +15,7 @@ _IDIOMS = {
 }
 
 
-def summary(epilogue: Epilogue) -> str:
+def summary(epilogue: Elementwise) -> str:
     """Such as "batch norm, residual, relu". Conversions and work on the operands go unsaid."""
     # Each value's operand or constant, if it does not come from the accumulator.
     sources: list[Step | None] = [None]
@@ -38,7 +38,7 @@ def summary(epilogue: Epilogue) -> str:
     return text
 
 
-def _stats(epilogue: Epilogue) -> str:
+def _stats(epilogue: Elementwise) -> str:
     kinds = []
     if count := epilogue.sum_count:
         kinds.append("1 sum" if count == 1 else f"{count} sums")
@@ -55,7 +55,7 @@ def _is_local_statistic(operand: Operand) -> bool:
     return operand.shape[0] > 1
 
 
-def _word(epilogue: Epilogue, operation: str, other: Step | None) -> str:
+def _word(epilogue: Elementwise, operation: str, other: Step | None) -> str:
     if other is None:
         return operation
     if other.operation == "constant":

@@ -1,0 +1,6 @@
+"""The elementwise work that a kernel does on its accumulator before it stores it."""
+
+from pallas_conv._src.spec.elementwise.program import Elementwise, Operand, Step
+from pallas_conv._src.spec.elementwise.tracing import NotFusableError, from_jaxpr, to_jaxpr, trace
+
+__all__ = ["Elementwise", "NotFusableError", "Operand", "Step", "from_jaxpr", "to_jaxpr", "trace"]
