@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_conv
-from pallas_conv._src.kernels.implicit_gemm import channels_first_sm90
+from pallas_conv._src.kernels.implicit_gemm.channels_first_sm90 import kernel as channels_first_sm90
 
 IN_PLACE = "it runs on tensor cores"
 

@@ -11,7 +11,7 @@ from problems import F16, F32, layer
 
 from benchmarks.layers import cases, passes
 from pallas_conv import explain
-from pallas_conv._src.kernels.direct.filters import fprop
+from pallas_conv._src.kernels.direct.filters.fprop import kernel as fprop
 from pallas_conv._src.spec.problem import PaddingMode
 
 

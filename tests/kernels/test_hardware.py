@@ -22,7 +22,8 @@ from pallas_conv._src.blocks.sm90 import roles, tma
 from pallas_conv._src.blocks.sm90.window import TMA, _descriptors
 from pallas_conv._src.blocks.window import OverlappingWindow, Window
 from pallas_conv._src.kernels import registry
-from pallas_conv._src.kernels.implicit_gemm import fprop_tiles, wgrad_tiles
+from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import tiles as fprop_tiles
+from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90 import tiles as wgrad_tiles
 from pallas_conv._src.planner import choose, execute, inputs, search
 from pallas_conv._src.planner.plan import setups
 from pallas_conv._src.primitive.run import run

@@ -34,8 +34,10 @@ from plans import (
 from problems import BF16, F8, F16, F32, I8, I32, U8, layer
 
 import pallas_conv
-from pallas_conv._src.kernels import implicit_gemm, registry
-from pallas_conv._src.kernels.direct import sm90 as direct
+from pallas_conv._src.kernels import registry
+from pallas_conv._src.kernels.direct.fprop import tiles as direct_fprop
+from pallas_conv._src.kernels.direct.wgrad import tiles as direct_wgrad
+from pallas_conv._src.kernels.implicit_gemm import geometry, wgrad_geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import Halo, Weights
 from pallas_conv._src.kernels.rewrites import groups
 from pallas_conv._src.spec.problem import Axis, PaddingMode
@@ -43,21 +45,19 @@ from pallas_conv._src.tools import accuracy
 
 
 def gemm(features, pixels, tile_k, halo, **rest):
-    return implicit_gemm.FPROP_SM90.config_type(features, *pixels, tile_k, halo, **rest)
+    return geometry.Config(features, *pixels, tile_k, halo, **rest)
 
 
 def gemm_dw(features, taps, channels, pixels, split_k):
-    return implicit_gemm.WGRAD_SM90.config_type(
-        *features, *taps, channels, *pixels, split_k=split_k
-    )
+    return wgrad_geometry.Config(*features, *taps, channels, *pixels, split_k=split_k)
 
 
 def sliding(lanes, columns, taps, channels=1, consumers=2):
-    return direct.FPROP.config_type(*lanes, columns, *taps, channels, consumers)
+    return direct_fprop.Config(*lanes, columns, *taps, channels, consumers)
 
 
 def sliding_dw(lanes, columns, taps, split_k, consumers=2):
-    return direct.WGRAD.config_type(*lanes, columns, *taps, 1, consumers, split_k=split_k)
+    return direct_wgrad.Config(*lanes, columns, *taps, 1, consumers, split_k=split_k)
 
 
 TRANSPOSED = {"taps": [4, 1], "lhs_dilation": [2, 3], "stride": [1, 2]}

@@ -1,31 +1,30 @@
 """Every kernel. The planner, the survey and the tests all read this list."""
 
+import pkgutil
+
 from pallas_conv._src.kernels.kernel import AnyKernel
 from pallas_conv._src.util.warnings import warn
+
+_PATHS = (
+    "implicit_gemm.fprop_sm90.kernel:KERNEL",
+    "implicit_gemm.wgrad_sm90.kernel:KERNEL",
+    "implicit_gemm.channels_first_sm90.kernel:KERNEL",
+    "implicit_gemm.wgrad_adjoint_sm90.kernel:KERNEL",
+    "direct.fprop.kernel:SM90",
+    "direct.wgrad.kernel:SM90",
+    "winograd.fprop_sm90.kernel:KERNEL",
+    "implicit_gemm.fprop_sm80.kernel:KERNEL",
+    "implicit_gemm.wgrad_sm80.kernel:KERNEL",
+    "direct.fprop.kernel:SM80",
+    "direct.wgrad.kernel:SM80",
+    "direct.filters.fprop.kernel:KERNEL",
+    "direct.filters.wgrad.kernel:KERNEL",
+)
 
 
 def _kernels() -> tuple[AnyKernel, ...]:
     """Of two plans with the same estimate, the planner takes that of the earlier kernel."""
-    from pallas_conv._src.kernels import implicit_gemm, winograd
-    from pallas_conv._src.kernels.direct import sm80 as direct_sm80
-    from pallas_conv._src.kernels.direct import sm90 as direct_sm90
-    from pallas_conv._src.kernels.direct.filters import tiles as filters
-
-    return (
-        implicit_gemm.FPROP_SM90,
-        implicit_gemm.WGRAD_SM90,
-        implicit_gemm.CHANNELS_FIRST_SM90,
-        implicit_gemm.WGRAD_ADJOINT_SM90,
-        direct_sm90.FPROP,
-        direct_sm90.WGRAD,
-        winograd.FPROP_SM90,
-        implicit_gemm.FPROP_SM80,
-        implicit_gemm.WGRAD_SM80,
-        direct_sm80.FPROP,
-        direct_sm80.WGRAD,
-        filters.FPROP,
-        filters.WGRAD,
-    )
+    return tuple(pkgutil.resolve_name(f"{__package__}.{path}") for path in _PATHS)
 
 
 KERNELS: tuple[AnyKernel, ...] = ()

@@ -9,7 +9,7 @@ from pallas_conv._src.blocks.registers import LANES
 from pallas_conv._src.blocks.shared import Box, Stages
 from pallas_conv._src.blocks.sm90 import tma
 from pallas_conv._src.blocks.sm90.ring import MAX_BARRIERS
-from pallas_conv._src.kernels import kernel, prologues, tiling
+from pallas_conv._src.kernels import kernel, tiling
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem, channel_multiple, span
 from pallas_conv._src.spec.prologue import Prologue
@@ -118,11 +118,6 @@ def tile_shapes(
 
 def loaded_boxes(box: Box, prologue: Prologue) -> tuple[Box, ...]:
     return input_boxes(in_place(box, prologue.program), prologue.program)
-
-
-def prologue_instructions(spec: Spec, prologue: Prologue, box: Box) -> float:
-    """Several consumers share each scheduler, and hide one another's waits."""
-    return spec.rates.direct.prologue * prologues.box_cycles(spec, prologue, box.block)
 
 
 def deepest_ring(shape: TileShape, boxes: Sequence[Box], room: int) -> Stages | None:

@@ -14,6 +14,11 @@ from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.registers import lane_layout
 from pallas_conv._src.blocks.shared import Stages, Tile
+from pallas_conv._src.blocks.sm80 import pipeline as sm80_pipeline
+from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
+from pallas_conv._src.blocks.sm90 import pipeline as sm90_pipeline
+from pallas_conv._src.blocks.sm90.ring import Ring
+from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Copies, Window
 from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.direct.geometry import (
@@ -35,6 +40,17 @@ class Blocks(NamedTuple):
     copies: Copies
     ring: Callable[[Sequence[Window], Stages, int], Any]  # for so many consumers
     pipeline: Callable[..., None]
+
+
+TMA_BLOCKS = Blocks(
+    "sm90",
+    TMA,
+    lambda windows, stages, consumers: Ring.for_windows(windows, stages, readers=consumers),
+    sm90_pipeline.pipeline,
+)
+CP_ASYNC_BLOCKS = Blocks(
+    "sm80", CP_ASYNC, lambda _, stages, __: sm80_pipeline.Ring(stages), sm80_pipeline.pipeline
+)
 
 
 class Place(NamedTuple):

@@ -3,7 +3,3 @@
 The input transform, the four GEMMs and the output transform are one kernel, so transformed
 activations never leave the multiprocessor. The weights are transformed by a small kernel before it.
 """
-
-from pallas_conv._src.kernels.winograd.fprop_sm90 import KERNEL as FPROP_SM90
-
-__all__ = ["FPROP_SM90"]

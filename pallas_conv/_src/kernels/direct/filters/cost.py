@@ -1,0 +1,61 @@
+"""The cost model that the two filter kernels share."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pallas_conv._src.blocks.sm80 import views
+from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
+from pallas_conv._src.blocks.sm80.views import Shape
+from pallas_conv._src.kernels import cost
+from pallas_conv._src.spec.problem import span
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import cdiv
+
+_SHORT_RUN = 16  # outputs of a thread. With more, a filter is measured to get less of the bandwidth
+
+
+class Work(NamedTuple):
+    """That of one thread in one CTA."""
+
+    ctas: int
+    outputs: Shape
+    loaded: Sequence[Shape]  # the boxes of each step
+    steps: float
+    windows: float
+    multiply_adds: float
+    reads: float  # from shared memory, with their conflicts
+    stores: int = 0  # the epilogue's arrays
+    epilogue: float = 0  # instructions
+
+
+def work_cycles(spec: Spec, work: Work, resident: float) -> float:
+    """The busiest of a multiprocessor's units sets its pace, unless too few CTAs hide the waits."""
+    problem, rate = spec.problem, spec.rates.filters
+    moved = [(box, work.steps) for box in work.loaded] + [(work.outputs, work.stores)]
+    moves = sum(times * views.moves(box) for box, times in moved)
+    rows = sum(times * math.prod(box[:-2]) for box, times in moved)
+    size = sum(times * math.prod(box) for box, times in moved) * problem.dtype.itemsize
+
+    instructions = work.multiply_adds + work.reads + work.epilogue + rate.move * moves
+    issue = rate.issue * (instructions + rate.window * work.windows + rate.step * work.steps)
+    shared = rate.shared * THREADS / WARP * (work.reads + rate.move_accesses * moves)
+    cache = rate.byte * size + rate.row * rows
+    alone = issue + shared + rate.latency * (1 + work.steps)
+
+    ctas = cdiv(work.ctas, spec.device.cores)
+    waves = max(1, ctas / resident)
+    if work.steps > 1:  # long CTAs end together, and leave a last wave to run alone
+        waves = math.ceil(waves)
+    busy = cost.smooth_max(ctas * issue, ctas * shared, ctas * cache, waves * alone)
+    traffic, (*_, columns, features) = rate.traffic, work.outputs
+    if work.stores:
+        traffic += rate.long_run * max(0, views.moves(work.outputs) - _SHORT_RUN)
+    if columns < problem.axes[-1].outputs:
+        traffic += rate.short_run / (columns * features * problem.dtype.itemsize)
+    return rate.start + cost.smooth_max(busy, traffic * cost.memory_cycles(spec))
+
+
+def window_inputs(run: int, stride: int, taps: int, dilation: int) -> int:
+    reach = (span(run, stride) + span(taps, dilation) - 2) // math.gcd(stride, dilation) + 1
+    return min(run * taps, reach)

@@ -1,0 +1,120 @@
+"""The tiles of the direct weight gradient: which fit, and how long each would take."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
+from pallas_conv._src.blocks.sm90 import roles
+from pallas_conv._src.kernels import prologues, tiling
+from pallas_conv._src.kernels import resources_sm80 as resources
+from pallas_conv._src.kernels.direct import geometry
+from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation, TileShape
+from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import cdiv
+
+_FLOAT32 = np.dtype(np.float32)
+_MAX_PRODUCTS = 800  # unrolled in one step, to bound the code and the time to compile it
+_MAX_SM80_REGISTERS = 232
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Config(TileShape):
+    split_k: int = 1
+
+    @property
+    def tap_row_block(self) -> tuple[int, ...]:
+        """One row of taps, as every thread holds it."""
+        return (1, self.tap_columns, self.rows, self.images, self.features)
+
+    def grid(self, problem: Problem) -> tuple[int, ...]:
+        """The work tiles along (split, tap plane, tap row, tap column, channel, feature)."""
+        return (self.split_k, *self.steps(problem), cdiv(problem.features, self.features))
+
+    def pixel_tiles(self, problem: Problem) -> int:
+        return math.prod(self.tiles(problem)[:-1])
+
+    def split_steps(self, problem: Problem) -> int:
+        return cdiv(self.pixel_tiles(problem), self.split_k)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Sm80Config(Config):
+    stages: int = 2
+
+
+def candidates(spec: Spec) -> Iterator[Config]:
+    for shape in shapes(spec, consumers=(2, 3)):
+        if registers(shape) <= roles.consumer_registers(shape.consumers):
+            choices = split_k_choices(spec, shape, workers=spec.device.cores * shape.consumers)
+            yield from (Config(*shape.fields, split_k=count) for count in choices[:3])
+
+
+def shapes(spec: Spec, consumers: Iterable[int]) -> Iterator[TileShape]:
+    """Those that can take the spec's prologues, in code that is not too long."""
+    for shape in geometry.tile_shapes(spec, group_channels=[1], consumers=consumers):
+        products = shape.tap_rows * shape.tap_columns * shape.columns
+        if products <= _MAX_PRODUCTS and all(
+            prologues.box_fits(each, shape.images, shape.features) for each in spec.prologues
+        ):
+            yield shape
+
+
+def registers(shape: TileShape) -> int:
+    return 2 * (shape.tap_rows * shape.tap_columns + shape.columns) + 48
+
+
+def split_k_choices(spec: Spec, shape: TileShape, workers: int) -> list[int]:
+    problem, whole = spec.problem, Config(*shape.fields)
+    tiles, steps = math.prod(whole.grid(problem)), whole.pixel_tiles(problem)
+    return tiling.split_k_choices(tiles, steps, workers, partial_bytes(problem, shape))
+
+
+def allocate(spec: Spec, config: Config) -> Allocation | None:
+    problem = spec.problem
+    room = buffer_room(spec.architecture) - staging_bytes(config)
+    if not (stages := geometry.deepest_ring(config, stage_boxes(spec, config), room)):
+        return None
+    ctas = min(spec.device.cores, math.prod(config.grid(problem)))
+    return Allocation(ctas, roles.warpgroups(config.consumers), stages)
+
+
+def stage_boxes(spec: Spec, config: Config) -> tuple[Box, ...]:
+    x, dy = map(geometry.loaded_boxes, boxes(spec.problem, config), spec.prologues)
+    return x + dy
+
+
+def staging_bytes(config: Config) -> int:
+    return Box(config.tap_row_block, (), _FLOAT32, None).buffer_bytes(config.consumers)
+
+
+def boxes(problem: Problem, config: Config) -> tuple[Box, Box]:
+    return config.x_box(problem), Box(config.y_block, SMEM_ORDER, problem.dtype, None)
+
+
+def partial_bytes(problem: Problem, shape: TileShape) -> int:
+    return math.prod(problem.w_shape) * shape.rows * shape.images * _FLOAT32.itemsize
+
+
+def sm80_candidates(spec: Spec) -> Iterator[Sm80Config]:
+    for shape in shapes(spec, consumers=[1]):
+        if registers(shape) > _MAX_SM80_REGISTERS:
+            continue
+        for stages in (2, 3):
+            if allocation := sm80_allocate(spec, Sm80Config(*shape.fields, stages=stages)):
+                workers = spec.device.cores * max(2, allocation.resident)
+                for split_k in split_k_choices(spec, shape, workers)[:3]:
+                    yield Sm80Config(*shape.fields, split_k, stages)
+
+
+def sm80_allocate(spec: Spec, config: Sm80Config) -> resources.Allocation | None:
+    return resources.allocate(
+        spec,
+        Stages(stage_boxes(spec, config), config.stages),
+        staging_bytes(config),
+        registers(config),
+        math.prod(config.grid(spec.problem)),
+    )

@@ -1,0 +1,368 @@
+"""The implicit GEMM's forward pass and input gradient on Hopper.
+
+    for each work tile:                 # features × pixels of y
+        for each box of x:              # tile_k channels of those pixels, with a halo
+            for each tap that it serves:
+                acc += w[tap] @ box[shifted by tap].T
+        y = epilogue(acc)
+
+A producer warpgroup runs these loops ahead of the others, and only starts TMA loads. Two consumers
+play ping-pong: each takes every other work tile, so one multiplies while the other runs its
+epilogue. A transform stage between them runs any prologue on each box, and rounds float32 to TF32.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.input import Input
+from pallas_conv._src.blocks.launch import Launch, launch_with
+from pallas_conv._src.blocks.loops import (
+    Index,
+    ceil_divide,
+    divide,
+    minimum,
+    nested,
+    unravel,
+    where,
+)
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.output import Output, Piece, transposed_pieces
+from pallas_conv._src.blocks.schedule import Schedule
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile
+from pallas_conv._src.blocks.sm90 import roles
+from pallas_conv._src.blocks.sm90.accumulators import Accumulator, tf32_parts
+from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
+from pallas_conv._src.blocks.stats import Stats
+from pallas_conv._src.blocks.window import Window
+from pallas_conv._src.kernels import prologues
+from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, rewrites
+from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
+    Spatial,
+    Step,
+    TileIndex,
+    WorkTile,
+    outputs,
+    with_phases,
+)
+from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import cost, tiles
+from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.operands import Operands
+from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.tiles import CONSUMERS, Allocation
+from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Weights
+from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.nan_fallback import Checksums
+from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import round_up
+
+_MAX_UNROLLED_TAPS = 9
+
+
+class Cursor(NamedTuple):
+    """How many stages of each ring come before. Every role counts them alike, so none need ask."""
+
+    x: Index
+    w: Index
+
+
+class Range(NamedTuple):
+    first: Index
+    length: Index
+
+
+@dataclasses.dataclass
+class _Body:
+    """The kernel, inside one CTA."""
+
+    arrays: Operands
+    helpers: roles.Helpers
+    loads_early: bool  # each box is asked for before the weights of the box before it
+    input: Input
+    w_gmem: list[Window]  # one for each part
+    output: Output
+    x_ring: Ring
+    w_ring: Ring
+    stats: Stats | None
+    checksums: Checksums | None
+
+    def __post_init__(self) -> None:
+        self.problem, self.config = self.arrays.problem, self.arrays.config
+        self.schedule = Schedule(geometry.grid(self.problem, self.config))
+        self.k_steps = geometry.k_steps(self.problem, self.config)
+        self.streams_weights = self.config.weights == Weights.STREAMED
+        self.phase_count = math.prod(self.arrays.phase_counts)
+
+    def run(self) -> None:
+        works = [self.producer, self.transform_stage]
+        roles.assign(self.helpers, works[: len(self.helpers)], self.consumer)
+
+    # The consumers.
+
+    def consumer(self, consumer: Index) -> None:
+        resident_w = None if self.streams_weights else self.w_ring.wait(0)
+
+        def visit(work: WorkTile, start: Cursor) -> None:
+            @pl.when(work.consumer == consumer)
+            def _() -> None:
+                self.output.prefetch((work, 0), work.consumer)  # the residual, and the like
+                acc = self.mainloop(work, start, resident_w)
+                self.epilogue(work, acc)
+
+        self.for_each_work_tile(visit)
+
+    def mainloop(self, work: WorkTile, start: Cursor, resident_w: list[Tile] | None) -> jax.Array:
+        shape = tiles.product_shape(self.problem, self.config)
+        accumulator = tiles.accumulator_type(self.problem)(*shape, self.problem.acc_dtype)
+
+        def release_previous(cursor: Cursor, is_first_tap_of_box: Any) -> None:
+            """wgmma is asynchronous: a product has read its operands once the next has started."""
+
+            @pl.when(cursor.w > start.w)
+            def _() -> None:
+                if self.streams_weights:
+                    self.w_ring.release(cursor.w - 1)
+                self.x_ring.release_previous(cursor.x, is_first_tap_of_box)
+
+        def multiply_box(step: Step, carry: tuple[Any, Cursor]) -> tuple[Any, Cursor]:
+            acc, box = carry
+            x_smem = self.x_parts(self.x_ring.wait(box.x, work.consumer))
+
+            def multiply_tap(tap: Spatial, acc: Any, w_position: Index) -> tuple[Any, Index]:
+                w_smem = resident_w or self.w_ring.wait(w_position, work.consumer)
+                w = [self.arrays.w_matrix(part, work, step, tap) for part in w_smem]
+                x = [self.arrays.x_matrix(part, tap) for part in x_smem]
+                a, b = (x, w) if self.config.swap_ab else (w, x)
+                acc = accumulator.add(acc, a, [part.T for part in b])
+                release_previous(Cursor(box.x, w_position), w_position == box.w)
+                return acc, w_position + 1
+
+            taps = self.taps_served(work, step)
+            acc, w_position = _for_each_tap(taps, multiply_tap, accumulator, acc, box.w)
+            return acc, Cursor(box.x + 1, w_position)
+
+        acc, end = self.for_each_box(work, multiply_box, (accumulator.start(), start))
+        result = accumulator.result(acc)  # waits for the last product
+        release_previous(end, True)
+        return result
+
+    def epilogue(self, work: WorkTile, acc: jax.Array) -> None:
+        if self.checksums:
+            self.checksums.store((*work.tile, *work.first_output), acc)
+        config = self.config
+        feature_axis = 1 if config.swap_ab else 0
+        width = round_up(math.prod(config.subtile_block[:-1]), SWIZZLE_ROWS)
+        tally = None
+        for subtile in range(config.epilogue_subtiles):
+            if subtile > 0:
+                self.output.prefetch((work, subtile), work.consumer)
+            pieces: Iterable[Piece]
+            if config.swap_ab:
+                pieces = [(acc, Matrix.of)]
+            else:
+                pieces = transposed_pieces(acc[:, subtile * width : (subtile + 1) * width])
+            tally = self.output.store(
+                (work, subtile), work.consumer, pieces, MATRIX_LAYOUT, feature_axis, tally
+            )
+        if self.stats and tally:
+            index = with_phases(work.tile, work.first_output)
+            self.stats.store(index, work.consumer, tally)
+
+    # The producer.
+
+    def producer(self) -> None:
+        if not self.streams_weights:
+            self.w_ring.fill(0, self.w_gmem, [TileIndex(*self.schedule[0])])
+        if self.loads_early:
+            self.load_box_at(0)
+        end = self.for_each_work_tile(self.load_work_tile)
+        self.x_ring.drain(end.x)
+        if self.streams_weights:
+            self.w_ring.drain(end.w)
+
+    def load_work_tile(self, work: WorkTile, start: Cursor) -> None:
+        def load_box(step: Step, cursor: Cursor) -> Cursor:
+            def load_tap(tap: Sequence[Index], position: Index) -> Index:
+                self.w_ring.fill(position, self.w_gmem, (work, step, Spatial(*tap)), work.consumer)
+                return position + 1
+
+            if self.loads_early:
+                self.load_box_at(cursor.x + 1)
+            else:
+                self.x_ring.fill(cursor.x, self.input.windows, (work, step), work.consumer)
+            if not self.streams_weights:
+                return Cursor(cursor.x + 1, cursor.w)
+            return Cursor(cursor.x + 1, nested(self.taps_served(work, step), load_tap, cursor.w))
+
+        self.for_each_box(work, load_box, start)
+
+    def load_box_at(self, position: Index) -> None:
+        """If there is one. Every work tile must have the same boxes."""
+        counts: Any = self.box_counts(self.work_tile(0))
+        number, box = divide(position, math.prod(counts))
+
+        @pl.when(number < self.schedule.count)
+        def _() -> None:
+            work, (k, *first_tap) = self.work_tile(number), unravel(box, counts)
+            step = Step(k, Spatial(*first_tap))
+            self.x_ring.fill(position, self.input.windows, (work, step), work.consumer)
+
+    # The transform stage.
+
+    def transform_stage(self) -> None:
+        ring = self.x_ring
+        assert isinstance(ring, TransformRing)
+
+        def split(x: jax.Array, layout: Layout) -> list[jax.Array]:
+            if self.problem.dtype != jnp.float32:
+                return [x]
+            return tf32_parts(x, tiles.accumulator_type(self.problem).parts, layout)
+
+        def visit(work: WorkTile, start: Cursor) -> None:
+            def transform_box(step: Step, position: Index) -> Index:
+                def transform(loaded: list[Tile], stage: list[Tile]) -> None:
+                    self.input.transform((work, step), loaded, self.x_parts(stage), split)
+
+                ring.transform(position, transform, work.consumer)
+                return position + 1
+
+            self.for_each_box(work, transform_box, start.x)
+
+        self.for_each_work_tile(visit)
+
+    def x_parts(self, stage: list[Tile]) -> list[Tile]:
+        """A box of `x` and any second part of it, without the prologue's operands."""
+        return [stage[0], *stage[len(self.input.windows) :]]
+
+    # The loops that every role runs.
+
+    def for_each_work_tile(self, visit: Callable[[WorkTile, Cursor], None]) -> Cursor:
+        def step(number: Index, start: Cursor) -> Cursor:
+            work = self.work_tile(number)
+            visit(work, start)
+            taps = self.k_range(work).length * math.prod(phase.taps for phase in work.phases)
+            return Cursor(start.x + math.prod(self.box_counts(work)), start.w + taps)
+
+        count = self.schedule.count * self.phase_count
+        return lax.fori_loop(0, count, step, Cursor(jnp.int32(0), jnp.int32(0)))
+
+    def work_tile(self, number: Index) -> WorkTile:
+        tile_number, phase = divide(number, self.phase_count)
+        return self.arrays.work_tile(
+            self.schedule[tile_number], phase, divide(number, CONSUMERS)[1]
+        )
+
+    def for_each_box[T](self, work: WorkTile, body: Callable[[Step, T], T], carry: T) -> T:
+        first_k = self.k_range(work).first
+
+        def visit(index: Sequence[Index], carry: T) -> T:
+            k, *first_tap = index
+            return body(Step(first_k + k, Spatial(*first_tap)), carry)
+
+        return nested(self.box_counts(work), visit, carry)
+
+    def k_range(self, work: WorkTile) -> Range:
+        """Its steps of channels. The first splits take one more each, if any are left over."""
+        each, left_over = divmod(self.k_steps, self.config.split_k)
+        if not left_over:
+            return Range(work.split * each, each)
+        first = work.split * each + minimum(work.split, left_over)
+        return Range(first, where(work.split < left_over, each + 1, each))
+
+    def box_counts(self, work: WorkTile) -> list[Index]:
+        """The steps of channels, then the boxes along each spatial axis."""
+        axes = zip(work.phases, self.arrays.boxes.axes, strict=True)
+        boxes = (minimum(phase.taps, sharing.period) for phase, sharing in axes)
+        return [self.k_range(work).length, *boxes]
+
+    def taps_served(self, work: WorkTile, step: Step) -> Spatial:
+        """How many taps one box serves along each axis."""
+        axes = zip(
+            self.arrays.taps, self.arrays.boxes.axes, work.phases, step.first_tap, strict=True
+        )
+        counts = (
+            ceil_divide(phase.taps - first, sharing.period) if sharing.period < taps.most else 1
+            for taps, sharing, phase, first in axes
+        )
+        return Spatial(*counts)
+
+
+def _for_each_tap(
+    counts: Spatial,
+    body: Callable[[Spatial, Any, Index], tuple[Any, Index]],
+    accumulator: Accumulator,
+    acc: Any,
+    w_position: Index,
+) -> tuple[Any, Index]:
+    """An accumulator that must pause at the end of each iteration gets few taps as one."""
+    known = [count for count in counts if isinstance(count, int)]
+    if accumulator.pauses and len(known) == len(counts) and math.prod(known) <= _MAX_UNROLLED_TAPS:
+        for tap in np.ndindex(*known):
+            acc, w_position = body(Spatial(*tap), acc, w_position)
+        return accumulator.pause(acc), w_position
+
+    def iteration(tap: Sequence[Index], carry: tuple[Any, Index]) -> tuple[Any, Index]:
+        acc, w_position = body(Spatial(*tap), *carry)
+        return accumulator.pause(acc), w_position
+
+    return nested(counts, iteration, (acc, w_position), rolled=False)
+
+
+# The host's side.
+
+
+def _launch(
+    spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
+) -> Outputs:
+    problem, arrays = spec.problem, Operands(spec.problem, config)
+    grid, phases = geometry.grid(problem, config), arrays.phase_counts
+    program, helpers = spec.prologues[0].program, tiles.helpers(spec)
+    x = arrays.input(inputs.lhs, allocation.x.boxes[0], program, inputs.prologue_operands[0])
+    x_ring = Ring.of(allocation.x, readers=CONSUMERS)
+    if helpers != roles.PRODUCER:
+        x_ring = TransformRing.of(allocation.x, readers=CONSUMERS, loads=len(x.windows))
+    output = arrays.output(spec.epilogue, inputs.operands, consumers=CONSUMERS)
+    w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0])
+    loads_early = tiles.loads_early(spec, config, allocation.x.count)
+    shares_weights = config.weights != Weights.STREAMED
+    resources = (
+        x,
+        w_windows,
+        output,
+        x_ring,
+        Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights),
+        stats := Stats.of(spec.epilogue, with_phases(grid, phases), config.features, CONSUMERS),
+        checksums := Checksums.of(problem, (*grid, *phases), config.features),
+    )
+    launched = launch_with(
+        lambda *resources: _Body(arrays, helpers, loads_early, *resources).run(),
+        Launch(resources, allocation.ctas, allocation.warpgroups, arrays.copies.capability),
+        KERNEL.name,
+        interpret,
+        min_ctas=geometry.min_ctas(problem, config),
+    )
+    return outputs(spec, launched, output, stats, checksums)
+
+
+KERNEL: Kernel[Config, Allocation] = Kernel(
+    name="implicit_gemm.fprop.sm90",
+    revision=1,
+    summary="it runs on tensor cores",
+    passes=FORWARD_AND_DX,
+    signal_axis=1,  # down the rows, where a halo is free
+    config_type=Config,
+    rewrite=rewrites.for_fprop,
+    candidates=tiles.candidates,
+    allocate=tiles.allocate,
+    min_cycles=cost.min_cycles,
+    cycles=cost.cycles,
+    run=functools.partial(fprop_split_k.run, _launch),
+    fuses_input_work=lambda spec: prologues.are_fusable(spec, spec.problem.groups),
+    implied={"split_k": 1},
+)
