@@ -17,8 +17,8 @@ from pallas_conv._src.planner import pooling as planner
 from pallas_conv._src.primitive.pooling import request, xla
 from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.spec import device
+from pallas_conv._src.spec.coefficients import CostCoefficients
 from pallas_conv._src.spec.problem import Axis
-from pallas_conv._src.spec.rates import Pool, Rates
 from pallas_conv._src.tools.timing import kernel_microseconds
 
 CASES = (  # the shape, the window's side, the stride, the padding and the dtype
@@ -96,24 +96,26 @@ def measure(call: PoolCall) -> Timed:
     return Timed(call, on_xla, dict(zip(chosen, on_kernels, strict=True)))
 
 
-def errors(timed: Timed, rates: Rates) -> list[float]:
+def errors(timed: Timed, coefficients: CostCoefficients) -> list[float]:
     """The logarithm of each estimate over its time, XLA's first."""
     pooling = timed.call.pooling
-    cycles = [planner.xla_cycles(pooling, rates, device.H100)]
-    cycles += [tiles.cycles(pooling, config, rates, device.H100) for config in timed.kernels]
-    estimated = np.array(cycles) / rates.physical.cycles_per_microsecond
+    cycles = [planner.xla_cycles(pooling, coefficients, device.H100)]
+    cycles += [tiles.cycles(pooling, config, coefficients, device.H100) for config in timed.kernels]
+    estimated = np.array(cycles) / coefficients.physical.cycles_per_microsecond
     return np.log(estimated / [timed.xla, *timed.kernels.values()]).tolist()
 
 
-def fit(timed: Sequence[Timed], rates: Rates) -> Rates:
-    def with_logs(logs: np.ndarray, digits: int = 17) -> Rates:
+def fit(timed: Sequence[Timed], coefficients: CostCoefficients) -> CostCoefficients:
+    stored = coefficients.stored[tiles.Pool.key]
+
+    def with_logs(logs: np.ndarray, digits: int = 17) -> CostCoefficients:
         values = (float(f"{value:.{digits}g}") for value in np.exp(logs))
-        return dataclasses.replace(rates, pool=Pool(*values))
+        return coefficients.updated(tiles.Pool.key, **dict(zip(stored, values, strict=True)))
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         return np.concatenate([errors(each, with_logs(logs)) for each in timed])
 
-    start = np.log(dataclasses.astuple(rates.pool))
+    start = np.log(list(stored.values()))
     return with_logs(optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.1).x, 3)
 
 
@@ -129,7 +131,7 @@ def row(timed: Timed) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fit", action="store_true", help="fit the rates, and store them")
+    parser.add_argument("--fit", action="store_true", help="fit the coefficients, and store them")
     options = parser.parse_args()
     if not device.current().hopper:
         parser.exit(1, "this needs a Hopper GPU\n")
@@ -138,7 +140,7 @@ def main() -> None:
         timed.append(measure(call))
         print(row(timed[-1]), flush=True)
     if options.fit:
-        fit(timed, device.SM90.rates).save(device.SM90.folder / "rates.json")
+        fit(timed, device.SM90.coefficients).save(device.SM90.folder / "rates.json")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from pallas_conv._src.spec import device, elementwise
 from pallas_conv._src.spec.spec import Spec
 
 GEMM, DIRECT, WINOGRAD = "implicit_gemm", "direct", "winograd"
-CORES, L4 = harness.TARGET.cores, device.named("L4")
+SMS, L4 = harness.TARGET.sms, device.named("L4")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,10 +75,8 @@ REQUANTISE = Fused(
 )
 
 
-def spec_of(problem, program=None, cores=CORES, target=harness.TARGET):
-    return Spec(
-        problem, program or elementwise.Elementwise(), dataclasses.replace(target, cores=cores)
-    )
+def spec_of(problem, program=None, sms=SMS, target=harness.TARGET):
+    return Spec(problem, program or elementwise.Elementwise(), dataclasses.replace(target, sms=sms))
 
 
 def skip_if_only_on_hopper(problem, algorithm, variant=""):
@@ -93,10 +91,10 @@ def target_for(variant):
     return L4 if variant.endswith("sm80") and harness.TARGET.hopper else harness.TARGET
 
 
-def ranked(problem, algorithm, program=None, cores=CORES, count=None, target=harness.TARGET):
+def ranked(problem, algorithm, program=None, sms=SMS, count=None, target=harness.TARGET):
     """An algorithm's plans, the cost model's choice first."""
     skip_if_only_on_hopper(problem, algorithm)
-    every = search.ranked(spec_of(problem, program, cores, target), [algorithm])
+    every = search.ranked(spec_of(problem, program, sms, target), [algorithm])
     return list(itertools.islice(every, count))
 
 
@@ -106,7 +104,7 @@ class Having:
     def __init__(self, algorithm, variant="", **decisions):
         self.algorithm, self.variant, self.decisions = algorithm, variant, decisions
 
-    def plans(self, problem, program, cores):
+    def plans(self, problem, program, sms):
         def fits(value, wanted):
             return wanted(value) if callable(wanted) else value == wanted
 
@@ -116,7 +114,7 @@ class Having:
         return [
             plan
             for plan in ranked(
-                problem, self.algorithm, program, cores, target=target_for(self.variant)
+                problem, self.algorithm, program, sms, target=target_for(self.variant)
             )
             if self.variant in plan.kernel.name
             and all(fits(plan.decisions.get(name), want) for name, want in self.decisions.items())
@@ -127,21 +125,21 @@ def several(count):
     return count > 1
 
 
-def plan_for(problem, how, fused, arrays, cores=CORES):
+def plan_for(problem, how, fused, arrays, sms=SMS):
     """`how` is a config, or an algorithm or a `Having` whose best config is taken."""
     program = fused.program(problem.result_shape, arrays)
     if isinstance(how, str):
-        return ranked(problem, how, program, cores, count=1)[0]
+        return ranked(problem, how, program, sms, count=1)[0]
     if isinstance(how, Having):
-        return (how.plans(problem, program, cores=2) or how.plans(problem, program, cores=6))[0]
+        return (how.plans(problem, program, sms=2) or how.plans(problem, program, sms=6))[0]
     # Two CTAs and two stages on the GPU too, so that each takes several tiles and its rings wrap.
     found = next(each for each in registry.KERNELS if each.config_type is type(how))
-    cores, target = 2, target_for(found.name)
+    sms, target = 2, target_for(found.name)
     if not target.architecture.takes(found.name):
         harness.needs_hopper()
     if getattr(how, "weights", None) == "stationary":
-        cores = problem.groups * -(-problem.group_features // how.features)
-    return Plan(spec_of(problem, program, cores, target), with_short_rings(found), how)
+        sms = problem.groups * -(-problem.group_features // how.features)
+    return Plan(spec_of(problem, program, sms, target), with_short_rings(found), how)
 
 
 def with_short_rings(kernel):
@@ -165,7 +163,7 @@ def kernel(plan, fused=PLAIN):
 
 def check(plan, fused, a, b, arrays):
     problem = plan.spec.problem
-    print(problem, plan, plan.spec.device.cores)  # pytest shows it if the test fails
+    print(problem, plan, plan.spec.device.sms)  # pytest shows it if the test fails
     results = harness.run(kernel(plan, fused), a, b, *arrays)
     expected = fused.fn(np, problems.expected(problem, a, b), *map(np.float64, arrays))
     dtypes = (problem.out_dtype, *plan.spec.epilogue.saved_dtypes)

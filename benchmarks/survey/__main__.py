@@ -69,8 +69,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     seen = [each for name in joined if name != "aside" for each in joined[name]]
     if args.action == "fit":
-        fit.fit(seen, device.SM90.rates, args.kernels).save(device.SM90.folder / "rates.json")
-        print("The new rates are stored. `report` shows what they choose.")
+        fit.fit(seen, device.SM90.coefficients, args.kernels).save(
+            device.SM90.folder / "rates.json"
+        )
+        print("The new coefficients are stored. `report` shows what they choose.")
         return 0
     if args.action == "table":
         on_h100 = [each for each in seen if each.bandwidth == 1]

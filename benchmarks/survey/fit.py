@@ -1,4 +1,4 @@
-"""Fits the cost model's rates to measured times."""
+"""Fits the cost model's coefficients to measured times."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,36 +9,40 @@ from scipy import optimize  # type: ignore[import-untyped]
 from benchmarks.survey.timed import Timed
 from pallas_conv._src.planner import xla_cost
 from pallas_conv._src.planner.plan import Plan, setup
-from pallas_conv._src.spec.rates import Rates
+from pallas_conv._src.spec.coefficients import CostCoefficients
 from pallas_conv._src.spec.spec import Spec
 
-type Errors = Callable[[Timed, Rates], np.ndarray]
+type Errors = Callable[[Timed, CostCoefficients], np.ndarray]
 
 _ORDER = 3  # ranking a layer's plans matters so much more than the size of their times
-_INERTIA = 0.25  # keeps a constant that the times say little about near its value
+_INERTIA = 0.25  # keeps a coefficient that the times say little about near its value
 _REACH = 1.0  # and none moves by more than this logarithm in one fit
 _OUTLIER = 0.15
-_STEPS = 6  # of the optimiser, for each group of constants
+_STEPS = 6  # of the optimiser, for each section
+_FITTED_APART = ("physical", "common", "sm80", "pool", "xla")
 
 
-def fit(timed: Sequence[Timed], rates: Rates, kernels: str = "sm90") -> Rates:
-    """One group of constants after another: those that all kernels share, and each kernel's."""
+def fit(
+    timed: Sequence[Timed], coefficients: CostCoefficients, kernels: str = "sm90"
+) -> CostCoefficients:
+    """Fits one section after another: the one that all kernels share, and each kernel's."""
     if kernels == "sm80":
-        return fit_group(rates, "sm80", timed, kernel_errors)
-    groups = [field.name for field in dataclasses.fields(rates)]
-    of_kernels = [name for name in groups if name not in ("physical", "common", "sm80", "xla")]
-    for group in ("common", *of_kernels, "common"):
-        rates = fit_group(rates, group, timed, kernel_errors)
-    return fit_group(rates, "xla", timed, xla_errors)
+        return fit_section(coefficients, "sm80", timed, kernel_errors)
+    of_kernels = [key for key in coefficients.stored if key not in _FITTED_APART]
+    for section in ("common", *of_kernels, "common"):
+        coefficients = fit_section(coefficients, section, timed, kernel_errors)
+    return fit_section(coefficients, "xla", timed, xla_errors)
 
 
-def fit_group(rates: Rates, group: str, timed: Sequence[Timed], errors: Errors) -> Rates:
-    start = dataclasses.asdict(getattr(rates, group))
+def fit_section(
+    coefficients: CostCoefficients, section: str, timed: Sequence[Timed], errors: Errors
+) -> CostCoefficients:
+    start = coefficients.stored[section]
 
-    def scaled(logs: np.ndarray, digits: int = 17) -> Rates:
+    def scaled(logs: np.ndarray, digits: int = 17) -> CostCoefficients:
         pairs = zip(start.items(), np.exp(logs), strict=True)
         values = {name: float(f"{value * factor:.{digits}g}") for (name, value), factor in pairs}
-        return dataclasses.replace(rates, **{group: type(getattr(rates, group))(**values)})
+        return coefficients.updated(section, **values)
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         trial = scaled(logs)
@@ -46,7 +50,7 @@ def fit_group(rates: Rates, group: str, timed: Sequence[Timed], errors: Errors) 
 
     unchanged = np.zeros(len(start))
     nudged = scaled(unchanged + 0.1)
-    affected = [each for each in timed if any(errors(each, rates) != errors(each, nudged))]
+    affected = [each for each in timed if any(errors(each, coefficients) != errors(each, nudged))]
     found = optimize.least_squares(
         residuals,
         unchanged,
@@ -58,34 +62,33 @@ def fit_group(rates: Rates, group: str, timed: Sequence[Timed], errors: Errors) 
     return scaled(found.x, digits=3)
 
 
-def kernel_errors(timed: Timed, rates: Rates) -> np.ndarray:
+def kernel_errors(timed: Timed, coefficients: CostCoefficients) -> np.ndarray:
     """In logarithms: each plan's own error, and that common to all. Fast plans weigh most."""
-    spec = _as_timed(timed, rates)
+    spec = _as_timed(timed, coefficients)
     measured = np.array(list(timed.kernels.values()))
     estimated = np.array([_cycles(plan, spec) for plan in timed.kernels])
-    errors = np.log(estimated / rates.physical.cycles_per_microsecond / measured)
+    errors = np.log(estimated / coefficients.physical.cycles_per_microsecond / measured)
     weights = (measured.min() / measured) ** 2
     common = np.average(errors, weights=weights)
     share = min(1, 6 / len(errors)) ** 0.5  # or a layer with many timed plans would rule
     return np.append(_ORDER * share * weights * (errors - common), common)
 
 
-def xla_errors(timed: Timed, rates: Rates) -> np.ndarray:
+def xla_errors(timed: Timed, coefficients: CostCoefficients) -> np.ndarray:
     """The estimate matters only where XLA comes near the kernels, or is estimated to."""
     if not timed.has_xla:
         return np.zeros(1)
-    cycles = xla_cost.cycles(_as_timed(timed, rates))
-    estimated = cycles / rates.physical.cycles_per_microsecond
+    cycles = xla_cost.cycles(_as_timed(timed, coefficients))
+    estimated = cycles / coefficients.physical.cycles_per_microsecond
     nearness = min(1, min(timed.kernels.values()) / min(estimated, timed.xla))
     return np.array([2 * nearness * np.log(estimated / timed.xla)])
 
 
-def _as_timed(timed: Timed, rates: Rates) -> Spec:
-    """With these rates, and the bandwidth of the card that it was timed on."""
-    spec, memory = timed.case.spec(), rates.physical.memory_bytes * timed.bandwidth
-    physical = dataclasses.replace(rates.physical, memory_bytes=memory)
-    rates = dataclasses.replace(rates, physical=physical)
-    architecture = dataclasses.replace(spec.architecture, rates=rates)
+def _as_timed(timed: Timed, coefficients: CostCoefficients) -> Spec:
+    """With these coefficients, and the bandwidth of the card that it was timed on."""
+    spec, memory = timed.case.spec(), coefficients.physical.memory_bytes * timed.bandwidth
+    coefficients = coefficients.updated("physical", memory_bytes=memory)
+    architecture = dataclasses.replace(spec.architecture, coefficients=coefficients)
     return spec.replace(device=dataclasses.replace(spec.device, architecture=architecture))
 
 
@@ -93,5 +96,5 @@ def _cycles(plan: Plan, spec: Spec) -> float:
     again = setup(spec, plan.setup.kernel, plan.separate_stats, plan.separate_inputs).plan(
         plan.config
     )
-    assert again is not None  # what fits does not depend on the rates
+    assert again is not None  # what fits does not depend on the coefficients
     return again.cycles

@@ -82,9 +82,9 @@ def check(plan):
     harness.assert_exact(stats, [term.sum(pixels) for term in terms], F32)
 
 
-def plans(problem, algorithm, cores, per_image=False, target=harness.TARGET, moments=False):
+def plans(problem, algorithm, sms, per_image=False, target=harness.TARGET, moments=False):
     joined, _ = program(problem, arrays_for(problem, per_image)[2:], per_image, moments)
-    return ranked(problem, algorithm, joined, cores, target=target)
+    return ranked(problem, algorithm, joined, sms, target=target)
 
 
 CASES = {
@@ -106,7 +106,7 @@ CASES = {
 @pytest.mark.parametrize("name", harness.slow_except(CASES, "bands", "across_warps"))
 def test_a_kernel_sums_what_it_stores(name):
     problem, algorithm, wanted = CASES[name]
-    inside = [plan for plan in plans(problem, algorithm, cores=2) if not plan.separate_stats]
+    inside = [plan for plan in plans(problem, algorithm, sms=2) if not plan.separate_stats]
     check(next(plan for plan in inside if wanted(plan.config)))
 
 
@@ -183,7 +183,7 @@ LARGE = [
 
 @pytest.mark.parametrize("seed", [on_gpu(seed) for seed in range(42)])
 def test_a_random_tile_sums_what_it_stores(seed):
-    every = plans(*LARGE[seed % len(LARGE)], cores=5, per_image=seed % 2 == 1)
+    every = plans(*LARGE[seed % len(LARGE)], sms=5, per_image=seed % 2 == 1)
     inside = [plan for plan in every if not plan.separate_stats]
     check(inside[np.random.default_rng(seed).integers(len(inside))])
 

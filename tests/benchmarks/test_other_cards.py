@@ -15,7 +15,7 @@ def test_the_card_has_a_kernel_where_auto_would_take_xla(monkeypatch):
     case = cases._case(*layers.select(["resnet50_reduce_14"]), "forward")
     plans = other_cards.entrants("L4", case)
     assert [str(plan).split()[0][-4:] for plan in plans] == ["xla", "sm90", "sm80", "sm80"]
-    assert [plan.spec.device.cores for plan in plans] == [132, 132, 132, 58]
+    assert [plan.spec.device.sms for plan in plans] == [132, 132, 132, 58]
     assert not any(plan.interpret for plan in plans)
 
 

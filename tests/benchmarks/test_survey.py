@@ -14,10 +14,10 @@ from benchmarks.survey import cases, fit, records, report, shipped, timed
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.planner import choose, tuning, xla_cost
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.rates import Rates
+from pallas_conv._src.spec.coefficients import CostCoefficients
 from pallas_conv._src.tools import trial
 
-ON_AN_H100 = {"cores": device.H100.cores, "target": device.H100}  # whatever the tests' target
+ON_AN_H100 = {"sms": device.H100.sms, "target": device.H100}  # whatever the tests' target
 
 
 def case(text, name="forward", batch=8):
@@ -76,13 +76,15 @@ def test_the_report_compares_the_models_choice_with_the_best(measured):
 def test_a_case_without_xlas_time_serves_only_the_kernels_fit(measured):
     alone = dataclasses.replace(measured[0], xla=math.inf)
     assert "some" not in report.report({"some": [alone]})
-    assert not fit.xla_errors(alone, device.SM90.rates).any()
-    assert fit.kernel_errors(alone, device.SM90.rates).all()
+    assert not fit.xla_errors(alone, device.SM90.coefficients).any()
+    assert fit.kernel_errors(alone, device.SM90.coefficients).all()
 
 
 def test_times_from_a_card_with_faster_memory_are_held_against_shorter_estimates(measured):
     on_h200 = dataclasses.replace(measured[0], bandwidth=records.BANDWIDTHS[records.H200])
-    usual, faster = (fit.kernel_errors(e, device.SM90.rates)[-1] for e in (measured[0], on_h200))
+    usual, faster = (
+        fit.kernel_errors(e, device.SM90.coefficients)[-1] for e in (measured[0], on_h200)
+    )
     assert faster < usual
 
 
@@ -108,20 +110,19 @@ def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path):
     def worst_error(rates):
         return max(abs(fit.kernel_errors(each, rates)).max() for each in exact)
 
-    true = device.SM90.rates
+    true = device.SM90.coefficients
     exact = [
         dataclasses.replace(each, kernels={p: p.cycles / 1700 for p in each.kernels})
         for each in measured
     ]
-    wrong = dataclasses.replace(
-        true, fprop=dataclasses.replace(true.fprop, start=2 * true.fprop.start)
-    )
-    fitted = fit.fit_group(wrong, "fprop", exact * 10, fit.kernel_errors)
+    start = true.stored["fprop"]["start"]
+    wrong = true.updated("fprop", start=2 * start)
+    fitted = fit.fit_section(wrong, "fprop", exact * 10, fit.kernel_errors)
     assert worst_error(fitted) < worst_error(wrong) / 4
-    assert fitted.fprop.start < 1.5 * true.fprop.start
+    assert fitted.stored["fprop"]["start"] < 1.5 * start
 
     fitted.save(tmp_path / "rates.json")
-    assert vars(Rates.load(tmp_path / "rates.json")) == vars(fitted)
+    assert CostCoefficients.load(tmp_path / "rates.json").stored == fitted.stored
 
 
 def test_the_survey_has_times_of_every_kernel_that_has_rates():

@@ -11,7 +11,6 @@ import pytest
 from absl.testing import parameterized
 from plans import (
     BROADCAST,
-    CORES,
     DIRECT,
     GEMM,
     INTEGER,
@@ -19,6 +18,7 @@ from plans import (
     REQUANTISE,
     RESIDUAL,
     SAVING,
+    SMS,
     WINOGRAD,
     Fused,
     Having,
@@ -390,8 +390,8 @@ def random_case(seed, pixels):
     fused = rng.choice([PLAIN, RESIDUAL, BROADCAST, SAVING]) if computes == "y" else PLAIN
     arrays = fused.arrays(problem.result_shape, rng)
     program = fused.program(problem.result_shape, arrays)
-    cores, count = int(rng.choice([3, CORES])), int(rng.choice(RANKS))
-    plan = rng.choice(ranked(problem, algorithm, program, cores, count))
+    sms, count = int(rng.choice([3, SMS])), int(rng.choice(RANKS))
+    plan = rng.choice(ranked(problem, algorithm, program, sms, count))
     return plan, fused, *problems.inputs(problem, rng), arrays
 
 
@@ -483,8 +483,8 @@ def variant_case(name, seed, pixels):
         if not 0 < problem.multiply_adds < 40_000 * pixels:
             continue
         arrays = fused.arrays(problem.result_shape, rng)
-        cores = int(rng.choice([3, CORES]))
-        if plans := how.plans(problem, fused.program(problem.result_shape, arrays), cores):
+        sms = int(rng.choice([3, SMS]))
+        if plans := how.plans(problem, fused.program(problem.result_shape, arrays), sms):
             plan = rng.choice(plans[: rng.choice(RANKS)])
             return plan, fused, *problems.inputs(problem, rng), arrays
 

@@ -113,12 +113,12 @@ class Case:
         self.arrays = inputs.flat(inputs.Inputs(*sources, own, operands))
         self.expected = function(problems.expected(problem, *values))
 
-    def plans(self, cores):
+    def plans(self, sms):
         """Those in which the kernel does all the work."""
         skip_if_only_on_hopper(self.problem, self.algorithm, self.kernel)
         if "weights" in self.decisions:
             harness.needs_hopper()
-        spec = self.spec.replace(device=dataclasses.replace(target_for(self.kernel), cores=cores))
+        spec = self.spec.replace(device=dataclasses.replace(target_for(self.kernel), sms=sms))
         return [
             plan
             for plan in search.ranked(spec, [self.algorithm])
@@ -175,7 +175,7 @@ SMALL = {
 )
 def test_a_kernel_does_the_work_on_its_input(name):
     each = SMALL[name]()
-    each.check(each.plans(cores=2)[0])
+    each.check(each.plans(sms=2)[0])
 
 
 LARGE = {
@@ -206,7 +206,7 @@ LARGE = {
 @pytest.mark.parametrize("name", list(map(on_gpu, LARGE)))
 def test_plans_from_the_best_to_the_worst(name, rank):
     each = LARGE[name]()
-    plans = each.plans(cores=6)
+    plans = each.plans(sms=6)
     each.check(plans[(len(plans) - 1) * rank**2 // 9])
 
 
@@ -220,5 +220,5 @@ def test_plans_from_the_best_to_the_worst(name, rank):
 )
 def test_what_tma_cannot_read_in_place_is_left_to_xla(problem, work):
     each = Case(problem, GEMM, work)
-    assert not each.plans(cores=2)
+    assert not each.plans(sms=2)
     each.check(next(search.ranked(each.spec, [GEMM])))

@@ -145,7 +145,7 @@ def test_the_same_inputs_give_the_same_bits():
 @pytest.mark.slow
 def test_prologues_and_joins_stay_in_the_kernel(problem, before, after):
     each = Case(problem, GEMM, before, after=after)
-    plan = split(each.plans(cores=132))[0]
+    plan = split(each.plans(sms=132))[0]
     assert_stores_partials(plan)
     each.check(plan)
 
@@ -189,7 +189,7 @@ def test_every_split_fits_one_wave_and_keeps_to_the_lower_bound():
     check_launches(plans[::20])
     for plan in plans:
         spec = plan.setup.spec
-        assert math.prod(geometry.grid(spec.problem, plan.config)) <= spec.device.cores
+        assert math.prod(geometry.grid(spec.problem, plan.config)) <= spec.device.sms
         assert plan.kernel.min_cycles(spec, plan.config) <= plan.cycles
 
 

@@ -81,7 +81,7 @@ def test_auto_takes_a_kernel_on_every_nvidia_gpu_since_ampere(
 
     plan = choose.plan(Spec(DEPTHWISE, Elementwise(), attached), "auto")
     if kernel:
-        assert (plan.kernel.name, plan.spec.device.cores) == (kernel, cores)
+        assert (plan.kernel.name, plan.spec.device.sms) == (kernel, cores)
     else:
         assert plan.algorithm == "xla"
         assert plan.reason.endswith(f"an NVIDIA GPU since Ampere, and the target is {kind}")
@@ -113,14 +113,14 @@ def test_a_card_that_is_not_listed_goes_by_its_capability_and_its_multiprocessor
 def test_the_bandwidth_goes_with_the_memory(monkeypatch, kind, capability, cores, gigabytes):
     attach(monkeypatch, kind, capability, cores)
     for target in (device.current(), device.named(kind)):
-        rates = Spec(DEPTHWISE, Elementwise(), target).rates.physical
+        rates = Spec(DEPTHWISE, Elementwise(), target).coefficients.physical
         achieved = rates.memory_bytes * rates.cycles_per_microsecond / 1e3
         assert achieved == pytest.approx(0.9 * gigabytes, rel=0.02)
 
 
 def test_a_card_by_its_name():
     assert device.named("nvidia h100") == device.H100
-    assert [device.named(name).cores for name in ("H100 PCIe", "H20", "GH200")] == [114, 78, 132]
+    assert [device.named(name).sms for name in ("H100 PCIe", "H20", "GH200")] == [114, 78, 132]
     assert device.named("Thor").architecture.smem_bytes == 227 * 1024
     with pytest.raises(ValueError, match="got 'RTX 6000 Blackwell'"):  # and not Turing's RTX 6000
         device.named("RTX 6000 Blackwell")
@@ -138,8 +138,8 @@ def test_a_card_by_its_name():
 )
 def test_the_rates_are_those_that_nvidia_publishes(card, gigabytes, teraflops):
     target = device.named(card)
-    rates = Spec(DEPTHWISE, Elementwise(), target).rates.physical
-    products = 2 * rates.tensor_multiply_adds * target.cores * rates.cycles_per_microsecond
+    rates = Spec(DEPTHWISE, Elementwise(), target).coefficients.physical
+    products = 2 * rates.tensor_multiply_adds * target.sms * rates.cycles_per_microsecond
     assert products / 1e6 == pytest.approx(teraflops, rel=0.03)
     assert rates.memory_bytes * rates.cycles_per_microsecond / 1e3 == pytest.approx(0.9 * gigabytes)
 
@@ -209,7 +209,7 @@ def test_the_variable_plans_interprets_and_lowers_as_for_that_card(monkeypatch, 
     for fn in (depthwise, functools.partial(depthwise, interpret=True)):
         [plan] = pallas_conv.explain(fn, X, W)
         assert plan._plan.kernel.name == f"direct.fprop.{kernel}"
-        assert plan._plan.spec.device.cores == device.named(card).cores
+        assert plan._plan.spec.device.sms == device.named(card).sms
     text = harness.lowered_for_cuda(lambda x, w: depthwise(x, w), X, W).as_text()
     assert f"direct_fprop_{kernel}" in text
     assert ("cp.async.cg" in text) == (kernel == "sm80")
@@ -260,7 +260,7 @@ def test_explain_and_the_interpreter_need_no_instructions(monkeypatch):
     attach(monkeypatch, "Tesla T4", "7.5", 40)
     monkeypatch.setenv("PALLAS_CONV_DEVICE", "L4")
     assert [plan.algorithm for plan in pallas_conv.explain(depthwise, X, W)] == [DIRECT]
-    assert device.kernel_cores(interpret=True)
+    assert device.kernel_sms(interpret=True)
     assert device.interpreted() == device.named("L4")
 
 

@@ -254,7 +254,7 @@ def test_an_entry_serves_auto_named_algorithms_and_only_its_own_device():
     assert chosen().algorithm == "xla"
     assert chosen(GEMM).config == chosen(interpret=True).config == unusual().config
     assert "tuning cache" not in chosen("direct").reason
-    assert "tuning cache" not in chosen(target=dataclasses.replace(GPU, cores=114)).reason
+    assert "tuning cache" not in chosen(target=dataclasses.replace(GPU, sms=114)).reason
 
 
 def test_the_cache_comes_before_the_shipped_table_which_serves_the_whole_model(cache, monkeypatch):

@@ -100,7 +100,7 @@ def test_keyword_arguments_reach_the_function():
 def test_a_device_by_any_of_its_names(name, has_kernels, cores):
     [plan] = pallas_conv.explain(depthwise, X, W, device=name)
     assert plan.algorithm == ("direct" if has_kernels else "xla")
-    assert device.named(name).cores == cores
+    assert device.named(name).sms == cores
 
 
 def test_the_version_is_the_distributions():

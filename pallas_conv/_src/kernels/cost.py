@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.device import SM90
 from pallas_conv._src.spec.elementwise import Elementwise, Step
 from pallas_conv._src.spec.prologue import InputWork
@@ -20,6 +21,45 @@ _SLOW_STEPS["prologue"] |= {name: 1.7 * _SLOW_STEPS["prologue"][name] for name i
 _SIGMOID_INSTRUCTIONS = 11  # that take as long as one
 # An epilogue beyond the instruction cache's 128 KiB, less the mainloop, waits for its own code.
 _CACHED_INSTRUCTIONS, _UNCACHED_SLOWDOWN = 7500, 2.8
+
+
+class Common(Section, key="common"):
+    cached_bytes: float  # of a call's traffic, which the L2 cache spares
+    pass_start: float  # of one more kernel, which XLA writes
+    pass_traffic: float  # its time over that of a copy
+    rewrite_traffic: float  # a rewrite's copy, over any other such kernel
+    store: float  # instructions for each output, like the next three
+    step: float
+    slow_step: float
+    operand: float
+
+
+class Sm80(Section, key="sm80"):
+    """All the kernels on `cp.async`."""
+
+    start: float
+    mma_multiply_adds: float  # in a cycle: newer tensor cores need newer instructions for more
+    fragment: float  # instructions, like the next six
+    float32_fragment: float
+    move: float
+    step: float
+    gemm_finish: float  # for each of `cost.epilogue_instructions`, like the next
+    direct_finish: float
+    stat: float
+    issue: float  # cycles for each instruction
+    shared: float  # its time over the least that the banks need
+    byte: float  # from or to the L2 cache, like the next
+    row: float
+    lone_arithmetic: float  # the share of each that a CTA does not overlap, like the next two
+    lone_issue: float
+    lone_shared: float
+    latency: float
+    cta: float
+    subtile: float
+    tail: float  # of a round of CTAs
+    traffic: float  # its time over that of a copy
+    short_run: float  # bytes
+    partial_traffic: float
 
 
 def smooth_max(*times: float) -> float:
@@ -42,31 +82,33 @@ def memory_cycles(spec: Spec) -> float:
     traffic += sum(result * dtype.itemsize for dtype in (problem.out_dtype, *epilogue.saved_dtypes))
     programs = (epilogue, *(prologue.program for prologue in spec.prologues))
     traffic += sum(operand.bytes for program in programs for operand in program.operands)
-    uncached = max(traffic / 2, traffic - spec.rates.common.cached_bytes)
-    return uncached / spec.rates.physical.memory_bytes
+    uncached = max(traffic / 2, traffic - spec.coefficients[Common].cached_bytes)
+    return uncached / spec.coefficients.physical.memory_bytes
 
 
 def mma_rate(spec: Spec) -> float:
     """A multiprocessor's 16-bit multiply-adds in a cycle, with `mma.sync`."""
-    return min(spec.rates.physical.tensor_multiply_adds, spec.rates.sm80.mma_multiply_adds)
+    return min(
+        spec.coefficients.physical.tensor_multiply_adds, spec.coefficients[Sm80].mma_multiply_adds
+    )
 
 
 def pass_cycles(spec: Spec, traffic: float) -> float:
     """The time of one more kernel, which XLA writes and which only moves bytes."""
-    rate = spec.rates.common
-    return rate.pass_start + rate.pass_traffic * traffic / spec.rates.physical.memory_bytes
+    coef = spec.coefficients[Common]
+    return coef.pass_start + coef.pass_traffic * traffic / spec.coefficients.physical.memory_bytes
 
 
 @functools.lru_cache(maxsize=256)
 def epilogue_instructions(spec: Spec, images: int, is_ragged: bool) -> float:
     """Roughly, for each output of a tile of so many images."""
-    epilogue, rate = spec.epilogue, spec.rates.common
+    epilogue, coef = spec.epilogue, spec.coefficients[Common]
     plain, slow = step_counts(_all_steps(epilogue), "epilogue")
     plain += epilogue.stat_count
     if is_ragged and epilogue.stats:  # each term is masked
         plain += epilogue.stat_count + 1
-    operands = rate.operand * tiles_read(epilogue, images)
-    return rate.store + rate.step * plain + rate.slow_step * slow + operands
+    operands = coef.operand * tiles_read(epilogue, images)
+    return coef.store + coef.step * plain + coef.slow_step * slow + operands
 
 
 @functools.lru_cache(maxsize=256)
@@ -105,17 +147,17 @@ def partials_cycles(spec: Spec, tile: Sequence[int]) -> float:
 
 def input_work_cycles(spec: Spec, work: InputWork) -> float:
     """This call's share of the passes in which XLA would do that work."""
-    problem, rate, total = spec.problem, spec.rates.common.rewrite_traffic, 0.0
+    problem, coef, total = spec.problem, spec.coefficients[Common].rewrite_traffic, 0.0
     for name, prologue, shape in zip(
         ("lhs", "rhs"), spec.prologues, problem.input_shapes, strict=True
     ):
         if name in work:
             traffic = 2 * math.prod(shape) * problem.dtype.itemsize
             traffic += sum(operand.bytes for operand in prologue.program.operands)
-            total += pass_cycles(spec, rate * traffic) / prologue.readers
+            total += pass_cycles(spec, coef * traffic) / prologue.readers
     if "operands" in work:
         joined = (operand for operand in spec.epilogue.operands if operand.parts)
-        total += sum(pass_cycles(spec, rate * 2 * operand.bytes) for operand in joined)
+        total += sum(pass_cycles(spec, coef * 2 * operand.bytes) for operand in joined)
     return total
 
 

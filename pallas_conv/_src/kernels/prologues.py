@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from pallas_conv._src.blocks.input import Input
+from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels.kernel import Inputs
+from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.joined import Parts, Source, seams
@@ -16,6 +18,15 @@ from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 
 _MAX_ARRAYS, _MAX_VECTORS = 2, 8  # beside the input. Each takes registers, and an array a box too
+
+
+class Coefficients(Section, key="prologue"):
+    box: float
+    element: float  # like the next two
+    step: float
+    slow_step: float
+    sharing: float  # of its time, which the products lose: both use shared memory
+    instructions: float  # for each cycle that a warpgroup alone would take
 
 
 def are_fusable(spec: Spec, groups: int) -> bool:
@@ -108,11 +119,18 @@ def box_cycles(spec: Spec, prologue: Prologue, block: Sequence[int]) -> float:
     """One warpgroup's time to run the program on a box."""
     if not prologue.program.steps:
         return 0
-    return spec.rates.prologue.box + math.prod(block) * _element_cycles(spec, prologue)
+    return spec.coefficients[Coefficients].box + math.prod(block) * _element_cycles(spec, prologue)
+
+
+def instructions(spec: Spec, boxes: Sequence[Box]) -> float:
+    """Counts the instructions of a consumer that runs the prologues itself, on a box for each."""
+    pairs = zip(spec.prologues, boxes, strict=False)
+    cycles = sum(box_cycles(spec, prologue, box.block) for prologue, box in pairs)
+    return spec.coefficients[Coefficients].instructions * cycles
 
 
 @functools.lru_cache(maxsize=256)
 def _element_cycles(spec: Spec, prologue: Prologue) -> float:
-    rate, program = spec.rates.prologue, prologue.program
+    coef, program = spec.coefficients[Coefficients], prologue.program
     plain, slow = cost.step_counts(program.steps, "prologue")
-    return rate.element + rate.step * (plain + len(program.operands)) + rate.slow_step * slow
+    return coef.element + coef.step * (plain + len(program.operands)) + coef.slow_step * slow

@@ -55,61 +55,66 @@ def allocate(
     resident = resident_ctas(spec, stages.bytes + other_bytes, registers)
     if not (resident and all(map(pieces.can_copy, stages.boxes))):
         return None
-    ctas = cdiv(tiles, tiles_per_cta) if tiles_per_cta else min(tiles, resident * spec.device.cores)
+    ctas = cdiv(tiles, tiles_per_cta) if tiles_per_cta else min(tiles, resident * spec.device.sms)
     return Allocation(ctas, 1, stages, resident)
 
 
 def min_cycles(spec: Spec, work: Work) -> float:
     """With every copy hidden and free."""
     tile = cost.smooth_max(
-        _arithmetic_cycles(spec, work), spec.rates.sm80.issue * work.instructions
+        _arithmetic_cycles(spec, work), spec.coefficients[cost.Sm80].issue * work.instructions
     )
-    return _total(spec, cdiv(work.tiles, spec.device.cores) * tile, spec.rates.sm80.traffic)
+    return _total(
+        spec, cdiv(work.tiles, spec.device.sms) * tile, spec.coefficients[cost.Sm80].traffic
+    )
 
 
 def cycles(
     spec: Spec, work: Work, allocation: Allocation, stored: Sequence[Box], run_bytes: int
 ) -> float:
     """`stored` are the epilogue's boxes. A tile has runs of `run_bytes` in global memory."""
-    rate, cores, stages = spec.rates.sm80, spec.device.cores, allocation.stages
+    coef, sms, stages = spec.coefficients[cost.Sm80], spec.device.sms, allocation.stages
 
     def copied(measure: Callable[[Box], float]) -> float:
         return work.steps * sum(map(measure, stages.boxes)) + sum(map(measure, stored))
 
     size = copied(lambda box: math.prod(box.block) * box.dtype.itemsize)
-    instructions = work.instructions + rate.move * copied(pieces.moves) + rate.step * work.steps
-    issue, arithmetic = rate.issue * instructions, _arithmetic_cycles(spec, work)
-    shared = rate.shared * (work.read_bytes + size) / _BANK_BYTES
-    cache = rate.byte * size + rate.row * copied(lambda box: box.rows)
+    instructions = work.instructions + coef.move * copied(pieces.moves) + coef.step * work.steps
+    issue, arithmetic = coef.issue * instructions, _arithmetic_cycles(spec, work)
+    shared = coef.shared * (work.read_bytes + size) / _BANK_BYTES
+    cache = coef.byte * size + coef.row * copied(lambda box: box.rows)
 
     # A CTA alone does one thing after another, and waits for what it did not ask for early enough.
-    tiles_per_cta, ctas = cdiv(work.tiles, allocation.ctas), cdiv(allocation.ctas, cores)
-    alone = rate.lone_arithmetic * arithmetic + rate.lone_issue * issue + rate.lone_shared * shared
+    tiles_per_cta, ctas = cdiv(work.tiles, allocation.ctas), cdiv(allocation.ctas, sms)
+    alone = coef.lone_arithmetic * arithmetic + coef.lone_issue * issue + coef.lone_shared * shared
     if stages.count == 1:
-        alone += work.steps * rate.latency + cache
+        alone += work.steps * coef.latency + cache
     else:
-        alone = cost.smooth_max(alone, work.steps * rate.latency / (stages.count - 1))
-        alone += (rate.latency + cache / work.steps) / tiles_per_cta
-    alone += rate.cta / tiles_per_cta + rate.subtile * len(stored)
+        alone = cost.smooth_max(alone, work.steps * coef.latency / (stages.count - 1))
+        alone += (coef.latency + cache / work.steps) / tiles_per_cta
+    alone += coef.cta / tiles_per_cta + coef.subtile * len(stored)
 
     together = min(allocation.resident, ctas)
     tile = cost.smooth_max(arithmetic, issue, shared, cache, alone / together)
-    rounds = (ctas + rate.tail * (together - 1)) * tiles_per_cta
-    return _total(spec, rounds * tile, rate.traffic + rate.short_run / run_bytes)
+    rounds = (ctas + coef.tail * (together - 1)) * tiles_per_cta
+    return _total(spec, rounds * tile, coef.traffic + coef.short_run / run_bytes)
 
 
 def _arithmetic_cycles(spec: Spec, work: Work) -> float:
-    on_cores = work.multiply_adds * 128 / spec.rates.physical.core_multiply_adds
+    on_cores = work.multiply_adds * 128 / spec.coefficients.physical.core_multiply_adds
     return work.products * _MMA_MULTIPLY_ADDS / cost.mma_rate(spec) + on_cores
 
 
 def _total(spec: Spec, compute: float, traffic: float) -> float:
-    return cost.smooth_max(compute, traffic * cost.memory_cycles(spec)) + spec.rates.sm80.start
+    return (
+        cost.smooth_max(compute, traffic * cost.memory_cycles(spec))
+        + spec.coefficients[cost.Sm80].start
+    )
 
 
 def partials_cycles(spec: Spec, size: int) -> float:
     """To store a weight gradient's partials, and to add them."""
-    return cost.pass_cycles(spec, spec.rates.sm80.partial_traffic * size)
+    return cost.pass_cycles(spec, spec.coefficients[cost.Sm80].partial_traffic * size)
 
 
 def run_bytes(dtype: np.dtype, channels: int, tile_channels: int, columns: int) -> int:
@@ -119,14 +124,14 @@ def run_bytes(dtype: np.dtype, channels: int, tile_channels: int, columns: int) 
 
 def product(spec: Spec, rows: int, columns: int, depth: float, conflicts: float = 1) -> Work:
     """One tile's `gemm`s. The left operand takes `conflicts` times as long to read as it could."""
-    rate, itemsize = spec.rates.sm80, spec.problem.dtype.itemsize
+    coef, itemsize = spec.coefficients[cost.Sm80], spec.problem.dtype.itemsize
     count, left, right = (
         depth * itemsize / mma.K_BYTES,
         cdiv(rows, MATRIX_ROWS),
         columns // mma.SIDE,
     )
     products = 2 * left * right
-    fragment = rate.float32_fragment if itemsize == 4 else rate.fragment
+    fragment = coef.float32_fragment if itemsize == 4 else coef.fragment
     return Work(
         tiles=1,
         steps=1,

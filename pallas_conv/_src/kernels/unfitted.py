@@ -14,10 +14,10 @@ from pallas_conv._src.spec.spec import Spec
 
 
 def arithmetic_cycles(spec: Spec, tensor_cores: bool) -> float:
-    rate = spec.rates.physical.core_multiply_adds
+    rate = spec.coefficients.physical.core_multiply_adds
     if tensor_cores:
         rate = cost.mma_rate(spec) * 2 / spec.problem.dtype.itemsize
-    return spec.problem.useful_multiply_adds / (rate * spec.device.cores)
+    return spec.problem.useful_multiply_adds / (rate * spec.device.sms)
 
 
 @functools.lru_cache(maxsize=256)
@@ -28,10 +28,10 @@ def as_fitted(spec: Spec, tensor_cores: bool) -> tuple[Spec, float]:
 
     def limit(spec: Spec) -> float:
         busy = cost.smooth_max(arithmetic_cycles(spec, tensor_cores), cost.memory_cycles(spec))
-        return busy + spec.rates.sm80.start
+        return busy + spec.coefficients[cost.Sm80].start
 
-    physical = spec.architecture.rates.physical
-    share = physical.memory_bytes * spec.device.cores / device.H100.cores
+    physical = spec.architecture.coefficients.physical
+    share = physical.memory_bytes * spec.device.sms / device.H100.sms
     published = dataclasses.replace(physical, memory_bytes=share)
     fitted = spec.replace(device=dataclasses.replace(spec.device, published=published))
     return fitted, limit(spec) / limit(fitted)

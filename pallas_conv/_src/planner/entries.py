@@ -104,7 +104,7 @@ def _subject(spec: Spec) -> Entry:
         program["stats_per_image"] = True
     if epilogue.ends_in_moments:
         program["stats"].append("moments")
-    device = {"device": spec.device.name, "cores": spec.device.cores}
+    device = {"device": spec.device.name, "cores": spec.device.sms}
     subject = device | {"problem": _plain(spec.problem), "epilogue": program}
     if any(spec.prologues):
         subject["prologues"] = list(map(_prologue, spec.prologues))

@@ -133,7 +133,7 @@ class Setup:
     def cycles_around(self) -> float:
         """Those of the call's other kernels, which XLA writes."""
         spec, problem = self.original, self.original.problem
-        rate = spec.rates.common.rewrite_traffic
+        rate = spec.coefficients[cost.Common].rewrite_traffic
         traffics = [copy.traffic for copy in self._copies if copy.traffic]
         if self.separate_epilogue:
             sums = math.prod(problem.result_shape) * problem.acc_dtype.itemsize

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from pallas_conv._src.kernels import cost, registry
+from pallas_conv._src.spec.coefficients import CostCoefficients
 from pallas_conv._src.spec.device import Device, why_auto_is_off
 from pallas_conv._src.spec.pooling import Pooling
 from pallas_conv._src.spec.problem import MAX_ELEMENTS
-from pallas_conv._src.spec.rates import Rates
 from pallas_conv._src.util.integers import round_up
 
 _MIN_SPEED_UP = 1.1  # and one more start, since each kernel takes time to compile
@@ -56,7 +56,7 @@ def ranked(pooling: Pooling, device: Device) -> dict[Any, float]:
     from pallas_conv._src.kernels.pooling import tiles
 
     times = {
-        config: tiles.cycles(pooling, config, device.rates, device)
+        config: tiles.cycles(pooling, config, device.coefficients, device)
         for config in tiles.candidates(pooling, device)
     }
     return dict(sorted(times.items(), key=lambda item: item[1]))
@@ -65,18 +65,20 @@ def ranked(pooling: Pooling, device: Device) -> dict[Any, float]:
 def xla_is_as_fast(pooling: Pooling, device: Device, unfused: tuple[int, ...]) -> bool:
     from pallas_conv._src.kernels.pooling import tiles
 
-    rates, passes = device.rates, _together(pooling)
+    coefficients, passes = device.coefficients, _together(pooling)
     ours = sum(min(ranked(each, device).values()) for each in passes)
-    ours += sum(tiles.copy_cycles(rates, 2 * size) for size in unfused)
-    theirs = sum(xla_cycles(each, rates, device) for each in passes)
-    return theirs < _MIN_SPEED_UP * ours + rates.pool.start
+    ours += sum(tiles.copy_cycles(coefficients, 2 * size) for size in unfused)
+    theirs = sum(xla_cycles(each, coefficients, device) for each in passes)
+    return theirs < _MIN_SPEED_UP * ours + coefficients[tiles.Pool].start
 
 
-def xla_cycles(pooling: Pooling, rates: Rates, device: Device) -> float:
+def xla_cycles(pooling: Pooling, coefficients: CostCoefficients, device: Device) -> float:
     """XLA reads each output's taps one by one. A maximum's gradient searches, and scatters."""
-    rate, outputs = rates.pool, math.prod(pooling.y_shape)
+    from pallas_conv._src.kernels.pooling import tiles
+
+    rate, outputs = coefficients[tiles.Pool], math.prod(pooling.y_shape)
     traffic = (math.prod(pooling.x_shape) + outputs) * pooling.dtype.itemsize
-    memory = rate.xla_traffic * traffic / rates.physical.memory_bytes
+    memory = rate.xla_traffic * traffic / coefficients.physical.memory_bytes
     taps = pooling.taps
     if taps > _XLA_MAX_TAPS and all(axis.stride == 1 for axis in pooling.axes):
         taps = sum(axis.taps for axis in pooling.axes)
@@ -86,8 +88,8 @@ def xla_cycles(pooling: Pooling, rates: Rates, device: Device) -> float:
         work = rate.xla_tap * math.prod(pooling.x_shape) * taps
     else:
         work = outputs * (rate.xla_search_tap * pooling.taps + rate.xla_scatter)
-        return 3 * rate.xla_start + 2 * memory + work / device.cores
-    return rate.xla_start + cost.smooth_max(memory, work / device.cores)
+        return 3 * rate.xla_start + 2 * memory + work / device.sms
+    return rate.xla_start + cost.smooth_max(memory, work / device.sms)
 
 
 def _together(pooling: Pooling) -> list[Pooling]:

@@ -4,6 +4,7 @@ import math
 
 from pallas_conv._src.kernels import cost, unfitted
 from pallas_conv._src.kernels.rewrites import padding
+from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import FEW_CHANNELS, Axis, Problem
 from pallas_conv._src.spec.spec import Spec
@@ -14,6 +15,43 @@ _LONG = 40  # taps
 _WIDE_MARGIN = 1.2  # on a card that neither estimate was fitted on
 # The steps of bias, residual and ReLU, which XLA hands to cuDNN or cuBLAS with the convolution.
 FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
+
+
+class Coefficients(Section, key="xla"):
+    """Its time over the least that the products, or the traffic, could take."""
+
+    matrix_start: float  # cycles, like the next three
+    start: float
+    dw_start: float
+    deep_step: float  # for each 64 terms of a sum, which one CTA adds one after another
+    matrix: float
+    matrix_dw: float
+    dense: float
+    dense_dw: float
+    exact: float
+    exact_dw: float
+    depthwise: float
+    few_channels: float
+    small_filter: float
+    matrix_traffic: float
+    traffic: float
+    grouped_traffic: float
+    thin_traffic: float
+    small_filter_traffic: float
+    dilated_depthwise_traffic: float
+    float32_dw: float
+    waves: float  # the power of what its tiles waste, like the next
+    matrix_waves: float
+    ragged: float  # the power of what padding its channels wastes
+    dilated: float  # this and the next five multiply the products' time, in such a layer
+    transposed: float
+    strided_dx: float
+    thin: float
+    grouped: float
+    volume: float
+    finish: float  # the time of one more kernel over `pass_cycles`, like the next two
+    volume_copy: float
+    weight_copy: float
 
 
 def is_faster(spec: Spec, our_cycles: float) -> bool:
@@ -69,13 +107,15 @@ def cycles(spec: Spec) -> float:
     if spec.problem.is_upsampled:
         return _upsampled_cycles(spec)
     if (padded := padding.copy_padding(spec.problem)).copies:
-        copy = cost.pass_cycles(spec, spec.rates.common.rewrite_traffic * padded.copies[0].traffic)
+        copy = cost.pass_cycles(
+            spec, spec.coefficients[cost.Common].rewrite_traffic * padded.copies[0].traffic
+        )
         return copy + cycles(spec.replace(problem=padded.problem))
-    problem, cores, rate, physical = (
+    problem, sms, rate, physical = (
         spec.problem,
-        spec.device.cores,
-        spec.rates.xla,
-        spec.rates.physical,
+        spec.device.sms,
+        spec.coefficients[Coefficients],
+        spec.coefficients.physical,
     )
     is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
     products = problem.multiply_adds
@@ -96,7 +136,7 @@ def cycles(spec: Spec) -> float:
         if not is_matrix:
             depth = _read_channels(problem) if _is_filter_bank(problem) else problem.channels
             multiply *= (round_up(depth, _DEPTH) / depth) ** rate.ragged
-        multiply *= _waste(problem, cores) ** (rate.matrix_waves if is_matrix else rate.waves)
+        multiply *= _waste(problem, sms) ** (rate.matrix_waves if is_matrix else rate.waves)
         if problem.dtype.itemsize == 4 and is_dw:
             multiply *= rate.float32_dw
     terms = 0 if is_dw else products / math.prod(problem.result_shape)
@@ -105,7 +145,7 @@ def cycles(spec: Spec) -> float:
     limit = cost.smooth_max(
         multiply
         * products
-        / cores
+        / sms
         * (1 if is_matrix or _has_few_channels(problem) else _handicap(spec)),
         memory * (rate.matrix_traffic if is_matrix else _traffic(spec)),
         rate.deep_step * terms / _DEPTH,
@@ -127,7 +167,7 @@ def _upsampled_cycles(spec: Spec) -> float:
 
 def _copies(spec: Spec) -> float:
     """The passes that bring arrays into the layout and the alignment that the libraries want."""
-    problem, rate = spec.problem, spec.rates.xla
+    problem, rate = spec.problem, spec.coefficients[Coefficients]
 
     def copy(shape: tuple[int, ...]) -> float:
         return cost.pass_cycles(spec, 2 * math.prod(shape) * problem.dtype.itemsize)
@@ -145,11 +185,11 @@ def _copies(spec: Spec) -> float:
     return total
 
 
-def _waste(problem: Problem, cores: int) -> float:
+def _waste(problem: Problem, sms: int) -> float:
     """The work of whole waves of 128×128 tiles, over that needed. A weight gradient is split."""
     *rows, columns = problem.result_shape
     tiles = round_up(math.prod(rows), _TILE) * round_up(columns, _TILE) // _TILE**2
-    whole = tiles if problem.computes == "dw" else round_up(tiles, cores)
+    whole = tiles if problem.computes == "dw" else round_up(tiles, sms)
     return whole * _TILE**2 / math.prod(problem.result_shape)
 
 
@@ -208,7 +248,7 @@ def _is_filter_bank(problem: Problem) -> bool:
 
 
 def _traffic(spec: Spec) -> float:
-    problem, rate = spec.problem, spec.rates.xla
+    problem, rate = spec.problem, spec.coefficients[Coefficients]
     if _is_small_filter(problem):
         return rate.small_filter_traffic
     if problem.is_depthwise and any(axis.dilation > 1 for axis in problem.axes):
@@ -219,7 +259,7 @@ def _traffic(spec: Spec) -> float:
 
 
 def _handicap(spec: Spec) -> float:
-    problem, rate = spec.problem, spec.rates.xla
+    problem, rate = spec.problem, spec.coefficients[Coefficients]
     kinds = (
         (rate.dilated, any(axis.dilation > 1 for axis in problem.axes)),
         (
@@ -243,4 +283,4 @@ def _epilogue_cycles(spec: Spec) -> float:
     if operations and not is_free:
         result = math.prod(problem.result_shape) * problem.out_dtype.itemsize
         total += cost.pass_cycles(spec, (2 + cost.tiles_read(epilogue)) * result)
-    return spec.rates.xla.finish * total
+    return spec.coefficients[Coefficients].finish * total

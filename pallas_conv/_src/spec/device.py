@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_conv._src.spec.rates import Physical, Rates
+from pallas_conv._src.spec.coefficients import CostCoefficients, Physical
 
 _DATA = Path(__file__).with_name("data")
 _TABLES = tomllib.loads((_DATA / "cards.toml").read_text("utf-8"))
@@ -35,7 +35,7 @@ class Architecture:
     core_multiply_adds: int
     typical: str | None
     folder: Path = dataclasses.field(repr=False)
-    rates: Rates = dataclasses.field(repr=False)  # Hopper's, unless it has its own
+    coefficients: CostCoefficients = dataclasses.field(repr=False)  # by default, Hopper's
 
     @classmethod
     def of(cls, entry: dict[str, Any]) -> Self:
@@ -50,7 +50,7 @@ class Architecture:
             entry.get("core_multiply_adds", 128),
             entry.get("typical"),
             folder,
-            _load_rates(folder / "rates.json"),
+            _load_coefficients(folder / "rates.json"),
         )
 
     def takes(self, kernel: str) -> bool:
@@ -65,7 +65,7 @@ class Architecture:
         return all(pattern.endswith(".sm80") or self.takes(pattern) for pattern in other.kernels)
 
 
-_load_rates = functools.cache(Rates.load)
+_load_coefficients = functools.cache(CostCoefficients.load)
 _ARCHITECTURES = {key: Architecture.of(entry) for key, entry in _TABLES["architectures"].items()}
 SM90 = _ARCHITECTURES["9.0"]
 
@@ -74,18 +74,19 @@ SM90 = _ARCHITECTURES["9.0"]
 class Device:
     name: str
     architecture: Architecture | None = None  # if there are kernels for it
-    cores: int = 0  # streaming multiprocessors
-    published: Physical | None = None  # where no rates were fitted
+    sms: int = 0
+    published: Physical | None = None  # where no coefficients were fitted
     bandwidth_share: float = 1  # where they were: a MIG slice has only part of the card's
 
     @functools.cached_property
-    def rates(self) -> Rates:
+    def coefficients(self) -> CostCoefficients:
         """Only what comes after the planner's check of the architecture may ask."""
         assert self.architecture is not None
-        rates = self.architecture.rates
-        memory_bytes = self.bandwidth_share * rates.physical.memory_bytes
-        fitted = dataclasses.replace(rates.physical, memory_bytes=memory_bytes)
-        return dataclasses.replace(rates, physical=self.published or fitted)
+        fitted = self.architecture.coefficients
+        if self.published:
+            return fitted.updated(Physical.key, **vars(self.published))
+        memory_bytes = self.bandwidth_share * fitted.physical.memory_bytes
+        return fitted.updated(Physical.key, memory_bytes=memory_bytes)
 
     @property
     def hopper(self) -> bool:
@@ -98,7 +99,7 @@ class Device:
         return f"the kernels need an NVIDIA GPU since Ampere, and the target is {self.name}"
 
 
-H100 = Device("NVIDIA H100", SM90, cores=132)
+H100 = Device("NVIDIA H100", SM90, sms=132)
 UNKNOWN_GPU = Device("an unknown GPU")  # lowering for CUDA on a machine that has none
 
 
@@ -117,14 +118,14 @@ def named(device: Any) -> Device:
     )
 
 
-def kernel_cores(interpret: bool) -> int:
+def kernel_sms(interpret: bool) -> int:
     """How many CTAs a kernel that is called directly should launch. It may need a Hopper GPU."""
     if interpret:
-        return H100.cores
+        return H100.sms
     target = current("cuda")
     if not (target.hopper or target == UNKNOWN_GPU):
         raise ValueError(f"this needs a Hopper GPU or interpret=True; the GPU is {target.name}")
-    return target.cores or H100.cores
+    return target.sms or H100.sms
 
 
 def current(platform: str | None = None) -> Device:
@@ -225,31 +226,31 @@ def _attached(device: Any) -> Device:
     return _device(device.device_kind, capability, device.core_count)
 
 
-def _card(name: str, cores: int | None = None) -> Device | None:
+def _card(name: str, sms: int | None = None) -> Device | None:
     if not (found := _listed(name)):
         return None
     # The tuning cache knows a GPU by its whole `device_kind`.
     name = f"NVIDIA {found.model}" if _words(found.model) == _words(name) else name
     share = _mig_share(name, found) or 1
-    return _device(name, found.capability, cores or int(share * found.figures["cores"]))
+    return _device(name, found.capability, sms or int(share * found.figures["sms"]))
 
 
 @functools.cache
-def _device(name: str, capability: str, cores: int) -> Device:
+def _device(name: str, capability: str, sms: int) -> Device:
     major, _, _ = capability.partition(".")
     architecture = _ARCHITECTURES.get(capability) or _ARCHITECTURES.get(major)
     if not architecture:
-        return Device(name, None, cores)
+        return Device(name, None, sms)
     card = _listed(name)
     share = _mig_share(name, card) if card else None
     if not architecture.typical:
-        return Device(name, architecture, cores, bandwidth_share=share or 1)
+        return Device(name, architecture, sms, bandwidth_share=share or 1)
     if not card or card.capability != capability:
         card = _listed(architecture.typical)
     assert card
     figures = card.figures
     if share is None:  # a laptop's card has fewer multiprocessors than the one that is listed
-        share = cores / figures["cores"]
+        share = sms / figures["sms"]
     bandwidth = figures["bandwidth"] * share
     published = Physical(
         cycles_per_microsecond=1000 * figures["clock"],
@@ -257,7 +258,7 @@ def _device(name: str, capability: str, cores: int) -> Device:
         tensor_multiply_adds=figures["tensor"],
         core_multiply_adds=architecture.core_multiply_adds,
     )
-    return Device(name, architecture, cores, published)
+    return Device(name, architecture, sms, published)
 
 
 class _Listed(NamedTuple):

@@ -5,11 +5,11 @@ import functools
 from typing import Any, Self
 
 from pallas_conv._src.spec import prologue
+from pallas_conv._src.spec.coefficients import CostCoefficients
 from pallas_conv._src.spec.device import Architecture, Device
 from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork, Prologues
-from pallas_conv._src.spec.rates import Rates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Spec:
         return self.device.architecture
 
     @property
-    def rates(self) -> Rates:
-        return self.device.rates
+    def coefficients(self) -> CostCoefficients:
+        return self.device.coefficients
 
     @functools.cached_property
     def input_work(self) -> InputWork:

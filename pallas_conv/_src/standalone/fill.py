@@ -56,7 +56,7 @@ def _fill_zero(shape: tuple[int, ...], dtype: np.dtype, interpret: bool) -> jax.
         kernel,
         window,
         Buffer(window.box),
-        blocks=min(tiles, device.kernel_cores(interpret)),
+        blocks=min(tiles, device.kernel_sms(interpret)),
         warpgroups=1,
         name="fill_zero",
         interpret=interpret,

@@ -138,7 +138,7 @@ def multiply(
         windows,
         Ring(*(each.box for each in windows), slots=slots, readers=_CONSUMERS, together=True),
         output,
-        blocks=min(ctas or device.kernel_cores(interpret), math.prod(grid)),
+        blocks=min(ctas or device.kernel_sms(interpret), math.prod(grid)),
         warpgroups=WARPGROUPS,
         name="matmul",
         interpret=interpret,

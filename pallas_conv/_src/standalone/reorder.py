@@ -170,7 +170,7 @@ def _launch(
         source,
         Ring.of(stages, readers=_CONSUMERS),
         output,
-        blocks=min(device.kernel_cores(interpret), math.prod(grid)),
+        blocks=min(device.kernel_sms(interpret), math.prod(grid)),
         warpgroups=_CONSUMERS + 1,
         name="reorder",
         interpret=interpret,

@@ -117,7 +117,7 @@ def winograd_output(
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _weights(w: jax.Array, axis: int, interpret: bool) -> jax.Array:
     lifted = w.reshape(math.prod(w.shape[:axis]), 3, -1, w.shape[-2], 1, w.shape[-1])
-    options: dict[str, Any] = {"cores": device.kernel_cores(interpret), "interpret": interpret}
+    options: dict[str, Any] = {"sms": device.kernel_sms(interpret), "interpret": interpret}
     result = transform_weights(lifted, transpose=False, reverse=False, **options)
     return result[..., : w.shape[-1]].reshape(_with(w.shape, axis, 4))
 
@@ -138,7 +138,7 @@ def _input(x: jax.Array, axis: int, low: int, pairs: int, interpret: bool) -> ja
         jax.ShapeDtypeStruct((4, before, pairs, after), x.dtype),
         pl.BlockSpec((None, None, SIDE, SIDE), lambda *index: index),
         grid=(before, pl.cdiv(pairs, SIDE), pl.cdiv(after, SIDE)),
-        cores=device.kernel_cores(interpret),
+        sms=device.kernel_sms(interpret),
         name="winograd_input",
         interpret=interpret,
     )
@@ -162,7 +162,7 @@ def _output(products: jax.Array, axis: int, size: int, dtype: Any, interpret: bo
         pl.BlockSpec(block, lambda parity, i, j, k: (i, 2 * SIDE * j + parity, k)),
         step=(1, 2, 1),
         grid=(before, pl.cdiv(pairs, SIDE), pl.cdiv(after, SIDE)),
-        cores=device.kernel_cores(interpret),
+        sms=device.kernel_sms(interpret),
         name="winograd_output",
         interpret=interpret,
     )
@@ -235,7 +235,7 @@ def _matmul(
         windows,
         Ring(*(each.box for each in windows), slots=_SLOTS, readers=_CONSUMERS, together=True),
         output,
-        blocks=min(device.kernel_cores(interpret), math.prod(grid)),
+        blocks=min(device.kernel_sms(interpret), math.prod(grid)),
         warpgroups=_CONSUMERS + 1,
         name="winograd_matmul",
         interpret=interpret,

@@ -13,7 +13,7 @@ from pallas_conv._src.blocks.window import Window, align_channels
 
 
 def transform_weights(
-    w: jax.Array, *, transpose: bool, reverse: bool, cores: int, interpret: bool
+    w: jax.Array, *, transpose: bool, reverse: bool, sms: int, interpret: bool
 ) -> jax.Array:
     """From (before, 3, after, row, group, column) to the same with the four products for the taps.
 
@@ -42,7 +42,7 @@ def transform_weights(
         pl.BlockSpec(block, lambda product, i, j, *rest: (i, product, j, *rest[order])),
         grid=grid,
         transpose=transpose,
-        cores=cores,
+        sms=sms,
         name="winograd_weights",
         interpret=interpret,
     )

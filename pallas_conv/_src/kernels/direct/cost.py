@@ -1,29 +1,47 @@
 """The cost terms that the direct kernel and its weight gradient share."""
 
 from pallas_conv._src.blocks.shared import Box
-from pallas_conv._src.kernels import cost, prologues
+from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels import resources_sm80 as resources
 from pallas_conv._src.kernels.direct.geometry import TileShape
+from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.problem import Problem
-from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 
 
+class Direct(Section, key="direct"):
+    start: float
+    weight: float  # instructions, like the next four
+    tap_row: float
+    finish: float
+    instruction: float
+    stat: float
+    issue: float  # cycles for each instruction, like the next two
+    lone_issue: float
+    held: float
+    latency: float
+    row: float  # of TMA, like the next
+    row_byte: float
+    cta: float
+    operand_latency: float
+    tail: float  # of a round of tiles
+    traffic: float  # its time over that of a copy, to which the next four add
+    drift: float
+    tile_drift: float
+    narrow_traffic: float
+    phase_traffic: float
+
+
 def box_cycles(spec: Spec, box: Box) -> float:
-    rate = spec.rates.direct
-    return box.rows * (rate.row + rate.row_byte * box.block[-1] * box.dtype.itemsize)
+    coef = spec.coefficients[Direct]
+    return box.rows * (coef.row + coef.row_byte * box.block[-1] * box.dtype.itemsize)
 
 
 def step_cycles(spec: Spec, consumers: int, stages: int, instructions: float) -> float:
     """One scheduler issues a step's `instructions`; few consumers or stages leave it waiting."""
-    rate, working = spec.rates.direct, min(consumers, stages)
-    issue = instructions * (rate.issue + rate.lone_issue / working)
-    return cost.smooth_max(issue, (rate.held * working * issue + rate.latency) / stages, 150)
-
-
-def prologue_instructions(spec: Spec, prologue: Prologue, box: Box) -> float:
-    """Several consumers share each scheduler, and hide one another's waits."""
-    return spec.rates.direct.prologue * prologues.box_cycles(spec, prologue, box.block)
+    coef, working = spec.coefficients[Direct], min(consumers, stages)
+    issue = instructions * (coef.issue + coef.lone_issue / working)
+    return cost.smooth_max(issue, (coef.held * working * issue + coef.latency) / stages, 150)
 
 
 def run_bytes(problem: Problem, shape: TileShape) -> int:

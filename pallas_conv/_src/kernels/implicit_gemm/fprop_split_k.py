@@ -17,6 +17,7 @@ from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo
 from pallas_conv._src.kernels.kernel import Inputs, Outputs, Run
+from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.elementwise import Elementwise, Step
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.spec.spec import Spec
@@ -24,6 +25,10 @@ from pallas_conv._src.util.integers import cdiv
 
 _MIN_SAVED_TAPS = 16  # of a work tile. Fewer take less time than the pass takes to start
 _MAX_SPLITS = 32  # each is an operand of the pass
+
+
+class Coefficients(Section, key="split_k"):
+    partial_traffic: float  # the time to add the partials, over that of any other pass
 
 
 def choices(spec: Spec, tile: Config, ctas: int) -> list[int]:
@@ -84,4 +89,4 @@ def finish_cycles(spec: Spec, config: Config) -> float:
     results = sum(dtype.itemsize for dtype in (problem.out_dtype, *epilogue.saved_dtypes))
     traffic = math.prod(problem.y_shape) * (partials + results)
     traffic += sum(operand.bytes for operand in epilogue.operands)
-    return cost.pass_cycles(spec, spec.rates.wgrad.partial_traffic * traffic)  # as it is for `dw`
+    return cost.pass_cycles(spec, spec.coefficients[Coefficients].partial_traffic * traffic)

@@ -9,16 +9,31 @@ from pallas_conv._src.blocks.sm90 import tma
 from pallas_conv._src.kernels import cost, tiling
 from pallas_conv._src.kernels.pooling import geometry
 from pallas_conv._src.kernels.pooling.geometry import LANES, ROW_AXIS, Config
+from pallas_conv._src.spec.coefficients import CostCoefficients, Section
 from pallas_conv._src.spec.device import Device
 from pallas_conv._src.spec.pooling import WINNER_DTYPE, Pooling
 from pallas_conv._src.spec.problem import channel_multiple
-from pallas_conv._src.spec.rates import Rates
 from pallas_conv._src.util.integers import cdiv
 
 _MAX_ROWS = (1, 2, 4, 8)  # each takes registers
 _MAX_INSTRUCTIONS = 4000  # all are unrolled, and take time to compile
 _MAX_RESIDENT_CTAS = 4  # for which there are registers
 _CTA_INSTRUCTIONS = 150
+
+
+class Pool(Section, key="pool"):
+    """The pooling kernel's, and XLA's. `python -m benchmarks.pooling --fit` fits these."""
+
+    start: float
+    traffic: float  # its time over that of a copy
+    issue: float  # for each instruction
+    row: float  # of TMA, like the next
+    row_byte: float
+    xla_start: float
+    xla_traffic: float
+    xla_tap: float  # for each tap of each output, on one multiprocessor, like the next two
+    xla_search_tap: float  # for a winner
+    xla_scatter: float  # for each winner
 
 
 def candidates(pooling: Pooling, device: Device) -> Iterator[Config]:
@@ -40,29 +55,34 @@ def candidates(pooling: Pooling, device: Device) -> Iterator[Config]:
             yield config
 
 
-def cycles(pooling: Pooling, config: Config, rates: Rates, device: Device) -> float:
-    rate, boxes = rates.pool, _boxes(pooling, config)
+def cycles(
+    pooling: Pooling, config: Config, coefficients: CostCoefficients, device: Device
+) -> float:
+    rate, boxes = coefficients[Pool], _boxes(pooling, config)
     issue = rate.issue * _instructions(pooling, config)
     copy = sum(b.rows * (rate.row + rate.row_byte * b.block[-1] * b.dtype.itemsize) for b in boxes)
-    rounds = cdiv(math.prod(geometry.grid(pooling, config)), device.cores)
+    rounds = cdiv(math.prod(geometry.grid(pooling, config)), device.sms)
     waiting = cdiv(rounds, _resident_ctas(boxes, device)) * (copy + issue)
-    memory = rate.traffic * pooling.bytes / rates.physical.memory_bytes
+    memory = rate.traffic * pooling.bytes / coefficients.physical.memory_bytes
     total = rate.start + cost.smooth_max(memory, rounds * issue, rounds * copy, waiting)
-    return total + _alignment_cycles(pooling, config, rates)
+    return total + _alignment_cycles(pooling, config, coefficients)
 
 
-def copy_cycles(rates: Rates, traffic: float) -> float:
+def copy_cycles(coefficients: CostCoefficients, traffic: float) -> float:
     """The time of a kernel of XLA's that only moves bytes."""
-    return rates.pool.xla_start + rates.pool.xla_traffic * traffic / rates.physical.memory_bytes
+    return (
+        coefficients[Pool].xla_start
+        + coefficients[Pool].xla_traffic * traffic / coefficients.physical.memory_bytes
+    )
 
 
-def _alignment_cycles(pooling: Pooling, config: Config, rates: Rates) -> float:
+def _alignment_cycles(pooling: Pooling, config: Config, coefficients: CostCoefficients) -> float:
     """XLA pads each input whose channels TMA cannot address, and crops each such output."""
     total = 0.0
     for each in itertools.chain(*geometry.tilings(pooling, config)):
         if each.aligned_shape != each.shape:
             size, aligned = math.prod(each.shape), math.prod(each.aligned_shape)
-            total += copy_cycles(rates, (size + aligned) * each.dtype.itemsize)
+            total += copy_cycles(coefficients, (size + aligned) * each.dtype.itemsize)
     return total
 
 

@@ -113,7 +113,7 @@ def _lower(request: Request, function: Function | None) -> bytes:
         hoist_constants_as_args=False,
     )
     types = [jax.ShapeDtypeStruct(*each) for each in request.types]
-    device = AbstractDevice(request.device.name, request.device.cores, "cuda")
+    device = AbstractDevice(request.device.name, request.device.sms, "cuda")
     mesh = AbstractMesh((), (), abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh), kernel_settings(), jax.disable_jit(False):
         traced = jax.jit(pallas_conv, keep_unused=True).trace(*types)

@@ -8,11 +8,30 @@ from pallas_conv._src.blocks.sm80 import views
 from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels import cost
+from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.problem import span
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
 
 _SHORT_RUN = 16  # outputs of a thread. With more, a filter is measured to get less of the bandwidth
+
+
+class Coefficients(Section, key="filters"):
+    """The kernels for one to four channels."""
+
+    start: float
+    move: float  # instructions, like the next two
+    window: float
+    step: float
+    issue: float  # cycles for each instruction
+    move_accesses: float  # of shared memory and the L1 cache, which share their banks
+    shared: float  # its time over the least that the banks need
+    byte: float  # from or to the L2 cache, like the next
+    row: float
+    latency: float
+    traffic: float  # its time over that of a copy
+    short_run: float  # bytes
+    long_run: float  # more traffic, for each output by which a thread's run is long
 
 
 class Work(NamedTuple):
@@ -31,29 +50,29 @@ class Work(NamedTuple):
 
 def work_cycles(spec: Spec, work: Work, resident: float) -> float:
     """The busiest of a multiprocessor's units sets its pace, unless too few CTAs hide the waits."""
-    problem, rate = spec.problem, spec.rates.filters
+    problem, coef = spec.problem, spec.coefficients[Coefficients]
     moved = [(box, work.steps) for box in work.loaded] + [(work.outputs, work.stores)]
     moves = sum(times * views.moves(box) for box, times in moved)
     rows = sum(times * math.prod(box[:-2]) for box, times in moved)
     size = sum(times * math.prod(box) for box, times in moved) * problem.dtype.itemsize
 
-    instructions = work.multiply_adds + work.reads + work.epilogue + rate.move * moves
-    issue = rate.issue * (instructions + rate.window * work.windows + rate.step * work.steps)
-    shared = rate.shared * THREADS / WARP * (work.reads + rate.move_accesses * moves)
-    cache = rate.byte * size + rate.row * rows
-    alone = issue + shared + rate.latency * (1 + work.steps)
+    instructions = work.multiply_adds + work.reads + work.epilogue + coef.move * moves
+    issue = coef.issue * (instructions + coef.window * work.windows + coef.step * work.steps)
+    shared = coef.shared * THREADS / WARP * (work.reads + coef.move_accesses * moves)
+    cache = coef.byte * size + coef.row * rows
+    alone = issue + shared + coef.latency * (1 + work.steps)
 
-    ctas = cdiv(work.ctas, spec.device.cores)
+    ctas = cdiv(work.ctas, spec.device.sms)
     waves = max(1, ctas / resident)
     if work.steps > 1:  # long CTAs end together, and leave a last wave to run alone
         waves = math.ceil(waves)
     busy = cost.smooth_max(ctas * issue, ctas * shared, ctas * cache, waves * alone)
-    traffic, (*_, columns, features) = rate.traffic, work.outputs
+    traffic, (*_, columns, features) = coef.traffic, work.outputs
     if work.stores:
-        traffic += rate.long_run * max(0, views.moves(work.outputs) - _SHORT_RUN)
+        traffic += coef.long_run * max(0, views.moves(work.outputs) - _SHORT_RUN)
     if columns < problem.axes[-1].outputs:
-        traffic += rate.short_run / (columns * features * problem.dtype.itemsize)
-    return rate.start + cost.smooth_max(busy, traffic * cost.memory_cycles(spec))
+        traffic += coef.short_run / (columns * features * problem.dtype.itemsize)
+    return coef.start + cost.smooth_max(busy, traffic * cost.memory_cycles(spec))
 
 
 def window_inputs(run: int, stride: int, taps: int, dilation: int) -> int:

@@ -3,11 +3,11 @@
 import math
 
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
-from pallas_conv._src.kernels import cost, tiling
+from pallas_conv._src.kernels import cost, prologues, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
 from pallas_conv._src.kernels.direct.cost import (
+    Direct,
     box_cycles,
-    prologue_instructions,
     run_bytes,
     step_cycles,
 )
@@ -27,18 +27,18 @@ from pallas_conv._src.util.integers import cdiv
 
 def min_cycles(spec: Spec, config: Config) -> float:
     """With every load hidden and free, and the schedulers never waiting."""
-    rate = spec.rates.direct
-    tile = rate.issue * (mainloop_instructions(spec, config) + epilogue_instructions(spec, config))
-    rounds = cdiv(math.prod(grid(spec.problem, config)), spec.device.cores)
+    coef = spec.coefficients[Direct]
+    tile = coef.issue * (mainloop_instructions(spec, config) + epilogue_instructions(spec, config))
+    rounds = cdiv(math.prod(grid(spec.problem, config)), spec.device.sms)
     return _total(spec, config, rounds * tile)
 
 
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
-    problem, epilogue, rate = spec.problem, spec.epilogue, spec.rates.direct
+    problem, epilogue, coef = spec.problem, spec.epilogue, spec.coefficients[Direct]
     steps, tiles_read = math.prod(config.steps(problem)), cost.tiles_read(epilogue, config.images)
     finish = epilogue_instructions(spec, config)
     x_box = allocation.stages.boxes[0]
-    prologue = prologue_instructions(spec, spec.prologues[0], x_box)
+    prologue = prologues.instructions(spec, [x_box])
     instructions = mainloop_instructions(spec, config) + steps * prologue + finish
     y_box = Box(config.y_block, SMEM_ORDER, problem.out_dtype, None)
     copy = steps * sum(box_cycles(spec, box) for box in allocation.stages.boxes[:-1])
@@ -49,42 +49,42 @@ def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     step = step_cycles(spec, consumers, ctas * allocation.stages.count, instructions / steps)
     waits = [steps * step, copy]
     if config.tiles_per_cta:  # a CTA starts and ends with nothing to do
-        waits.append((rate.cta / config.tiles_per_cta + copy + instructions) / ctas)
+        waits.append((coef.cta / config.tiles_per_cta + copy + instructions) / ctas)
     if tiles_read:  # a consumer asks for them only one tile ahead
-        waits.append((rate.operand_latency + finish) / consumers)
-    rounds: float = cdiv(math.prod(grid(problem, config)), spec.device.cores)
-    rounds += rate.tail * ctas * (config.tiles_per_cta or config.consumers)
+        waits.append((coef.operand_latency + finish) / consumers)
+    rounds: float = cdiv(math.prod(grid(problem, config)), spec.device.sms)
+    rounds += coef.tail * ctas * (config.tiles_per_cta or config.consumers)
     return _total(spec, config, rounds * cost.smooth_max(*waits))
 
 
 def _total(spec: Spec, config: Config, compute: float) -> float:
-    problem, rate, memory = spec.problem, spec.rates.direct, cost.memory_cycles(spec)
-    traffic = rate.traffic + rate.narrow_traffic / config.columns
-    traffic += rate.phase_traffic * _line_cuts(problem, config)
+    problem, coef, memory = spec.problem, spec.coefficients[Direct], cost.memory_cycles(spec)
+    traffic = coef.traffic + coef.narrow_traffic / config.columns
+    traffic += coef.phase_traffic * _line_cuts(problem, config)
     if config.tiles_per_cta:
-        traffic += rate.tile_drift * config.tiles_per_cta
+        traffic += coef.tile_drift * config.tiles_per_cta
     else:
-        traffic += rate.drift * min(1, memory / 75_000)
-    total = cost.smooth_max(compute, traffic * memory) + rate.start
+        traffic += coef.drift * min(1, memory / 75_000)
+    total = cost.smooth_max(compute, traffic * memory) + coef.start
     if config.group_channels < problem.group_channels:  # XLA regroups the channels of `x` first
         total += 3 * traffic * memory
     return total + cost.partials_cycles(spec, config.y_block)
 
 
 def mainloop_instructions(spec: Spec, config: Config) -> float:
-    problem, rate = spec.problem, spec.rates.direct
+    problem, coef = spec.problem, spec.coefficients[Direct]
     products = config.columns * config.tap_columns
     reads = min(config.x_columns(problem), products) * (2 if problem.is_depthwise else 1)
-    row = 2 * products + reads + rate.weight * config.tap_columns + rate.tap_row
+    row = 2 * products + reads + coef.weight * config.tap_columns + coef.tap_row
     return math.prod(config.steps(problem)) * config.tap_rows * config.group_channels * row
 
 
 def epilogue_instructions(spec: Spec, config: Config) -> float:
-    rate = spec.rates.direct
+    coef = spec.coefficients[Direct]
     is_ragged = bool(tiling.ragged_axes(spec.problem, config.y_block))
     each_output = cost.epilogue_instructions(spec, config.images, is_ragged)
-    each = rate.instruction * config.columns * each_output
-    return rate.finish + each + rate.stat * spec.epilogue.stat_count
+    each = coef.instruction * config.columns * each_output
+    return coef.finish + each + coef.stat * spec.epilogue.stat_count
 
 
 def _line_cuts(problem: Problem, config: Config) -> int:
@@ -117,18 +117,18 @@ def sm80_cycles(spec: Spec, config: Sm80Config, allocation: resources.Allocation
     work, run = _sm80_work(spec, config), run_bytes(problem, config)
     total = resources.cycles(spec, work, allocation, stored, run)
     if not config.tiles_per_cta:  # persistent CTAs drift apart in the array
-        total *= 1 + spec.rates.direct.drift
+        total *= 1 + spec.coefficients[Direct].drift
     if config.group_channels < problem.group_channels:  # XLA regroups the channels of `x` first
         total += 3 * cost.memory_cycles(spec)
     return total + cost.partials_cycles(spec, config.y_block)
 
 
 def _sm80_work(spec: Spec, config: Sm80Config) -> Work:
-    problem, rate = spec.problem, spec.rates.sm80
+    problem, coef = spec.problem, spec.coefficients[cost.Sm80]
     steps, x_box = math.prod(config.steps(problem)), config.x_box(problem)
     instructions = mainloop_instructions(spec, config)
-    instructions += rate.direct_finish * epilogue_instructions(spec, config)
-    instructions += steps * prologue_instructions(spec, spec.prologues[0], x_box)
+    instructions += coef.direct_finish * epilogue_instructions(spec, config)
+    instructions += steps * prologues.instructions(spec, [x_box])
     multiply_adds = 2 * steps * config.columns * math.prod(config.w_block[:-1])
     tiles = math.prod(grid(problem, config))
     return Work(tiles, steps, instructions, multiply_adds=multiply_adds)

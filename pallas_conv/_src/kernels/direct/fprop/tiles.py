@@ -78,7 +78,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     if not (stages := geometry.deepest_ring(config, boxes, room)):
         return None
     tiles = math.prod(grid(problem, config))
-    ctas = min(spec.device.cores, tiles)
+    ctas = min(spec.device.sms, tiles)
     if config.tiles_per_cta:
         if (count := min(config.tiles_per_cta, _MAX_SHORT_STAGES)) > stages.count:
             return None

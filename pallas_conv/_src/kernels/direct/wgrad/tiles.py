@@ -49,7 +49,7 @@ class Sm80Config(Config):
 def candidates(spec: Spec) -> Iterator[Config]:
     for shape in shapes(spec, consumers=(2, 3)):
         if registers(shape) <= roles.consumer_registers(shape.consumers):
-            choices = split_k_choices(spec, shape, workers=spec.device.cores * shape.consumers)
+            choices = split_k_choices(spec, shape, workers=spec.device.sms * shape.consumers)
             yield from (Config(*shape.fields, split_k=count) for count in choices[:3])
 
 
@@ -78,7 +78,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     room = buffer_room(spec.architecture) - staging_bytes(config)
     if not (stages := geometry.deepest_ring(config, stage_boxes(spec, config), room)):
         return None
-    ctas = min(spec.device.cores, math.prod(config.grid(problem)))
+    ctas = min(spec.device.sms, math.prod(config.grid(problem)))
     return Allocation(ctas, roles.warpgroups(config.consumers), stages)
 
 
@@ -105,7 +105,7 @@ def sm80_candidates(spec: Spec) -> Iterator[Sm80Config]:
             continue
         for stages in (2, 3):
             if allocation := sm80_allocate(spec, Sm80Config(*shape.fields, stages=stages)):
-                workers = spec.device.cores * max(2, allocation.resident)
+                workers = spec.device.sms * max(2, allocation.resident)
                 for split_k in split_k_choices(spec, shape, workers)[:3]:
                     yield Sm80Config(*shape.fields, split_k, stages)
 

@@ -6,7 +6,7 @@ from pallas_conv._src.spec.spec import Spec
 
 
 def cycles(spec: Spec, *_: object) -> float:
-    problem, rate = spec.problem, spec.rates.physical.tensor_multiply_adds * spec.device.cores
+    problem, rate = spec.problem, spec.coefficients.physical.tensor_multiply_adds * spec.device.sms
     total = (
         cost.smooth_max(1.3 * problem.multiply_adds / rate, 1.2 * cost.memory_cycles(spec)) + 5000
     )

@@ -30,8 +30,8 @@ def min_cycles(spec: Spec, config: Config) -> float:
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     launched = fprop_split_k.launched(spec, config)
     problem, epilogue, work = launched.problem, launched.epilogue, _work(launched, config)
-    prologue = prologues.box_cycles(spec, spec.prologues[0], allocation.stages.boxes[0].block)
-    instructions = work.instructions + work.steps * spec.rates.direct.prologue * prologue
+    prologue = prologues.instructions(spec, allocation.stages.boxes[:1])
+    instructions = work.instructions + work.steps * prologue
 
     results = staging(launched, config.subtile_block).results
     stored = (
@@ -59,7 +59,11 @@ def _work_of(spec: Spec, halo: Halo, tap_rows: int, split_k: int, *shape: int) -
     config = Config(
         features, images, rows, columns, tile_k, halo, split_k=split_k, tap_rows=tap_rows
     )
-    problem, rate, tile_grid = spec.problem, spec.rates.sm80, grid(spec.problem, config)
+    problem, coef, tile_grid = (
+        spec.problem,
+        spec.coefficients[cost.Sm80],
+        grid(spec.problem, config),
+    )
     phases = math.prod(taps.phases for taps in taps_of(problem))
     depth = (
         geometry.split_steps(problem, config) * config.tile_k * config.boxes(problem).taps / phases
@@ -71,9 +75,9 @@ def _work_of(spec: Spec, halo: Halo, tap_rows: int, split_k: int, *shape: int) -
 
     is_ragged = bool(tiling.ragged_axes(problem, config.y_block))
     outputs = round_up(config.pixels, MATRIX_ROWS) * config.features / 128
-    finish = rate.gemm_finish * outputs * cost.epilogue_instructions(spec, config.images, is_ragged)
+    finish = coef.gemm_finish * outputs * cost.epilogue_instructions(spec, config.images, is_ragged)
     finish *= cost.unrolling_penalty(spec.epilogue, int(outputs))
-    finish += rate.stat * spec.epilogue.stat_count * config.features
+    finish += coef.stat * spec.epilogue.stat_count * config.features
     count = math.prod(steps(problem, config))
     return work._replace(
         tiles=math.prod(tile_grid), steps=count, instructions=work.instructions + finish

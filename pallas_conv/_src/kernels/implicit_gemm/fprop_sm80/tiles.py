@@ -130,7 +130,7 @@ def _schedules(spec: Spec, tile: Config) -> Iterator[Config]:
     problem = spec.problem
     k_steps, count = geometry.k_steps(problem, tile), math.prod(steps(problem, tile))
     splits = {1}
-    for wanted in fprop_split_k.choices(spec, tile, ctas=2 * spec.device.cores):
+    for wanted in fprop_split_k.choices(spec, tile, ctas=2 * spec.device.sms):
         splits.add(max(n for n in range(1, wanted + 1) if k_steps % n == 0))
     fits = (n for n in (2, 4) if tile.rows % n == 0 and tile.pixels % (n * MATRIX_ROWS) == 0)
     pipelines = [(1, 1), (1, 2), (4, 2), (4, 3)] if count <= 3 else [(1, 2), (1, 3), (1, 4)]

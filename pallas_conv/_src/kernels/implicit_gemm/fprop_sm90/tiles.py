@@ -104,8 +104,8 @@ def w_box(problem: Problem, config: Config) -> Box:
 
 
 def ctas(spec: Spec, config: Config) -> int:
-    cores = spec.device.cores
-    usable = cores - cores % geometry.min_ctas(spec.problem, config)
+    sms = spec.device.sms
+    usable = sms - sms % geometry.min_ctas(spec.problem, config)
     return min(usable, math.prod(geometry.grid(spec.problem, config)))
 
 
@@ -127,7 +127,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
             for halo, count, weights in itertools.product(halos, subtiles, placements):
                 yield Config(features, images, rows, columns, tile_k, halo, weights, count)
             tile = Config(features, images, rows, columns, tile_k, Halo.NONE)
-            splits = fprop_split_k.choices(spec, tile, spec.device.cores)
+            splits = fprop_split_k.choices(spec, tile, spec.device.sms)
             for split_k, halo, count in itertools.product(splits, halos, subtiles):
                 yield dataclasses.replace(tile, halo=halo, epilogue_subtiles=count, split_k=split_k)
 
@@ -216,7 +216,7 @@ def _weight_placements(spec: Spec, features: int, tile_k: int) -> list[Weights]:
     tile = Config(features, 1, 1, 1, tile_k, Halo.NONE)
     if problem.groups == 1:
         placements.append(Weights.RESIDENT)
-    if 1 < geometry.weight_tiles(problem, tile) <= spec.device.cores:
+    if 1 < geometry.weight_tiles(problem, tile) <= spec.device.sms:
         placements.append(Weights.STATIONARY)
     return [p for p in placements if _weights_fit(spec, dataclasses.replace(tile, weights=p))]
 

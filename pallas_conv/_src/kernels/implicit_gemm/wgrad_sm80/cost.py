@@ -17,9 +17,8 @@ def min_cycles(spec: Spec, config: Config) -> float:
 
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     problem, work = spec.problem, _work(spec, config)
-    for prologue, box in zip(spec.prologues, boxes(problem, config), strict=True):
-        each = spec.rates.direct.prologue * prologues.box_cycles(spec, prologue, box.block)
-        work = work._replace(instructions=work.instructions + work.steps * each)
+    prologue = work.steps * prologues.instructions(spec, boxes(problem, config))
+    work = work._replace(instructions=work.instructions + prologue)
     stored = [subtile_box(problem, config)] * (config.features // mma.SIDE)
     run = resources.run_bytes(problem.dtype, problem.channels, config.channels, config.columns)
     return resources.cycles(spec, work, allocation, stored, run) + _partials_cycles(spec, config)

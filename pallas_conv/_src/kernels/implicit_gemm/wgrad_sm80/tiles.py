@@ -39,7 +39,7 @@ class Config(wgrad_geometry.Config):
 
 def candidates(spec: Spec) -> Iterator[Config]:
     problem, (x_prologue, dy_prologue) = spec.problem, spec.prologues
-    workers, size = 2 * spec.device.cores, partial_bytes(problem)
+    workers, size = 2 * spec.device.sms, partial_bytes(problem)
     for (stacked_rows, tap_columns, channels, features), shape in itertools.product(
         _tiles(spec), pixel_shapes(problem)
     ):

@@ -8,8 +8,28 @@ from pallas_conv._src.blocks.sm90.accumulators import Accumulator
 from pallas_conv._src.kernels import cost, prologues
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90 import tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90.tiles import Allocation, Config
+from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
+
+
+class Coefficients(Section, key="wgrad"):
+    start: float
+    left_operand: float
+    right_column: float
+    step: float
+    serialised: float  # the time of such products over that of others
+    ragged_row: float  # bytes, like the next two
+    ragged_dy_row: float
+    straddled_row: float
+    byte: float
+    split: float
+    split_element: float
+    split_sharing: float  # the transform stage shares the memory that it writes
+    latency: float
+    stored: float
+    traffic: float
+    partial_traffic: float
 
 
 def min_cycles(spec: Spec, config: Config) -> float:
@@ -18,42 +38,45 @@ def min_cycles(spec: Spec, config: Config) -> float:
 
 
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
-    problem, rate = spec.problem, spec.rates.wgrad
+    problem, coef = spec.problem, spec.coefficients[Coefficients]
     x, dy, stages = allocation.x, allocation.dy, allocation.loaded
     elements = math.prod(x.block) + math.prod(dy.block)
     loaded = sum(math.prod(box.block) * box.dtype.itemsize for box in stages.boxes)
-    copy = (loaded + _awkward_bytes(spec, x, dy)) * rate.byte
-    waits = [copy, (rate.latency + copy) / (stages.count - tiles.stages_in_use(spec))]
+    copy = (loaded + _awkward_bytes(spec, x, dy)) * coef.byte
+    waits = [copy, (coef.latency + copy) / (stages.count - tiles.stages_in_use(spec))]
     pairs = zip(spec.prologues, (x, dy), strict=True)
     prologue = sum(prologues.box_cycles(spec, each, box.block) for each, box in pairs)
     transform = prologue
     if allocation.transformed:
-        transform += rate.split + rate.split_element * elements * tiles.parts(problem)
-    multiply = _multiply_cycles(spec, config) + spec.rates.prologue.sharing * prologue
+        transform += coef.split + coef.split_element * elements * tiles.parts(problem)
+    multiply = (
+        _multiply_cycles(spec, config)
+        + spec.coefficients[prologues.Coefficients].sharing * prologue
+    )
     return _total(spec, config, step=cost.smooth_max(multiply, transform, *waits))
 
 
 def _total(spec: Spec, config: Config, step: float) -> float:
-    problem, rate = spec.problem, spec.rates.wgrad
+    problem, coef = spec.problem, spec.coefficients[Coefficients]
     if tiles.parts(problem) > 1:
-        step *= rate.split_sharing
+        step *= coef.split_sharing
     steps = config.split_steps(problem)
-    tile = steps * step + rate.stored * config.consumers * config.features * config.tile_n
-    waves = cdiv(config.split_k * math.prod(config.tiles(problem)), spec.device.cores)
-    total = cost.smooth_max(waves * tile, rate.traffic * cost.memory_cycles(spec)) + rate.start
+    tile = steps * step + coef.stored * config.consumers * config.features * config.tile_n
+    waves = cdiv(config.split_k * math.prod(config.tiles(problem)), spec.device.sms)
+    total = cost.smooth_max(waves * tile, coef.traffic * cost.memory_cycles(spec)) + coef.start
     if config.split_k > 1:
         partials = config.split_k * tiles.partial_bytes(problem)
-        total += cost.pass_cycles(spec, rate.partial_traffic * partials)
+        total += cost.pass_cycles(spec, coef.partial_traffic * partials)
     return total
 
 
 def _multiply_cycles(spec: Spec, config: Config) -> float:
-    problem, rate, n = spec.problem, spec.rates.wgrad, config.tile_n
+    problem, coef, n = spec.problem, spec.coefficients[Coefficients], config.tile_n
     products = math.comb(tiles.parts(problem) + 1, 2)
     instructions = products * config.consumers * config.features // wgmma.M * config.tile_k // 16
-    total = instructions * max(n / 2, rate.left_operand + rate.right_column * n) + rate.step
+    total = instructions * max(n / 2, coef.left_operand + coef.right_column * n) + coef.step
     if _is_serialised(spec, config):
-        total *= rate.serialised
+        total *= coef.serialised
     if problem.exact_float32:
         total += n / config.consumers  # promoting the accumulator
     return total
@@ -68,13 +91,13 @@ def _is_serialised(spec: Spec, config: Config) -> bool:
 
 def _awkward_bytes(spec: Spec, x: Box, dy: Box) -> float:
     """What rows cost beyond their size, if they end in zeros or lie across cache lines."""
-    problem, rate, total = spec.problem, spec.rates.wgrad, 0.0
+    problem, coef, total = spec.problem, spec.coefficients[Coefficients], 0.0
     if problem.group_channels < x.block[-1]:
-        total += rate.ragged_row * x.rows
+        total += coef.ragged_row * x.rows
     if problem.group_features < dy.block[-1]:
-        total += rate.ragged_dy_row * dy.rows
+        total += coef.ragged_dy_row * dy.rows
     for box, channels in ((x, problem.channels), (dy, problem.features)):
         row = min(box.block[-1], tiles.WIDE)
         if channels > row and channels % row:
-            total += rate.straddled_row * math.prod(box.block) / row
+            total += coef.straddled_row * math.prod(box.block) / row
     return total

@@ -55,7 +55,7 @@ def helpers(spec: Spec) -> roles.Helpers:
 
 
 def candidates(spec: Spec) -> Iterator[Config]:
-    problem, cores = spec.problem, spec.device.cores
+    problem, sms = spec.problem, spec.device.sms
     shapes = [
         (shape, math.prod(Config(1, 1, 1, 1, 1, *shape).steps(problem)))
         for shape in pixel_shapes(problem)
@@ -70,7 +70,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
                 and prologues.box_fits(dy_prologue, shape[0], one_pixel.dy_block[-1])
             ):
                 continue
-            for split_k in tiling.split_k_choices(count, steps, cores, partial_bytes(problem)):
+            for split_k in tiling.split_k_choices(count, steps, sms, partial_bytes(problem)):
                 yield Config(*tile, *shape, split_k, stacked_rows)
 
 
@@ -130,7 +130,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     if loaded.count <= stages_in_use(spec) or max(*x.block[:-1], dy.part_width) > tma.MAX_EXTENT:
         return None
     return Allocation(
-        ctas=min(spec.device.cores, config.split_k * math.prod(config.tiles(problem))),
+        ctas=min(spec.device.sms, config.split_k * math.prod(config.tiles(problem))),
         warpgroups=roles.warpgroups(config.consumers, helpers(spec)),
         loaded=loaded,
         x=x,

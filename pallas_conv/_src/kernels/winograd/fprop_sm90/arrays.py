@@ -68,13 +68,13 @@ class Arrays:
         step = (1, *self.spatial(1, 2, across.stride), 1, 1)
         return window_on(TMA, x, spec, step=step, order=self.order)
 
-    def w_window(self, w: jax.Array, box: Box, cores: int, interpret: bool) -> Window:
+    def w_window(self, w: jax.Array, box: Box, sms: int, interpret: bool) -> Window:
         """On the transformed weights, which a kernel of their own makes first."""
         config, mirrored, taps = self.config, self.problem.mirrored, list(w.shape[:3])
         w = by_group(w, self.problem.groups)
         w = w.reshape(math.prod(taps[: config.axis]), 3, -1, *w.shape[3:])
         w = transform_weights(
-            w, transpose=not mirrored, reverse=mirrored, cores=cores, interpret=interpret
+            w, transpose=not mirrored, reverse=mirrored, sms=sms, interpret=interpret
         )
         taps[config.axis] = 4
 

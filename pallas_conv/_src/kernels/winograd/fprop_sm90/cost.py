@@ -10,8 +10,25 @@ from pallas_conv._src.kernels.winograd.fprop_sm90.tiles import (
     Allocation,
     Config,
 )
+from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
+
+
+class Coefficients(Section, key="winograd"):
+    start: float
+    product: float
+    shared: float
+    float32: float
+    weight_latency: float
+    input_latency: float
+    input_row: float
+    transformed_row: float
+    finish: float
+    instruction: float
+    subtile: float
+    subtile_with_operands: float
+    stat: float
 
 
 def min_cycles(spec: Spec, config: Config) -> float:
@@ -30,30 +47,30 @@ def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
 
 
 def _cycles(spec: Spec, config: Config, input_stages: int, weight_stages: int) -> float:
-    problem, rate = spec.problem, spec.rates.winograd
+    problem, coef = spec.problem, spec.coefficients[Coefficients]
     row_bytes, served = config.tile_k * problem.dtype.itemsize, config.served(problem)
     rows, weight_rows = config.operand_box(problem).rows, served * config.consumers * FEATURES
     instructions = served * config.consumers * row_bytes // 32
     # One product of one box. Its operands are written, read by the transform, and written again.
     smem = instructions * (16 + config.pixels / 4) + (3.5 * rows + weight_rows) * row_bytes / 128
-    weights = rate.weight_latency * served / (weight_stages - 1)
-    transform = (rate.input_latency + rate.input_row * rows) / input_stages
-    transform += rate.transformed_row * rows
-    multiply = rate.product * instructions * config.pixels
-    product = cost.smooth_max(multiply, rate.shared * smem, weights, transform)
+    weights = coef.weight_latency * served / (weight_stages - 1)
+    transform = (coef.input_latency + coef.input_row * rows) / input_stages
+    transform += coef.transformed_row * rows
+    multiply = coef.product * instructions * config.pixels
+    product = cost.smooth_max(multiply, coef.shared * smem, weights, transform)
     if problem.dtype.itemsize == 4:
-        product *= rate.float32
-    subtile = rate.subtile_with_operands if spec.epilogue.operands else rate.subtile
+        product *= coef.float32
+    subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
     y_block = config.y_block(problem)
     is_ragged = bool(tiling.ragged_axes(problem, y_block))
     each_output = cost.epilogue_instructions(spec, config.images, is_ragged)
-    epilogue = rate.finish + rate.instruction * config.pixels * each_output
-    epilogue += spec.epilogue.stat_count * spec.rates.fprop.stat
+    epilogue = coef.finish + coef.instruction * config.pixels * each_output
+    epilogue += spec.epilogue.stat_count * coef.stat
     epilogue += config.epilogue_subtiles * subtile
     tile = 4 * math.prod(config.boxes(problem)) * product + epilogue
-    total = cdiv(math.prod(config.grid(problem)), spec.device.cores) * tile
+    total = cdiv(math.prod(config.grid(problem)), spec.device.sms) * tile
     weight_transform = cost.pass_cycles(
         spec, 2 * math.prod(problem.w_shape) * problem.dtype.itemsize
     )
-    fixed = weight_transform + rate.start + cost.partials_cycles(spec, y_block)
+    fixed = weight_transform + coef.start + cost.partials_cycles(spec, y_block)
     return cost.smooth_max(total, cost.memory_cycles(spec)) + fixed

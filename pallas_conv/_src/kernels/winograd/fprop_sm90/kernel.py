@@ -243,7 +243,7 @@ def run(
     shared = {"readers": config.consumers, "together": True}
     resources = (
         [arrays.x_window(x, box, parity) for parity, box in enumerate(allocation.inputs.boxes)],
-        arrays.w_window(inputs.rhs, allocation.weights.boxes[0], spec.device.cores, interpret),
+        arrays.w_window(inputs.rhs, allocation.weights.boxes[0], spec.device.sms, interpret),
         output := arrays.output(spec.epilogue, inputs.operands),
         TransformRing.of(allocation.operands, loaded=Ring.of(allocation.inputs), **shared),
         Ring.of(allocation.weights, **shared),

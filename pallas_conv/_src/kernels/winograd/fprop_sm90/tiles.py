@@ -152,7 +152,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     if (count := min(MAX_WEIGHT_STAGES, tap.tiles_in(room))) < 2:
         return None
     return Allocation(
-        ctas=min(spec.device.cores, math.prod(config.grid(problem))),
+        ctas=min(spec.device.sms, math.prod(config.grid(problem))),
         warpgroups=roles.warpgroups(config.consumers, roles.PRODUCER_AND_TRANSFORM),
         inputs=inputs,
         operands=operands,

@@ -98,7 +98,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
         for config in itertools.chain(*itertools.islice(filter(None, fitting), 2)):
             tiles, steps = math.prod(config.ctas(problem)), math.prod(config.grid(problem))
             size = 4 * math.prod(config.partials(problem))
-            for split_k in tiling.split_k_choices(tiles, steps, 2 * spec.device.cores, size)[-4:]:
+            for split_k in tiling.split_k_choices(tiles, steps, 2 * spec.device.sms, size)[-4:]:
                 yield dataclasses.replace(config, split_k=split_k)
 
 
