@@ -36,7 +36,7 @@ def entrants(card: str, case: Case) -> list[Plan]:
     own = dataclasses.replace(case, kernels="sm80").spec(device.current())
     plans = [
         choose.plan(hopper, "auto", interpret=True),
-        choose.modelled(own, "auto", may_yield=False),  # the shipped table has Hopper's tiles
+        choose.modelled(own, "auto", may_fall_back=False),  # the shipped table has Hopper's tiles
         choose.plan(primitive.spec_of(case.call, device.named(card)), "auto", interpret=True),
     ]
     return [Plan(hopper), *(plan.replace(interpret=False) for plan in plans)]

@@ -12,9 +12,11 @@ import numpy as np
 from jax import lax
 from scipy import optimize  # type: ignore[import-untyped]
 
-from pallas_conv._src.kernels.pooling import tiles
-from pallas_conv._src.planner import pooling as planner
-from pallas_conv._src.primitive.pooling import request, xla
+from pallas_conv._src.compile.operation import plan_for
+from pallas_conv._src.kernels.pooling import cost
+from pallas_conv._src.planner import search
+from pallas_conv._src.planner.plan import Plan, setups
+from pallas_conv._src.primitive.pooling import primitive, xla
 from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.coefficients import CostCoefficients
@@ -44,11 +46,11 @@ PASSES = (("max", "y"), ("max", "y_and_winners"), ("max", "dx"), ("sum", "y"), (
 
 
 class Timed(NamedTuple):
-    """In microseconds."""
+    """A call's times, in microseconds."""
 
     call: PoolCall
-    xla: float  # which never stores the winners
-    kernels: dict[Any, float]  # by configuration, the planner's choice first
+    xla: float  # which never stores the argmax
+    kernels: dict[Plan, float]  # the planner's choice first
 
 
 def calls() -> Iterator[PoolCall]:
@@ -60,16 +62,16 @@ def calls() -> Iterator[PoolCall]:
             yield PoolCall(operation, computes, axes, jnp.dtype(dtype), interpret=False)  # type: ignore[arg-type]
 
 
-def configs(call: PoolCall) -> list[Any]:
-    """The planner's choice, and its best with other rows and with other channels."""
-    best, *others = planner.ranked(call.pooling, device.H100)
-    other_rows = [config for config in others if config.rows != best.rows]
-    other_channels = [config for config in others if config.channels != best.channels]
+def plans(call: PoolCall) -> list[Plan]:
+    """Returns the planner's choice, and its best with other rows and with other channels."""
+    best, *others = search.ranked_among(setups(call.spec(device.H100)))
+    other_rows = [plan for plan in others if plan.config.rows != best.config.rows]
+    other_channels = [plan for plan in others if plan.config.channels != best.config.channels]
     return list(dict.fromkeys([best, *other_rows[:1], *other_channels[:1]]))
 
 
 def arguments(call: PoolCall) -> list[jax.Array]:
-    """Small integers, whose sums are exact."""
+    """Returns small integers, whose sums are exact."""
     x, dy = (
         jax.random.randint(jax.random.key(0, impl="rbg"), shape, -3, 4).astype(call.dtype)
         for shape in (call.x_shape, call.y_shape)
@@ -81,14 +83,14 @@ def arguments(call: PoolCall) -> list[jax.Array]:
     return [dy, x, xla.run(dataclasses.replace(call, computes="y_and_winners"), x)[1]]
 
 
-def functions(call: PoolCall, chosen: Sequence[Any]) -> list[Callable[..., Any]]:
-    """XLA's, and then each configuration's."""
-    ours = (functools.partial(request.run, planner.PoolPlan("", each), call) for each in chosen)
+def functions(call: PoolCall, chosen: Sequence[Plan]) -> list[Callable[..., Any]]:
+    """Returns XLA's function, and then each plan's."""
+    ours = (functools.partial(primitive.run, plan, ["cuda"], call) for plan in chosen)
     return [jax.jit(lambda *arrays: xla.run(call, *arrays)[:1]), *map(jax.jit, ours)]
 
 
 def measure(call: PoolCall) -> Timed:
-    chosen, arrays = configs(call), jax.jit(arguments, static_argnums=0)(call)
+    chosen, arrays = plans(call), jax.jit(arguments, static_argnums=0)(call)
     theirs, *ours = functions(call, chosen)
     if not all(jnp.array_equal(each(*arrays)[0], theirs(*arrays)[0]) for each in ours):
         raise RuntimeError(f"the kernel and XLA disagree on {call}")
@@ -97,20 +99,22 @@ def measure(call: PoolCall) -> Timed:
 
 
 def errors(timed: Timed, coefficients: CostCoefficients) -> list[float]:
-    """The logarithm of each estimate over its time, XLA's first."""
-    pooling = timed.call.pooling
-    cycles = [planner.xla_cycles(pooling, coefficients, device.H100)]
-    cycles += [tiles.cycles(pooling, config, coefficients, device.H100) for config in timed.kernels]
+    """Returns the logarithm of each estimate over its time, XLA's first."""
+    architecture = dataclasses.replace(device.SM90, coefficients=coefficients)
+    spec = timed.call.spec(dataclasses.replace(device.H100, architecture=architecture))
+    cycles = [cost.xla_cycles(spec)]
+    for plan in timed.kernels:
+        cycles.append(cost.cycles(spec, plan.config, plan.setup.kernel.allocate(spec, plan.config)))
     estimated = np.array(cycles) / coefficients.physical.cycles_per_microsecond
     return np.log(estimated / [timed.xla, *timed.kernels.values()]).tolist()
 
 
 def fit(timed: Sequence[Timed], coefficients: CostCoefficients) -> CostCoefficients:
-    stored = coefficients.stored[tiles.Pool.key]
+    stored = coefficients.stored[cost.Pool.key]
 
     def with_logs(logs: np.ndarray, digits: int = 17) -> CostCoefficients:
         values = (float(f"{value:.{digits}g}") for value in np.exp(logs))
-        return coefficients.updated(tiles.Pool.key, **dict(zip(stored, values, strict=True)))
+        return coefficients.updated(cost.Pool.key, **dict(zip(stored, values, strict=True)))
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         return np.concatenate([errors(each, with_logs(logs)) for each in timed])
@@ -125,7 +129,7 @@ def row(timed: Timed) -> str:
     return (
         f"{call.dtype!s:9} {shape:18} {axis.taps}/{axis.stride} {call.operation} {call.computes:13}"
         f" XLA {timed.xla:7.1f} µs, kernel {ours:6.1f} µs, {timed.xla / ours:5.2f}×;"
-        f" the planner takes {'the kernel' if call.plan(device.H100).config else 'XLA'}"
+        f" the planner takes {'the kernel' if plan_for(call, device.H100).kernel else 'XLA'}"
     )
 
 

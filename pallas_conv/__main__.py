@@ -178,7 +178,7 @@ def run(check: Check, on_gpu: bool) -> bool:
 
 def layers_for(target: device.Device) -> list[Layer]:
     assert target.architecture
-    names = [each.name for each in registry.KERNELS if target.architecture.takes(each.name)]
+    names = [each.name for each in registry.CONV_KERNELS if target.architecture.takes(each.name)]
     return [layer for layer in LAYERS if any(n.startswith(f"{layer.kernel}.") for n in names)]
 
 

@@ -117,10 +117,10 @@ class _FailuresAtOnce:
 @pytest.fixture
 def never_xla(monkeypatch):
     """The planner would leave a test's small layers to XLA."""
+    from pallas_conv._src.compile import cache
     from pallas_conv._src.planner import choose, xla_cost
-    from pallas_conv._src.primitive.building import remembered
 
-    monkeypatch.setattr(remembered, "_modules", {})
+    monkeypatch.setattr(cache, "_modules", {})
     monkeypatch.setattr(xla_cost, "is_faster", lambda *_: False)
     choose._modelled.cache_clear()
     yield

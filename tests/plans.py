@@ -133,7 +133,7 @@ def plan_for(problem, how, fused, arrays, sms=SMS):
     if isinstance(how, Having):
         return (how.plans(problem, program, sms=2) or how.plans(problem, program, sms=6))[0]
     # Two CTAs and two stages on the GPU too, so that each takes several tiles and its rings wrap.
-    found = next(each for each in registry.KERNELS if each.config_type is type(how))
+    found = next(each for each in registry.CONV_KERNELS if each.config_type is type(how))
     sms, target = 2, target_for(found.name)
     if not target.architecture.takes(found.name):
         harness.needs_hopper()

@@ -27,7 +27,7 @@ type Entrants = Callable[[Case], Sequence[Plan]]  # XLA, and then the kernels' p
 
 
 def shortlist(count: int, case: Case) -> list[Plan]:
-    usual = choose.modelled(case.spec(device.current()), "auto", may_yield=False)
+    usual = choose.modelled(case.spec(device.current()), "auto", may_fall_back=False)
     return trial.shortlist(usual, choose.automatic(usual.spec.replace(fast_math=True)), count)
 
 

@@ -15,7 +15,7 @@ def report(sets: Mapping[str, Sequence[Timed]]) -> str:
     lines, notes = [], []
     for name, timed in sets.items():
         compared = (each for each in timed if each.has_xla)
-        chosen = [(each, time) for each in compared if (time := each.modelled(may_yield=True))]
+        chosen = [(each, time) for each in compared if (time := each.modelled(may_fall_back=True))]
         if not chosen:
             continue
         speedups = sorted((each.xla / time, each.case.name) for each, time in chosen)

@@ -22,9 +22,9 @@ def write(timed: Iterable[Timed]) -> int:
 def _is_wrong(timed: Timed) -> bool:
     """Whether the model is wrong between XLA and a kernel, or in its choice of kernel."""
     return any(
-        (timed.modelled(may_yield, fast_math) or 0)
-        > _WORTH_AN_ENTRY * timed.best(may_yield, fast_math)
-        for may_yield in (True, False)
+        (timed.modelled(may_fall_back, fast_math) or 0)
+        > _WORTH_AN_ENTRY * timed.best(may_fall_back, fast_math)
+        for may_fall_back in (True, False)
         for fast_math in (True, False)
     )
 

@@ -18,20 +18,20 @@ class Timed:
     kernels: dict[Plan, float]  # of those plans that the kernels still have
     bandwidth: float = 1  # the card's, over an H100's
 
-    def best(self, may_yield: bool = True, fast_math: bool = False) -> float:
+    def best(self, may_fall_back: bool = True, fast_math: bool = False) -> float:
         """The least time among the plans that "auto" may take. It may yield to XLA."""
         allowed = choose.automatic(self.case.spec().replace(fast_math=fast_math))
         times = (time for plan, time in self.kernels.items() if plan.algorithm in allowed)
-        return min([self.xla if may_yield else math.inf, *times])
+        return min([self.xla if may_fall_back else math.inf, *times])
 
     @property
     def has_xla(self) -> bool:
         return math.isfinite(self.xla)
 
-    def modelled(self, may_yield: bool, fast_math: bool = False) -> float | None:
+    def modelled(self, may_fall_back: bool, fast_math: bool = False) -> float | None:
         """The time of the cost model's choice, if that was timed. It may yield to XLA."""
         spec = self.case.spec()
-        plan = choose.modelled(spec.replace(fast_math=fast_math), "auto", may_yield)
+        plan = choose.modelled(spec.replace(fast_math=fast_math), "auto", may_fall_back)
         if plan.kernel:
             return self.kernels.get(plan.replace(spec=spec))
         return self.xla if self.has_xla else None

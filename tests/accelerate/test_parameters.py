@@ -14,8 +14,10 @@ from jax.experimental import checkify
 import pallas_conv
 from pallas_conv._src.accelerate import parameters
 from pallas_conv._src.jax_compat import jaxprs
+from pallas_conv._src.planner import choose
 from pallas_conv._src.primitive import foreach
 from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
+from pallas_conv._src.spec.foreach import ForeachSpec
 
 BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
 WIDTHS = (8, 12, 20, 8, 16, 4)
@@ -72,7 +74,11 @@ def test_the_kernel_on_arrays_of_any_size(source, target):
     arrays = [RNG.standard_normal(shape).astype(each) for shape in shapes for each in (source, F32)]
 
     def call(*arrays, interpret):
-        return foreach.on_kernel(program, interpret, *arrays)
+        jobs = tuple(zip(arrays[::2], arrays[1::2], strict=True))
+        types = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), jobs)
+        return choose.plan(ForeachSpec(program, types, harness.TARGET), "auto", interpret).launch(
+            jobs
+        )
 
     for result, a, b in zip(harness.run(call, *arrays), arrays[::2], arrays[1::2], strict=True):
         np.testing.assert_array_equal(result, (np.float32(a) - b).astype(target))

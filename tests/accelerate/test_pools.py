@@ -15,9 +15,8 @@ from test_accelerate import assert_close, normal
 from transformations import integers
 
 from pallas_conv import accelerate, explain
-from pallas_conv._src.kernels.pooling import sm90
+from pallas_conv._src.kernels.pooling import arithmetic
 from pallas_conv._src.planner import pooling as planner
-from pallas_conv._src.primitive.building import remembered
 from pallas_conv._src.spec import device
 
 H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
@@ -29,8 +28,7 @@ avg_pool = functools.partial(nn.avg_pool, window_shape=(2, 2), strides=(2, 2))
 
 
 @pytest.fixture
-def always_a_kernel(monkeypatch):
-    monkeypatch.setattr(remembered, "_modules", {})
+def always_a_kernel(monkeypatch, never_xla):
     monkeypatch.setattr(planner, "xla_is_as_fast", lambda *_: False)
 
 
@@ -194,6 +192,6 @@ def test_explain_prints_the_pools():
 
 @pytest.mark.usefixtures("always_a_kernel")
 def test_xla_runs_in_place_of_a_kernel_that_cannot_be_built(monkeypatch):
-    monkeypatch.setattr(sm90, "run", lambda *_, **__: 1 / 0)
-    with pytest.warns(RuntimeWarning, match="XLA runs in place of the pooling kernel"):
+    monkeypatch.setattr(arithmetic, "forward", lambda *_, **__: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="XLA runs in place of direct.pool.sm90"):
         assert "reduce_window" in for_an_h100(accelerate(max_pool), X)

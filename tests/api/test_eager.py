@@ -16,7 +16,7 @@ import pallas_conv
 from benchmarks import eager as benchmark
 from pallas_conv import conv, conv_general_dilated, conv_transpose, quantized_conv
 from pallas_conv._src.api import conv as api
-from pallas_conv._src.primitive import primitive
+from pallas_conv._src.compile import lowering
 
 X, W, BIAS = map(jnp.asarray, (integers(2, 6, 8), integers(3, 8, 8), integers(8)))
 QX, QW = (jnp.asarray(8 * each).astype(jnp.int8) for each in (X, W))
@@ -35,8 +35,8 @@ def described(monkeypatch):
 @pytest.fixture
 def lowered(monkeypatch):
     """Grows each time that a convolution is lowered."""
-    calls, spec_for = [], primitive.spec_for
-    monkeypatch.setattr(primitive, "spec_for", lambda c, d: calls.append(c) or spec_for(c, d))
+    calls, spec_for = [], lowering.spec_for
+    monkeypatch.setattr(lowering, "spec_for", lambda c, d: calls.append(c) or spec_for(c, d))
     return calls
 
 

@@ -25,7 +25,7 @@ def case(text, name="forward", batch=8):
 
 
 def shortlist(problem, count):
-    usual = choose.modelled(spec_of(problem, **ON_AN_H100), "auto", may_yield=False)
+    usual = choose.modelled(spec_of(problem, **ON_AN_H100), "auto", may_fall_back=False)
     return trial.shortlist(usual, choose.automatic(usual.spec), count)
 
 
@@ -129,13 +129,13 @@ def test_the_survey_has_times_of_every_kernel_that_has_rates():
     cases = [times for file in records.BANDWIDTHS for times in records.load(file).values()]
     timed = {name.split()[0] for times in cases for name in times}
     without_times = {"implicit_gemm.channels_first.sm90"}  # its one tile leaves nothing to rank
-    assert timed - {"xla"} == {kernel.name for kernel in registry.KERNELS} - without_times
+    assert timed - {"xla"} == {kernel.name for kernel in registry.CONV_KERNELS} - without_times
 
 
 @pytest.mark.slow
 def test_the_model_stays_near_the_best_on_the_networks_kept_aside():
     aside = list(timed.join(cases.load("aside"), records.H100))
-    ratios = [time / each.best() for each in aside if (time := each.modelled(may_yield=True))]
+    ratios = [time / each.best() for each in aside if (time := each.modelled(may_fall_back=True))]
     assert len(ratios) > 100, "the model's choices have changed, so measure the survey again"
     assert sum(ratios) / len(ratios) < 1.07
 

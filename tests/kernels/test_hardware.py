@@ -24,7 +24,7 @@ from pallas_conv._src.blocks.window import OverlappingWindow, Window
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import tiles as fprop_tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90 import tiles as wgrad_tiles
-from pallas_conv._src.planner import choose, execute, inputs, search
+from pallas_conv._src.planner import choose, inputs, search
 from pallas_conv._src.planner.plan import setups
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import device, elementwise
@@ -112,9 +112,7 @@ def check_launches(plans):
         for plan in plans:
             print(plan)  # pytest shows it if the test fails
             with rehearsal() as launches:
-                execute._launch(
-                    plan, inputs.after(plan.separate_inputs, plan.spec.prologues, arrays)
-                )
+                plan.launch(inputs.after(plan.separate_inputs, plan.spec.prologues, arrays))
             problem, launch = plan.setup.spec.problem, launches[-1]
             assert 0 < launch.ctas < 2**31
             reserved, capability = 2048 if problem.spreads_nan else 0, launch.capability or "9.0"
@@ -177,7 +175,7 @@ LAYERS |= {
     "direct.filter_fprop.sm80": [(layer((2, 90, 70, 4), 3, taps=[9, 31], stride=[1, 2]), SAVING)],
     "direct.filter_wgrad.sm80": [(layer((2, 3000, 4), 4, "dw", taps=301), PLAIN)],
 }
-EVERY_KERNEL = pytest.mark.parametrize("kernel", registry.KERNELS, ids=repr)
+EVERY_KERNEL = pytest.mark.parametrize("kernel", registry.CONV_KERNELS, ids=repr)
 
 
 @pytest.mark.slow
@@ -255,7 +253,9 @@ WITH_STATS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize("kernel", [k for k in registry.KERNELS if k.name in WITH_STATS], ids=repr)
+@pytest.mark.parametrize(
+    "kernel", [k for k in registry.CONV_KERNELS if k.name in WITH_STATS], ids=repr
+)
 def test_every_width_of_tile_lowers_with_an_epilogue_and_stats(kernel, dtype):
     by_width = {}
     for channels, features, groups in WITH_STATS[kernel.name]:

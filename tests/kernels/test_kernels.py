@@ -375,7 +375,9 @@ def test_every_kernel_has_a_quick_case():
         arrays = fused.arrays(problem.result_shape, np.random.default_rng(0))
         return plan_for(problem, how, fused, arrays).kernel.name
 
-    assert {kernel_of(*SMALL[name]) for name in QUICK} == {each.name for each in registry.KERNELS}
+    assert {kernel_of(*SMALL[name]) for name in QUICK} == {
+        each.name for each in registry.CONV_KERNELS
+    }
 
 
 RANKS = (5, 50, sys.maxsize, sys.maxsize)  # a plan is drawn from the cost model's first so many
@@ -634,7 +636,9 @@ def test_the_sweeps_reach_every_kernel():
     if harness.TARGET.hopper:
         others = "winograd", "adjoint", "channels_first"
         drawn += [variant_case(name, 0, pixels=200) for name in others]
-    expected = {each for each in registry.KERNELS if harness.TARGET.architecture.takes(each.name)}
+    expected = {
+        each for each in registry.CONV_KERNELS if harness.TARGET.architecture.takes(each.name)
+    }
     assert {plan.kernel for plan, *_ in drawn} == expected
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_conv._src.planner import pooling as planner
-from pallas_conv._src.primitive.pooling import request, xla
+from pallas_conv._src.planner import search
+from pallas_conv._src.primitive.pooling import primitive, xla
 from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.problem import Axis
@@ -24,19 +24,19 @@ def call_of(operation, dtype, batch, axes, channels):
     return PoolCall(operation, computes, whole, jnp.dtype(dtype), interpret=False)
 
 
-def check(call, choose=lambda configs: configs[0]):
+def check(call, choose=lambda plans: plans[0]):
     """The forward pass and the gradient. Sums of these small integers are exact."""
     rng = np.random.default_rng(0)
     x, dy = (harness.integers(rng, shape, call.dtype, 2) for shape in (call.x_shape, call.y_shape))
     for special in (np.nan, np.inf, -np.inf):
         x[rng.random(x.shape) < 0.03] = special
     x[..., 0] = -np.inf  # which ties with the padding
-    dy[rng.random(dy.shape) < 0.01] = np.inf  # only the winner may get it
+    dy[rng.random(dy.shape) < 0.01] = np.inf  # only the argmax may get it
 
     def on_kernel(call, *arrays, interpret):
-        plan = planner.PoolPlan("", choose(list(planner.ranked(call.pooling, device.H100))))
+        plan = choose(list(search.ranked(call.spec(device.H100), ["direct"])))
         print(call, plan)
-        return request.run(plan, dataclasses.replace(call, interpret=interpret), *arrays)
+        return primitive.run(plan.replace(interpret=interpret), ["cuda"], call, *arrays)
 
     def compare(call, *arrays):
         results = harness.run(functools.partial(on_kernel, call), *arrays)
@@ -45,8 +45,8 @@ def check(call, choose=lambda configs: configs[0]):
             harness.assert_exact(result, wanted, wanted.dtype)
         return results
 
-    _, *winners = compare(call, x)
-    compare(dataclasses.replace(call, computes="dx"), dy, *([x, *winners] if winners else []))
+    _, *argmax = compare(call, x)
+    compare(dataclasses.replace(call, computes="dx"), dy, *([x, *argmax] if argmax else []))
 
 
 CASES = {
@@ -80,4 +80,4 @@ def test_random_poolings_on_random_tiles(seed):
     channels = int(rng.choice([3, 8, 16, 24, 32, 64, 100, 272]))
     axes = [axis(rank) for _ in range(rank)]
     call = call_of(str(operation), str(dtype), int(rng.integers(1, 6)), axes, channels)
-    check(call, lambda configs: configs[seed // 2 % len(configs) if seed % 2 else 0])
+    check(call, lambda plans: plans[seed // 2 % len(plans) if seed % 2 else 0])

@@ -174,7 +174,7 @@ def test_stats_are_those_of_the_whole_sum(problem):
 
 @pytest.mark.hopper
 def test_auto_splits_a_deep_layer_on_few_pixels():
-    assert choose.modelled(spec_of(DEEP), "auto", may_yield=True).decisions["split_k"] > 1
+    assert choose.modelled(spec_of(DEEP), "auto", may_fall_back=True).decisions["split_k"] > 1
 
 
 @pytest.mark.parametrize("problem", [layer((32, 28, 28, 1280), 256), layer((1, 8, 8, 64), 64)])

@@ -20,7 +20,9 @@ def test_it_has_a_layer_for_each_kernel_of_a_card(card, monkeypatch):
         check = demo.check_of(dataclasses.replace(layer, batch=min(layer.batch, 2)), False)
         [plan] = pallas_conv.explain(check.ours, *check.arguments, device=card)
         planned.add(plan._plan.kernel)
-    assert planned == {each for each in registry.KERNELS if target.architecture.takes(each.name)}
+    assert planned == {
+        each for each in registry.CONV_KERNELS if target.architecture.takes(each.name)
+    }
 
 
 @pytest.mark.slow

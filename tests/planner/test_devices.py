@@ -17,8 +17,8 @@ from problems import BF16, F32, I8, I32, layer
 import pallas_conv
 from pallas_conv import blocks
 from pallas_conv._src.blocks.sm90 import tma
+from pallas_conv._src.compile import cache
 from pallas_conv._src.planner import choose
-from pallas_conv._src.primitive.building import remembered
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.spec import Spec
@@ -350,7 +350,7 @@ def misencoded(monkeypatch):
 
     found, real = [], tma.copy
     monkeypatch.setattr(tma, "copy", copy)
-    monkeypatch.setattr(remembered, "_modules", {})
+    monkeypatch.setattr(cache, "_modules", {})
     return found
 
 

@@ -12,6 +12,7 @@ from problems import BF16, F16, F32, axes, layer, quick
 
 import pallas_conv
 from pallas_conv._src.planner import choose, xla_cost
+from pallas_conv._src.planner.plan import RULES
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.problem import Problem
@@ -64,7 +65,7 @@ OBSTACLES = {
 
 
 @pytest.mark.parametrize("reason", OBSTACLES)
-def test_an_obstacle_sends_auto_to_xla_and_stops_a_named_kernel(reason):
+def test_a_limit_sends_auto_to_xla_and_stops_a_named_kernel(reason):
     problem, *rest = OBSTACLES[reason]
     chosen = plan(problem, "auto", *rest)
     assert chosen.algorithm == "xla"
@@ -128,7 +129,7 @@ def test_every_geometry_gets_a_config_from_each_kernel(spatial, sizes, groups, d
     problem = Problem(batch, tuple(spatial), *counts, dtype, dtype, computes=computes)
     for algorithm in KERNELS:
         if not ranked(problem, algorithm, count=1):
-            assert "2³¹ elements" in choose._obstacle(spec_of(problem), algorithm)
+            assert "2³¹ elements" in RULES[Spec].why_no_plan(spec_of(problem), algorithm)
 
 
 @pytest.mark.parametrize(("batch", "merges"), [(1, False), (128, True)])
@@ -178,4 +179,4 @@ def test_no_likely_weight_gradient_spills_its_sums(shape):
 )
 @pytest.mark.hopper
 def test_the_cost_model_takes_the_form_that_was_made_for_a_layer(problem, form):
-    assert form in str(choose.modelled(spec_of(problem), "auto", may_yield=True))
+    assert form in str(choose.modelled(spec_of(problem), "auto", may_fall_back=True))

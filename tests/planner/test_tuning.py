@@ -1,7 +1,6 @@
 """`autotune` and its cache. Without a GPU, kernels are interpreted and the timer is a stand-in."""
 
 import dataclasses
-import functools
 import itertools
 import json
 import os
@@ -27,10 +26,12 @@ from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
 from pallas_conv._src.spec.joined import Part
+from pallas_conv._src.spec.pooling import Pooling, PoolSpec
 from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.tools import autotune, reference, timing, trial
+from pallas_conv._src.tools.workloads import Workload
 
 pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
 
@@ -202,13 +203,13 @@ def test_each_fusion_has_its_own_key():
     "name", ["stats_per_image", "upsampling", "shared_prologue", "joined_residual", "dw_of_both"]
 )
 def test_an_entry_says_who_does_the_work_on_the_inputs(name):
-    spec, ways = FUSIONS[name], {}
+    spec, variants = FUSIONS[name], {}
     for plan in search.ranked(spec, [GEMM]):
-        ways.setdefault(plan.separate_inputs, plan)
-        if len(ways) == 2 ** len(spec.input_work):
+        variants.setdefault(plan.separate_inputs, plan)
+        if len(variants) == 2 ** len(spec.input_work):
             break
-    assert len(ways) == 2 ** len(spec.input_work)
-    for plan in ways.values():
+    assert len(variants) == 2 ** len(spec.input_work)
+    for plan in variants.values():
         tuning.remember([plan])
         forget()
         assert choose.plan(spec, "auto") == plan
@@ -495,14 +496,90 @@ def test_autotune_races_a_prologue_inside_and_outside_the_kernel(monkeypatch):
 
 def test_a_prologue_that_layers_share_counts_for_its_share(monkeypatch):
     spec = fused(Prologue(BIAS, PARTS, readers=4), problem=layer((1, 4, 4, 64), 16))
-    ways = {bool(each.separate_inputs): each for each in search.ranked(spec, [GEMM])}
-    on_xla = functools.partial(trial.run, Plan(spec))
-    monkeypatch.setattr(trial, "run", lambda plan, *rest: on_xla(*rest))
+    variants = {bool(each.separate_inputs): each for each in search.ranked(spec, [GEMM])}
+    run = Workload.run
+    monkeypatch.setattr(Workload, "run", lambda self, plan, *rest: run(self, Plan(spec), *rest))
     monkeypatch.setattr(timing, "kernel_microseconds", lambda *_: [30, 20, 24, 8])
-    race = trial.Trial(call_of(ways[False]), inputs.flat(inputs.types(spec)))
-    for plan in (Plan(spec), ways[False], ways[True]):
+    race = trial.Trial(call_of(variants[False]), inputs.flat(inputs.types(spec)))
+    for plan in (Plan(spec), variants[False], variants[True]):
         race.enter(plan)
-    assert race.run() == {Plan(spec): 24, ways[False]: 20, ways[True]: 18}
+    assert race.run() == {Plan(spec): 24, variants[False]: 20, variants[True]: 18}
+
+
+def pooled(x, operation=jax.lax.max):
+    start = -np.inf if operation is jax.lax.max else 0.0
+    return jax.lax.reduce_window(x, start, operation, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+
+
+def with_gradient(fn):
+    def both(x):
+        y, pull_back = jax.vjp(fn, x)
+        return y, *pull_back(y)
+
+    return both
+
+
+POOLS = {  # a function, and how many passes it has
+    "max": (pooled, 1),
+    "max_with_argmax": (with_gradient(pooled), 2),
+    "fused_average": (with_gradient(lambda x: pooled(jnp.tanh(x), jax.lax.add) / 9), 2),
+}
+
+
+def pools_in(explanation):
+    """Returns the algorithm and the reason of each pool."""
+    return [tuple(row[-2:]) for row in explanation._pools]
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_autotune_times_pools_and_keeps_them_in_the_same_file(name, cache, monkeypatch):
+    def microseconds(programs, *arrays):
+        timed.append(len(programs))
+        return [9.0, 1.0]
+
+    timed, launch = [], Plan.launch
+    monkeypatch.setattr(Plan, "launch", lambda plan, x: launch(plan.replace(interpret=True), x))
+    monkeypatch.setattr(timing, "kernel_microseconds", microseconds)
+    monkeypatch.delenv("PALLAS_CONV_DEVICE", raising=False)
+    monkeypatch.setattr(device, "current", lambda platform=None: GPU)
+    monkeypatch.setattr(autotune, "_CANDIDATES", 1)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    fn, passes = POOLS[name]
+    fast, x = pallas_conv.accelerate(fn), jax.ShapeDtypeStruct((1, 4, 4, 16), BF16)
+    assert "tuning cache" not in str(pallas_conv.explain(fast, x))
+
+    tuning.remember([on_xla()])
+    tuned = [("direct", "it runs on a sliding window in registers; from the tuning cache")] * passes
+    assert pools_in(pallas_conv.autotune(fast, x)) == tuned
+    forget()
+    assert pools_in(pallas_conv.autotune(fast, x)) == tuned
+    assert timed == [2] * passes
+    assert (json.loads(cache.read_text())["version"], batches(cache)) == (2, [1] * passes + [8])
+
+
+def test_each_pool_has_its_own_key_but_a_divisor_makes_no_difference():
+    axes = (Axis(), Axis(8, 2, 2), Axis(8, 2, 2))
+    spec = PoolSpec(Pooling("sum", "y", 4, axes, 16, BF16), GPU)
+
+    def changed(**changes):
+        return dataclasses.replace(spec, pooling=dataclasses.replace(spec.pooling, **changes))
+
+    others = [changed(computes="dx"), changed(operation="max"), changed(dtype=F32)]
+    others += changed(operation="max", computes="dx").together
+    others += [dataclasses.replace(spec, **{name: True}) for name in ("x_is_fused", "y_is_fused")]
+    assert len({key_of(spec), *map(key_of, others)}) == 1 + len(others)
+    assert key_of(changed(divisor=4.0)) == key_of(spec)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", POOLS)
+def test_autotune_times_pools_on_the_gpu(name, monkeypatch):
+    monkeypatch.setattr(autotune, "_CANDIDATES", 2)
+    fn, passes = POOLS[name]
+    x = jax.ShapeDtypeStruct((8, 56, 56, 64), BF16)
+    pools = pools_in(pallas_conv.autotune(pallas_conv.accelerate(fn), x))
+    assert ["tuning cache" in reason for _, reason in pools] == [True] * passes
 
 
 def test_without_a_gpu_there_is_nothing_to_tune(cache, monkeypatch):

@@ -20,10 +20,10 @@ from plans import call_of
 from transformations import assert_close, normal, with_gradients
 
 import pallas_conv
+from pallas_conv._src.compile import cache
 from pallas_conv._src.kernels.kernel import Outputs
 from pallas_conv._src.planner import execute
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive.building import remembered
 from pallas_conv._src.primitive.run import run as run_by
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import reference
@@ -97,7 +97,7 @@ def launches(monkeypatch):
 
     problems = []
     monkeypatch.setattr(execute, "run", run)
-    monkeypatch.setattr(remembered, "_modules", {})  # or an earlier test's would not be listed
+    monkeypatch.setattr(cache, "_modules", {})  # or an earlier test's would not be listed
     monkeypatch.setattr(device, "current", lambda platform=None: device.H100)
     return problems
 

@@ -11,7 +11,7 @@ import pytest
 from transformations import assert_close, normal, with_gradients
 
 import pallas_conv
-from pallas_conv._src.primitive.building import remembered
+from pallas_conv._src.compile import cache
 from pallas_conv._src.tools import reference
 
 H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
@@ -52,7 +52,7 @@ LARGE_KERNELS = {  # a function, and its arguments' shapes
 def on_an_l4(monkeypatch):
     def attach():
         monkeypatch.setattr(jax, "local_devices", lambda backend=None: [l4])
-        monkeypatch.setattr(remembered, "_modules", {})
+        monkeypatch.setattr(cache, "_modules", {})
         jax.clear_caches()
 
     l4 = types.SimpleNamespace(

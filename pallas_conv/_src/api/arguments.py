@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.planner.plan import ALGORITHMS
+from pallas_conv._src.kernels import algorithms
 from pallas_conv._src.spec.problem import PaddingMode, span
 
 ACTIVATIONS = (
@@ -30,8 +30,8 @@ _PADDING_MODES = {
 
 
 def check_algorithm(algorithm: Any, interpret: Any) -> None:
-    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
-        raise ValueError(f"algorithm must be one of {_list(ALGORITHMS)}; got {algorithm!r}")
+    if not isinstance(algorithm, str) or algorithm not in algorithms.NAMES:
+        raise ValueError(f"algorithm must be one of {_list(algorithms.NAMES)}; got {algorithm!r}")
     if not isinstance(interpret, bool | np.bool_):
         raise TypeError(f"interpret must be True or False; got {interpret!r}")
 

@@ -3,6 +3,7 @@
 A CTA is one warpgroup with one chunk, which never passes through shared memory.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +13,30 @@ from pallas_conv._src.blocks import chunks, pointwise
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.schedule import Schedule
-from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.kernels.kernel import Allocation, BaseKernel
+from pallas_conv._src.spec.foreach import ForeachSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The kernel has nothing to decide."""
+
+
+def allocate(spec: ForeachSpec, config: Config) -> Allocation:
+    sizes = [job[0].size for job in spec.input_types]
+    return Allocation(ctas=chunks.first_chunks(sizes)[-1], warpgroups=1)
 
 
 def run(
-    program: Elementwise, jobs: Sequence[Sequence[jax.Array]], interpret: bool
+    spec: ForeachSpec,
+    config: Config,
+    allocation: Allocation,
+    jobs: Sequence[Sequence[jax.Array]],
+    *,
+    interpret: bool,
 ) -> list[jax.Array]:
-    """A result for each job, which is the program's input and then its operands, of one shape."""
-    sizes, dtype = [job[0].size for job in jobs], program.steps[-1].dtype
-    count = chunks.first_chunks(sizes)[-1]
+    """Returns a result for each job."""
+    program, count = spec.program, allocation.ctas
 
     def kernel(inputs: Sequence[Sequence[Any]], outputs: Sequence[Any]) -> None:
         schedule = Schedule((count,))
@@ -34,7 +50,21 @@ def run(
         repeat(schedule.count, work)
 
     inputs = [[array.ravel() for array in arrays] for arrays in zip(*jobs, strict=True)]
-    outputs = [jax.ShapeDtypeStruct((size,), dtype) for size in sizes]
-    request = Launch((inputs, outputs), count, warpgroups=1, capability="8.0")
+    outputs = [jax.ShapeDtypeStruct((job[0].size,), program.steps[-1].dtype) for job in jobs]
+    request = Launch((inputs, outputs), count, allocation.warpgroups, capability="8.0")
     results = launch_with(kernel, request, "foreach", interpret)
     return [result.reshape(job[0].shape) for result, job in zip(results, jobs, strict=True)]
+
+
+KERNEL = BaseKernel[ForeachSpec, Config, Allocation](
+    name="direct.foreach.sm80",
+    revision=1,
+    summary="one launch does the work on all the arrays",
+    spec_type=ForeachSpec,
+    config_type=Config,
+    candidates=lambda spec: [Config()],
+    allocate=allocate,
+    min_cycles=lambda spec, config: 0,
+    cycles=lambda spec, config, allocation: 0,  # it is ranked against nothing
+    run=run,
+)

@@ -45,47 +45,63 @@ class Run[C, A](Protocol):
     ) -> Outputs: ...
 
 
-def _always(spec: Spec) -> None:
-    return None
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BaseKernel[S, C, A: Allocation]:
+    """A kernel of any operation, whose specs have the type `S`.
 
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Kernel[C, A: Allocation]:
-    """One algorithm, for some of the passes, on one architecture.
-
-    `why_not` and `rewrite` get the caller's spec with three spatial axes. The other functions get
-    the spec that `rewrite` leads to. A configuration, `C`, is a frozen dataclass of decisions.
+    A configuration, `C`, is a frozen dataclass of decisions.
     """
 
     name: str  # "<algorithm>.<variant>.<architecture>", in plans, tuning files and profiles
     revision: int  # goes up when a stored configuration no longer means what it did
     summary: str  # for `explain`
-    passes: frozenset[str]
-    signal_axis: int  # which of the three spatial axes a 1-D signal takes
+    spec_type: type
     config_type: type[C]
-    rewrite: Callable[[Spec], Rewrite]
-    candidates: Callable[[Spec], Iterable[C]]
-    allocate: Callable[[Spec, C], A | None]  # None if it does not fit
+    candidates: Callable[[S], Iterable[C]]
+    allocate: Callable[[S, C], A | None]  # None if it does not fit
     # Never more than `cycles`, and quicker: a search allocates only what could still win.
-    min_cycles: Callable[[Spec, C], float]
-    cycles: Callable[[Spec, C, A], float]
-    run: Run[C, A]
-    why_not: Callable[[Spec], str | None] = _always
-    fuses_input_work: Callable[[Spec], bool] = lambda spec: False  # all that the spec has
-    reads_channels_first: bool = False  # so that XLA need not transpose such arrays
-    takes_padding_modes: bool = False  # when it reads `x`. For any other, XLA pads a copy
-    is_nan_fallback: bool = False  # it can overwrite a `first_attempt`
+    min_cycles: Callable[[S, C], float]
+    cycles: Callable[[S, C, A], float]
+    run: Callable[..., Any]  # (spec, config, allocation, inputs, *, interpret)
+    why_not: Callable[[S], str | None] = lambda spec: None
     # What a plan's name or a stored choice means by leaving out one of these decisions. So a kernel
     # can gain a decision, and what was measured before still stands for the same code.
     implied: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def algorithm(self) -> str:
-        """What users ask for."""
+        """The name that users ask for."""
         return self.name.partition(".")[0]
+
+    def serves(self, spec: Any) -> bool:
+        """Says whether the kernel is for this spec's operation."""
+        return isinstance(spec, self.spec_type)
 
     def __repr__(self) -> str:
         return self.name
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Kernel[C, A: Allocation](BaseKernel[Spec, C, A]):
+    """A convolution's kernel: one algorithm, for some of the passes, on one architecture.
+
+    `why_not` and `rewrite` get the caller's spec with three spatial axes. The other functions get
+    the spec that `rewrite` leads to.
+    """
+
+    spec_type: type = Spec
+    passes: frozenset[str]
+    signal_axis: int  # which of the three spatial axes a 1-D signal takes
+    rewrite: Callable[[Spec], Rewrite]
+    run: Run[C, A]
+    fuses_input_work: Callable[[Spec], bool] = lambda spec: False  # all that the spec has
+    reads_channels_first: bool = False  # so that XLA need not transpose such arrays
+    takes_padding_modes: bool = False  # when it reads `x`. For any other, XLA pads a copy
+    is_nan_fallback: bool = False  # it can overwrite a `first_attempt`
+
+    def serves(self, spec: Any) -> bool:
+        return isinstance(spec, Spec) and spec.problem.computes in self.passes
+
+
+type AnyBaseKernel = BaseKernel[Any, Any, Any]
 type AnyKernel = Kernel[Any, Any]

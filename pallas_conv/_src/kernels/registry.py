@@ -1,10 +1,11 @@
-"""Every kernel. The planner, the survey and the tests all read this list."""
+"""Every kernel of every operation. The planner, the survey and the tests all read this list."""
 
 import pkgutil
 
-from pallas_conv._src.kernels.kernel import AnyKernel
+from pallas_conv._src.kernels.kernel import AnyBaseKernel, AnyKernel, Kernel
 from pallas_conv._src.util.warnings import warn
 
+# Of two plans with the same estimate, the planner takes that of the earlier kernel.
 _PATHS = (
     "implicit_gemm.fprop_sm90.kernel:KERNEL",
     "implicit_gemm.wgrad_sm90.kernel:KERNEL",
@@ -19,20 +20,16 @@ _PATHS = (
     "direct.wgrad.kernel:SM80",
     "direct.filters.fprop.kernel:KERNEL",
     "direct.filters.wgrad.kernel:KERNEL",
+    "pooling.kernel:KERNEL",
+    "foreach:KERNEL",
 )
 
-
-def _kernels() -> tuple[AnyKernel, ...]:
-    """Of two plans with the same estimate, the planner takes that of the earlier kernel."""
-    return tuple(pkgutil.resolve_name(f"{__package__}.{path}") for path in _PATHS)
-
-
-KERNELS: tuple[AnyKernel, ...] = ()
+KERNELS: tuple[AnyBaseKernel, ...] = ()
 why_off: str | None = None
 
 
 def turn_off(error: Exception) -> None:
-    """The kernels reach into JAX, whose next release may move something."""
+    """Leaves everything to XLA from now on, since this JAX lacks something that a kernel uses."""
     global why_off
     if why_off is None:
         why_off = f"the kernels are off, because they do not work with this JAX: {error}"
@@ -40,6 +37,8 @@ def turn_off(error: Exception) -> None:
 
 
 try:
-    KERNELS = _kernels()
+    KERNELS = tuple(pkgutil.resolve_name(f"{__package__}.{path}") for path in _PATHS)
 except (ImportError, AttributeError) as error:
     turn_off(error)
+
+CONV_KERNELS: tuple[AnyKernel, ...] = tuple(each for each in KERNELS if isinstance(each, Kernel))

@@ -1,1 +1,5 @@
-"""Chooses what runs a convolution, and runs it."""
+"""Chooses what runs an operation. Importing an operation's rules registers them."""
+
+from pallas_conv._src.planner import convolution, foreach, pooling
+
+__all__ = ["convolution", "foreach", "pooling"]

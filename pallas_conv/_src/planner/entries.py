@@ -1,20 +1,21 @@
-"""An entry of a tuning file: a device, a convolution, and the ways to run it, fastest first.
+"""An entry of a tuning file: a device, an operation, and the plans for it, fastest first.
 
 docs/tuning.md states the format. It is a promise: a change to what a key or an entry means needs a
 new `VERSION`, and a migration.
 """
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 
-from pallas_conv._src.planner.plan import ALGORITHMS, Plan
+from pallas_conv._src.kernels import algorithms
+from pallas_conv._src.planner.plan import Plan, rules_for
 from pallas_conv._src.spec.problem import Axis, Problem
-from pallas_conv._src.spec.prologue import NO_WORK, InputWork, Prologue
-from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.spec.prologue import NO_WORK, InputWork
 
 VERSION = 2
 
@@ -23,6 +24,8 @@ type Entry = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
+    """A plan as a tuning file holds it."""
+
     kernel: str  # its name, or "xla"
     revision: int = 0
     decisions: tuple[tuple[str, Any], ...] = ()  # one that is left out is left to the cost model
@@ -37,7 +40,8 @@ class Choice:
     def of(cls, plan: Plan) -> Self:
         if not plan.kernel:
             return cls("xla")
-        separate_stats = plan.separate_stats if plan.spec.epilogue.stats else None
+        has_stats = any(each.separate_stats for each in rules_for(plan.spec).variants(plan.spec))
+        separate_stats = plan.separate_stats if has_stats else None
         decisions = tuple(plan.stated_decisions.items())
         return cls(
             plan.kernel.name, plan.kernel.revision, decisions, separate_stats, plan.separate_inputs
@@ -47,7 +51,7 @@ class Choice:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         decisions = tuple({**fields.get("decisions", {})}.items())
         kernel = fields["kernel"]
-        if kernel.partition(".")[0] not in ALGORITHMS:
+        if kernel.partition(".")[0] not in algorithms.NAMES:
             raise ValueError(f"there is no kernel {kernel!r}")
         separate_inputs = frozenset(fields.get("separate_inputs", ()))
         if not separate_inputs <= {"lhs", "rhs", "operands"}:
@@ -69,7 +73,7 @@ class Choice:
 
 
 def from_plans(plans: Iterable[Plan]) -> list[Entry]:
-    """The first plan of each algorithm for one convolution makes its entry."""
+    """Returns an entry for each spec, with the first plan of each algorithm."""
     entries: dict[str, Entry] = {}
     for plan in plans:
         entry = entries.setdefault(key_of(plan.spec), _subject(plan.spec) | {"choices": []})
@@ -79,49 +83,26 @@ def from_plans(plans: Iterable[Plan]) -> list[Entry]:
 
 
 def parse(entry: Any) -> tuple[str, tuple[Choice, ...]] | None:
-    """An entry's key and its choices, unless it is damaged."""
+    """Returns an entry's key and its choices, or None if it is damaged."""
     try:
         return _key(entry), tuple(map(Choice.from_json, entry["choices"]))
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
 
 
-def key_of(spec: Spec) -> str:
+@functools.lru_cache(maxsize=4096)
+def key_of(spec: Any) -> str:
     return _key(_subject(spec))
 
 
-def _subject(spec: Spec) -> Entry:
-    """What an entry is about. An epilogue's constants and wiring make no difference to its time."""
-    epilogue = spec.epilogue
-    program = {
-        "operands": _plain(epilogue.operands),
-        "steps": [step.operation for step in epilogue.steps],
-        "saved": _plain(epilogue.saved_dtypes),
-    }
-    if epilogue.stats:
-        program["stats"] = [step.operation for step in epilogue.stats.steps]
-    if epilogue.stats_per_image:
-        program["stats_per_image"] = True
-    if epilogue.ends_in_moments:
-        program["stats"].append("moments")
+def _subject(spec: Any) -> Entry:
+    """Returns an entry's fields, all but its choices."""
     device = {"device": spec.device.name, "cores": spec.device.sms}
-    subject = device | {"problem": _plain(spec.problem), "epilogue": program}
-    if any(spec.prologues):
-        subject["prologues"] = list(map(_prologue, spec.prologues))
-    return subject
-
-
-def _prologue(prologue: Prologue) -> Entry:
-    return {
-        "parts": _plain(prologue.parts),
-        "operands": _plain(prologue.program.operands),
-        "steps": [step.operation for step in prologue.program.steps],
-        "readers": prologue.readers,
-    }
+    return device | _plain(rules_for(spec).subject(spec))
 
 
 def _key(entry: Entry) -> str:
-    """The same however an entry is spelled."""
+    """Returns a key that is the same however the entry is spelled."""
     problem = _without_defaults(Problem, entry["problem"])
     problem["axes"] = [_without_defaults(Axis, axis) for axis in problem["axes"]]
     epilogue = _program_key(entry["epilogue"], saved=[], stats_per_image=False)
@@ -131,7 +112,7 @@ def _key(entry: Entry) -> str:
 
 
 def _program_key(fields: Entry, **defaults: Any) -> Entry:
-    """Of an epilogue or a prologue. Where one rounds differs between releases."""
+    """Returns an epilogue or a prologue without its roundings, which differ between releases."""
     program: Entry = {"operands": [], "steps": [], **defaults}
     program |= {part: value for part, value in fields.items() if value is not None}
     program["operands"] = [{"parts": []} | operand for operand in program["operands"]]
@@ -142,18 +123,20 @@ def _program_key(fields: Entry, **defaults: Any) -> Entry:
 
 
 def _without_defaults(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
-    """So that a new field changes no old key."""
+    """Leaves out the fields that have their defaults, so that a new field changes no old key."""
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     missing = dataclasses.MISSING
     return {name: value for name, value in fields.items() if value != defaults.get(name, missing)}
 
 
 def _plain(value: Any) -> Any:
-    """As JSON."""
+    """Returns a value as JSON holds it."""
     if dataclasses.is_dataclass(value):
         fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-        return {name: _plain(each) for name, each in _without_defaults(type(value), fields).items()}
-    if isinstance(value, tuple):
+        return _plain(_without_defaults(type(value), fields))
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, tuple | list):
         return list(map(_plain, value))
     if isinstance(value, np.generic):
         return value.item()

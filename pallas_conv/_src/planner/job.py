@@ -1,26 +1,27 @@
 """Makes all the processes of a multi-host job take the same tuned plans.
 
 Their programs must be the same, but each host has its own tuning file. So the first process to plan
-a convolution puts its own entry, or the lack of one, in the job's store, and every process takes
+an operation puts its own entry, or the lack of one, in the job's store, and every process takes
 that. None waits for another.
 """
 
 import contextlib
 import hashlib
 import json
+from typing import Any
 
 import jax
 
 from pallas_conv._src.jax_compat import private
 from pallas_conv._src.planner import entries
 from pallas_conv._src.planner.entries import Choice
-from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.warnings import warn
 
 _TIMEOUT_MILLISECONDS = 60_000
 
 
-def agreed(spec: Spec, own: tuple[Choice, ...]) -> tuple[Choice, ...]:
+def agreed(spec: Any, own: tuple[Choice, ...]) -> tuple[Choice, ...]:
+    """Returns the choices that the whole job takes, given this process's `own`."""
     if not private.distributed:  # so they can agree only on having no entry
         return own if jax.process_count() == 1 else ()
     state = private.distributed.global_state

@@ -1,38 +1,42 @@
-"""Turns what the tuning files hold for a convolution into a plan."""
+"""Turns what the tuning files hold for an operation into a plan."""
 
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pallas_conv._src.planner import execute, job, tuning
+from pallas_conv._src.planner import dry_run, job, tuning
 from pallas_conv._src.planner.entries import Choice
-from pallas_conv._src.planner.plan import Plan, Setup, setups
-from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.planner.plan import Plan, Setup, rules_for, setups
 
 
-def tuned(spec: Spec) -> tuple[Choice, ...]:
-    """The tuning cache's choices, the same in every process of a job."""
-    return job.agreed(spec, tuning.cached(spec))
+def tuned(spec: Any) -> tuple[Choice, ...]:
+    """Returns the tuning cache's choices, which are the same in every process of a job."""
+    return job.agreed(spec, tuning.cached(spec)) if is_tunable(spec) else ()
 
 
-def plan(spec: Spec, algorithms: Sequence[str], cached: Sequence[Choice]) -> Plan | None:
-    """The fastest of these algorithms in the tuning cache, or else in the shipped table."""
+def is_tunable(spec: Any) -> bool:
+    return rules_for(spec).subject(spec) is not None
+
+
+def plan(spec: Any, algorithms: Sequence[str], cached: Sequence[Choice]) -> Plan | None:
+    """Returns the fastest of these algorithms in the tuning cache, or else in the shipped table."""
     return _first(spec, algorithms, cached, "the tuning cache") or shipped_plan(spec, algorithms)
 
 
-def shipped_plan(spec: Spec, algorithms: Sequence[str]) -> Plan | None:
-    return _first(spec, algorithms, tuning.shipped(spec), "the shipped table")
+def shipped_plan(spec: Any, algorithms: Sequence[str]) -> Plan | None:
+    choices = tuning.shipped(spec) if is_tunable(spec) else ()
+    return _first(spec, algorithms, choices, "the shipped table")
 
 
-def is_tuned(spec: Spec, algorithms: Sequence[str]) -> bool:
-    """Whether this process's cache has a choice among these that still means what it meant."""
+def is_tuned(spec: Any, algorithms: Sequence[str]) -> bool:
+    """Says whether this process's cache has a choice among these that still means the same."""
     choice = _fastest(tuning.cached(spec), algorithms)
     return choice is not None and (choice.algorithm == "xla" or any(_exact(spec, choice)))
 
 
 def _first(
-    spec: Spec, algorithms: Sequence[str], choices: Sequence[Choice], source: str
+    spec: Any, algorithms: Sequence[str], choices: Sequence[Choice], source: str
 ) -> Plan | None:
     choice = _fastest(choices, algorithms)
     return _resolve(spec, choice, source) if choice else None
@@ -47,19 +51,19 @@ def _fastest(choices: Sequence[Choice], algorithms: Sequence[str]) -> Choice | N
 
 
 @functools.lru_cache(maxsize=4096)
-def _resolve(spec: Spec, choice: Choice, source: str) -> Plan | None:
+def _resolve(spec: Any, choice: Choice, source: str) -> Plan | None:
     if choice.algorithm == "xla":
         return Plan(spec, reason=f"{source} has it as the fastest")
     exact = sorted(_exact(spec, choice), key=lambda each: each.cycles)
-    if found := next(filter(execute.can_launch, exact), None):
+    if found := next(filter(dry_run.can_launch, exact), None):
         return found.replace(reason=f"{found.reason}; from {source}")
-    if found := next(filter(execute.can_launch, _nearest(spec, choice)), None):
+    if found := next(filter(dry_run.can_launch, _nearest(spec, choice)), None):
         return found.replace(reason=f"{found.reason}; the nearest tile to that in {source}")
     return None
 
 
-def _exact(spec: Spec, choice: Choice) -> Iterator[Plan]:
-    """The plans that make all of a choice's decisions. It may leave some open."""
+def _exact(spec: Any, choice: Choice) -> Iterator[Plan]:
+    """Yields the plans that make all of a choice's decisions, which may leave some open."""
     for setup in setups(spec, choice.algorithm):
         kernel = setup.kernel
         if (kernel.name, kernel.revision) != (choice.kernel, choice.revision):
@@ -75,8 +79,8 @@ def _exact(spec: Spec, choice: Choice) -> Iterator[Plan]:
                 yield found
 
 
-def _nearest(spec: Spec, choice: Choice) -> list[Plan]:
-    """Every plan of the choice's algorithm, by its likeness to the choice and then by its speed."""
+def _nearest(spec: Any, choice: Choice) -> list[Plan]:
+    """Returns the plans of the choice's algorithm, by their likeness to it and then by speed."""
     decisions = dict(choice.decisions)
 
     def unlikeness(found: Plan) -> tuple[bool, bool, float, float]:
@@ -97,7 +101,7 @@ def _plans(setup: Setup) -> Iterator[Plan]:
 
 
 def distance(a: Mapping[str, Any], b: Mapping[str, Any]) -> float:
-    """How many of their common decisions differ. A size counts in full from a factor of two on."""
+    """Counts the common decisions that differ. A size counts in full from a factor of two on."""
 
     def difference(x: Any, y: Any) -> float:
         if isinstance(x, int) and isinstance(y, int) and min(x, y) >= 0:

@@ -13,7 +13,6 @@ from pallas_conv._src.planner import entries, format_1
 from pallas_conv._src.planner.entries import VERSION, Choice
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.spec.device import Architecture
-from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.warnings import warn
 
 type Table = dict[str, tuple[Choice, ...]]  # by each entry's key
@@ -31,16 +30,16 @@ def shipped_path(architecture: Architecture) -> Path:
     return architecture.folder / "plans.json"
 
 
-def cached(spec: Spec) -> tuple[Choice, ...]:
+def cached(spec: Any) -> tuple[Choice, ...]:
     key = entries.key_of(spec)
     return _unsaved.get(key) or _table(cache_path()).get(key, ())
 
 
-def shipped(spec: Spec) -> tuple[Choice, ...]:
-    """That table is for a model, such as "NVIDIA H100", whatever its memory."""
+def shipped(spec: Any) -> tuple[Choice, ...]:
+    """Returns the shipped choices, which are for a model of card, whatever its memory."""
     model = dataclasses.replace(spec.device, name=" ".join(spec.device.name.split()[:2]))
-    key = entries.key_of(spec.replace(device=model))
-    return _table(shipped_path(spec.architecture)).get(key, ())
+    key = entries.key_of(dataclasses.replace(spec, device=model))
+    return _table(shipped_path(spec.device.architecture)).get(key, ())
 
 
 def remember(plans: Iterable[Plan]) -> None:
@@ -79,7 +78,7 @@ def save(path: Path, plans: Iterable[Plan]) -> None:
 
 
 def _replace(path: Path, text: str) -> None:
-    """Readers see the whole of the old file, or of the new."""
+    """Writes a file so that a reader sees the whole of the old text, or of the new."""
     draft = path.with_suffix(".tmp")
     draft.unlink(missing_ok=True)  # another user's, whose writer was killed
     with draft.open("w", encoding="utf-8") as file:
@@ -108,7 +107,7 @@ def _table(path: Path) -> Table:
 
 
 def _read(path: Path) -> list[Any]:
-    """Its entries, in today's format."""
+    """Returns a file's entries, in today's format."""
     try:
         content = json.loads(path.read_bytes(), parse_float=_number)
     except (FileNotFoundError, NotADirectoryError):
@@ -126,5 +125,5 @@ def _read(path: Path) -> list[Any]:
 
 
 def _number(text: str) -> float:
-    """Some tools write 12 as 12.0, which would be another key."""
+    """Reads 12.0 as 12: some tools write it so, and it would make another key."""
     return int(value) if (value := float(text)).is_integer() else value

@@ -1,21 +1,6 @@
 """The JAX primitives. Importing their rules registers them."""
 
-from pallas_conv._src.primitive import (
-    batching,
-    checks,
-    derivatives,
-    lowering,
-    optional_lowering,
-    taylor,
-)
-from pallas_conv._src.primitive.pooling import transformations as pool_transformations
+from pallas_conv._src.primitive import batching, checks, derivatives, foreach, lowering, taylor
+from pallas_conv._src.primitive.pooling import rules as pool_rules
 
-__all__ = [
-    "batching",
-    "checks",
-    "derivatives",
-    "lowering",
-    "optional_lowering",
-    "pool_transformations",
-    "taylor",
-]
+__all__ = ["batching", "checks", "derivatives", "foreach", "lowering", "pool_rules", "taylor"]

@@ -11,13 +11,13 @@ from pallas_conv._src.jax_compat.private import checkify, jet
 
 
 def register(primitive: core.Primitive, plain: Callable[..., list[jax.Array]]) -> None:
-    """`plain` takes the primitive's arrays, and its parameters by name."""
+    """Gives a primitive both rules, by which it is `plain(call, *arrays)`."""
 
-    def taylor(primals: Any, series: Any, **params: Any) -> Any:
-        return jet.jet(functools.partial(plain, **params), primals, series, factorial_scaled=False)
+    def taylor(primals: Any, series: Any, call: Any) -> Any:
+        return jet.jet(functools.partial(plain, call), primals, series, factorial_scaled=False)
 
-    def check(context: Any, error: Any, enabled: Any, *arrays: jax.Array, **params: Any) -> Any:
-        jaxpr = jax.make_jaxpr(functools.partial(plain, **params))(*arrays)
+    def check(context: Any, error: Any, enabled: Any, *arrays: jax.Array, call: Any) -> Any:
+        jaxpr = jax.make_jaxpr(functools.partial(plain, call))(*arrays)
         return checkify.checkify_jaxpr(context, jaxpr, enabled, error, *arrays)
 
     if jet:

@@ -11,33 +11,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
+from pallas_conv._src.compile.operation import new_primitive, plan_for
 from pallas_conv._src.jax_compat import mesh_types, private
-from pallas_conv._src.planner import choose, inputs
-from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.planner import inputs
 from pallas_conv._src.primitive import long_sums
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.spec import Spec
 
-conv_p = core.Primitive("pallas_conv")
-conv_p.multiple_results = True
-
-
-def pallas_conv(*arrays: jax.Array, call: Call) -> list[jax.Array]:
-    return conv_p.bind(*arrays, call=call)
-
-
-# With this mark, `jax_debug_nans` blames the function, and does not run it again without `jit`.
-vars(pallas_conv)["_apply_primitive"] = True
-_compiled = jax.jit(pallas_conv, static_argnames="call")
-
-
-@conv_p.def_impl
-def _run_eagerly(*arrays: jax.Array, call: Call) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return _compiled(*arrays, call=call)
+conv_p = new_primitive("pallas_conv")
 
 
 def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
@@ -50,23 +33,6 @@ def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[j
         plan_for(call, device.H100)  # another card's own limits show at lowering
     arrays = mesh_types.varying_alike(a, b, *operands)
     return conv_p.bind(*arrays, call=call.on_mesh_of(arrays))
-
-
-def plan_for(call: Call, target: device.Device) -> Plan:
-    return choose.plan(spec_for(call, target), call.algorithm, call.interpret)
-
-
-def spec_for(call: Call, target: device.Device) -> Spec:
-    """What to plan, if `call` is lowered for `target`."""
-    names_kernel = call.algorithm not in ("auto", "xla")
-    if call.interpret or (names_kernel and target == device.UNKNOWN_GPU):
-        target = device.interpreted()
-    if names_kernel and target.why_no_kernel:
-        raise ValueError(
-            f"algorithm={call.algorithm!r} cannot run this convolution: {target.why_no_kernel}. "
-            "Pass interpret=True to run them anywhere, or algorithm='auto'"
-        )
-    return spec_of(call, target)
 
 
 def spec_of(call: Call, target: device.Device) -> Spec:

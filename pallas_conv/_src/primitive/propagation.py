@@ -15,14 +15,13 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
+from pallas_conv._src.compile import lowering
+from pallas_conv._src.compile.operation import OPERATIONS, AnyCall, operation_of
 from pallas_conv._src.jax_compat import private
 from pallas_conv._src.jax_compat.mesh_types import MeshAxes
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive import foreach, primitive, program_shardings
+from pallas_conv._src.primitive import program_shardings
 from pallas_conv._src.primitive.call import Call, Role
-from pallas_conv._src.primitive.pooling import xla as pool_xla
-from pallas_conv._src.primitive.pooling.primitive import pool_p
-from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import device
 
 _PROBE = "pallas_conv.probe"
@@ -55,11 +54,8 @@ def sharded_images(module_context: Any, call: Call) -> list[Image]:
 
 def _propagate() -> dict[Call, list[Image]]:
     probes: list[tuple[Call, Role]] = []
-    rules = (
-        (primitive.conv_p, functools.partial(_lower_with_probes, probes)),
-        (pool_p, mlir.lower_fun(lambda *arrays, call: pool_xla.run(call, *arrays))),
-        (foreach.foreach_p, mlir.lower_fun(_plain_foreach)),
-    )
+    rule = functools.partial(_lower_with_probes, probes)
+    rules = [(operation.primitive, rule) for operation in OPERATIONS.values()]
     found = collections.defaultdict[Call, list[Image]](list)
     if (module := private.program_lowered_again(rules)) is None:
         return found
@@ -78,17 +74,16 @@ def _propagate() -> dict[Call, list[Image]]:
     return found
 
 
-def _plain_foreach(*arrays: jax.Array, program: Any, interpret: bool) -> list[jax.Array]:
-    return foreach.on_xla(program, *arrays)
-
-
-def _lower_with_probes(probes: list[tuple[Call, Role]], ctx: Any, *arrays: Any, call: Call) -> Any:
-    plan = Plan(primitive.spec_of(call, device.UNKNOWN_GPU))
-    plain = functools.partial(run, plan, ctx.module_context.platforms, call)
-    results = mlir.lower_fun(plain)(ctx, *arrays)
-    for role, image in images_among(call, arrays, results[0]):
-        _probe(image, number=len(probes))
-        probes.append((call, role))
+def _lower_with_probes(
+    probes: list[tuple[Call, Role]], ctx: Any, *arrays: Any, call: AnyCall
+) -> Any:
+    """Lowers any operation to XLA, and a convolution with a probe on each of its images."""
+    plan = Plan(operation_of(call).spec(call, device.UNKNOWN_GPU))
+    results = lowering.inline(ctx, plan, call, *arrays)
+    if isinstance(call, Call):
+        for role, image in images_among(call, arrays, results[0]):
+            _probe(image, number=len(probes))
+            probes.append((call, role))
     return results
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
 from pallas_conv._src.planner import execute
+from pallas_conv._src.planner.conv_setup import ConvSetup
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import xla
 from pallas_conv._src.primitive.call import Call
@@ -15,7 +16,7 @@ from pallas_conv._src.spec import joined
 
 
 def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) -> list[jax.Array]:
-    """The primitive's results, from arrays in the caller's layout."""
+    """Computes the primitive's results, from arrays in the caller's layout."""
     call, rest = call.with_separate_inputs(arrays, plan.separate_inputs if plan.kernel else None)
     if call.epilogue.stats and (plan.separate_stats or not plan.kernel):
         return call.with_separate_stats(functools.partial(run, plan, platforms), *rest)
@@ -36,8 +37,9 @@ def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) 
 
 def run_rewritten(plan: Plan, inputs: Inputs) -> Outputs:
     """Runs the kernel inside the plan's outer rewrite."""
-    outer = plan.setup.outer
-    operands = () if plan.setup.separate_epilogue else inputs.operands
+    setup: ConvSetup = plan.setup
+    outer = setup.outer
+    operands = () if setup.separate_epilogue else inputs.operands
     prologue_operands = [() if i is None else inputs.prologue_operands[i] for i in outer.sources]
     rewritten = Inputs(*outer.inputs(inputs.lhs, inputs.rhs), operands, prologue_operands)
     outputs = execute.run(plan, rewritten)

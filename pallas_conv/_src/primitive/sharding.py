@@ -4,11 +4,10 @@ With explicit mesh axes the arrays' types say which part. With automatic ones XL
 compiles, or, where it cannot be asked, the shardings of the program's own arguments hint at it.
 """
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,7 +15,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
 
 from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.jax_compat.mesh_types import MeshAxes
@@ -26,22 +24,6 @@ from pallas_conv._src.primitive.call import Call, Role
 # Where devices hold the same part of an image, the partitioner of jax 0.11 can add each one's share
 # of a convolution's sums: in a grouped layer's `dw`, and in any pass whose pixels are sharded.
 XLA_SUMS_REPLICAS = jax.__version_info__ < (0, 12)
-
-
-def is_one_shard(ctx: Any) -> bool:
-    """Whether the arrays being lowered are those that one device holds."""
-    context = ctx.module_context.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        return context.manual_axes == set(context.mesh.axis_names)
-    return context.num_devices == 1
-
-
-@contextlib.contextmanager
-def without_mesh(ctx: Any) -> Iterator[Any]:
-    """Lowers one shard's work as if there were no other device."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
-        yield ctx.replace(avals_in=[jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
 
 
 def xla_splits_well(ctx: Any, call: Call) -> bool:

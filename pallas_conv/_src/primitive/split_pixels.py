@@ -12,12 +12,12 @@ import jax
 from jax import lax
 from jax.interpreters import mlir
 
+from pallas_conv._src.compile import lowering
 from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import propagation, sharding, xla
 from pallas_conv._src.primitive.call import Call, Role
 from pallas_conv._src.primitive.propagation import Image
-from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec.spec import Spec
 
 
@@ -48,14 +48,14 @@ def _layout(call: Call, role: Role) -> Sequence[int]:
 
 def lower(ctx: Any, call: Call, spec: Spec, image: Image, *arrays: Any) -> Any:
     """Lowers a call that has this `image` to XLA's convolution."""
-    platforms, mesh = ctx.platforms or ctx.module_context.platforms, sharding.mesh_of(ctx)
+    platforms, mesh = lowering.platforms_of(ctx), sharding.mesh_of(ctx)
     free_axes = {name for name in (*mesh.explicit_axes, *mesh.auto_axes) if mesh.shape[name] > 1}
     is_on_this_mesh = free_axes.issuperset(name for names in image.axes for name in names)
     if sharding.XLA_SUMS_REPLICAS and len(free_axes) > 1 and is_on_this_mesh:
         with jax.sharding.use_abstract_mesh(mesh):
             guarded = functools.partial(_without_replicas, image, platforms, call)
             return mlir.lower_fun(guarded)(ctx, *arrays)
-    return mlir.lower_fun(functools.partial(run, Plan(spec), platforms, call))(ctx, *arrays)
+    return lowering.inline(ctx, Plan(spec), call, *arrays)
 
 
 def _without_replicas(

@@ -4,12 +4,14 @@ import dataclasses
 import math
 from typing import Literal
 
+import jax
 import numpy as np
 
+from pallas_conv._src.spec.device import Device
 from pallas_conv._src.spec.problem import Axis
 
-WINNER_DTYPE = np.dtype(np.uint8)
-MAX_TAPS = 256  # so that a winner fits
+ARGMAX_DTYPE = np.dtype(np.uint8)
+MAX_TAPS = 256  # so that an argmax fits
 
 type Operation = Literal["max", "sum"]
 
@@ -18,12 +20,12 @@ type Operation = Literal["max", "sum"]
 class Pooling:
     """The maximum or the sum of each window of `x`, which is `(batch, *sizes, channels)`.
 
-    An output's winner is the tap that its gradient goes to, counted in row-major order. A maximum's
-    `dx` is computed from `dy` and the winners, and a sum's from `dy` alone.
+    An output's argmax is the tap that its gradient goes to, counted in row-major order. A maximum's
+    `dx` is computed from `dy` and the argmax, and a sum's from `dy` alone.
     """
 
     operation: Operation
-    computes: Literal["y", "y_and_winners", "dx"]
+    computes: Literal["y", "y_and_winners", "dx", "dy"]  # "dy" is a maximum's tangent
     batch: int
     axes: tuple[Axis, ...]  # planes, rows and columns
     channels: int
@@ -35,7 +37,7 @@ class Pooling:
         return math.prod(axis.taps for axis in self.axes)
 
     @property
-    def has_winners(self) -> bool:
+    def has_argmax(self) -> bool:
         return self.operation == "max" and self.computes != "y"
 
     @property
@@ -48,7 +50,35 @@ class Pooling:
 
     @property
     def bytes(self) -> int:
-        """Of all that is read and written."""
+        """The size of all that is read and written."""
         inputs, outputs = math.prod(self.x_shape), math.prod(self.y_shape)
-        winners = outputs * WINNER_DTYPE.itemsize if self.has_winners else 0
-        return (inputs + outputs) * self.dtype.itemsize + winners
+        argmax = outputs * ARGMAX_DTYPE.itemsize if self.has_argmax else 0
+        return (inputs + outputs) * self.dtype.itemsize + argmax
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSpec:
+    """All that a pool's plan depends on."""
+
+    pooling: Pooling
+    device: Device
+    x_is_fused: bool = False  # XLA would not store `x` or `dx`, if it ran the pool itself
+    y_is_fused: bool = False  # the same holds for `y` or `dy`
+
+    @property
+    def together(self) -> list["PoolSpec"]:
+        """The passes that gain only together: one stores the argmax, and the other reads it."""
+        if not self.pooling.has_argmax:
+            return [self]
+        forward = dataclasses.replace(self.pooling, computes="y_and_winners")
+        backward = dataclasses.replace(self.pooling, computes="dx")
+        return [dataclasses.replace(self, pooling=each) for each in (forward, backward)]
+
+    @property
+    def input_types(self) -> list[jax.ShapeDtypeStruct]:
+        """The types of a kernel's inputs: `x`, or `dy` and any argmax."""
+        pooling = self.pooling
+        if pooling.computes != "dx":
+            return [jax.ShapeDtypeStruct(pooling.x_shape, pooling.dtype)]
+        dtypes = [pooling.dtype, ARGMAX_DTYPE] if pooling.has_argmax else [pooling.dtype]
+        return [jax.ShapeDtypeStruct(pooling.y_shape, dtype) for dtype in dtypes]

@@ -9,6 +9,7 @@ from jax.interpreters import partial_eval
 
 from pallas_conv._src.accelerate.jit import tracing
 from pallas_conv._src.api import equations
+from pallas_conv._src.compile.operation import call_in, plan_for
 from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import primitive, split_pixels
@@ -20,6 +21,7 @@ from pallas_conv._src.spec.problem import PaddingMode, Problem
 
 _COLUMNS = ("#", "layer", "pass", "x", "w", "options", "algorithm", "prologue", "fused", "reason")
 _POOL_COLUMNS = ("pool", "layer", "pass", "x", "window", "stride", "algorithm", "reason")
+_CONVS = (primitive.conv_p, lax.conv_general_dilated_p)
 _SCOPES = 2  # the innermost, such as Flax's names for a block and its layer
 
 
@@ -50,7 +52,7 @@ class Explanation(tuple[ExplainedPlan, ...]):
         return "\n".join([*_table(_COLUMNS, rows), self._counts(), *pools])
 
     def _counts(self) -> str:
-        """Each distinct kernel takes time to compile."""
+        """Counts the layers, and the distinct kernels, each of which takes time to compile."""
         on_kernels = [each._plan for each in self if each.algorithm != "xla"]
         layers = _counted(len(self), "layer")
         kernels = _counted(len(set(on_kernels)), "distinct kernel")
@@ -71,7 +73,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def explain(fn: Callable[..., Any], *args: Any, device: Any = None, **kwargs: Any) -> Explanation:
-    """The plan for each convolution in `fn(*args, **kwargs)`, found by tracing it: nothing runs.
+    """Returns the plan for each convolution in `fn(*args, **kwargs)`, which is traced and not run.
 
     Args:
       fn: a JAX function. Convolutions inside `jit`, `scan`, `cond` and the like are found too.
@@ -86,22 +88,22 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None, **kwargs: An
       `accelerate` took are printed after them.
     """
     target = None if device is None else devices.named(device)
-    found = _equations(fn, args, kwargs)
-    result = explanation([each for each in found if each[0].primitive is not pool_p], target)
+    return explanation(operations(fn, args, kwargs), target)
+
+
+def explanation(found: list[tuple[Any, str]], target: devices.Device | None = None) -> Explanation:
+    result = Explanation(_explain(*each, target) for each in found if each[0].primitive in _CONVS)
     result._pools = [_pool_cells(*each, target) for each in found if each[0].primitive is pool_p]
     return result
 
 
-def explanation(found: list[tuple[Any, str]], target: devices.Device | None = None) -> Explanation:
-    return Explanation(_explain(eqn, layer, target) for eqn, layer in found)
-
-
 def convolutions(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[tuple[Any, str]]:
-    """The equation of each convolution in `fn(*args)`, ours or lax's, and its layer's name."""
-    return [each for each in _equations(fn, args, kwargs) if each[0].primitive is not pool_p]
+    """Returns the equation of each convolution in `fn(*args)`, and its layer's name."""
+    return [each for each in operations(fn, args, kwargs) if each[0].primitive in _CONVS]
 
 
-def _equations(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[Any, str]]:
+def operations(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[Any, str]]:
+    """Returns the equations of our operations and of lax's convolutions, with their layers."""
     if not callable(fn):
         raise TypeError(f"fn must be a function, as in explain(f, x, w); got {type(fn).__name__}")
     jaxpr = tracing.jaxpr_of(fn, args, kwargs)
@@ -114,10 +116,15 @@ def _walk(jaxpr: Any, outer: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
     for eqn in jaxpr.eqns:
         stack = eqn.source_info.name_stack.stack
         scopes = (*outer, *(entry.name for entry in stack if type(entry).__name__ == "Scope"))
-        if eqn.primitive in (primitive.conv_p, lax.conv_general_dilated_p, pool_p):
+        if call_in(eqn) or eqn.primitive is lax.conv_general_dilated_p:
             yield eqn, "/".join(scopes[-_SCOPES:])
         for inner in jaxprs.callees(eqn):
             yield from _walk(inner, scopes)
+
+
+def _plan(eqn: Any, target: devices.Device | None) -> Plan:
+    with eqn.ctx.manager:  # for any abstract device that it was traced under
+        return plan_for(call_in(eqn), target or devices.explained())
 
 
 def _explain(eqn: Any, layer: str, target: devices.Device | None) -> ExplainedPlan:
@@ -125,8 +132,7 @@ def _explain(eqn: Any, layer: str, target: devices.Device | None) -> ExplainedPl
         problem = equations.describe(eqn, "xla", interpret=False).problem
         return ExplainedPlan("xla", "it calls jax.lax, not pallas_conv", problem, layer)
     call, avals = eqn.params["call"], [var.aval for var in eqn.invars]
-    with eqn.ctx.manager:  # for any abstract device that it was traced under
-        plan = primitive.plan_for(call, target or devices.explained())
+    plan = _plan(eqn, target)
     if call.algorithm == "auto" and split_pixels.find_in_types(call, avals, eqn.outvars[0].aval):
         plan = Plan(plan.spec, reason="its pixels are sharded, and XLA exchanges only the borders")
     return _explained(call, plan, layer)
@@ -148,7 +154,7 @@ def _explained(call: Call, plan: Plan, layer: str) -> ExplainedPlan:
 
 
 def prologues(call: Call) -> str:
-    """Such as "2 joined, shift, scale, silu". A weight gradient says which input has it."""
+    """Describes the prologues, as in "2 joined, shift, silu". For `dw` it names the input."""
     texts = []
     for name, prologue in zip(("x", "dy"), call.prologues, strict=True):
         words = [summary(prologue.program)]
@@ -160,7 +166,7 @@ def prologues(call: Call) -> str:
 
 
 def cells(problem: Problem) -> tuple[str, ...]:
-    """The pass, then its forward convolution's input, weights and unusual options."""
+    """Returns the pass, then its forward convolution's input, weights and unusual options."""
     options = [
         f"{name} {_by(values)}"
         for name in ("upsampling", "stride", "dilation", "lhs_dilation")
@@ -176,9 +182,7 @@ def cells(problem: Problem) -> tuple[str, ...]:
 
 
 def _pool_cells(eqn: Any, layer: str, target: devices.Device | None) -> tuple[str, ...]:
-    call = eqn.params["call"]
-    with eqn.ctx.manager:
-        plan = call.plan(target or devices.explained())
+    call, plan = eqn.params["call"], _plan(eqn, target)
     axes = [call.axes[i] for i in call.pooled]
     return (
         call.operation if call.divisor == 1 else "average",
@@ -187,7 +191,7 @@ def _pool_cells(eqn: Any, layer: str, target: devices.Device | None) -> tuple[st
         f"{call.dtype} {_by(call.x_shape)}",
         _by(axis.taps for axis in axes),
         _by(axis.stride for axis in axes),
-        "direct" if plan.config else "xla",
+        plan.algorithm,
         plan.reason,
     )
 

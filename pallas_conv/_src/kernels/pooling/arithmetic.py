@@ -24,8 +24,8 @@ class _Partial(NamedTuple):
     """What a run of consecutive taps comes to."""
 
     result: jax.Array  # its maximum or its sum
-    winner: Any = None  # counted from the run's first tap
-    winning_value: Any = None  # the result, unless the run has a NaN
+    argmax: Any = None  # counted from the run's first tap
+    leading_value: Any = None  # the result, unless the run has a NaN
 
 
 def forward(
@@ -55,7 +55,7 @@ def forward(
                 # TMA gave zeros. A sum takes two elements at a time, and a selection only one.
                 inside = (place >= 0) & (place < axis.size)
                 x += jnp.where(inside, x.dtype.type(-0.0), x.dtype.type(-jnp.inf))
-        if not pooling.has_winners:
+        if not pooling.has_argmax:
             return _Partial(x)
         return _Partial(x, zeros(shape, layout, bitmasks.mask_dtype(x.dtype)), x)
 
@@ -70,12 +70,12 @@ def forward(
 
     whole = join(map(plane_of_taps, range(planes.taps)), rows.taps * columns.taps)
     outputs[0].write(_scaled(pooling, whole.result), layout)
-    if whole.winner is not None:
-        outputs[1].write(whole.winner, layout)
+    if whole.argmax is not None:
+        outputs[1].write(whole.argmax, layout)
 
 
 def _meets_padding(axis: Axis, tap: int, later_strides: int) -> bool:
-    """Whether any output has this tap, or one so many strides further on, in the padding."""
+    """Says whether any output has this tap, or one so many strides further on, in the padding."""
     last = span(axis.outputs + later_strides, axis.stride) - 1 + tap - axis.low
     return tap < axis.low or last >= axis.size
 
@@ -83,22 +83,22 @@ def _meets_padding(axis: Axis, tap: int, later_strides: int) -> bool:
 def _reduce(pooling: Pooling, layout: Layout, runs: Iterable[_Partial], taps_each: int) -> _Partial:
     """Joins runs of taps, in order.
 
-    As in lax, a winner stays while it is at least as large as the next tap. So the first of equal
-    values wins, and a NaN both ends a winner's lead and loses its own to the next tap.
+    As in lax, a tap leads while it is at least as large as the next one. So the first of equal
+    values wins, and a NaN both ends a tap's lead and loses its own to the next tap.
     """
     combine = jnp.maximum if pooling.operation == "max" else jnp.add
     numbered = enumerate(runs)
     _, total = next(numbered)
     for number, run in numbered:
         result = combine(total.result, run.result)
-        if total.winner is None:
+        if total.argmax is None:
             total = _Partial(result)
             continue
-        stays = bitmasks.compare("ge", total.winning_value, run.result, layout)
+        stays = bitmasks.compare("ge", total.leading_value, run.result, layout)
         total = _Partial(
             result,
-            bitmasks.select(stays, total.winner, run.winner + number * taps_each),
-            bitmasks.select(stays, total.winning_value, run.winning_value),
+            bitmasks.select(stays, total.argmax, run.argmax + number * taps_each),
+            bitmasks.select(stays, total.leading_value, run.leading_value),
         )
     return total
 
@@ -123,11 +123,11 @@ def backward(
         terms = []
         for sources in itertools.product(*map(_sources, pooling.axes, phases)):
             (plane_tap, row_tap, column_tap), (plane, row, column) = zip(*sources, strict=True)
-            dy, *winners = (tile[:, :, row : row + config.rows] for tile in read(plane, column))
+            dy, *argmax = (tile[:, :, row : row + config.rows] for tile in read(plane, column))
             tap = (plane_tap * rows.taps + row_tap) * columns.taps + column_tap
-            if winners:
-                taps = zeros(config.shape, layout, winners[0].dtype) + tap
-                dy = bitmasks.select(bitmasks.compare("eq", winners[0], taps, layout), dy)
+            if argmax:
+                taps = zeros(config.shape, layout, argmax[0].dtype) + tap
+                dy = bitmasks.select(bitmasks.compare("eq", argmax[0], taps, layout), dy)
             terms.append(dy)
         if len(terms) > 1:
             terms = [term.astype(jnp.float32) for term in terms]
@@ -137,7 +137,7 @@ def backward(
 
 
 def _sources(axis: Axis, phase: int) -> list[tuple[int, int]]:
-    """The taps that meet the inputs of a phase, each with where its outputs start in the box."""
+    """Returns the taps that meet a phase's inputs, and where their outputs start in the box."""
     before, _ = geometry.reach(axis)
     taps = range((phase + axis.low) % axis.stride, axis.taps, axis.stride)
     return [(tap, before + (phase + axis.low - tap) // axis.stride) for tap in taps]

@@ -8,7 +8,7 @@ import numpy as np
 
 from pallas_conv._src.blocks.registers import spread_layout
 from pallas_conv._src.blocks.shared import Box, Layout
-from pallas_conv._src.spec.pooling import WINNER_DTYPE, Pooling
+from pallas_conv._src.spec.pooling import ARGMAX_DTYPE, Pooling
 from pallas_conv._src.spec.problem import Axis, channel_multiple, span
 from pallas_conv._src.util.integers import cdiv, round_up
 
@@ -67,12 +67,12 @@ class Tiling(NamedTuple):
 
     @property
     def aligned_shape(self) -> tuple[int, ...]:
-        """With the channels that TMA needs."""
+        """The array's shape, with as many channels as TMA needs."""
         return (*self.shape[:-1], round_up(self.shape[-1], channel_multiple(self.dtype)))
 
 
 def extents(pooling: Pooling) -> tuple[int, ...]:
-    """What the work tiles cover."""
+    """Returns the shape that the work tiles cover."""
     if pooling.computes == "dx":
         return tuple(map(cdiv, pooling.x_shape, strides(pooling)))
     return pooling.y_shape
@@ -87,12 +87,12 @@ def strides(pooling: Pooling) -> tuple[int, ...]:
 
 
 def reach(axis: Axis) -> tuple[int, int]:
-    """How many outputs before and after output `o` read one of the inputs of stride `o`."""
+    """Counts the outputs before and after output `o` that read one of the inputs of stride `o`."""
     return (axis.taps - 1 - axis.low) // axis.stride, cdiv(axis.low, axis.stride)
 
 
 def tilings(pooling: Pooling, config: Config) -> tuple[list[Tiling], list[Tiling]]:
-    """Those of the kernel's inputs, and of its outputs."""
+    """Returns the tilings of the kernel's inputs, and of its outputs."""
     pitch = tuple(
         size * stride for size, stride in zip(config.shape, strides(pooling), strict=True)
     )
@@ -105,7 +105,7 @@ def tilings(pooling: Pooling, config: Config) -> tuple[list[Tiling], list[Tiling
         x = _with_halo(
             x, [span(n, a.stride) + a.taps - 1 for a, n in axes], [a.low for a, _ in axes]
         )
-    pooled = [y, y._replace(dtype=WINNER_DTYPE)] if pooling.has_winners else [y]
+    pooled = [y, y._replace(dtype=ARGMAX_DTYPE)] if pooling.has_argmax else [y]
     return (pooled, [x]) if pooling.computes == "dx" else ([x], pooled)
 
 

@@ -2,28 +2,26 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from pallas_conv._src.planner import pooling as planner
-from pallas_conv._src.planner.pooling import PoolPlan
-from pallas_conv._src.spec import device
-from pallas_conv._src.spec.pooling import Operation, Pooling
+from pallas_conv._src.spec.device import Device
+from pallas_conv._src.spec.pooling import Operation, Pooling, PoolSpec
 from pallas_conv._src.spec.problem import Axis
 
 
 @dataclasses.dataclass(frozen=True)
 class PoolCall:
-    """What the primitive takes and gives:
+    """A call of the pooling primitive, which takes and gives these arrays:
 
         computes        max                      sum
         y               x → y                    x → y
-        y_and_winners   x → y, winners
-        dx              dy, x, winners → dx      dy → dx
-        dy              dx, x, winners → dy
+        y_and_winners   x → y, argmax
+        dx              dy, x, argmax → dx       dy → dx
+        dy              dx, x, argmax → dy
 
-    A kernel reads `winners` and XLA reads `x`, so each call is right whatever ran the others.
+    A kernel reads `argmax` and XLA reads `x`, so each call is right whatever ran the others.
     """
 
     operation: Operation
@@ -32,8 +30,9 @@ class PoolCall:
     dtype: np.dtype
     interpret: bool
     divisor: float = 1.0  # of `y`
-    x_is_fused: bool = False  # XLA would not store `x` or `dx`, like the next
-    y_is_fused: bool = False
+    x_is_fused: bool = False  # XLA would not store `x` or `dx`, if it ran the pool itself
+    y_is_fused: bool = False  # the same holds for `y` or `dy`
+    algorithm: ClassVar[str] = "auto"
 
     @property
     def x_shape(self) -> tuple[int, ...]:
@@ -50,13 +49,12 @@ class PoolCall:
     @property
     def pooled(self) -> range:
         """The dimensions from the first that has a window to the last."""
-        places = [i for i, axis in enumerate(self.axes) if axis != Axis(axis.size)]
-        return range(places[0], places[-1] + 1) if places else range(0)
+        windowed = [i for i, axis in enumerate(self.axes) if axis != Axis(axis.size)]
+        return range(windowed[0], windowed[-1] + 1) if windowed else range(0)
 
     @property
     def pooling(self) -> Pooling:
         """The dimensions in front of the pooled ones are the batch, those behind the channels."""
-        assert self.computes != "dy"
         first, last = self.pooled.start, self.pooled.stop
         batch, channels = math.prod(self.x_shape[:first]), math.prod(self.x_shape[last:])
         axes = self.axes[first:last]
@@ -67,10 +65,5 @@ class PoolCall:
             self.operation, self.computes, batch, axes, channels, self.dtype, self.divisor
         )
 
-    def plan(self, target: device.Device) -> PoolPlan:
-        if self.computes == "dy":
-            return PoolPlan("no kernel computes a maximum's tangent")
-        shapes = (self.x_shape, self.x_is_fused), (self.y_shape, self.y_is_fused)
-        unfused = tuple(math.prod(shape) * self.dtype.itemsize for shape, fused in shapes if fused)
-        target = device.interpreted() if self.interpret else target
-        return planner.plan(self.pooling, target, unfused, may_yield=not self.interpret)
+    def spec(self, target: Device) -> PoolSpec:
+        return PoolSpec(self.pooling, target, self.x_is_fused, self.y_is_fused)

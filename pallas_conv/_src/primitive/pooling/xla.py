@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from pallas_conv._src.primitive.pooling.call import PoolCall
-from pallas_conv._src.spec.pooling import WINNER_DTYPE
+from pallas_conv._src.spec.pooling import ARGMAX_DTYPE
 from pallas_conv._src.spec.problem import Axis, span
 
 
@@ -23,7 +23,7 @@ def run(call: PoolCall, first: jax.Array, *rest: jax.Array) -> list[jax.Array]:
     if call.computes == "dy":
         return [lax.select_and_gather_add_p.bind(first, rest[0], select_prim=lax.ge_p, **window)]
     y = lax.reduce_window_max_p.bind(first, **window)
-    return [y] if call.computes == "y" else [y, _winners(call, first)]
+    return [y] if call.computes == "y" else [y, _argmax(call, first)]
 
 
 def _window(axes: Sequence[Axis]) -> dict[str, Any]:
@@ -52,8 +52,8 @@ def _divided(call: PoolCall, array: jax.Array) -> jax.Array:
     return array if call.divisor == 1 else array / call.divisor
 
 
-def _winners(call: PoolCall, x: jax.Array) -> jax.Array:
-    """XLA drops all this, unless a kernel computes the gradient."""
+def _argmax(call: PoolCall, x: jax.Array) -> jax.Array:
+    """Computes the argmax, which XLA drops unless a kernel computes the gradient."""
     padded = lax.pad(x, call.dtype.type(-np.inf), [(a.low, a.high, 0) for a in call.axes])
     extents = [span(axis.outputs, axis.stride) for axis in call.axes]
     strides = [axis.stride for axis in call.axes]
@@ -61,8 +61,8 @@ def _winners(call: PoolCall, x: jax.Array) -> jax.Array:
         lax.slice(padded, start, np.add(start, extents).tolist(), strides)
         for start in np.ndindex(*(axis.taps for axis in call.axes))
     )
-    winners = jnp.zeros_like(best, WINNER_DTYPE)
+    argmax = jnp.zeros_like(best, ARGMAX_DTYPE)
     for tap, value in enumerate(others, 1):
         stays = best >= value
-        best, winners = jnp.where(stays, best, value), jnp.where(stays, winners, np.uint8(tap))
-    return winners
+        best, argmax = jnp.where(stays, best, value), jnp.where(stays, argmax, np.uint8(tap))
+    return argmax

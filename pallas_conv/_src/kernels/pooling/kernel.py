@@ -1,10 +1,9 @@
 """The pooling kernel on Hopper: how its boxes come and go.
 
-A CTA is one warpgroup with one work tile. Several share a multiprocessor, and hide each other's
+A CTA is one warpgroup with one work tile. Several share an SM, and hide each other's
 loads. The GPU starts them in order, so they read neighbouring addresses.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 
@@ -19,14 +18,23 @@ from pallas_conv._src.blocks.shared import Buffer, Tile, read_only, reshaped
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.kernels.pooling import arithmetic, geometry
+from pallas_conv._src.kernels.kernel import Allocation, BaseKernel
+from pallas_conv._src.kernels.pooling import arithmetic, cost, geometry, tiles
 from pallas_conv._src.kernels.pooling.geometry import Config, Tiling
-from pallas_conv._src.spec.pooling import Pooling
+from pallas_conv._src.spec.pooling import PoolSpec
 from pallas_conv._src.util.integers import cdiv
 
 
-def run(pooling: Pooling, config: Config, *arrays: jax.Array, interpret: bool) -> list[jax.Array]:
-    """`y` and any winners from `x`, or `dx` from `dy` and any winners."""
+def run(
+    spec: PoolSpec,
+    config: Config,
+    allocation: Allocation,
+    arrays: Sequence[jax.Array],
+    *,
+    interpret: bool,
+) -> list[jax.Array]:
+    """Computes `y` and any argmax from `x`, or `dx` from `dy` and any argmax."""
+    pooling = spec.pooling
     loaded, stored = geometry.tilings(pooling, config)
     grid = geometry.grid(pooling, config)
     compute = arithmetic.backward if pooling.computes == "dx" else arithmetic.forward
@@ -60,8 +68,8 @@ def run(pooling: Pooling, config: Config, *arrays: jax.Array, interpret: bool) -
         Ring(*(window.box for window in inputs), slots=1),
         outputs,
         [Buffer(window.box) for window in outputs],
-        blocks=math.prod(grid),
-        warpgroups=1,
+        blocks=allocation.ctas,
+        warpgroups=allocation.warpgroups,
         name=f"pooling.{pooling.operation}.{pooling.computes}.sm90",
         interpret=interpret,
     )
@@ -86,7 +94,22 @@ def _window(tiling: Tiling, array: jax.Array | jax.ShapeDtypeStruct) -> Window:
 
 
 def _pixels(tiling: Tiling, box: Tile) -> Tile:
-    """The block that a work tile needs, with its pixels apart again."""
+    """Returns the block that a work tile needs, with its pixels apart again."""
     *outer, columns, _ = box.shape
     whole = reshaped(box, (*outer, columns * tiling.joined, tiling.block[-1]))
     return whole.slice((0, 0, 0, tiling.skipped, 0), tiling.block)
+
+
+KERNEL = BaseKernel[PoolSpec, Config, Allocation](
+    name="direct.pool.sm90",
+    revision=1,
+    summary="it runs on a sliding window in registers",
+    spec_type=PoolSpec,
+    config_type=Config,
+    why_not=tiles.why_not,
+    candidates=tiles.candidates,
+    allocate=tiles.allocate,
+    min_cycles=lambda spec, config: 0,  # there are few enough tiles to estimate them all
+    cycles=cost.cycles,
+    run=run,
+)

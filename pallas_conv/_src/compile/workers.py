@@ -16,8 +16,8 @@ from pathlib import Path
 
 import jax
 
-from pallas_conv._src.primitive.building import modules, remembered
-from pallas_conv._src.primitive.building.modules import Request
+from pallas_conv._src.compile import cache, modules
+from pallas_conv._src.compile.modules import Request
 from pallas_conv._src.util import host
 
 _MAX_WORKERS = 12
@@ -68,7 +68,7 @@ def _feed_worker(jobs: list[Job], deliver: Callable[[Request, bytes], None]) -> 
     ):
         assert worker.stdin is not None
         assert worker.stdout is not None
-        if pickle.load(worker.stdout) != remembered.CODE_DIGEST:
+        if pickle.load(worker.stdout) != cache.CODE_DIGEST:
             return
         while jobs:
             request, future = jobs.pop()
@@ -82,9 +82,9 @@ def _feed_worker(jobs: list[Job], deliver: Callable[[Request, bytes], None]) -> 
 
 
 def serve() -> None:
-    """A worker's life. It says what code it runs, and then answers until its input closes."""
+    """Runs a worker, which says what code it has and then answers until its input closes."""
     warnings.filterwarnings("error", "pallas_conv")  # so that the caller gives the warning
-    answer: str | bytes = remembered.CODE_DIGEST
+    answer: str | bytes = cache.CODE_DIGEST
     while True:
         pickle.dump(answer, sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -13,15 +13,15 @@ from typing import Any
 import jax
 import jaxlib
 
+from pallas_conv._src.compile.modules import Request
 from pallas_conv._src.jax_compat import private
-from pallas_conv._src.primitive.building.modules import Request
 
 _CHECKSUM_BYTES = 32
 _LOOKUP_SECONDS = 4.0  # in which JAX lowers a large program, and loads it from the cache
 
 
 def _code_digest() -> str:
-    package = Path(__file__).parents[2]
+    package = Path(__file__).parents[1]
     digest = hashlib.sha256(f"{jax.__version__} {jaxlib.__version__} {sys.version}".encode())
     for path in sorted(package.rglob("*")):
         if path.suffix in (".py", ".json", ".toml") and path.is_file():
@@ -46,12 +46,12 @@ def get(request: Request) -> bytes | None:
 def put(request: Request, module: bytes) -> None:
     _modules[request] = module
     with contextlib.suppress(Exception):
-        if _may_write() and (cache := _persistent_cache()):
+        if _may_write() and (store := _persistent_cache()):
             key, packed = _key(request), zlib.compress(module)
             entry = _checksum(key, packed) + packed
             # JAX's other threshold, on time, is for whole programs: few layers would reach it.
             if len(entry) >= jax.config.values["jax_persistent_cache_min_entry_size_bytes"]:
-                cache.put(key, entry)
+                store.put(key, entry)
 
 
 def unless_program_is_cached(work: Callable[[], None]) -> None:
@@ -92,12 +92,12 @@ def _may_write() -> bool:
 
 
 def _read(key: str) -> bytes | None:
-    if not (cache := _persistent_cache()) or (entry := cache.get(key)) is None:
+    if not (store := _persistent_cache()) or (entry := store.get(key)) is None:
         return None
     checksum, packed = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
     if checksum != _checksum(key, packed):
         if _may_write():
-            (cache.path / f"{key}-cache").unlink()  # JAX's cache never replaces an entry
+            (store.path / f"{key}-cache").unlink()  # JAX's cache never replaces an entry
         return None
     return zlib.decompress(packed)
 
@@ -122,7 +122,7 @@ def _opened(folder: str, max_size: int) -> Any:
 
 
 def _folder() -> str | None:
-    """That of JAX's persistent cache, if it is on."""
+    """Returns the folder of JAX's persistent cache, if that is on."""
     options = jax.config.values
     if options["jax_enable_compilation_cache"] and options["jax_compilation_cache_max_size"] != 0:
         return options["jax_compilation_cache_dir"]

@@ -1,6 +1,6 @@
 """The pooling primitive under JAX's transformations.
 
-Once the winners are known, every call is linear in its first argument.
+Once the argmax is known, every call is linear in its first argument.
 """
 
 import functools
@@ -24,9 +24,9 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: PoolCal
         return results, list(map(_zero_tangent, results))
     if call.operation == "sum" or call.computes in ("dx", "dy"):
         return bind(call, *primals), bind(call, tangent, *rest)
-    y, winners = bind(call, first, computes="y_and_winners")
-    [dy] = bind(call, tangent, first, winners, computes="dy")
-    return ([y], [dy]) if call.computes == "y" else ([y, winners], [dy, _zero_tangent(winners)])
+    y, argmax = bind(call, first, computes="y_and_winners")
+    [dy] = bind(call, tangent, first, argmax, computes="dy")
+    return ([y], [dy]) if call.computes == "y" else ([y, argmax], [dy, _zero_tangent(argmax)])
 
 
 def _zero_tangent(array: jax.Array) -> Any:
@@ -59,4 +59,4 @@ def _batch(axis_data: Any, args: Sequence[Any], dims: Sequence[Any], *, call: Po
 ad.primitive_jvps[pool_p] = _jvp
 ad.primitive_transposes[pool_p] = _transpose
 batching.fancy_primitive_batchers[pool_p] = _batch
-plain_rules.register(pool_p, lambda *arrays, call: xla.run(call, *arrays))
+plain_rules.register(pool_p, xla.run)

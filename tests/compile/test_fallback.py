@@ -13,7 +13,7 @@ import pytest
 import pallas_conv
 from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.kernels import registry
-from pallas_conv._src.planner import execute
+from pallas_conv._src.planner import dry_run
 
 H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("never_xla")
 
 
 def lowered(batch, **options):
-    """Each test has its own batch, since kernels are remembered."""
+    """Each test has its own batch, since modules are cached."""
     x, w = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((batch, 37, 24), (3, 24, 40)))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=H100)):
         found = harness.lowered_for_cuda(lambda x, w: pallas_conv.conv(x, w, **options), x, w)
@@ -61,7 +61,7 @@ def test_if_none_can_be_built_auto_takes_xla_and_a_named_kernel_raises(monkeypat
 
 
 def test_if_planning_fails_auto_takes_xla(monkeypatch):
-    monkeypatch.setattr(execute, "can_launch", lambda plan: 1 / 0)
+    monkeypatch.setattr(dry_run, "can_launch", lambda plan: 1 / 0)
     with pytest.warns(RuntimeWarning, match="XLA runs in place of a kernel.*ZeroDivisionError"):
         assert "stablehlo.convolution" in lowered(16)
 

@@ -21,12 +21,12 @@ _MAX_THREADS = 16
 
 @functools.cache
 def start(module: bytes, device: Any) -> Future[None]:
-    """Nothing waits for it. If it fails, the program's own compilation says why."""
+    """Compiles a module's kernels unawaited. If that fails, the program's compilation says why."""
     return _threads().submit(_compile, module, device)
 
 
 def kernels_alone(module: bytes) -> list[ir.Module]:
-    """A module for each Mosaic GPU call in this one."""
+    """Returns a module for each Mosaic GPU call in this one."""
     found = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:

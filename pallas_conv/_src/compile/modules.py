@@ -3,9 +3,7 @@
 So a plan that fails halfway leaves nothing behind in the program, and a module can be kept.
 """
 
-import abc
 import dataclasses
-import functools
 import io
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -19,14 +17,12 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from pallas_conv._src.compile.operation import AnyCall, operation_of
 from pallas_conv._src.jax_compat.settings import kernel_settings
 from pallas_conv._src.planner import choose, stored
 from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive.call import Call
-from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec.device import Device
-from pallas_conv._src.spec.spec import Spec
 
 ON_XLA = b""  # in place of a module, where the plan has no kernel
 
@@ -35,60 +31,41 @@ _IRRELEVANT = "platform|backend|client|device|distributed|cache(?!_include)|_log
 _OPTIONS = sorted(name for name in jax.config.values if not re.search(_IRRELEVANT, name))
 
 
-type Function = Callable[..., list[jax.Array]]
-
-
 @dataclasses.dataclass(frozen=True)
-class Request(abc.ABC):
+class Request:
     """All that a module depends on, apart from the code of this package and of JAX."""
 
+    call: AnyCall
     device: Device
+    tuned: tuple[Choice, ...]
     types: tuple[tuple[tuple[int, ...], np.dtype], ...]  # of the arguments
     for_export: bool
     export_ignore_forward_compatibility: bool
     options: tuple[tuple[str, Any], ...]
 
     @classmethod
-    def _of(cls, device: Device, avals: Iterable[Any], parameters: Any, **fields: Any) -> Self:
+    def of(cls, call: AnyCall, spec: Any, avals: Iterable[Any], parameters: Any) -> Self:
         return cls(
-            device,
+            operation_of(call).essential(call),
+            spec.device,
+            stored.tuned(spec),
             tuple((aval.shape, np.dtype(aval.dtype)) for aval in avals),
             parameters.for_export,
             parameters.export_ignore_forward_compatibility,
             _out_of_context(_options),
-            **fields,
         )
 
-    @abc.abstractmethod
-    def function(self) -> Function | None:
-        """What runs the planner's choice, unless that is XLA."""
-
-
-@dataclasses.dataclass(frozen=True)
-class ConvRequest(Request):
-    call: Call
-    spec: Spec
-    tuned: tuple[Choice, ...]
-
-    @classmethod
-    def of(cls, call: Call, spec: Spec, avals: Iterable[Any], parameters: Any) -> Self:
-        call = dataclasses.replace(
-            call, out_sharding=None, unfused=None, stopped_by=None, prologue_stopped_by=None
-        )
-        tuned = stored.tuned(spec)
-        return cls._of(spec.device, avals, parameters, call=call, spec=spec, tuned=tuned)
+    @property
+    def spec(self) -> Any:
+        return operation_of(self.call).spec(self.call, self.device)
 
     def plan(self) -> Plan:
         return choose.plan(self.spec, self.call.algorithm, tuned=self.tuned)
 
-    def function(self, plan: Plan | None = None) -> Function | None:
-        plan = plan or self.plan()
-        return functools.partial(run, plan, ["cuda"], self.call) if plan.kernel else None
 
-
-def build(request: Request, function: Function | None = None) -> bytes:
-    """The module of the planner's choice, or of another `function`."""
-    return _out_of_context(lambda: _lower(request, function or request.function()))
+def build(request: Request, plan: Plan | None = None) -> bytes:
+    """Returns the module of the planner's choice, or of another `plan`."""
+    return _out_of_context(lambda: _lower(request, plan or request.plan()))
 
 
 def call(ctx: Any, module: bytes, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -100,12 +77,12 @@ def call(ctx: Any, module: bytes, arrays: Sequence[Any]) -> Sequence[Any]:
     return func.CallOp(result_types, ir.FlatSymbolRefAttr.get(name), list(arrays)).results
 
 
-def _lower(request: Request, function: Function | None) -> bytes:
-    if function is None:
+def _lower(request: Request, plan: Plan) -> bytes:
+    if not plan.kernel:
         return ON_XLA
 
     def pallas_conv(*arrays: jax.Array) -> list[jax.Array]:
-        return function(*arrays)
+        return operation_of(request.call).run(plan, ["cuda"], request.call, *arrays)
 
     parameters = mlir.LoweringParameters(
         for_export=request.for_export,
@@ -132,7 +109,7 @@ def _options() -> tuple[tuple[str, Any], ...]:
 
 
 def _out_of_context[T](function: Callable[[], T]) -> T:
-    """JAX keeps meshes, traces and `with` settings for each thread, so a new one has none."""
+    """Calls a function in a new thread, which has none of JAX's meshes, traces or settings."""
     with ThreadPoolExecutor(1) as thread:
         try:
             future = thread.submit(function)

@@ -19,9 +19,9 @@ import pytest
 from problems import layer
 
 import pallas_conv
+from pallas_conv._src.compile import cache, modules, precompile, workers
 from pallas_conv._src.jax_compat import private
 from pallas_conv._src.planner import search, tuning
-from pallas_conv._src.primitive.building import modules, precompile, remembered, workers
 from pallas_conv._src.spec import device
 from pallas_conv._src.util import host
 
@@ -50,7 +50,7 @@ def text(fn, description=H100):
 
 
 def as_in_a_new_process():
-    remembered._modules.clear()
+    cache._modules.clear()
 
 
 @contextlib.contextmanager
@@ -68,18 +68,18 @@ def built(monkeypatch):
     """The requests that this process lowers itself."""
     requests, build = [], modules.build
     monkeypatch.setattr(modules, "build", lambda each: requests.append(each) or build(each))
-    monkeypatch.setattr(remembered, "_modules", {})
+    monkeypatch.setattr(cache, "_modules", {})
     return requests
 
 
 @pytest.fixture
-def cache(tmp_path):
+def folder(tmp_path):
     with option("jax_compilation_cache_dir", str(tmp_path / "cache")):
         yield tmp_path / "cache"
 
 
-def entries(cache):
-    return sorted(cache.glob("pallas_conv-*-cache"))
+def entries(folder):
+    return sorted(folder.glob("pallas_conv-*-cache"))
 
 
 def test_equal_layers_are_lowered_once_in_a_process(built):
@@ -88,52 +88,52 @@ def test_equal_layers_are_lowered_once_in_a_process(built):
     assert len(built) == 1
 
 
-def test_the_persistent_cache_gives_the_same_program_and_an_edit_builds_one_layer(cache, built):
+def test_the_persistent_cache_gives_the_same_program_and_an_edit_builds_one_layer(folder, built):
     cold = text(model())
     as_in_a_new_process()
-    assert (text(model()), len(built), len(entries(cache))) == (cold, 3, 3)
+    assert (text(model()), len(built), len(entries(folder))) == (cold, 3, 3)
     as_in_a_new_process()
     text(model((1, 4, 3)))
     assert [each.spec.problem.w_shape[0] for each in built[3:]] == [4]
 
 
-def test_nothing_is_written_while_the_persistent_cache_is_off(cache):
+def test_nothing_is_written_while_the_persistent_cache_is_off(folder):
     with option("jax_enable_compilation_cache", False):
         text(model((1,)))
-    assert not cache.exists()
+    assert not folder.exists()
 
 
-def test_only_process_0_changes_the_persistent_cache(cache, built, monkeypatch):
+def test_only_process_0_changes_the_persistent_cache(folder, built, monkeypatch):
     text(model((1, 2)))
-    entries(cache)[0].write_bytes(b"damaged")
-    before = {path: path.read_bytes() for path in cache.iterdir()}
+    entries(folder)[0].write_bytes(b"damaged")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
     as_in_a_new_process()
     monkeypatch.setattr(private.distributed.global_state, "process_id", 1)
     text(model((1, 2, 3)))
     assert len(built) == 4  # it has read the one whole entry
-    assert {path: path.read_bytes() for path in cache.iterdir()} == before
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
-def test_an_entry_under_jaxs_least_size_is_not_written(cache):
+def test_an_entry_under_jaxs_least_size_is_not_written(folder):
     with option("jax_persistent_cache_min_entry_size_bytes", 2**30):
         text(model((1,)))
-    assert not entries(cache)
+    assert not entries(folder)
 
 
-def test_the_persistent_cache_is_opened_once(cache, monkeypatch):
+def test_the_persistent_cache_is_opened_once(folder, monkeypatch):
     opened = mock.Mock(wraps=private.lru_cache.LRUCache)
     monkeypatch.setattr(private.lru_cache, "LRUCache", opened)
     text(model((1, 2)))
-    assert (opened.call_count, len(entries(cache))) == (1, 2)
+    assert (opened.call_count, len(entries(folder))) == (1, 2)
 
 
 @pytest.mark.parametrize("change", ["code", "constant", "cores", "option", "tuning", "export"])
-def test_a_stale_kernel_is_not_found(change, cache, built, monkeypatch, tmp_path):
+def test_a_stale_kernel_is_not_found(change, folder, built, monkeypatch, tmp_path):
     text(model((1,)))
     as_in_a_new_process()
     match change:
         case "code":
-            monkeypatch.setattr(remembered, "CODE_DIGEST", "another release")
+            monkeypatch.setattr(cache, "CODE_DIGEST", "another release")
             text(model((1,)))
         case "constant":
             text(model((1,), gain=3))
@@ -153,10 +153,10 @@ def test_a_stale_kernel_is_not_found(change, cache, built, monkeypatch, tmp_path
                 jax.export.export(jax.jit(model((1,))), platforms=["cuda"], disabled_checks=pallas)(
                     X
                 )
-    assert len(built) == len(entries(cache)) == 2
+    assert len(built) == len(entries(folder)) == 2
 
 
-def test_a_kernel_with_tf32_is_not_found_where_that_is_forbidden(cache, built, monkeypatch):
+def test_a_kernel_with_tf32_is_not_found_where_that_is_forbidden(folder, built, monkeypatch):
     def dense(x):
         return pallas_conv.conv(jnp.float32(x), jnp.ones((3, 8, 8)), algorithm="implicit_gemm")
 
@@ -168,32 +168,32 @@ def test_a_kernel_with_tf32_is_not_found_where_that_is_forbidden(cache, built, m
 
 
 def test_the_digest_covers_the_source_and_the_data(tmp_path, monkeypatch):
-    package = Path(remembered.__file__).parents[2]
+    package = Path(cache.__file__).parents[1]
     copy = Path(shutil.copytree(package, tmp_path / "_src"))
-    monkeypatch.setattr(remembered, "__file__", copy / "primitive" / "building" / "remembered.py")
-    digests = [remembered._code_digest()]
+    monkeypatch.setattr(cache, "__file__", copy / "compile" / "cache.py")
+    digests = [cache._code_digest()]
     for name in ("blocks/slide.py", "spec/data/h100/rates.json", "spec/data/cards.toml"):
         (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
-        digests.append(remembered._code_digest())
+        digests.append(cache._code_digest())
     monkeypatch.setattr(jax, "__version__", "9")
-    assert digests[0] == remembered.CODE_DIGEST
-    assert len({*digests, remembered._code_digest()}) == 5
+    assert digests[0] == cache.CODE_DIGEST
+    assert len({*digests, cache._code_digest()}) == 5
 
 
-def test_a_damaged_entry_is_replaced(cache, built):
+def test_a_damaged_entry_is_replaced(folder, built):
     cold = text(model())
-    first, second, third = entries(cache)
+    first, second, third = entries(folder)
     whole = [path.read_bytes() for path in (first, second, third)]
     first.write_bytes(whole[1])  # another kernel's
     second.write_bytes(whole[1][:100])
     third.write_bytes(b"")
     as_in_a_new_process()
     assert (text(model()), len(built)) == (cold, 6)
-    assert [path.read_bytes() for path in entries(cache)] == whole
+    assert [path.read_bytes() for path in entries(folder)] == whole
 
 
-def test_a_cache_that_cannot_be_written_costs_only_time(cache):
-    cache.write_text("a file is in the way")
+def test_a_cache_that_cannot_be_written_costs_only_time(folder):
+    folder.write_text("a file is in the way")
     assert "@mosaic_gpu" in text(model((1,)))
 
 
@@ -285,7 +285,7 @@ def test_a_worker_that_fails_changes_nothing(command, built, precompiled, monkey
 
 @pytest.mark.parametrize(("is_hit", "compiles"), [(True, 0), (False, 3)])
 def test_known_kernels_are_compiled_only_if_the_program_is_not_cached(
-    is_hit, compiles, cache, precompiled, monkeypatch
+    is_hit, compiles, folder, precompiled, monkeypatch
 ):
     text(model())
     assert len(precompiled) == 3
@@ -368,13 +368,13 @@ def test_nothing_starts_for_a_gpu_that_is_not_attached(monkeypatch):
 
 def test_a_kernel_alone_is_the_programs_kernel(built):
     [line] = [line for line in text(model((1,))).splitlines() if "@mosaic_gpu" in line]
-    [alone] = precompile.kernels_alone(remembered.get(built[0]))
+    [alone] = precompile.kernels_alone(cache.get(built[0]))
     assert line[line.index("{") :] in str(alone)
 
 
 EXITS_AT_ONCE = """
 import time, jax
-from pallas_conv._src.primitive.building import precompile
+from pallas_conv._src.compile import precompile
 precompile._compile = lambda *_: time.sleep(1)
 for number in range(1000):
     precompile.start(bytes(number), None)

@@ -1,0 +1,12 @@
+"""Turns a call of any operation into a module with its kernel: once, and in parallel.
+
+    operation    describes an operation to the rest of this layer
+    lowering     is the lowering rule of every operation, and handles a kernel that fails
+    modules      lowers one request
+    cache        keeps the modules in this process, and in JAX's persistent cache
+    prefetch     starts on all of a program's requests when it meets the first
+    workers      lowers them in other processes, since that is Python's work
+    precompile   compiles their kernels in threads, since XLA would take them one by one
+
+The last four only save time. Whatever fails in them changes no result.
+"""

@@ -1,0 +1,66 @@
+"""The algorithms that users can name, and what the planner needs to know of each.
+
+This module imports no kernel, so the names stay valid when the kernels are off.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from pallas_conv._src.kernels.rewrites import long_filters, patches
+from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
+from pallas_conv._src.spec.problem import FEW_CHANNELS, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm:
+    """A family of kernels. Their names start with its own."""
+
+    name: str
+    uses_tensor_cores: bool
+    contends: Callable[[Problem], bool]  # it could be the fastest, so "auto" searches its tiles
+    is_last_resort: bool = False  # "auto" also searches it when no contender has a plan
+    needs_fast_math: bool = False
+    is_safe: Callable[[Problem], bool] = lambda problem: True  # or "auto" never takes it
+    handicap: float = 1  # the factor on its time when it is ranked against another algorithm
+    outer_rewrite: Callable[[Problem], Rewrite | None] = lambda problem: None
+
+
+def _is_float_depthwise(problem: Problem) -> bool:
+    return problem.is_depthwise and problem.dtype.itemsize > 1
+
+
+def _narrow_side(problem: Problem) -> int:
+    return min(problem.group_channels, problem.group_features)
+
+
+def _fold_taps(problem: Problem) -> Rewrite | None:
+    return long_filters.fold_long_filter(problem) or patches.fold_patches(problem)
+
+
+IMPLICIT_GEMM = Algorithm(
+    "implicit_gemm",
+    uses_tensor_cores=True,
+    contends=lambda problem: not _is_float_depthwise(problem),
+    outer_rewrite=_fold_taps,
+)
+DIRECT = Algorithm(
+    "direct",
+    uses_tensor_cores=False,
+    contends=lambda problem: _narrow_side(problem) <= FEW_CHANNELS,  # too few to fill an MMA
+    is_last_resort=True,
+)
+WINOGRAD = Algorithm(
+    "winograd",
+    uses_tensor_cores=True,
+    contends=lambda problem: _narrow_side(problem) >= 64,
+    # It mixes neighbouring pixels, so rounding lets one reach outputs that do not read it.
+    needs_fast_math=True,
+    # In float16 its transform can overflow where the sum itself does not.
+    is_safe=lambda problem: problem.dtype != jnp.float16,
+    handicap=1.03,  # it is less accurate, so it has to be clearly faster
+)
+
+ALGORITHMS = {each.name: each for each in (IMPLICIT_GEMM, DIRECT, WINOGRAD)}
+NAMES = ("auto", *ALGORITHMS, "xla")  # the values of `algorithm=`

@@ -1,0 +1,175 @@
+"""Rewrites a convolution into what one kernel takes, and counts XLA's passes around it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pallas_conv._src.kernels import cost, unfitted
+from pallas_conv._src.kernels.algorithms import ALGORITHMS
+from pallas_conv._src.kernels.kernel import AnyKernel, Inputs, Outputs
+from pallas_conv._src.kernels.rewrites import dilation, padding, rewrite, unread, upsampling
+from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
+from pallas_conv._src.planner.inputs import types
+from pallas_conv._src.planner.plan import Setup, Variant, setups
+from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.spec.joined import Source
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, PaddingMode, Problem
+from pallas_conv._src.spec.prologue import NO_PROLOGUES
+from pallas_conv._src.spec.spec import Spec
+
+_SEPARATE_NOTES = {
+    "lhs": "XLA runs the prologue first",
+    "rhs": "XLA runs dy's prologue first",
+    "operands": "XLA joins the operands first",
+}
+
+
+class ConvSetup(Setup):
+    """The `outer` rewrite leads from `original` to `fused`, and `rewrite` from there to `spec`."""
+
+    original: Spec
+    kernel: AnyKernel
+
+    def __init__(self, original: Spec, kernel: AnyKernel, variant: Variant) -> None:
+        super().__init__(original, kernel, variant)
+        self._rest = original.without(self.separate_inputs)
+        if self.separate_stats:
+            self._rest = self._rest.replace(epilogue=self._rest.epilogue.without_stats())
+
+        problem = original.problem
+        self.outer = _outer_rewrite(problem, kernel)
+        self.separate_epilogue = self.outer.moves_result and self._rest.epilogue != Elementwise()
+        if self.separate_epilogue:  # XLA runs it, on sums that are not rounded yet
+            unrounded = dataclasses.replace(problem, out_dtype=problem.acc_dtype)
+            self.outer = _outer_rewrite(unrounded, kernel)
+        self.fused = self.outer.applied_to(self._rest)  # all that is left to the kernel
+
+        folded = upsampling.fold_upsampling(self.fused.problem)
+        self._three_axes = folded.then(rewrite.three_axes, kernel.signal_axis)
+        self._lifted = self._three_axes.applied_to(self.fused).replace(prologues=NO_PROLOGUES)
+
+    @functools.cached_property
+    def why_not(self) -> str | None:
+        if reason := self.kernel.why_not(self._lifted):
+            return reason
+        if max(self.outer.largest, self.rewrite.largest) > MAX_ELEMENTS:  # unlike the caller's
+            return f"an array has 2³¹ elements or more once {' and '.join(self._copy_notes)}"
+        if self._rest.epilogue.stats and (self.spec.problem.spreads_nan or self.separate_epilogue):
+            return "it makes no stats"
+        if self._rest.input_work and not self._fuses_input_work:
+            return "it does not take such a prologue"
+        return None
+
+    @property
+    def _fuses_input_work(self) -> bool:
+        # What works on an array that a rewrite copies is lost on the way.
+        if len(self.spec.input_work) < len(self._rest.input_work) or self.spec.problem.spreads_nan:
+            return False
+        return self.kernel.fuses_input_work(self.spec)
+
+    @functools.cached_property
+    def rewrite(self) -> Rewrite:
+        return self._three_axes.then(lambda _: self.kernel.rewrite(self._lifted))
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return self.rewrite.applied_to(self.fused)
+
+    @functools.cached_property
+    def cycles_around(self) -> float:
+        """The time of the call's other kernels, which XLA writes."""
+        spec, problem = self.original, self.original.problem
+        rate = spec.coefficients[cost.Common].rewrite_traffic
+        traffics = [copy.traffic for copy in self._copies if copy.traffic]
+        if self.separate_epilogue:
+            sums = math.prod(problem.result_shape) * problem.acc_dtype.itemsize
+            traffics.append(sums + sum(each.bytes for each in self._rest.epilogue.operands))
+        total = sum(cost.pass_cycles(spec, rate * traffic) for traffic in traffics)
+        total += cost.input_work_cycles(spec, self.separate_inputs)
+        if self.separate_stats:
+            total += cost.separate_stats_cycles(spec)
+        # Where no kernel reads them in place, XLA has the same transposes, and neither counts them.
+        if self._is_transposed and any(s.kernel.reads_channels_first for s in setups(spec)):
+            for shape in (problem.x_shape, problem.y_shape):
+                total += cost.pass_cycles(spec, 2 * math.prod(shape) * problem.dtype.itemsize)
+        return total
+
+    @functools.cached_property
+    def _as_fitted(self) -> tuple[Spec, float]:
+        return unfitted.as_fitted(self.spec, ALGORITHMS[self.kernel.algorithm].uses_tensor_cores)
+
+    def min_cycles(self, config: Any) -> float:
+        fitted, slowdown = self._as_fitted
+        return slowdown * self.kernel.min_cycles(fitted, config) + self.cycles_around
+
+    def cycles(self, config: Any, allocation: Any) -> float:
+        fitted, slowdown = self._as_fitted
+        return slowdown * self.kernel.cycles(fitted, config, allocation) + self.cycles_around
+
+    @property
+    def input_types(self) -> Inputs:
+        return types(self.fused)
+
+    def around(self, run: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
+        spec, rewrite = self.spec, self.rewrite
+        lhs, rhs = rewrite.inputs(inputs.lhs, inputs.rhs)
+        prologue_operands = [
+            () if source is None else _reshaped(inputs.prologue_operands[source], prologue.program)
+            for source, prologue in zip(rewrite.sources, spec.prologues, strict=True)
+        ]
+        operands = _reshaped(inputs.operands, spec.epilogue)
+        outputs = run(Inputs(lhs, rhs, operands, prologue_operands, inputs.first_attempt))
+        saved = list(map(rewrite.result, outputs.saved))
+        return outputs._replace(result=rewrite.result(outputs.result), saved=saved)
+
+    @functools.cached_property
+    def summary(self) -> str:
+        notes = [self.kernel.summary, *self._copy_notes]
+        if self._is_transposed:
+            notes.append("the arrays are transposed around it")
+        notes += [_SEPARATE_NOTES[name] for name in sorted(self.separate_inputs)]
+        if self.separate_epilogue:
+            notes.append("XLA runs the epilogue afterwards")
+        if self.separate_stats:
+            notes.append("XLA sums over the pixels afterwards")
+        return "; ".join(notes)
+
+    @property
+    def _copies(self) -> tuple[Copy, ...]:
+        return self.outer.copies + self.rewrite.copies
+
+    @property
+    def _copy_notes(self) -> list[str]:
+        return list(dict.fromkeys(copy.note for copy in self._copies))
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self.original.problem.channels_first and not self.kernel.reads_channels_first
+
+
+def _reshaped(operands: Sequence[Source], program: Elementwise) -> list[Source]:
+    pairs = zip(operands, program.operands, strict=True)
+    return [operand.reshape(kind.shape) for operand, kind in pairs]
+
+
+def _outer_rewrite(problem: Problem, kernel: AnyKernel) -> Rewrite:
+    """Returns the rewrite around all of a plan's launches, which a NaN fallback shares."""
+    if problem.padding_mode != PaddingMode.ZEROS:
+        if kernel.takes_padding_modes and _pads_in_place(problem):
+            return Rewrite(problem)
+        return padding.copy_padding(problem).then(_outer_rewrite, kernel)
+    found = None
+    if not problem.is_upsampled:
+        algorithm = ALGORITHMS[kernel.algorithm]
+        found = dilation.split_dilation(problem) or algorithm.outer_rewrite(problem)
+    if found and found.largest <= MAX_ELEMENTS:
+        return unread.zero_unread(problem).then(lambda _: found)
+    return unread.zero_unread(problem)
+
+
+def _pads_in_place(problem: Problem) -> bool:
+    if problem.computes == "dx":
+        return padding.is_cyclic(problem)
+    return problem.computes == "y" or all(map(unread.reads_every_pixel, problem.axes))

@@ -1,0 +1,17 @@
+"""One elementwise program on many arrays."""
+
+import dataclasses
+
+import jax
+
+from pallas_conv._src.spec.device import Device
+from pallas_conv._src.spec.elementwise import Elementwise
+
+
+@dataclasses.dataclass(frozen=True)
+class ForeachSpec:
+    """A job is the program's input and then its operands, all of one shape."""
+
+    program: Elementwise
+    input_types: tuple[tuple[jax.ShapeDtypeStruct, ...], ...]  # of each job
+    device: Device
