@@ -74,6 +74,10 @@ class Resource:
         return joined
 
 
+class Last(functools.partial[Any]):
+    """This part's scratch lies after all the rest, so that a sink moves no ring in memory."""
+
+
 class Overwrite(NamedTuple):
     """Makes a launch do nothing but return `outputs`, unless it is `needed`.
 
@@ -116,10 +120,12 @@ def launch_with(
     resources, ctas, warpgroups, capability = request
     with _tracing(interpret):
         leaves, tree = jax.tree.flatten(resources)
+        is_last = [isinstance(leaf, Last) for leaf in leaves]
         leaves = [leaf() if callable(leaf) else leaf for leaf in leaves]
     inputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
     outputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
     scratch = [i for i in range(len(leaves)) if i not in inputs + outputs and leaves[i] is not None]
+    scratch.sort(key=is_last.__getitem__)
     if (launches := _rehearsed.get()) is not None:
         launches.append(request)
         return tuple(lax.empty(leaves[i].shape, leaves[i].dtype) for i in outputs)

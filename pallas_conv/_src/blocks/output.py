@@ -1,9 +1,9 @@
-"""The end of every kernel: the epilogue on the accumulator, and the store."""
+"""Ends every kernel: it runs the epilogue on the accumulator, and feeds the sinks."""
 
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,31 +13,27 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks import masks, pointwise, stats
+from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.matrix import MATRIX_ROWS, Matrix
-from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Tile
+from pallas_conv._src.blocks.sinks import AS_MATRIX, Arrangement, Piece, Reduction, Sink, Store
 from pallas_conv._src.blocks.window import Copies, Window, bounds
 from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.spec.problem import channel_multiple
 from pallas_conv._src.util.integers import round_up
 
-_FLOAT8_OVERFLOW = 464
-_PIECE_PIXELS = 32
-
-# Part of an accumulator, and its view (a `Tile` or a `Matrix`) of an output-shaped tile.
-type Piece = tuple[jax.Array, Callable[[Tile], Any]]
+_NO_EPILOGUE = Elementwise()
 
 
 class Staging(NamedTuple):
-    """The tiles in shared memory that each consumer's epilogue needs."""
+    """These are the tiles in shared memory that each consumer's epilogue needs."""
 
     results: list[Box]  # the result's, then each saved value's
     operands: list[Box | None]  # none for one that arrives in the result's tile
-    has_stats: bool
 
     @classmethod
     def of(
@@ -62,61 +58,62 @@ class Staging(NamedTuple):
         if (in_place := _in_place_operand(epilogue, dtype, block[0])) is not None:
             operands[in_place] = None
         results = [tile(each) for each in (dtype, *epilogue.saved_dtypes)]
-        return cls(results, operands, epilogue.stats is not None)
+        return cls(results, operands)
 
     def bytes(self, consumers: int) -> int:
         boxes = [*self.results, *filter(None, self.operands)]
-        if self.has_stats:
-            boxes.append(stats.SCRATCH)
         return sum(box.buffer_bytes(consumers) for box in boxes)
 
 
 class Output(Resource):
-    """The output array, the epilogue's operands, and a tile of each for every consumer.
+    """An output owns the epilogue's operands and its sinks: the stores, and any `reductions`.
 
-    `y` is the output in the kernel's shape, and each operand has its rank and broadcasts to it.
-    Tiles may reach past its end along the `ragged` axes, which the stats must know. Pieces
-    may reach past a tile's end, up to a `row_multiple`.
+    `y` is the result in the kernel's shape, and each operand has its rank and broadcasts to it.
+    Tiles may reach past its end along the `ragged` axes. With `subtiles`, an accumulator is stored
+    in so many runs of pixels, and the index map of `spec` takes the run's number last.
     """
 
-    parts = ("_results", "_staging", "_windows", "_buffers", "_arrived")
+    parts = ("_stores", "_reductions", "_windows", "_buffers", "_arrived")
 
     def __init__(
         self,
         copies: Copies,
         y: jax.ShapeDtypeStruct,
         spec: pl.BlockSpec,
-        epilogue: Elementwise,
-        operands: Sequence[Source],
+        epilogue: Elementwise = _NO_EPILOGUE,
+        operands: Sequence[Source] = (),
         *,
         consumers: int,
-        swizzled: bool = False,
+        arrangement: Arrangement = AS_MATRIX,
+        subtiles: int | None = None,
+        reductions: Sequence[Reduction] = (),
         ragged: Sequence[int] = (),
-        row_multiple: int = 1,
         **placement: Any,
     ) -> None:
-        self._copies, self._features = copies, y.shape[-1]
-        self._epilogue, self._ragged = epilogue, ragged
+        self._copies, self._epilogue, self._arrangement = copies, epilogue, arrangement
+        self._subtiles, self._reductions = subtiles, list(reductions)
+        self._ragged = ragged if any(sink.reads_bounds for sink in reductions) else ()
+        features, swizzled = y.shape[-1], arrangement.layout is MATRIX_LAYOUT
         width: Any = spec.block_shape and spec.block_shape[-1]
 
         def aligned(dtype: np.dtype) -> tuple[int, ...]:
-            return (*y.shape[:-1], round_up(self._features, channel_multiple(dtype)))
+            return (*y.shape[:-1], round_up(features, channel_multiple(dtype)))
 
         def window(array: Any) -> Window:
             swizzle = swizzle_for(width, array.dtype) if swizzled else None
-            return window_on(
-                copies, array, spec, swizzle=swizzle, shape=aligned(array.dtype), **placement
-            )
+            shape = aligned(array.dtype)
+            return window_on(copies, array, spec, swizzle=swizzle, shape=shape, **placement)
 
-        self._results = [
-            window(jax.ShapeDtypeStruct(aligned(dtype), dtype))
-            for dtype in (y.dtype, *epilogue.saved_dtypes)
+        dtypes = (y.dtype, *epilogue.saved_dtypes)
+        results = [window(jax.ShapeDtypeStruct(aligned(dtype), dtype)) for dtype in dtypes]
+        block, order = results[0].box.block, results[0].box.order
+        staging = Staging.of(block, order, y.dtype, epilogue, swizzled, arrangement.row_multiple)
+        self._stores = [
+            Store(number, results[number], box, consumers, arrangement.layout, features)
+            for number, box in enumerate(staging.results)
         ]
-        box = self._results[0].box
-        staging = Staging.of(box.block, box.order, y.dtype, epilogue, swizzled, row_multiple)
-        self._staging = [Buffer(box, consumers) for box in staging.results]
-        self._in_place = _in_place_operand(epilogue, y.dtype, box.block[0])
-        self._is_vector = [kind.is_vector(images=box.block[0]) for kind in epilogue.operands]
+        self._in_place = _in_place_operand(epilogue, y.dtype, images=block[0])
+        self._is_vector = [kind.is_vector(images=block[0]) for kind in epilogue.operands]
 
         index_map: Any = spec.index_map
         vector_axes = operator.itemgetter(0, -2, -1)  # the image, any group, and the feature
@@ -124,8 +121,8 @@ class Output(Resource):
         self._windows = []
         for operand, is_vector in zip(operands, self._is_vector, strict=True):
             array = operand
-            if operand.shape[-1] != self._features:
-                array = jnp.broadcast_to(whole(operand), (*operand.shape[:-1], self._features))
+            if operand.shape[-1] != features:
+                array = jnp.broadcast_to(whole(operand), (*operand.shape[:-1], features))
             if is_vector:
                 vectors, shape = array.reshape(vector_axes(array.shape)), aligned(array.dtype)
                 self._windows += [window_on(copies, vectors, vector_spec, shape=vector_axes(shape))]
@@ -135,89 +132,71 @@ class Output(Resource):
         self._arrived = copies.barriers(len(operands), consumers) if operands else None
 
     def prefetch(self, index: Sequence[Any], consumer: Index) -> None:
-        """Starts to load a tile's operands, which then arrive while its sums are made."""
+        """Starts to load a work tile's first operands, which arrive while its sums are made."""
+        self._load_operands((*index, 0) if self._subtiles else index, consumer)
+
+    def store(self, index: Sequence[Any], consumer: Index, *accs: jax.Array) -> None:
+        """Finishes a work tile. The subtiles of several accumulators are numbered in one run."""
+        for sink in self._sinks:
+            sink.begin(index, accs)
+        if self._subtiles:
+            for number, acc in enumerate(self._cut(accs, self._subtiles)):
+                if number > 0:
+                    self._load_operands((*index, number), consumer)
+                self._store_subtile((*index, number), consumer, acc)
+        else:
+            self._store_subtile(index, consumer, *accs)
+        for sink in self._sinks:
+            sink.end(index, consumer)
+
+    def results(self, launched: Iterable[jax.Array]) -> list[jax.Array]:
+        """Returns the result, the saved values and the reductions, from a launch's arrays."""
+        return [sink.result(array) for sink, array in zip(self._sinks, launched, strict=True)]
+
+    @property
+    def _sinks(self) -> list[Sink]:
+        return [*self._stores, *self._reductions]
+
+    def _cut(self, accs: Sequence[jax.Array], count: int) -> Iterator[jax.Array]:
+        box, transposed = self._stores[0].staging.box, self._arrangement.feature_axis == 0
+        pixels = round_up(box.rows, max(SWIZZLE_ROWS, box.row_multiple))
+        for acc, first in itertools.product(accs, range(0, count * pixels, pixels)):
+            yield acc[:, first : first + pixels] if transposed else acc[first : first + pixels]
+
+    def _load_operands(self, index: Sequence[Any], consumer: Index) -> None:
         if self._in_place is not None:
             self._copies.wait_for_stores()
-        for window, tile in zip(self._windows, self._tiles(consumer), strict=True):
+        for window, tile in zip(self._windows, self._operand_tiles(consumer), strict=True):
             window.load(index, tile, self._arrived, consumer)
 
-    def store(
-        self,
-        index: Sequence[Any],
-        consumer: Index,
-        pieces: Iterable[Piece],
-        layout: Layout,
-        feature_axis: int,
-        tally: stats.Tally | None = None,
-    ) -> stats.Tally:
-        """Applies the epilogue to a tile, a piece at a time to spare registers, and stores it.
-
-        It returns the `tally` for `Stats.store`, with this tile's terms added.
-        """
-        tally = tally or stats.Tally(self._epilogue, layout, feature_axis)
+    def _store_subtile(self, index: Sequence[Any], consumer: Index, acc: jax.Array) -> None:
         if self._in_place is None:
             self._copies.wait_for_stores()
         if self._windows:
             self._copies.wait_for_loads(self._arrived, consumer)
-        tiles, staging = self._tiles(consumer), [buffer[consumer] for buffer in self._staging]
-        in_array = bounds(self._results[0], index, self._ragged if self._epilogue.stats else ())
-        for acc, view in pieces:
+        pieces, feature_axis, layout, _ = self._arrangement
+        tiles, staging = self._operand_tiles(consumer), self._stores[0].staging[consumer]
+        in_array = bounds(self._stores[0].window, index, self._ragged)
+        for sums, view in pieces(acc):
             operands = [
-                _spread(tile, acc.shape, layout, feature_axis)
+                _spread(tile, sums.shape, layout, feature_axis)
                 if is_vector
                 else view(tile).read(layout)
                 for tile, is_vector in zip(tiles, self._is_vector, strict=True)
             ]
-            values = pointwise.apply(self._epilogue, layout, acc, *operands)
-            for tile, value in zip(staging, values, strict=True):
-                view(tile).write(_fit(value, tile.dtype), layout)
-            if self._epilogue.stats:
-                stored = values[0].astype(staging[0].dtype)
-                terms = pointwise.terms(self._epilogue, layout, stored, *operands)
-                tally.add(terms, masks.inside(view(staging[0]), in_array, layout))
-        for window, tile in zip(self._results, staging, strict=True):
-            window.store(index, tile)
-        return tally
+            values = pointwise.apply(self._epilogue, layout, sums, *operands)
+            for sink in self._sinks:
+                sink.add(consumer, Piece(values, operands, view, staging, in_array))
+        for sink in self._sinks:
+            sink.end_subtile(index, consumer)
 
-    def take(self, launched: Iterable[jax.Array]) -> list[jax.Array]:
-        """Its own arrays, from the front of a launch's, without the channels that align them."""
-        own = itertools.islice(launched, len(self._results))
-        return [array[..., : self._features] for array in own]
-
-    def _tiles(self, consumer: Index) -> list[Tile]:
-        return [(buffer or self._staging[0])[consumer] for buffer in self._buffers]
-
-
-def row_pieces(acc: jax.Array) -> Iterator[Piece]:
-    """The pieces of a tile in `MATRIX_LAYOUT` whose columns are features."""
-
-    def piece(first: int) -> Piece:
-        part = acc[first : first + MATRIX_ROWS]
-        return part, lambda tile: Matrix.of(tile).rows(first, MATRIX_ROWS)
-
-    return map(piece, range(0, len(acc), MATRIX_ROWS))
-
-
-def transposed_pieces(acc: jax.Array) -> Iterator[Piece]:
-    """The pieces of `features × pixels` in `MATRIX_LAYOUT`, for a swizzled `Output`."""
-
-    def piece(first: int) -> Piece:
-        part = acc[:, first : first + _PIECE_PIXELS]
-        return part, lambda tile: Matrix.of(tile).rows(first, part.shape[1]).T
-
-    return map(piece, range(0, acc.shape[1], _PIECE_PIXELS))
+    def _operand_tiles(self, consumer: Index) -> list[Tile]:
+        return [(buffer or self._stores[0].staging)[consumer] for buffer in self._buffers]
 
 
 def swizzle_for(width: int, dtype: np.dtype) -> int:
-    """The widest that divides a row."""
+    """Returns the widest swizzle that divides a row."""
     return math.gcd(128, width * dtype.itemsize)
-
-
-def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Float8 has no infinity. The GPU would round to its largest number, where XLA gives NaN."""
-    if dtype != jnp.float8_e4m3fn:
-        return value
-    return lax.select(abs(value) > _FLOAT8_OVERFLOW, value * np.nan, value)
 
 
 def _in_place_operand(epilogue: Elementwise, dtype: np.dtype, images: int) -> int | None:

@@ -1,9 +1,9 @@
-"""An epilogue's stats: sums over the pixels, for each feature, such as a norm needs."""
+"""Makes an epilogue's stats: sums over the pixels, for each feature, such as a norm needs."""
 
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,123 +12,115 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks import masks
+from pallas_conv._src.blocks import masks, pointwise
 from pallas_conv._src.blocks.instructions import instruction
-from pallas_conv._src.blocks.launch import Resource, interpreting
+from pallas_conv._src.blocks.launch import Last, interpreting
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.registers import LANES, zeros
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Region, inline
+from pallas_conv._src.blocks.sinks import Piece, Reduction, WorkTiles
 from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.elementwise.moments import Moments
 
 _FLOAT32 = np.dtype(np.float32)
-SCRATCH = Box((LANES,), (0,), _FLOAT32, None)  # where a consumer's warps meet
+_SCRATCH = Box((LANES,), (0,), _FLOAT32, None)  # where a consumer's warps meet
 
 
-class Tally:
-    """A work tile's stats so far, within each thread.
+class Stats(Reduction):
+    """Each thread tallies a work tile's terms in registers, and the threads add up at its end.
 
-    Each is a register tile. Pieces of `features × pixels` are folded to 8 columns.
+    Pieces of `features × pixels` are folded to 8 columns. Stats for each image need tiles of one.
     """
 
-    def __init__(self, epilogue: Elementwise, layout: Layout, feature_axis: int) -> None:
-        self._sum_count, self.layout, self.feature_axis = epilogue.sum_count, layout, feature_axis
-        self.sums: list[jax.Array] = []
-        self.moments: Moments | None = None
+    parts = ("_partials", "_scratch")
+    reads_bounds = True
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.moments.centre if self.moments else self.sums[0]).shape
+    def __init__(self, epilogue: Elementwise, tiles: WorkTiles) -> None:
+        super().__init__(epilogue, tiles)
+        shape = (epilogue.stat_count, *tiles.grid[:-1], tiles.grid[-1] * tiles.width)
+        self._partials: Any = jax.ShapeDtypeStruct(shape, _FLOAT32)
+        self._scratch = Buffer(_SCRATCH, tiles.consumers)
+        self._scratch.ref = Last(self._scratch.ref)
+        self._layout, self._axis = tiles.arrangement.layout, tiles.arrangement.feature_axis
 
-    def add(self, terms: Sequence[jax.Array], mask: jax.Array | None) -> None:
-        """Takes in one piece's terms, but for those that the mask leaves out."""
-        for number, term in enumerate(terms[: self._sum_count]):
-            parts = self._parts(masks.masked(term, mask, self.layout))
-            if number == len(self.sums):
-                self.sums.append(parts.pop(0))
-            self.sums[number] = functools.reduce(operator.add, parts, self.sums[number])
-        for term in terms[self._sum_count :]:
-            ones = zeros(term.shape, self.layout) + 1
-            values, counts = (self._parts(masks.masked(x, mask, self.layout)) for x in (term, ones))
-            for value, count in zip(values, counts, strict=True):
-                self.moments = self._with_value(value, count)
+    @staticmethod
+    def smem_bytes(consumers: int) -> int:
+        return _SCRATCH.buffer_bytes(consumers)
+
+    def begin(self, index: Sequence[Any], accs: Sequence[jax.Array]) -> None:
+        self._sums: list[jax.Array] = []
+        self._moments: Moments | None = None
+
+    def add(self, consumer: Index, piece: Piece) -> None:
+        stored, sum_count = piece.values[0].astype(piece.staging.dtype), self.epilogue.sum_count
+        terms = pointwise.terms(self.epilogue, self._layout, stored, *piece.operands)
+        mask = masks.inside(piece.view(piece.staging), piece.in_array, self._layout)
+        for number, term in enumerate(terms[:sum_count]):
+            parts = self._folds(term, mask)
+            if number == len(self._sums):
+                self._sums.append(parts.pop(0))
+            self._sums[number] = functools.reduce(operator.add, parts, self._sums[number])
+        for term in terms[sum_count:]:
+            ones = zeros(term.shape, self._layout) + 1
+            for value, count in zip(self._folds(term, mask), self._folds(ones, mask), strict=True):
+                self._moments = self._with_value(value, count)
+
+    def end(self, index: Sequence[Any], consumer: Index) -> None:
+        *outer, feature_tile = self.tiles.position(*index)
+        shape = (self._moments.centre if self._moments else self._sums[0]).shape
+        layout, axis, width = self._layout, self._axis, self.tiles.width
+        others = tuple(other for other in range(len(shape)) if other != axis)
+
+        def total(term: jax.Array) -> jax.Array:
+            if interpreting():
+                return term.sum(others)
+            # Pallas's own reduction has one scratch for all warpgroups, which would race.
+            slot = self._scratch[consumer].slot
+            return inline(
+                lambda registers, scratch: registers.reduce("add", others, scratch),
+                (term, layout),
+                Region(slot.ref, slot.offset, _SCRATCH.block, (1,)),
+                result=plgpu.ShapeDtypeStruct((width,), _FLOAT32, layout.reduce(others)),
+            )
+
+        def write(number: int, partial: jax.Array) -> None:
+            gmem = self._partials.at[number, *outer, pl.ds(feature_tile * width, width)]
+            _write(gmem, partial, layout.reduce(others))
+
+        def spread(vector: jax.Array) -> jax.Array:
+            return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
+
+        for number, term in enumerate(self._sums):
+            write(number, total(term))
+        if self._moments:
+            divide = functools.partial(instruction, "div.full.f32", lax.div, layout.reduce(others))
+            merged = self._moments.merged(total, spread, divide)
+            for number, partial in enumerate(merged, start=len(self._sums)):
+                write(number, partial)
+
+    def result(self, launched: jax.Array) -> jax.Array:
+        """Adds up the partials, into the epilogue's `stats_shape`."""
+        *kept, _, groups, width = launched.shape
+        kept = kept[: 2 if self.epilogue.stats_per_image else 1]
+        sums = self.epilogue.add_up(launched.reshape(*kept, -1, groups, width), axis=-3)
+        return sums[..., : self.tiles.features].reshape(*kept, -1)
 
     def _with_value(self, value: jax.Array, count: jax.Array) -> Moments:
         """Each register's centre is the first value that it counts."""
-        if (old := self.moments) is None:
-            nothing = zeros(value.shape, self.layout)
+        if (old := self._moments) is None:
+            nothing = zeros(value.shape, self._layout)
             return Moments(count, value, nothing, nothing)
         centre = lax.select(old.number > 0, old.centre, value)
         deviation = (value - centre) * count
         squares = old.squares + deviation * deviation
         return Moments(old.number + count, centre, old.deviations + deviation, squares)
 
-    def _parts(self, term: jax.Array) -> list[jax.Array]:
-        if self.feature_axis:
+    def _folds(self, term: jax.Array, mask: jax.Array | None) -> list[jax.Array]:
+        term = masks.masked(term, mask, self._layout)
+        if self._axis:
             return [term]
         firsts = range(0, term.shape[1], SWIZZLE_ROWS)
         return [term[:, first : first + SWIZZLE_ROWS] for first in firsts]
-
-
-class Stats(Resource):
-    """Each tile stores its partial sums, and the partials are added afterwards in a fixed order.
-
-    `tiles` is a grid of (image, *pixels, group, feature). Stats for each image need tiles of one.
-    """
-
-    parts = ("_partials", "_scratch")
-
-    def __init__(self, count: int, tiles: Sequence[int], width: int, consumers: int) -> None:
-        shape = (count, *tiles[:-1], tiles[-1] * width)
-        self._partials: Any = jax.ShapeDtypeStruct(shape, _FLOAT32)
-        self._scratch = Buffer(SCRATCH, consumers)
-
-    @classmethod
-    def of(
-        cls, epilogue: Elementwise, tiles: Sequence[int], width: int, consumers: int
-    ) -> Self | None:
-        return cls(epilogue.stat_count, tiles, width, consumers) if epilogue.stats else None
-
-    def store(self, tile: Sequence[Index], consumer: Index, tally: "Tally") -> None:
-        """Adds up a work tile's tally over its threads, and writes the partials."""
-        layout, axis = tally.layout, tally.feature_axis
-        total = functools.partial(self._reduce, consumer=consumer, layout=layout, axis=axis)
-        shape = tally.shape
-        others = _other_axes(len(shape), axis)
-
-        def write(number: int, partial: jax.Array) -> None:
-            place = self._partials.at[
-                number, *tile[:-1], pl.ds(tile[-1] * shape[axis], shape[axis])
-            ]
-            _write(place, partial, layout.reduce(others))
-
-        def spread(vector: jax.Array) -> jax.Array:
-            return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
-
-        for number, term in enumerate(tally.sums):
-            write(number, total(term))
-        if tally.moments:
-            divide = functools.partial(instruction, "div.full.f32", lax.div, layout.reduce(others))
-            merged = tally.moments.merged(total, spread, divide)
-            for number, partial in enumerate(merged, start=len(tally.sums)):
-                write(number, partial)
-
-    def _reduce(self, term: jax.Array, consumer: Index, layout: Layout, axis: int) -> jax.Array:
-        others = _other_axes(term.ndim, axis)
-        if interpreting():
-            return term.sum(others)
-        # Pallas's own reduction has one scratch for all warpgroups, which would race.
-        slot = self._scratch[consumer].slot
-        return inline(
-            lambda registers, scratch: registers.reduce("add", others, scratch),
-            (term, layout),
-            Region(slot.ref, slot.offset, SCRATCH.block, (1,)),
-            result=plgpu.ShapeDtypeStruct((term.shape[axis],), _FLOAT32, layout.reduce(others)),
-        )
-
-
-def _other_axes(rank: int, axis: int) -> tuple[int, ...]:
-    return tuple(other for other in range(rank) if other != axis)
 
 
 def _write(gmem: Any, vector: jax.Array, layout: Layout) -> None:
@@ -142,11 +134,3 @@ def _write(gmem: Any, vector: jax.Array, layout: Layout) -> None:
         registers.store_untiled(ref, optimized=False)
 
     store(gmem, vector)
-
-
-def reduce_partials(partials: jax.Array, epilogue: Elementwise, group_features: int) -> jax.Array:
-    """From what `launch` returned for a `Stats`, to the epilogue's `stats_shape`."""
-    *kept, _, groups, width = partials.shape
-    kept = kept[: 2 if epilogue.stats_per_image else 1]
-    sums = epilogue.add_up(partials.reshape(*kept, -1, groups, width), axis=-3)
-    return sums[..., :group_features].reshape(*kept, -1)

@@ -136,15 +136,6 @@ def tiles_read(epilogue: Elementwise, images: int = 1) -> int:
     return sum(not operand.is_vector(images) for operand in epilogue.operands)
 
 
-def partials_cycles(spec: Spec, tile: Sequence[int]) -> float:
-    """The time to write each (image, plane, row, column) tile's partial stats, and to add them."""
-    if not spec.epilogue.stats:
-        return 0
-    partials = spec.epilogue.stat_count * math.prod(spec.problem.y_shape) / math.prod(tile[:4])
-    passes = 2 if spec.epilogue.ends_in_moments else 1
-    return passes * pass_cycles(spec, 2 * 4 * partials)
-
-
 def input_work_cycles(spec: Spec, work: InputWork) -> float:
     """This call's share of the passes in which XLA would do that work."""
     problem, coef, total = spec.problem, spec.coefficients[Common].rewrite_traffic, 0.0

@@ -5,54 +5,50 @@ Merged groups have zeros in the weights between them, and zero times NaN is NaN.
 launched on the same outputs, and returns at once unless a checksum is not finite.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_conv._src.blocks.launch import Overwrite, Resource
-from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.launch import Overwrite
+from pallas_conv._src.blocks.matrix import MATRIX_ROWS
+from pallas_conv._src.blocks.sinks import Reduction, WorkTiles
 from pallas_conv._src.blocks.window import align_channels
-from pallas_conv._src.kernels import cost
 from pallas_conv._src.kernels.kernel import Outputs
-from pallas_conv._src.spec.problem import Problem
-from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.spec.elementwise import Elementwise
 
 
-class Checksums(Resource):
-    """For each work tile, each row of its accumulators added up."""
+class Checksums(Reduction):
+    """This sink adds up each work tile's accumulator, and says whether any sum is not finite.
+
+    The accumulator must be in `MATRIX_LAYOUT`, and hold nothing from beyond the box.
+    """
 
     parts = ("_sums",)
 
-    def __init__(self, work_tiles: Sequence[int], rows: int) -> None:
-        self._sums: Any = jax.ShapeDtypeStruct((*work_tiles, rows), jnp.float32)
-
-    @classmethod
-    def of(cls, problem: Problem, work_tiles: Sequence[int], rows: int) -> Self | None:
-        return cls(work_tiles, rows) if problem.spreads_nan else None
-
-    def store(self, work_tile: Sequence[Index], acc: jax.Array) -> None:
-        """`acc` is in `MATRIX_LAYOUT`, and must hold nothing from beyond the box."""
-        self._sums[*work_tile] = acc.sum(axis=1)
+    def __init__(self, epilogue: Elementwise, tiles: WorkTiles) -> None:
+        super().__init__(epilogue, tiles)
+        self._sums: Any = jax.ShapeDtypeStruct((*tiles.grid, MATRIX_ROWS), jnp.float32)
 
     @staticmethod
-    def met_nan(checksums: jax.Array) -> jax.Array:
-        return ~jnp.isfinite(checksums.sum())
+    def smem_bytes(consumers: int) -> int:
+        return 2048  # Pallas sets this aside for any reduction
+
+    def begin(self, index: Sequence[Any], accs: Sequence[jax.Array]) -> None:
+        blocks = (acc[i : i + MATRIX_ROWS] for acc in accs for i in range(0, len(acc), MATRIX_ROWS))
+        self._sums[*self.tiles.position(*index)] = functools.reduce(operator.add, blocks).sum(1)
+
+    def result(self, launched: jax.Array) -> jax.Array:
+        return ~jnp.isfinite(launched.sum())
 
 
-def smem_bytes(problem: Problem) -> int:
-    """Pallas sets scratch aside for any reduction."""
-    return 2048 if problem.spreads_nan else 0
-
-
-def cycles(spec: Spec) -> float:
-    """To add the checksums, and to launch the fallback."""
-    return 2 * cost.pass_cycles(spec, 0) if spec.problem.spreads_nan else 0
-
-
-def overwriting(first_attempt: Outputs, shape: Sequence[int]) -> Overwrite:
-    """Makes a launch whose outputs have this shape the fallback of `first_attempt`."""
+def overwriting(first_attempt: Outputs | None, shape: Sequence[int]) -> Overwrite | None:
+    """Makes a launch whose outputs have this shape the fallback of any `first_attempt`."""
+    if first_attempt is None:
+        return None
     assert first_attempt.met_nan is not None
     outputs = (first_attempt.result, *first_attempt.saved)
     return Overwrite(first_attempt.met_nan, [align_channels(y.reshape(shape)) for y in outputs])

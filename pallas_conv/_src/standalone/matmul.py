@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
@@ -97,7 +97,6 @@ def multiply(
         pl.BlockSpec((*stack, _ROWS, _PIECE), lambda *index: index),
         *elementwise.trace(lambda sums: sums if c is None else sums + c, shape),
         consumers=_CONSUMERS,
-        swizzled=True,
     )
     grid = (*shape[:-2], pl.cdiv(m, _CONSUMERS * _ROWS), pl.cdiv(n, _COLUMNS))
 
@@ -114,9 +113,8 @@ def multiply(
             *matrix, row, column = tile
             for i, first in enumerate(range(0, _COLUMNS, _PIECE)):
                 index = (*matrix, row * _CONSUMERS + consumer, column * (_COLUMNS // _PIECE) + i)
-                piece = acc[:, first : first + _PIECE], Matrix.of
                 output.prefetch(index, consumer)
-                output.store(index, consumer, [piece], MATRIX_LAYOUT, feature_axis=1)
+                output.store(index, consumer, acc[:, first : first + _PIECE])
 
         steps, accumulator = (
             pl.cdiv(k, _DEPTH),
@@ -133,7 +131,7 @@ def multiply(
         )
 
     slots = _SLOTS if c is None and dtype.itemsize == 2 else _SLOTS - 1  # more to stage
-    results = launch(
+    launched = launch(
         kernel,
         windows,
         Ring(*(each.box for each in windows), slots=slots, readers=_CONSUMERS, together=True),
@@ -143,7 +141,7 @@ def multiply(
         name="matmul",
         interpret=interpret,
     )
-    return output.take(results)[0]
+    return output.results(launched)[0]
 
 
 def _sizes(

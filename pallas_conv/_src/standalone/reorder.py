@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.output import Output, Staging
 from pallas_conv._src.blocks.shared import Stages, Tile, buffer_room
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
@@ -153,19 +153,15 @@ def _launch(
         program,
         operands,
         consumers=_CONSUMERS,
-        swizzled=True,
     )
 
     def kernel(source: Window, ring: Ring, output: Output) -> None:
         def read(index: tuple[Index, ...], tiles: list[Tile], _: None) -> jax.Array:
             return (Matrix.of(*tiles).T if transposes else Matrix.of(*tiles)).read()
 
-        def finish(index: tuple[Index, ...], consumer: Index, values: jax.Array) -> None:
-            output.store(index, consumer, [(values, Matrix.of)], MATRIX_LAYOUT, feature_axis=1)
+        pipeline(ring, [source], grid=grid, begin=output.prefetch, step=read, finish=output.store)
 
-        pipeline(ring, [source], grid=grid, begin=output.prefetch, step=read, finish=finish)
-
-    results = launch(
+    launched = launch(
         kernel,
         source,
         Ring.of(stages, readers=_CONSUMERS),
@@ -175,4 +171,4 @@ def _launch(
         name="reorder",
         interpret=interpret,
     )
-    return output.take(results)[0]
+    return output.results(launched)[0]

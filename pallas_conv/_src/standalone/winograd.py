@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from pallas_conv._src.blocks import winograd
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index, unravel
-from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
@@ -28,7 +28,6 @@ from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.standalone.winograd_weights import transform_weights
 
 _HALVES = ("bfloat16", "float16")
@@ -209,7 +208,7 @@ def _matmul(
         jax.ShapeDtypeStruct(shape, accumulator.dtype),
         pl.BlockSpec(share, lambda *index: index),
     )
-    output = Output(TMA, y, spec, Elementwise(), [], consumers=_CONSUMERS, swizzled=True)
+    output = Output(TMA, y, spec, consumers=_CONSUMERS)
 
     def operands(tiles: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
         return [Matrix.of(tiles[0]).rows(consumer * SIDE, SIDE)], [Matrix.of(tiles[1])]
@@ -217,7 +216,7 @@ def _matmul(
     def kernel(windows: Sequence[Window], ring: Ring, output: Output) -> None:
         def finish(tile: tuple[Index, ...], consumer: Index, result: jax.Array) -> None:
             index = _with(tile, rank, tile[rank] * _CONSUMERS + consumer)
-            output.store(index, consumer, [(result, Matrix.of)], MATRIX_LAYOUT, feature_axis=1)
+            output.store(index, consumer, result)
 
         steps = math.prod(loop)
         cooperative_pipeline(
@@ -230,7 +229,7 @@ def _matmul(
             finish=finish,
         )
 
-    results = launch(
+    launched = launch(
         kernel,
         windows,
         Ring(*(each.box for each in windows), slots=_SLOTS, readers=_CONSUMERS, together=True),
@@ -240,7 +239,7 @@ def _matmul(
         name="winograd_matmul",
         interpret=interpret,
     )
-    return output.take(results)[0]
+    return output.results(launched)[0]
 
 
 def _with(values: Sequence[Any], index: int, value: Any) -> tuple[Any, ...]:

@@ -9,14 +9,13 @@ from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Stages, Tile
 from pallas_conv._src.blocks.sm90.pipeline import pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window
-from pallas_conv._src.spec.elementwise import Elementwise
 
 SIDE = 64  # of a square tile
 _CONSUMERS, _MAX_SLOTS, _RING_BYTES = 2, 3, 176 * 1024
@@ -39,9 +38,7 @@ def map_tiles(
 
     The last axis of what it returns is aligned for TMA.
     """
-    output = Output(
-        TMA, result, spec, Elementwise(), [], consumers=_CONSUMERS, swizzled=True, **placement
-    )
+    output = Output(TMA, result, spec, consumers=_CONSUMERS, **placement)
 
     def read(index: tuple[Index, ...], tiles: list[Tile], _: None) -> list[jax.Array]:
         return [(Matrix.of(tile).T if transpose else Matrix.of(tile)).read() for tile in tiles]
@@ -49,7 +46,7 @@ def map_tiles(
     def kernel(sources: list[Window], ring: Ring, output: Output) -> None:
         def finish(index: tuple[Index, ...], consumer: Index, tiles: list[jax.Array]) -> None:
             for i, tile in enumerate(op(tiles)):
-                output.store((i, *index), consumer, [(tile, Matrix.of)], MATRIX_LAYOUT, 1)
+                output.store((i, *index), consumer, tile)
 
         pipeline(ring, sources, grid=grid, step=read, finish=finish)
 

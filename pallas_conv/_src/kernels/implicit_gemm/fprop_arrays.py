@@ -1,22 +1,20 @@
 """Where the forward kernel finds each tile of `x` and `y`, on any architecture."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.loops import Index, divide, unravel
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Box
-from pallas_conv._src.blocks.stats import reduce_partials
+from pallas_conv._src.blocks.sinks import Arrangement, WorkTiles
 from pallas_conv._src.blocks.window import Copies, Window
-from pallas_conv._src.kernels import prologues, tiling
+from pallas_conv._src.kernels import prologues, sinks
+from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config
-from pallas_conv._src.kernels.kernel import Outputs
-from pallas_conv._src.kernels.nan_fallback import Checksums
 from pallas_conv._src.kernels.rewrites import fold
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.taps import Phase, Taps, taps_of
@@ -125,7 +123,9 @@ class Arrays:
         """In pixels."""
         return self.config.images * (self.config.columns + self.boxes.columns.halo)
 
-    def output(self, epilogue: Elementwise, operands: Sequence[Source], **options: Any) -> Output:
+    def output(
+        self, spec: Spec, operands: Sequence[Source], consumers: int, arrangement: Arrangement
+    ) -> Output:
         problem, config = self.problem, self.config
         images, *sizes, _, features = config.subtile_block
 
@@ -136,32 +136,20 @@ class Arrays:
             starts = (first + block * size * taps.phases for first, block, size, taps in axes)
             return (tile.image, *starts, work.split * problem.groups + tile.group, tile.feature)
 
-        shape = (*problem.y_shape[:-1], config.split_k * problem.groups, problem.group_features)
-        return Output(
+        def position(work: WorkTile) -> tuple[Index, ...]:
+            return (work.tile.image, *work.first_output, *work.tile[1:])
+
+        image_tiles, *other_tiles = geometry.grid(problem, config)
+        grid = (image_tiles, *self.phase_counts, *other_tiles)  # the phases count as pixels
+        return sinks.output(
             self.copies,
-            jax.ShapeDtypeStruct(shape, problem.out_dtype),
+            spec,
+            (*problem.y_shape[:-1], config.split_k * problem.groups, problem.group_features),
             pl.BlockSpec((images, *map(pl.Element, sizes), None, features), index_map),
-            epilogue,
             [by_group(operand, problem.groups) for operand in operands],
-            swizzled=True,
-            ragged=tiling.ragged_axes(problem, config.y_block),
-            step=(1, *(taps.phases for taps in self.taps), 1, 1),
+            WorkTiles(grid, position, features, problem.group_features, consumers, arrangement),
+            config.y_block,
+            subtiles=config.epilogue_subtiles,
+            step=(1, *self.phase_counts, 1, 1),
             order=SMEM_ORDER,
-            **options,
         )
-
-
-def with_phases[T](tile: Sequence[T], phases: Sequence[T]) -> tuple[T, ...]:
-    """For `Stats`, the phases count among the pixels."""
-    image, *rest = tile
-    return (image, *phases, *rest)
-
-
-def outputs(
-    spec: Spec, launched: Iterable[jax.Array], output: Output, stats: object, checksums: object
-) -> Outputs:
-    """From a launch with these resources, in this order."""
-    problem, results = spec.problem, iter(launched)
-    y, *saved = (array.reshape(*problem.y_shape[:-1], -1) for array in output.take(results))
-    sums = reduce_partials(next(results), spec.epilogue, problem.group_features) if stats else None
-    return Outputs(y, saved, sums, met_nan=Checksums.met_nan(next(results)) if checksums else None)

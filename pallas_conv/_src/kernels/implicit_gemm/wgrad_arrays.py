@@ -20,7 +20,6 @@ from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import Config
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
 from pallas_conv._src.kernels.rewrites import fold
 from pallas_conv._src.kernels.rewrites.groups import by_group
-from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem, span
 from pallas_conv._src.spec.spec import Spec
@@ -118,9 +117,9 @@ def output(copies: Copies, problem: Problem, config: Config, **options: Any) -> 
     shape = (config.split_k, *problem.w_shape[:-1], problem.groups, problem.group_features)
     partials = jax.ShapeDtypeStruct(shape, partials_dtype(problem, config))
     spec = pl.BlockSpec(config.subtile_block, lambda *subtile: subtile)
-    return Output(copies, partials, spec, Elementwise(), [], swizzled=True, **options)
+    return Output(copies, partials, spec, **options)
 
 
 def outputs(problem: Problem, launched: Iterable[jax.Array], output: Output) -> Outputs:
-    [partials] = output.take(launched)
+    [partials] = output.results(launched)
     return Outputs(partials.sum(0).astype(problem.out_dtype).reshape(problem.w_shape))

@@ -3,7 +3,7 @@
 import math
 
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
-from pallas_conv._src.kernels import cost, prologues, tiling
+from pallas_conv._src.kernels import cost, prologues, sinks, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
 from pallas_conv._src.kernels.direct.cost import (
     Direct,
@@ -16,7 +16,7 @@ from pallas_conv._src.kernels.direct.fprop.tiles import (
     Sm80Config,
     grid,
     interleaved_tiles,
-    staging_bytes,
+    output_bytes,
 )
 from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation
 from pallas_conv._src.kernels.resources_sm80 import Work
@@ -68,7 +68,7 @@ def _total(spec: Spec, config: Config, compute: float) -> float:
     total = cost.smooth_max(compute, traffic * memory) + coef.start
     if config.group_channels < problem.group_channels:  # XLA regroups the channels of `x` first
         total += 3 * traffic * memory
-    return total + cost.partials_cycles(spec, config.y_block)
+    return total + sinks.cycles(spec, config.y_block)
 
 
 def mainloop_instructions(spec: Spec, config: Config) -> float:
@@ -100,7 +100,7 @@ def _resident_ctas(spec: Spec, config: Config, allocation: Allocation) -> int:
     if not config.tiles_per_cta:
         return 1
     size = Stages(allocation.stages.boxes[:-1], allocation.stages.count).bytes + 4096
-    size += staging_bytes(spec, config.y_block, config.consumers)
+    size += output_bytes(spec, config)
     tiles_held = 2 if spec.epilogue.stats else 1
     registers = 2 * (config.columns * tiles_held + config.tap_columns) + 24
     return max(1, min(buffer_room(spec.architecture) // size, 256 // registers))
@@ -120,7 +120,7 @@ def sm80_cycles(spec: Spec, config: Sm80Config, allocation: resources.Allocation
         total *= 1 + spec.coefficients[Direct].drift
     if config.group_channels < problem.group_channels:  # XLA regroups the channels of `x` first
         total += 3 * cost.memory_cycles(spec)
-    return total + cost.partials_cycles(spec, config.y_block)
+    return total + sinks.cycles(spec, config.y_block)
 
 
 def _sm80_work(spec: Spec, config: Sm80Config) -> Work:

@@ -13,10 +13,10 @@ from pallas_conv._src.blocks.loops import Index, minimum, nested, unravel, where
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Tile, read_only
+from pallas_conv._src.blocks.sinks import WorkTiles, in_lanes
 from pallas_conv._src.blocks.slide import slide
-from pallas_conv._src.blocks.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.kernels import nan_fallback, prologues, tiling
+from pallas_conv._src.kernels import nan_fallback, prologues, sinks
 from pallas_conv._src.kernels.direct.fprop import cost, tiles
 from pallas_conv._src.kernels.direct.fprop.tiles import Config
 from pallas_conv._src.kernels.direct.geometry import (
@@ -38,6 +38,7 @@ from pallas_conv._src.kernels.rewrites.adjoint import as_forward, unmirror
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
 from pallas_conv._src.kernels.taps import Taps, WeightBlocks
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
@@ -56,7 +57,7 @@ class _Body:
         spacings = [taps.spacing for taps in self.taps]
         self.w_blocks = WeightBlocks(problem, config.w_block[:3], spacings)
 
-    def run(self, x: Input, w: Window, output: Output, ring: Any, stats: Stats | None) -> None:
+    def run(self, x: Input, w: Window, output: Output, ring: Any) -> None:
         def step(index: tuple[Index, ...], stage: list[Tile], acc: jax.Array) -> jax.Array:
             *x_smem, w_smem = stage
             return self.multiply_box(index, x.after_prologue(index, x_smem), read_only(w_smem), acc)
@@ -66,12 +67,6 @@ class _Body:
             shape = [self.config.y_block[axis] for axis in SMEM_ORDER]
             return zeros(shape, self.layout, self.problem.acc_dtype)
 
-        def epilogue(tile: tuple[Index, ...], consumer: Index, acc: jax.Array) -> None:
-            whole = [(acc, lambda tile: tile)]
-            tally = output.store(tile, consumer, whole, self.layout, FEATURE_AXIS)
-            if stats:
-                stats.store(_in_one_group(tile, 0), consumer, tally)
-
         self.blocks.pipeline(
             ring,
             [*x.windows, w],
@@ -79,7 +74,7 @@ class _Body:
             steps=self.config.steps(self.problem),
             begin=begin,
             step=step,
-            finish=epilogue,
+            finish=output.store,
             consecutive=self.config.tiles_per_cta > 0,
         )
 
@@ -135,7 +130,7 @@ class _Body:
         spec = pl.BlockSpec((*blocks.elements, channels, features), index_map)
         return Window(self.blocks.copies, align_channels(w), spec, step=(*blocks.spacings, 1, 1))
 
-    def y_spec(self) -> pl.BlockSpec:
+    def output(self, spec: Spec, operands: Sequence[Source]) -> Output:
         images, *sizes, features = self.config.y_block
 
         def index_map(*index: Index) -> tuple[Index, ...]:
@@ -144,13 +139,26 @@ class _Body:
             axes = zip(first_outputs, pixels, sizes, self.phase_counts, strict=True)
             return (image, *(first + tile * size * n for first, tile, size, n in axes), feature)
 
-        return pl.BlockSpec((images, *map(pl.Element, sizes), features), index_map)
-
-
-def _in_one_group[T](tile: Sequence[T], group: T) -> tuple[T, ...]:
-    """This kernel's features run on across the groups, so for `Stats` there is one."""
-    *pixels, feature = tile
-    return (*pixels, group, feature)
+        # This kernel's features run on across the groups, so for a reduction there is one group.
+        tiles = WorkTiles(
+            grid=(*self.grid[:-1], 1, self.grid[-1]),
+            position=lambda *index: (*index[:-1], 0, index[-1]),
+            width=features,
+            features=self.problem.features,
+            consumers=self.config.consumers,
+            arrangement=in_lanes(self.layout, FEATURE_AXIS),
+        )
+        return sinks.output(
+            self.blocks.copies,
+            spec,
+            self.problem.y_shape,
+            pl.BlockSpec((images, *map(pl.Element, sizes), features), index_map),
+            operands,
+            tiles,
+            self.config.y_block,
+            step=(1, *self.phase_counts, 1),
+            order=SMEM_ORDER,
+        )
 
 
 def rewrite(spec: Spec) -> Rewrite:
@@ -178,31 +186,13 @@ def run(
         masked=prologues.padded_axes(problem),
     )
     w = body.w_window(inputs.rhs)
-    output = Output(
-        blocks.copies,
-        jax.ShapeDtypeStruct(problem.y_shape, problem.out_dtype),
-        body.y_spec(),
-        spec.epilogue,
-        inputs.operands,
-        consumers=config.consumers,
-        ragged=tiling.ragged_axes(problem, config.y_block),
-        step=(1, *body.phase_counts, 1),
-        order=SMEM_ORDER,
-    )
+    output = body.output(spec, inputs.operands)
     ring = blocks.ring([*x.windows, w], allocation.stages, config.consumers)
-    stats = Stats.of(spec.epilogue, _in_one_group(body.grid, 1), config.features, config.consumers)
-    resources = x, w, output, ring, stats
+    resources = x, w, output, ring
     request = Launch(resources, allocation.ctas, allocation.warpgroups, blocks.copies.capability)
-    overwrite = inputs.first_attempt and nan_fallback.overwriting(
-        inputs.first_attempt, problem.y_shape
-    )
-    results = iter(
-        launch_with(body.run, request, _NAME + blocks.name, interpret, overwrite=overwrite)
-    )
-    y, *saved = output.take(results)
-    if not stats:
-        return Outputs(y, saved)
-    return Outputs(y, saved, reduce_partials(next(results), spec.epilogue, problem.features))
+    overwrite = nan_fallback.overwriting(inputs.first_attempt, problem.y_shape)
+    launched = launch_with(body.run, request, _NAME + blocks.name, interpret, overwrite=overwrite)
+    return sinks.outputs(spec, output, launched)
 
 
 def _kernel(blocks: Blocks, **choosing: Any) -> AnyKernel:

@@ -1,17 +1,15 @@
 """The direct kernel's tiles: which fit, and how long each would take."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Iterator
 
-from pallas_conv._src.blocks.output import Staging
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles
-from pallas_conv._src.kernels import prologues, tiling
+from pallas_conv._src.kernels import prologues, sinks, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
 from pallas_conv._src.kernels.direct import geometry
-from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation, TileShape
+from pallas_conv._src.kernels.direct.geometry import Allocation, TileShape
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
@@ -74,7 +72,7 @@ def interleaved_tiles(problem: Problem, shape: TileShape) -> int:
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     problem = spec.problem
     boxes = stage_boxes(spec, config)
-    room = buffer_room(spec.architecture) - staging_bytes(spec, config.y_block, config.consumers)
+    room = buffer_room(spec.architecture) - output_bytes(spec, config)
     if not (stages := geometry.deepest_ring(config, boxes, room)):
         return None
     tiles = math.prod(grid(problem, config))
@@ -91,10 +89,8 @@ def stage_boxes(spec: Spec, config: Config) -> tuple[Box, ...]:
     return *geometry.loaded_boxes(config.x_box(spec.problem), spec.prologues[0]), w
 
 
-@functools.lru_cache(maxsize=256)
-def staging_bytes(spec: Spec, block: tuple[int, ...], consumers: int) -> int:
-    staging = Staging.of(block, SMEM_ORDER, spec.problem.out_dtype, spec.epilogue, swizzled=False)
-    return staging.bytes(consumers)
+def output_bytes(spec: Spec, config: Config) -> int:
+    return sinks.smem_bytes(spec, config.y_block, config.consumers, swizzled=False)
 
 
 def sm80_candidates(spec: Spec) -> Iterator[Sm80Config]:
@@ -109,7 +105,7 @@ def sm80_allocate(spec: Spec, config: Sm80Config) -> resources.Allocation | None
     return resources.allocate(
         spec,
         Stages(stage_boxes(spec, config), config.stages),
-        staging_bytes(spec, config.y_block, config.consumers),
+        output_bytes(spec, config),
         _sm80_registers(spec.problem, config),
         math.prod(grid(spec.problem, config)),
         config.tiles_per_cta,

@@ -19,6 +19,7 @@ from pallas_conv._src.blocks.loops import Index, unravel
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sinks import in_lanes
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues
@@ -109,7 +110,7 @@ def run(
             first = ((split * problem.group_channels + channel) * planes.taps + plane) * padded_rows
             for row, acc in enumerate(accs):
                 index = (first + row_block * config.tap_rows + row, column_block, feature)
-                output.store(index, consumer, [(acc, lambda tile: tile)], x.layout, FEATURE_AXIS)
+                output.store(index, consumer, acc)
 
         grid, windows = config.grid(problem), [*x_input.windows, *dy_input.windows]
         blocks.pipeline(
@@ -133,16 +134,15 @@ def run(
         pl.BlockSpec(
             config.tap_row_block, lambda row, column, feature: (row, column, 0, 0, feature)
         ),
-        spec.epilogue,
-        inputs.operands,
         consumers=config.consumers,
+        arrangement=in_lanes(x.layout, FEATURE_AXIS),
     )
     ring = blocks.ring(
         [each for source in sources for each in source.windows], allocation.stages, config.consumers
     )
     resources = *sources, output, ring
     request = Launch(resources, allocation.ctas, allocation.warpgroups, blocks.copies.capability)
-    [partials] = output.take(launch_with(body, request, _NAME + blocks.name, interpret))
+    [partials] = output.results(launch_with(body, request, _NAME + blocks.name, interpret))
 
     split_axis, thread_axes = 0, (5, 6)
     dw = partials.reshape(*leading, *trailing).sum((split_axis, *thread_axes))

@@ -4,7 +4,8 @@ import functools
 import math
 
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
-from pallas_conv._src.kernels import cost, nan_fallback, prologues, tiling
+from pallas_conv._src.blocks.output import Staging
+from pallas_conv._src.kernels import cost, prologues, sinks, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80.tiles import (
@@ -12,7 +13,6 @@ from pallas_conv._src.kernels.implicit_gemm.fprop_sm80.tiles import (
     bank_conflicts,
     features_lead,
     grid,
-    staging,
     steps,
 )
 from pallas_conv._src.kernels.implicit_gemm.geometry import Halo
@@ -33,7 +33,8 @@ def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     prologue = prologues.instructions(spec, allocation.stages.boxes[:1])
     instructions = work.instructions + work.steps * prologue
 
-    results = staging(launched, config.subtile_block).results
+    block, dtype = config.subtile_block, problem.out_dtype
+    results = Staging.of(block, geometry.SMEM_ORDER, dtype, epilogue, True, MATRIX_ROWS).results
     stored = (
         results + results[:1] * cost.tiles_read(epilogue, config.images)
     ) * config.epilogue_subtiles
@@ -41,7 +42,7 @@ def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     total = resources.cycles(
         launched, work._replace(instructions=instructions), allocation, stored, run
     )
-    total += cost.partials_cycles(spec, config.y_block) + nan_fallback.cycles(spec)
+    total += sinks.cycles(spec, config.y_block)
     if features_lead(problem) and not problem.mirrored:  # XLA transposes the weights first
         total += cost.pass_cycles(spec, 0)
     return total + fprop_split_k.finish_cycles(spec, config)

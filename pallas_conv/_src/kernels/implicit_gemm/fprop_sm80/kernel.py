@@ -12,7 +12,6 @@
 import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Sequence
 
 import jax
@@ -21,35 +20,30 @@ from jax.experimental import pallas as pl
 from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, ceil_divide, minimum, nested, where
-from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, MATRIX_ROWS, Matrix
-from pallas_conv._src.blocks.output import Output, row_pieces
+from pallas_conv._src.blocks.matrix import Matrix
+from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Box, Tile, read_only
+from pallas_conv._src.blocks.sinks import PIXELS_BY_FEATURES
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
 from pallas_conv._src.blocks.sm80.mma import accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.sm80.pipeline import Refill, Ring, TileIndex, refilling_pipeline
-from pallas_conv._src.blocks.stats import Stats
 from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.kernels import prologues
+from pallas_conv._src.kernels import prologues, sinks
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, rewrites, sm80
 from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
     Arrays,
     Spatial,
     Step,
     WorkTile,
-    outputs,
-    with_phases,
 )
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80.tiles import Config
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
-from pallas_conv._src.kernels.nan_fallback import Checksums
 from pallas_conv._src.kernels.resources_sm80 import Allocation
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.taps import WeightBlocks
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
-
-_FEATURE_AXIS = 1  # of the accumulator
 
 
 class _Body(Arrays):
@@ -64,17 +58,9 @@ class _Body(Arrays):
         spacings = [taps.spacing * sharing.period for taps, sharing in axes]
         self.w_blocks = WeightBlocks(problem, [sharing.served for _, sharing in axes], spacings)
 
-    def run(
-        self,
-        x: Input,
-        w: Window,
-        output: Output,
-        ring: Ring,
-        stats: Stats | None,
-        checksums: Checksums | None,
-    ) -> None:
+    def run(self, x: Input, w: Window, output: Output, ring: Ring) -> None:
         def begin(index: TileIndex, consumer: Index) -> jax.Array:
-            output.prefetch((self.locate_tile(index), 0), consumer)  # the residual, and the like
+            output.prefetch([self.locate_tile(index)], consumer)  # the residual, and the like
             return accumulator(self.config.pixels, self.config.features)
 
         def multiply(
@@ -86,22 +72,7 @@ class _Body(Arrays):
             return self.multiply_box(taps, x_smem, read_only(w_smem), acc, refill)
 
         def epilogue(index: TileIndex, consumer: Index, acc: jax.Array) -> None:
-            work, acc = self.locate_tile(index), gemm_result(acc)
-            if checksums:
-                folded = functools.reduce(operator.add, (piece for piece, _ in row_pieces(acc)))
-                checksums.store(index, folded)
-            height = len(acc) // self.config.epilogue_subtiles
-            tally = None
-            for subtile in range(self.config.epilogue_subtiles):
-                if subtile > 0:
-                    output.prefetch((work, subtile), consumer)
-                pieces = row_pieces(acc[subtile * height : (subtile + 1) * height])
-                tally = output.store(
-                    (work, subtile), consumer, pieces, MATRIX_LAYOUT, _FEATURE_AXIS, tally
-                )
-            if stats and tally:
-                tile = with_phases(work.tile, work.first_output)
-                stats.store(tile, consumer, tally)
+            output.store([self.locate_tile(index)], consumer, gemm_result(acc))
 
         refilling_pipeline(
             ring,
@@ -182,21 +153,13 @@ class _Body(Arrays):
 def _launch(
     spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
-    problem, body, boxes = spec.problem, _Body(spec.problem, config), allocation.stages.boxes
-    tile_grid = with_phases(geometry.grid(problem, config), body.phase_counts)
-    resources = (
-        body.input(inputs.lhs, boxes[0], spec.prologues[0].program, inputs.prologue_operands[0]),
-        body.w_window(inputs.rhs, boxes[-1]),
-        output := body.output(
-            spec.epilogue, inputs.operands, consumers=1, row_multiple=MATRIX_ROWS
-        ),
-        Ring(allocation.stages),
-        stats := Stats.of(spec.epilogue, tile_grid, config.features, consumers=1),
-        checksums := Checksums.of(problem, body.grid, MATRIX_ROWS),
-    )
+    body, boxes = _Body(spec.problem, config), allocation.stages.boxes
+    x = body.input(inputs.lhs, boxes[0], spec.prologues[0].program, inputs.prologue_operands[0])
+    w = body.w_window(inputs.rhs, boxes[-1])
+    output = body.output(spec, inputs.operands, consumers=1, arrangement=PIXELS_BY_FEATURES)
+    resources = x, w, output, Ring(allocation.stages)
     request = Launch(resources, allocation.ctas, allocation.warpgroups, CP_ASYNC.capability)
-    launched = launch_with(body.run, request, KERNEL.name, interpret)
-    return outputs(spec, launched, output, stats, checksums)
+    return sinks.outputs(spec, output, launch_with(body.run, request, KERNEL.name, interpret))
 
 
 KERNEL: Kernel[Config, Allocation] = Kernel(

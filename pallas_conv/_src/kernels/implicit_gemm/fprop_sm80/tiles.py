@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
-from pallas_conv._src.blocks.output import Staging, swizzle_for
+from pallas_conv._src.blocks.output import swizzle_for
 from pallas_conv._src.blocks.shared import Box, Stages
 from pallas_conv._src.blocks.sm80 import mma
-from pallas_conv._src.kernels import nan_fallback, prologues, tiling
+from pallas_conv._src.kernels import prologues, sinks, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, sm80
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Boxes, Halo
@@ -156,7 +156,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     return resources.allocate(
         spec,
         Stages(boxes, config.stages),
-        staging(spec, config.subtile_block).bytes(1) + nan_fallback.smem_bytes(problem),
+        sinks.smem_bytes(spec, config.subtile_block, consumers=1, row_multiple=MATRIX_ROWS),
         sm80.registers(config.pixels, config.features),
         math.prod(grid(problem, config)),
         config.tiles_per_cta,
@@ -170,12 +170,4 @@ def _w_box(problem: Problem, config: Config) -> Box:
         rows, width = width, rows
     return Box(
         (*taps, rows, 1, width), tuple(range(6)), problem.dtype, swizzle_for(width, problem.dtype)
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def staging(spec: Spec, block: tuple[int, ...]) -> Staging:
-    dtype = spec.problem.out_dtype
-    return Staging.of(
-        block, SMEM_ORDER, dtype, spec.epilogue, swizzled=True, row_multiple=MATRIX_ROWS
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.blocks.sm90.accumulators import HalvedAccumulator
-from pallas_conv._src.kernels import cost, nan_fallback, prologues, tiling
+from pallas_conv._src.kernels import cost, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import tiles
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo, Weights
@@ -166,7 +166,7 @@ def _work(spec: Spec, config: Config) -> _Work:
     if _splits_sectors(problem, config):
         traffic += coef.split_sector_traffic
 
-    fixed = coef.start + cost.partials_cycles(spec, config.y_block) + nan_fallback.cycles(spec)
+    fixed = coef.start + sinks.cycles(spec, config.y_block)
     if problem.dtype.itemsize == 4:  # XLA rounds the weights first
         fixed += cost.pass_cycles(spec, 0)
     return _Work(products, epilogue, store, traffic * cost.memory_cycles(spec), fixed)

@@ -14,7 +14,7 @@ epilogue. A transform stage between them runs any prologue on each box, and roun
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,33 +34,28 @@ from pallas_conv._src.blocks.loops import (
     unravel,
     where,
 )
-from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.output import Output, Piece, transposed_pieces
+from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.schedule import Schedule
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile
+from pallas_conv._src.blocks.shared import Layout, Tile
+from pallas_conv._src.blocks.sinks import AS_MATRIX, FEATURES_BY_PIXELS
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator, tf32_parts
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
-from pallas_conv._src.blocks.stats import Stats
 from pallas_conv._src.blocks.window import Window
-from pallas_conv._src.kernels import prologues
+from pallas_conv._src.kernels import prologues, sinks
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, rewrites
 from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
     Spatial,
     Step,
     TileIndex,
     WorkTile,
-    outputs,
-    with_phases,
 )
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.operands import Operands
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.tiles import CONSUMERS, Allocation
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Weights
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
-from pallas_conv._src.kernels.nan_fallback import Checksums
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util.integers import round_up
 
 _MAX_UNROLLED_TAPS = 9
 
@@ -89,8 +84,6 @@ class _Body:
     output: Output
     x_ring: Ring
     w_ring: Ring
-    stats: Stats | None
-    checksums: Checksums | None
 
     def __post_init__(self) -> None:
         self.problem, self.config = self.arrays.problem, self.arrays.config
@@ -111,9 +104,9 @@ class _Body:
         def visit(work: WorkTile, start: Cursor) -> None:
             @pl.when(work.consumer == consumer)
             def _() -> None:
-                self.output.prefetch((work, 0), work.consumer)  # the residual, and the like
+                self.output.prefetch([work], work.consumer)  # the residual, and the like
                 acc = self.mainloop(work, start, resident_w)
-                self.epilogue(work, acc)
+                self.output.store([work], work.consumer, acc)  # through the epilogue
 
         self.for_each_work_tile(visit)
 
@@ -151,28 +144,6 @@ class _Body:
         result = accumulator.result(acc)  # waits for the last product
         release_previous(end, True)
         return result
-
-    def epilogue(self, work: WorkTile, acc: jax.Array) -> None:
-        if self.checksums:
-            self.checksums.store((*work.tile, *work.first_output), acc)
-        config = self.config
-        feature_axis = 1 if config.swap_ab else 0
-        width = round_up(math.prod(config.subtile_block[:-1]), SWIZZLE_ROWS)
-        tally = None
-        for subtile in range(config.epilogue_subtiles):
-            if subtile > 0:
-                self.output.prefetch((work, subtile), work.consumer)
-            pieces: Iterable[Piece]
-            if config.swap_ab:
-                pieces = [(acc, Matrix.of)]
-            else:
-                pieces = transposed_pieces(acc[:, subtile * width : (subtile + 1) * width])
-            tally = self.output.store(
-                (work, subtile), work.consumer, pieces, MATRIX_LAYOUT, feature_axis, tally
-            )
-        if self.stats and tally:
-            index = with_phases(work.tile, work.first_output)
-            self.stats.store(index, work.consumer, tally)
 
     # The producer.
 
@@ -321,25 +292,18 @@ def _launch(
     spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
     problem, arrays = spec.problem, Operands(spec.problem, config)
-    grid, phases = geometry.grid(problem, config), arrays.phase_counts
     program, helpers = spec.prologues[0].program, tiles.helpers(spec)
     x = arrays.input(inputs.lhs, allocation.x.boxes[0], program, inputs.prologue_operands[0])
     x_ring = Ring.of(allocation.x, readers=CONSUMERS)
     if helpers != roles.PRODUCER:
         x_ring = TransformRing.of(allocation.x, readers=CONSUMERS, loads=len(x.windows))
-    output = arrays.output(spec.epilogue, inputs.operands, consumers=CONSUMERS)
+    arrangement = AS_MATRIX if config.swap_ab else FEATURES_BY_PIXELS
+    output = arrays.output(spec, inputs.operands, CONSUMERS, arrangement)
     w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0])
     loads_early = tiles.loads_early(spec, config, allocation.x.count)
     shares_weights = config.weights != Weights.STREAMED
-    resources = (
-        x,
-        w_windows,
-        output,
-        x_ring,
-        Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights),
-        stats := Stats.of(spec.epilogue, with_phases(grid, phases), config.features, CONSUMERS),
-        checksums := Checksums.of(problem, (*grid, *phases), config.features),
-    )
+    w_ring = Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights)
+    resources = x, w_windows, output, x_ring, w_ring
     launched = launch_with(
         lambda *resources: _Body(arrays, helpers, loads_early, *resources).run(),
         Launch(resources, allocation.ctas, allocation.warpgroups, arrays.copies.capability),
@@ -347,7 +311,7 @@ def _launch(
         interpret,
         min_ctas=geometry.min_ctas(problem, config),
     )
-    return outputs(spec, launched, output, stats, checksums)
+    return sinks.outputs(spec, output, launched)
 
 
 KERNEL: Kernel[Config, Allocation] = Kernel(

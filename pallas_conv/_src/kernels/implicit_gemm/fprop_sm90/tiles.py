@@ -1,7 +1,6 @@
 """The tiles that Hopper's forward kernel can take, and what each needs of the GPU."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_conv._src.blocks.input import in_place, input_boxes
-from pallas_conv._src.blocks.output import Staging
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import (
@@ -18,7 +16,7 @@ from pallas_conv._src.blocks.sm90.accumulators import (
     HalvedAccumulator,
     SplitAccumulator,
 )
-from pallas_conv._src.kernels import kernel, nan_fallback, prologues, tiling
+from pallas_conv._src.kernels import kernel, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
 from pallas_conv._src.kernels.taps import taps_of
@@ -247,8 +245,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     x = in_place(x, program)
     x_boxes = input_boxes(x, program) + (x,) * (parts - 1)
     w = w_box(problem, config)
-    room = buffer_room(spec.architecture) - nan_fallback.smem_bytes(problem)
-    room -= _staging_bytes(spec, config.subtile_block)
+    room = buffer_room(spec.architecture) - sinks.smem_bytes(spec, config.subtile_block, CONSUMERS)
 
     choices = []
     for x_stages in _X_STAGES:
@@ -266,12 +263,6 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
         x=Stages(x_boxes, x_stages),
         w=Stages((w,) * parts, w_stages),
     )
-
-
-@functools.lru_cache(maxsize=1024)
-def _staging_bytes(spec: Spec, block: tuple[int, ...]) -> int:
-    staging = Staging.of(block, (), spec.problem.out_dtype, spec.epilogue, swizzled=True)
-    return staging.bytes(CONSUMERS)
 
 
 def loads_early(spec: Spec, config: Config, x_stages: int) -> bool:

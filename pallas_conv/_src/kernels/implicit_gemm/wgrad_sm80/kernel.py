@@ -9,9 +9,10 @@ import jax
 from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, MATRIX_ROWS, Matrix, repeated
-from pallas_conv._src.blocks.output import Output, row_pieces
+from pallas_conv._src.blocks.matrix import Matrix, repeated
+from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sinks import PIXELS_BY_FEATURES
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
 from pallas_conv._src.blocks.sm80.mma import accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.sm80.pipeline import Refill, Ring, TileIndex, refilling_pipeline
@@ -47,8 +48,7 @@ def run(
             work, acc, count = WorkTile(*index), gemm_result(acc), config.features // width
             for i in range(count):
                 subtile = work._replace(feature=work.feature * count + i)
-                pieces = row_pieces(acc[:, i * width : (i + 1) * width])
-                output.store(subtile, consumer, pieces, MATRIX_LAYOUT, feature_axis=1)
+                output.store(subtile, consumer, acc[:, i * width : (i + 1) * width])
 
         refilling_pipeline(
             ring,
@@ -61,7 +61,7 @@ def run(
         )
 
     sources = arrays.sources(CP_ASYNC, spec, config, tiles.boxes(problem, config), inputs)
-    output = arrays.output(CP_ASYNC, problem, config, consumers=1, row_multiple=MATRIX_ROWS)
+    output = arrays.output(CP_ASYNC, problem, config, consumers=1, arrangement=PIXELS_BY_FEATURES)
     resources = *sources, output, Ring(allocation.stages)
     request = Launch(resources, allocation.ctas, allocation.warpgroups, CP_ASYNC.capability)
     return arrays.outputs(problem, launch_with(body, request, KERNEL.name, interpret), output)

@@ -17,9 +17,10 @@ import numpy as np
 from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, divide
-from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Tile
+from pallas_conv._src.blocks.sinks import AS_TRANSPOSED
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import bfloat16_parts
 from pallas_conv._src.blocks.sm90.pipeline import cooperative_pipeline
@@ -70,8 +71,7 @@ def run(
                     channel=work.channel * channel_blocks + channel_block,
                     feature=work.feature * config.feature_blocks + feature_block,
                 )
-                piece = acc[:, i * width : (i + 1) * width], lambda tile: Matrix.of(tile).T
-                output.store(subtile, consumer, [piece], MATRIX_LAYOUT, feature_axis=0)
+                output.store(subtile, consumer, acc[:, i * width : (i + 1) * width])
 
         accumulator_type = tiles.accumulator_type(problem)
         cooperative_pipeline(
@@ -91,7 +91,9 @@ def run(
         ring = TransformRing.of(allocation.transformed, loaded=Ring.of(loaded), **shared)
     elif helpers != roles.PRODUCER:
         ring = TransformRing.of(loaded, loads=len(loaded.boxes), **shared)
-    output = arrays.output(TMA, problem, config, consumers=config.consumers)
+    output = arrays.output(
+        TMA, problem, config, consumers=config.consumers, arrangement=AS_TRANSPOSED
+    )
     request = Launch(
         (*sources, output, ring), allocation.ctas, allocation.warpgroups, TMA.capability
     )

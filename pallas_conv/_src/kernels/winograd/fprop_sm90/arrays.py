@@ -12,14 +12,15 @@ from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Box
+from pallas_conv._src.blocks.sinks import FEATURES_BY_PIXELS, WorkTiles
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window
-from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels import sinks
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.winograd.fprop_sm90.tiles import FEATURES, Config
-from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.standalone.winograd_weights import transform_weights
 
 
@@ -87,28 +88,32 @@ class Arrays:
         spec = pl.BlockSpec(box.block, index_map)
         return Window(TMA, w.reshape(*taps, *w.shape[3:]), spec, swizzle=box.swizzle)
 
-    def output(self, epilogue: Elementwise, operands: Sequence[Source]) -> Output:
+    def output(self, spec: Spec, operands: Sequence[Source]) -> Output:
+        """A consumer's index is `(work, consumer)`. It stores the even outputs, then the odd."""
         problem, config = self.problem, self.config
         images, planes, pairs, width, _, _ = config.subtile_block
 
-        def index_map(
-            work: WorkTile, consumer: Index, parity: int, subtile: int
-        ) -> tuple[Index, ...]:
+        def position(work: WorkTile, consumer: Index) -> WorkTile:
+            return work._replace(feature=work.feature * config.consumers + consumer)
+
+        def index_map(work: WorkTile, consumer: Index, number: int) -> tuple[Index, ...]:
+            parity, subtile = divmod(number, config.epilogue_subtiles)
             pair = work.paired * config.pairs + subtile * pairs
             starts = self.spatial(work.outer, 2 * pair + parity, work.across * config.width)
-            return (work.image, *starts, work.group, work.feature * config.consumers + consumer)
+            return (work.image, *starts, work.group, position(work, consumer).feature)
 
-        shape = (*problem.y_shape[:-1], problem.groups, problem.group_features)
+        *outer_tiles, feature_tiles = config.grid(problem)
+        grid, features = (*outer_tiles, feature_tiles * config.consumers), problem.group_features
         block = (images, *map(pl.Element, self.spatial(planes, pairs, width)), None, FEATURES)
-        return Output(
+        return sinks.output(
             TMA,
-            jax.ShapeDtypeStruct(shape, problem.out_dtype),
+            spec,
+            (*problem.y_shape[:-1], problem.groups, features),
             pl.BlockSpec(block, index_map),
-            epilogue,
             [by_group(operand, problem.groups) for operand in operands],
-            consumers=config.consumers,
-            swizzled=True,
-            ragged=tiling.ragged_axes(problem, config.y_block(problem)),
+            WorkTiles(grid, position, FEATURES, features, config.consumers, FEATURES_BY_PIXELS),
+            config.y_block(problem),
+            subtiles=config.epilogue_subtiles,
             step=(1, *self.spatial(1, 2, 1), 1, 1),
             order=self.order,
         )

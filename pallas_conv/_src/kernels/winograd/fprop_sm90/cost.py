@@ -3,7 +3,7 @@
 import functools
 import math
 
-from pallas_conv._src.kernels import cost, tiling
+from pallas_conv._src.kernels import cost, sinks, tiling
 from pallas_conv._src.kernels.winograd.fprop_sm90.tiles import (
     FEATURES,
     MAX_WEIGHT_STAGES,
@@ -72,5 +72,5 @@ def _cycles(spec: Spec, config: Config, input_stages: int, weight_stages: int) -
     weight_transform = cost.pass_cycles(
         spec, 2 * math.prod(problem.w_shape) * problem.dtype.itemsize
     )
-    fixed = weight_transform + coef.start + cost.partials_cycles(spec, y_block)
+    fixed = weight_transform + coef.start + sinks.cycles(spec, y_block)
     return cost.smooth_max(total, cost.memory_cycles(spec)) + fixed

@@ -6,7 +6,6 @@ a tile's boxes twice: for the two products that both outputs share, and then for
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -18,17 +17,16 @@ from pallas_conv._src.blocks import winograd
 from pallas_conv._src.blocks.convert import convert
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, divide, nested, repeat, unravel, where
-from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
-from pallas_conv._src.blocks.output import Output, transposed_pieces
+from pallas_conv._src.blocks.matrix import Matrix
+from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Layout, Tile
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.gemm import accumulator, as_accumulator, gemm, gemm_result
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
-from pallas_conv._src.blocks.stats import Stats, reduce_partials
 from pallas_conv._src.blocks.window import Window
-from pallas_conv._src.kernels import prologues
+from pallas_conv._src.kernels import prologues, sinks
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
@@ -39,7 +37,6 @@ from pallas_conv._src.kernels.winograd.fprop_sm90.arrays import Arrays, Step, Wo
 from pallas_conv._src.kernels.winograd.fprop_sm90.tiles import FEATURES, Allocation, Config
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.util.integers import round_up
 
 _SWEEPS = ((1, 2), (0, 3))  # the two products of each
 
@@ -55,7 +52,6 @@ class _Body:
     output: Output
     operand_ring: TransformRing
     w_ring: Ring
-    stats: Stats | None
 
     def __post_init__(self) -> None:
         self.schedule = Schedule(self.config.grid(self.problem))
@@ -74,11 +70,11 @@ class _Body:
         @pl.loop(0, self.schedule.count)
         def _(number: Index) -> None:
             work = WorkTile(*self.schedule[number])
-            self.output.prefetch((work, consumer, 0, 0), consumer)
+            self.output.prefetch((work, consumer), consumer)
             zeros = [accumulator(FEATURES, config.pixels) for _ in range(2)]
             shared = winograd.transform_output(*self.sweep(consumer, 2 * number, zeros))
             even, odd = self.sweep(consumer, 2 * number + 1, list(map(as_accumulator, shared)))
-            self.epilogue(work, consumer, (even, odd))
+            self.output.store((work, consumer), consumer, even, odd)
 
     def sweep(self, consumer: Index, number: Index, accs: list[jax.Array]) -> list[jax.Array]:
         """The CTA's sweep `number`, which adds one product to each of the two accumulators."""
@@ -112,21 +108,6 @@ class _Body:
         results = list(map(gemm_result, nested([self.boxes_per_sweep], add_box, accs)))
         release_previous(first + 2 * self.boxes_per_sweep, 0)
         return results
-
-    def epilogue(self, work: WorkTile, consumer: Index, accs: Sequence[jax.Array]) -> None:
-        """`accs` has the even outputs, and the odd."""
-        config = self.config
-        width = round_up(math.prod(config.subtile_block[:-1]), SWIZZLE_ROWS)
-        tally = None
-        for parity, subtile in itertools.product(range(2), range(config.epilogue_subtiles)):
-            index = (work, consumer, parity, subtile)
-            if parity or subtile:
-                self.output.prefetch(index, consumer)
-            pieces = transposed_pieces(accs[parity][:, subtile * width : (subtile + 1) * width])
-            tally = self.output.store(index, consumer, pieces, MATRIX_LAYOUT, 0, tally)
-        if self.stats and tally:
-            own = work._replace(feature=work.feature * config.consumers + consumer)
-            self.stats.store(own, consumer, tally)
 
     # The producer.
 
@@ -238,16 +219,13 @@ def run(
 ) -> Outputs:
     problem, arrays = spec.problem, Arrays(spec.problem, config)
     x = by_group(inputs.lhs, problem.groups)
-    *pixel_tiles, feature_tiles = config.grid(problem)
-    stats_grid = (*pixel_tiles, feature_tiles * config.consumers)
     shared = {"readers": config.consumers, "together": True}
     resources = (
         [arrays.x_window(x, box, parity) for parity, box in enumerate(allocation.inputs.boxes)],
         arrays.w_window(inputs.rhs, allocation.weights.boxes[0], spec.device.sms, interpret),
-        output := arrays.output(spec.epilogue, inputs.operands),
+        output := arrays.output(spec, inputs.operands),
         TransformRing.of(allocation.operands, loaded=Ring.of(allocation.inputs), **shared),
         Ring.of(allocation.weights, **shared),
-        stats := Stats.of(spec.epilogue, stats_grid, FEATURES, config.consumers),
     )
     launched = launch_with(
         lambda *resources: _Body(problem, config, *resources).run(),
@@ -255,11 +233,7 @@ def run(
         KERNEL.name,
         interpret,
     )
-    results = iter(launched)  # in the order of the resources
-    y, *saved = (array.reshape(problem.y_shape) for array in output.take(results))
-    if not stats:
-        return Outputs(y, saved)
-    return Outputs(y, saved, reduce_partials(next(results), spec.epilogue, problem.group_features))
+    return sinks.outputs(spec, output, launched)
 
 
 KERNEL: Kernel[Config, Allocation] = Kernel(

@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pallas_conv._src.blocks.output import Staging
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma
-from pallas_conv._src.kernels import kernel, prologues, tiling
+from pallas_conv._src.kernels import kernel, prologues, sinks, tiling
 from pallas_conv._src.spec.problem import Axis, Problem, span
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
@@ -143,9 +142,8 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     parity = Box(block, config.smem_order(problem), problem.dtype, None)
     inputs = Stages((parity, parity), 2 if config.prefetch_inputs else 1)
     operands = Stages((config.operand_box(problem),), 4 if config.spare_operand else 3)
-    staging = Staging.of(config.subtile_block, (), problem.out_dtype, spec.epilogue, swizzled=True)
     room = buffer_room(spec.architecture) - inputs.bytes - operands.bytes
-    room -= staging.bytes(config.consumers)
+    room -= sinks.smem_bytes(spec, config.subtile_block, config.consumers)
 
     block = (1, 1, 1, config.consumers * FEATURES, 1, config.tile_k)
     tap = Box(block, tuple(range(6)), problem.dtype, config.tile_k * problem.dtype.itemsize)

@@ -1,0 +1,138 @@
+"""Defines sinks, which take what the epilogue makes of a work tile, and the one that stores it."""
+
+import abc
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_conv._src.blocks.launch import Resource
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.masks import Bounds
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, MATRIX_ROWS, Matrix
+from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
+from pallas_conv._src.blocks.window import Window
+from pallas_conv._src.spec.elementwise import Elementwise
+
+_FLOAT8_OVERFLOW = 464
+_PIECE_PIXELS = 32
+
+type View = Callable[[Tile], Any]  # finds a piece in an output-shaped tile, as a `Tile` or `Matrix`
+type Pieces = Iterable[tuple[jax.Array, View]]
+
+
+class Arrangement(NamedTuple):
+    """This says how an accumulator lies in registers, and cuts it into pieces to spare them."""
+
+    pieces: Callable[[jax.Array], Pieces]
+    feature_axis: int
+    layout: Layout = MATRIX_LAYOUT
+    row_multiple: int = 1  # the pieces may reach past a tile's end, up to a multiple of this
+
+
+def _row_pieces(acc: jax.Array) -> Pieces:
+    for first in range(0, len(acc), MATRIX_ROWS):
+        yield acc[first : first + MATRIX_ROWS], lambda t: Matrix.of(t).rows(first, MATRIX_ROWS)
+
+
+def _column_pieces(acc: jax.Array) -> Pieces:
+    for first in range(0, acc.shape[1], _PIECE_PIXELS):
+        part = acc[:, first : first + _PIECE_PIXELS]
+        yield part, lambda tile: Matrix.of(tile).rows(first, part.shape[1]).T
+
+
+AS_MATRIX = Arrangement(lambda acc: [(acc, Matrix.of)], feature_axis=1)
+AS_TRANSPOSED = Arrangement(lambda acc: [(acc, lambda tile: Matrix.of(tile).T)], feature_axis=0)
+PIXELS_BY_FEATURES = Arrangement(_row_pieces, feature_axis=1, row_multiple=MATRIX_ROWS)
+FEATURES_BY_PIXELS = Arrangement(_column_pieces, feature_axis=0)
+
+
+def in_lanes(layout: Layout, feature_axis: int) -> Arrangement:
+    """Describes an accumulator that has the shape of its tile, in a `lane_layout`."""
+    return Arrangement(lambda acc: [(acc, lambda tile: tile)], feature_axis, layout)
+
+
+class Piece(NamedTuple):
+    """This is part of a subtile, in registers, after the epilogue."""
+
+    values: Sequence[jax.Array]  # the result, and then the saved values
+    operands: Sequence[jax.Array]
+    view: View
+    staging: Tile  # of the result
+    in_array: Bounds
+
+
+class Sink(Resource):
+    """A sink owns its shared memory and one output array. `Output` calls it in this order."""
+
+    reads_bounds: ClassVar[bool] = False  # if no sink does, `Piece.in_array` is left empty
+
+    def begin(self, index: Sequence[Any], accs: Sequence[jax.Array]) -> None:
+        """Sees a work tile's accumulators before the epilogue."""
+
+    def add(self, consumer: Index, piece: Piece) -> None:
+        """Takes in each piece of each subtile."""
+
+    def end_subtile(self, index: Sequence[Any], consumer: Index) -> None:
+        """Runs after a subtile's last piece."""
+
+    def end(self, index: Sequence[Any], consumer: Index) -> None:
+        """Runs after a work tile's last subtile."""
+
+    @abc.abstractmethod
+    def result(self, launched: jax.Array) -> jax.Array:
+        """Makes the sink's result from the array that it wrote, outside the kernel."""
+
+
+class Store(Sink):
+    """A store writes the epilogue's value `number` to an array, through a tile per consumer."""
+
+    parts = ("window", "staging")
+
+    def __init__(
+        self, number: int, window: Window, box: Box, consumers: int, layout: Layout, features: int
+    ) -> None:
+        self.window, self.staging = window, Buffer(box, consumers)
+        self._number, self._layout, self._features = number, layout, features
+
+    def add(self, consumer: Index, piece: Piece) -> None:
+        tile = self.staging[consumer]
+        piece.view(tile).write(_fit(piece.values[self._number], tile.dtype), self._layout)
+
+    def end_subtile(self, index: Sequence[Any], consumer: Index) -> None:
+        self.window.store(index, self.staging[consumer])
+
+    def result(self, launched: jax.Array) -> jax.Array:
+        return launched[..., : self._features]  # without the channels that align it
+
+
+class WorkTiles(NamedTuple):
+    """This describes a kernel's work tiles to a sink that keeps a partial for each."""
+
+    grid: Sequence[int]  # (image, *pixels, group, feature)
+    position: Callable[..., Sequence[Index]]  # in that grid, from a work tile's index
+    width: int  # the features of a tile
+    features: int  # of a group
+    consumers: int
+    arrangement: Arrangement
+
+
+class Reduction(Sink):
+    """A reduction writes a partial for each work tile, and XLA combines those in a fixed order."""
+
+    def __init__(self, epilogue: Elementwise, tiles: WorkTiles) -> None:
+        self.epilogue, self.tiles = epilogue, tiles
+
+    @staticmethod
+    @abc.abstractmethod
+    def smem_bytes(consumers: int) -> int: ...
+
+
+def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Float8 has no infinity. The GPU would round to its largest number, where XLA gives NaN."""
+    if dtype != jnp.float8_e4m3fn:
+        return value
+    return lax.select(abs(value) > _FLOAT8_OVERFLOW, value * np.nan, value)

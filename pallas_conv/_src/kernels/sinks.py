@@ -1,0 +1,97 @@
+"""Gives a forward kernel the `Output` that its spec asks for, and says what the sinks cost.
+
+A new sink is a `Reduction`, a row of `_REDUCTIONS` and a field of `Outputs`. No kernel changes.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_conv._src.blocks.output import Output, Staging
+from pallas_conv._src.blocks.sinks import Reduction, WorkTiles
+from pallas_conv._src.blocks.stats import Stats
+from pallas_conv._src.blocks.window import Copies
+from pallas_conv._src.kernels import cost, tiling
+from pallas_conv._src.kernels.kernel import Outputs
+from pallas_conv._src.kernels.nan_fallback import Checksums
+from pallas_conv._src.spec.joined import Source
+from pallas_conv._src.spec.spec import Spec
+
+
+class _Kind(NamedTuple):
+    field: str  # of `Outputs`
+    sink: type[Reduction]
+    is_wanted: Callable[[Spec], object]
+    cycles: Callable[[Spec, Sequence[int]], float]  # after the kernel, with such a tile
+
+
+def _stats_cycles(spec: Spec, tile: Sequence[int]) -> float:
+    """Each tile's float32 partials are written, and then read."""
+    partials = spec.epilogue.stat_count * math.prod(spec.problem.y_shape) / math.prod(tile[:4])
+    passes = 2 if spec.epilogue.ends_in_moments else 1
+    return passes * cost.pass_cycles(spec, 2 * 4 * partials)
+
+
+def _checksum_cycles(spec: Spec, tile: Sequence[int]) -> float:
+    """One launch adds the checksums, and the other is the fallback's."""
+    return 2 * cost.pass_cycles(spec, 0)
+
+
+_REDUCTIONS = (
+    _Kind("stats", Stats, lambda spec: spec.epilogue.stats, _stats_cycles),
+    _Kind("met_nan", Checksums, lambda spec: spec.problem.spreads_nan, _checksum_cycles),
+)
+
+
+def _wanted(spec: Spec) -> list[_Kind]:
+    return [kind for kind in _REDUCTIONS if kind.is_wanted(spec)]
+
+
+def output(
+    copies: Copies,
+    spec: Spec,
+    shape: Sequence[int],
+    blocks: pl.BlockSpec,
+    operands: Sequence[Source],
+    tiles: WorkTiles,
+    y_block: Sequence[int],
+    **options: Any,
+) -> Output:
+    """Makes the output of a kernel that sees `y` in this shape, and cuts it into `y_block`s."""
+    return Output(
+        copies,
+        jax.ShapeDtypeStruct(shape, spec.problem.out_dtype),
+        blocks,
+        spec.epilogue,
+        operands,
+        consumers=tiles.consumers,
+        arrangement=tiles.arrangement,
+        reductions=[kind.sink(spec.epilogue, tiles) for kind in _wanted(spec)],
+        ragged=tiling.ragged_axes(spec.problem, y_block),
+        **options,
+    )
+
+
+def outputs(spec: Spec, output: Output, launched: Iterable[jax.Array]) -> Outputs:
+    results, stored = output.results(launched), 1 + len(spec.epilogue.saved)
+    y, *saved = (array.reshape(*spec.problem.y_shape[:-1], -1) for array in results[:stored])
+    fields = (kind.field for kind in _wanted(spec))
+    return Outputs(y, saved, **dict(zip(fields, results[stored:], strict=True)))
+
+
+@functools.lru_cache(maxsize=1024)
+def smem_bytes(
+    spec: Spec, block: tuple[int, ...], consumers: int, swizzled: bool = True, row_multiple: int = 1
+) -> int:
+    """Returns the shared memory of an output that is stored in such blocks."""
+    staging = Staging.of(block, (), spec.problem.out_dtype, spec.epilogue, swizzled, row_multiple)
+    return staging.bytes(consumers) + sum(kind.sink.smem_bytes(consumers) for kind in _wanted(spec))
+
+
+def cycles(spec: Spec, tile: Sequence[int]) -> float:
+    """Estimates the launches that finish the reductions of (image, plane, row, column) tiles."""
+    return sum(kind.cycles(spec, tile) for kind in _wanted(spec))
