@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             dataclasses.replace(case, kernels=args.kernels)
             for case in cases.load(name)
             if fnmatch.fnmatchcase(case.name, args.cases)
-            and (args.kernels == "sm90" or case.call.problem.dtype.itemsize > 1)
+            and (args.kernels == "sm90" or not case.call.problem.traits.is_quantised)
         ]
         for name in args.set or cases.SETS
     }

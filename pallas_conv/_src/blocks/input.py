@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks import masks, packed, pointwise
@@ -17,11 +16,11 @@ from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout, Tile, read_only
 from pallas_conv._src.blocks.window import Window, bounds, origin
+from pallas_conv._src.spec.dtypes import FLOAT32
 from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.util.integers import round_up
 
-_FLOAT32 = np.dtype(np.float32)
 _PIXEL_AXES = 4  # image, plane, row and column. Those after them count the channels
 _ELEMENTS_AT_A_TIME = 512  # four for each thread, or loads and masks would cost more than the rest
 
@@ -33,7 +32,7 @@ def input_boxes(box: Box, program: Elementwise) -> tuple[Box, ...]:
     arrays = sum(operand.varies_by_pixel for operand in program.operands)
     boxes = (box,) * (1 + arrays)
     if vectors := len(program.operands) - arrays:
-        boxes += (Box((vectors, box.block[-1]), (0, 1), _FLOAT32, None),)
+        boxes += (Box((vectors, box.block[-1]), (0, 1), FLOAT32, None),)
     return boxes
 
 
@@ -122,7 +121,7 @@ def _vector_window(window: Window, vectors: Sequence[jax.Array]) -> Window:
     images, channel_axes = max(map(len, vectors)), window.shape[_PIXEL_AXES:]
     shape = (images, math.prod(channel_axes))
     rows = [jnp.broadcast_to(vector.reshape(len(vector), -1), shape) for vector in vectors]
-    packed = jnp.stack([row.astype(_FLOAT32) for row in rows], axis=1).reshape(-1, shape[-1])
+    packed = jnp.stack([row.astype(FLOAT32) for row in rows], axis=1).reshape(-1, shape[-1])
 
     def index_map(*index: Any) -> tuple[Index, Index]:
         start = origin(window, index)

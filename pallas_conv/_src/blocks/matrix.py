@@ -23,6 +23,7 @@ from pallas_conv._src.blocks.shared import (
     signedness,
 )
 from pallas_conv._src.jax_compat import private
+from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.util.integers import cdiv
 
 MATRIX_LAYOUT = plgpu.Layout.WGMMA
@@ -171,7 +172,7 @@ class Matrix:
 
     def _transfer_layout(self, layout: Layout) -> Layout:
         # Only 16-bit pairs can be transposed on the way; other elements go one at a time.
-        paired = self.slot.box.dtype.itemsize == 2
+        paired = traits(self.slot.box.dtype).is_paired
         return ACC_LAYOUT if self.transposed and not paired else layout
 
     def _indices(self) -> tuple[jax.Array, ...]:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
@@ -14,8 +13,8 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Layout, inline
+from pallas_conv._src.spec.dtypes import FLOAT32, traits
 
-_FLOAT32 = np.dtype(np.float32)
 _WIDEN = {
     "bfloat16": "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;",
     "float16": "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}",
@@ -25,7 +24,7 @@ _WIDEN = {
 def widened(tile: jax.Array, layout: Layout) -> jax.Array:
     """In float32. Whatever was rounded to give the tile is then rounded in pairs too."""
     if not _is_packed(tile, layout):
-        return tile.astype(_FLOAT32)
+        return tile.astype(FLOAT32)
 
     def widen(register: ir.Value) -> ir.Value:
         float32, elements = ir.F32Type.get(), []
@@ -39,7 +38,7 @@ def widened(tile: jax.Array, layout: Layout) -> jax.Array:
             elements += [llvm.extractvalue(float32, pair, [i]) for i in range(2)]
         return vector.from_elements(ir.VectorType.get([len(elements)], float32), elements)
 
-    return _map_registers(widen, _FLOAT32, layout, tile)
+    return _map_registers(widen, FLOAT32, layout, tile)
 
 
 def zeroed_unless(mask: jax.Array, tile: jax.Array, layout: Layout) -> jax.Array:
@@ -58,7 +57,7 @@ def zeroed_unless(mask: jax.Array, tile: jax.Array, layout: Layout) -> jax.Array
 
 
 def _is_packed(tile: jax.Array, layout: Layout) -> bool:
-    if interpreting() or tile.dtype not in (jnp.bfloat16, jnp.float16):
+    if interpreting() or not traits(tile.dtype).is_paired:
         return False
     registers = layout.to_mgpu()
     return isinstance(registers, mgpu.TiledLayout) and registers.vector_length % 2 == 0

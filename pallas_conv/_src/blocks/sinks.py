@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -15,9 +14,9 @@ from pallas_conv._src.blocks.masks import Bounds
 from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, MATRIX_ROWS, Matrix
 from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
 from pallas_conv._src.blocks.window import Window
+from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.spec.elementwise import Elementwise
 
-_FLOAT8_OVERFLOW = 464
 _PIECE_PIXELS = 32
 
 type View = Callable[[Tile], Any]  # finds a piece in an output-shaped tile, as a `Tile` or `Matrix`
@@ -133,6 +132,6 @@ class Reduction(Sink):
 
 def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:
     """Float8 has no infinity. The GPU would round to its largest number, where XLA gives NaN."""
-    if dtype != jnp.float8_e4m3fn:
+    if (limit := traits(dtype).nan_above) is None:
         return value
-    return lax.select(abs(value) > _FLOAT8_OVERFLOW, value * np.nan, value)
+    return lax.select(abs(value) > limit, value * np.nan, value)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -19,11 +18,11 @@ from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.registers import LANES, zeros
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Region, inline
 from pallas_conv._src.blocks.sinks import Piece, Reduction, WorkTiles
+from pallas_conv._src.spec.dtypes import FLOAT32
 from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.elementwise.moments import Moments
 
-_FLOAT32 = np.dtype(np.float32)
-_SCRATCH = Box((LANES,), (0,), _FLOAT32, None)  # where a consumer's warps meet
+_SCRATCH = Box((LANES,), (0,), FLOAT32, None)  # where a consumer's warps meet
 
 
 class Stats(Reduction):
@@ -38,7 +37,7 @@ class Stats(Reduction):
     def __init__(self, epilogue: Elementwise, tiles: WorkTiles) -> None:
         super().__init__(epilogue, tiles)
         shape = (epilogue.stat_count, *tiles.grid[:-1], tiles.grid[-1] * tiles.width)
-        self._partials: Any = jax.ShapeDtypeStruct(shape, _FLOAT32)
+        self._partials: Any = jax.ShapeDtypeStruct(shape, FLOAT32)
         self._scratch = Buffer(_SCRATCH, tiles.consumers)
         self._scratch.ref = Last(self._scratch.ref)
         self._layout, self._axis = tiles.arrangement.layout, tiles.arrangement.feature_axis
@@ -80,7 +79,7 @@ class Stats(Reduction):
                 lambda registers, scratch: registers.reduce("add", others, scratch),
                 (term, layout),
                 Region(slot.ref, slot.offset, _SCRATCH.block, (1,)),
-                result=plgpu.ShapeDtypeStruct((width,), _FLOAT32, layout.reduce(others)),
+                result=plgpu.ShapeDtypeStruct((width,), FLOAT32, layout.reduce(others)),
             )
 
         def write(number: int, partial: jax.Array) -> None:

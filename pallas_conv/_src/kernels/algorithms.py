@@ -28,7 +28,7 @@ class Algorithm:
 
 
 def _is_float_depthwise(problem: Problem) -> bool:
-    return problem.is_depthwise and problem.dtype.itemsize > 1
+    return problem.is_depthwise and not problem.traits.is_quantised
 
 
 def _narrow_side(problem: Problem) -> int:

@@ -131,7 +131,7 @@ def product(spec: Spec, rows: int, columns: int, depth: float, conflicts: float 
         columns // mma.SIDE,
     )
     products = 2 * left * right
-    fragment = coef.float32_fragment if itemsize == 4 else coef.fragment
+    fragment = coef.float32_fragment if spec.problem.traits.is_tf32 else coef.fragment
     return Work(
         tiles=1,
         steps=1,

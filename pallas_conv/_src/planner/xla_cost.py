@@ -57,7 +57,7 @@ class Coefficients(Section, key="xla"):
 def is_faster(spec: Spec, our_cycles: float) -> bool:
     """Whether XLA wins, or comes so close that it may."""
     problem = spec.problem
-    if problem.dtype.itemsize == 1:  # XLA has no fast path for most of these
+    if problem.traits.is_quantised:  # XLA has no fast path for most of these
         return False
     if problem.computes == "dw" and _is_plainly_transposed(problem):
         return False  # XLA is never near on these, and can be fifty times slower
@@ -86,7 +86,7 @@ def _margin(spec: Spec) -> float:
         return _matrix_margin(spec)
     if _is_thin(problem):
         return 0.8
-    if problem.dtype.itemsize == 4:
+    if problem.traits.is_tf32:
         return 1.1
     return 0.8 if is_dw else 1
 
@@ -137,7 +137,7 @@ def cycles(spec: Spec) -> float:
             depth = _read_channels(problem) if _is_filter_bank(problem) else problem.channels
             multiply *= (round_up(depth, _DEPTH) / depth) ** rate.ragged
         multiply *= _waste(problem, sms) ** (rate.matrix_waves if is_matrix else rate.waves)
-        if problem.dtype.itemsize == 4 and is_dw:
+        if problem.traits.is_tf32 and is_dw:
             multiply *= rate.float32_dw
     terms = 0 if is_dw else products / math.prod(problem.result_shape)
     finish = _epilogue_cycles(spec)
@@ -215,7 +215,7 @@ def _has_awkward_groups(problem: Problem) -> bool:
     is_usual = problem.group_channels == problem.group_features in (4, 8, 16, 32)
     is_plane = len(problem.axes) == 2 and all(axis.taps <= 3 for axis in problem.axes)
     is_grouped = _has_narrow_groups(problem) and problem.group_channels > 1
-    return is_grouped and not (is_usual and is_plane and problem.dtype.itemsize == 2)
+    return is_grouped and not (is_usual and is_plane and problem.traits.is_paired)
 
 
 def _is_thin(problem: Problem) -> bool:

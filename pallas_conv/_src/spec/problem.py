@@ -8,14 +8,16 @@ from typing import Literal
 
 import numpy as np
 
+from pallas_conv._src.spec import dtypes
+
 MAX_ELEMENTS = 2**31 - 1  # of an array, or along a padded axis: kernels count in int32
 ALIGNMENT = 16  # bytes, of every row that is copied
 FEW_CHANNELS = 4  # with no more of them or of features, a layer is a filter on an image or a signal
 
 
-def channel_multiple(*dtypes: np.dtype) -> int:
+def channel_multiple(*kinds: np.dtype) -> int:
     """What copies need the last axis to be a multiple of, in arrays of any of these dtypes."""
-    return ALIGNMENT // min(dtype.itemsize for dtype in dtypes)
+    return ALIGNMENT // min(dtype.itemsize for dtype in kinds)
 
 
 class PaddingMode(enum.StrEnum):
@@ -105,9 +107,13 @@ class Problem:
     def group_features(self) -> int:
         return self.features // self.groups
 
+    @functools.cached_property
+    def traits(self) -> dtypes.Traits:
+        return dtypes.traits(self.dtype)
+
     @property
     def acc_dtype(self) -> np.dtype:
-        return np.dtype(np.int32 if self.dtype.kind in "iu" else np.float32)
+        return self.traits.accumulator
 
     @property
     def is_depthwise(self) -> bool:

@@ -20,7 +20,7 @@ from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.spec import device, elementwise
-from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.dtypes import FLOAT32, FLOATS, traits
 
 # Two consumers share each stage, and each keeps 64 rows of the tile.
 _CONSUMERS, _ROWS, _COLUMNS, _DEPTH, _SLOTS = 2, 64, 256, 64, 4
@@ -118,7 +118,7 @@ def multiply(
 
         steps, accumulator = (
             pl.cdiv(k, _DEPTH),
-            Accumulator(_ROWS, _COLUMNS, jnp.dtype(jnp.float32)),
+            Accumulator(_ROWS, _COLUMNS, FLOAT32),
         )
         cooperative_pipeline(
             ring,
@@ -157,7 +157,7 @@ def _sizes(
             "a and b must be matrices, or b a stack of them, or both stacks of one length;"
             f" got shapes {a.shape} and {b.shape}"
         )
-    if a.dtype != b.dtype or a.dtype not in (jnp.bfloat16, jnp.float16):
+    if a.dtype != b.dtype or not traits(a.dtype).is_paired:
         raise TypeError(f"a and b must both be bfloat16 or float16; got {a.dtype} and {b.dtype}")
     m, k = a.shape[-2:][:: -1 if transpose_a else 1]
     rows, n = b.shape[-2:][:: -1 if transpose_b else 1]

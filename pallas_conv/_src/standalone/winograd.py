@@ -28,6 +28,7 @@ from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.spec import device
+from pallas_conv._src.spec.dtypes import FLOAT32
 from pallas_conv._src.standalone.winograd_weights import transform_weights
 
 _HALVES = ("bfloat16", "float16")
@@ -201,7 +202,7 @@ def _matmul(
         Window(TMA, align_channels(weights), weight_spec, swizzle=128),
     ]
     accumulator, grid = (
-        Accumulator(SIDE, _FEATURES, jnp.dtype(jnp.float32)),
+        Accumulator(SIDE, _FEATURES, FLOAT32),
         tuple(map(pl.cdiv, shape, block)),
     )
     y, spec = (

@@ -1,7 +1,6 @@
 """Winograd's weight transform: a small kernel of its own."""
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks import winograd
@@ -10,6 +9,7 @@ from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
+from pallas_conv._src.spec.dtypes import traits
 
 
 def transform_weights(
@@ -31,7 +31,7 @@ def transform_weights(
 
     def transform(taps: list[jax.Array]) -> list[jax.Array]:
         tiles = winograd.winograd_weight_tiles(taps)
-        if w.dtype != jnp.float32:
+        if not traits(w.dtype).is_tf32:
             return tiles
         return [tf32_parts(tile, 1, MATRIX_LAYOUT)[0] for tile in tiles]
 

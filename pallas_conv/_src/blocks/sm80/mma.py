@@ -24,12 +24,11 @@ from pallas_conv._src.blocks.sm80 import threads
 from pallas_conv._src.blocks.sm80.pieces import Share
 from pallas_conv._src.blocks.sm80.pipeline import Refill
 from pallas_conv._src.blocks.sm80.threads import WARP, ptx, swizzled
+from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.util.integers import cdiv, round_up
 
 SIDE = 16  # a fragment has so many rows of the left operand, or columns of the right
 K_BYTES = 32
-_SHAPES = {"bfloat16": "m16n8k16", "float16": "m16n8k16", "float32": "m16n8k8"}
-_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32"}
 
 
 def accumulator(rows: int, columns: int) -> jax.Array:
@@ -45,7 +44,7 @@ def gemm(
     Float32 is rounded to TF32, and needs just one of the two to be transposed. The `refill` is
     spread among the first products: in one burst, it would hold up their operands' loads.
     """
-    if any(a.slot.box.dtype == np.float32 and a.transposed == b.transposed for a, b in pairs):
+    if any(traits(a.slot.box.dtype).is_tf32 and a.transposed == b.transposed for a, b in pairs):
         raise ValueError("in float32, just one of a and b must be transposed")
     if interpreting():
         if refill:
@@ -92,7 +91,7 @@ class Operand:
         self.k_step = K_BYTES // self.box.dtype.itemsize
         self.is_left = is_left
         # `ldmatrix` transposes only 16-bit elements.
-        self.by_words = matrix.transposed and self.box.dtype.itemsize == 4
+        self.by_words = matrix.transposed and not traits(self.box.dtype).is_paired
 
     def lane_offsets(self, first: Any, lane: Any) -> list[Any]:
         """The bytes from the matrix's start to what a lane asks for, in the fragment at `first`."""
@@ -123,7 +122,7 @@ class Operand:
             transpose = ".trans" if self.matrix.transposed else ""
             text = f"ldmatrix.sync.aligned.m8n8.x4{transpose}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
             words = ptx(text, *addresses, results=[word] * 4)
-        if self.box.dtype == np.float32:  # tensor cores would truncate
+        if traits(self.box.dtype).is_tf32:  # tensor cores would truncate
             return [ptx("cvt.rna.tf32.f32 $0, $1;", each, results=[word])[0] for each in words]
         return words
 
@@ -160,9 +159,9 @@ def _multiply(
 
 
 def _instruction(dtype: np.dtype) -> Callable[..., list[ir.Value]]:
-    kind = _TYPES[dtype.name]
+    kind, k = traits(dtype).mma_type, K_BYTES // dtype.itemsize
     text = (
-        f"mma.sync.aligned.{_SHAPES[dtype.name]}.row.col.f32.{kind}.{kind}.f32"
+        f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32"
         " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
     return lambda *registers: ptx(text, *registers, results=[registers[-1].type] * 4)

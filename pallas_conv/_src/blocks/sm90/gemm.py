@@ -15,6 +15,7 @@ from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.shared import inline
 from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.jax_compat.settings import tf32_is_off
+from pallas_conv._src.spec.dtypes import INT32, TRAITS, traits
 
 
 def accumulator(rows: int, columns: int, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -43,7 +44,7 @@ def gemm(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
     16-bit operands may be transposed at will. Float32, which is multiplied as TF32, and 8-bit types
     need `a` as it lies and `b` transposed.
     """
-    if a.slot.box.dtype == jnp.float32 and tf32_is_off():
+    if traits(a.slot.box.dtype).is_tf32 and tf32_is_off():
         raise ValueError(
             "gemm multiplies float32 a and b as TF32, which NVIDIA_TF32_OVERRIDE=0 forbids. "
             "Unset it, or split them into bfloat16 parts"
@@ -96,12 +97,12 @@ def _check_product(acc: jax.Array, a: Matrix, b: Matrix) -> None:
     if not (a.slot.box.swizzle and b.slot.box.swizzle):
         raise ValueError("a and b must come from a Window with a swizzle")
     dtype, other = a.slot.box.dtype, b.slot.box.dtype
-    integers = {dtype.name, other.name} <= {"int8", "uint8"}
-    if not (integers or (dtype == other and dtype.name in wgmma.PTX_TYPES)):
-        raise TypeError(f"a and b need one dtype of {[*wgmma.PTX_TYPES]}; got {dtype} and {other}")
-    if acc.dtype != (wanted := "int32" if integers else "float32"):
+    integers = traits(dtype).accumulator == traits(other).accumulator == INT32  # signs may differ
+    if not (dtype in TRAITS and other in TRAITS and (integers or dtype == other)):
+        raise TypeError(f"a and b need one dtype of {[*map(str, TRAITS)]}; got {dtype} and {other}")
+    if acc.dtype != (wanted := traits(dtype).accumulator):
         raise TypeError(f"acc must be {wanted} for {dtype}; got {acc.dtype}")
-    if dtype.itemsize != 2 and (a.transposed or not b.transposed):
+    if not traits(dtype).is_paired and (a.transposed or not b.transposed):
         raise ValueError(f"in {dtype}, a must be as it lies and b transposed")
     if a.shape[1] * dtype.itemsize % wgmma.K_BYTES:
         raise ValueError(f"a's rows must be a multiple of {wgmma.K_BYTES} bytes; got {a.shape}")

@@ -11,17 +11,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
 from pallas_conv._src.jax_compat import private
+from pallas_conv._src.spec.dtypes import INT32, traits
 
 M = 64  # the rows of the left operand, in one instruction
 K_BYTES = 32
-PTX_TYPES = {
-    "bfloat16": "bf16",
-    "float16": "f16",
-    "float32": "tf32",
-    "float8_e4m3fn": "e4m3",
-    "int8": "s8",
-    "uint8": "u8",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,13 +75,13 @@ def _instruction(
     acc: list[ir.Value],
 ) -> list[ir.Value]:
     a, b = operands
-    count, k, integer = len(acc), K_BYTES // a.dtype.itemsize, a.dtype.kind in "iu"
+    count, k, integer = len(acc), K_BYTES // a.dtype.itemsize, traits(a.dtype).accumulator == INT32
     flags = [int(keep)]
     if not integer:
         flags += [1, 1]  # neither operand is negated
-    if a.dtype.itemsize == 2:
+    if traits(a.dtype).is_paired:
         flags += [int(not operand.k_major) for operand in operands]
-    kinds = ("s32" if integer else "f32", PTX_TYPES[a.dtype.name], PTX_TYPES[b.dtype.name])
+    kinds = f"{'s32' if integer else 'f32'}.{traits(a.dtype).mma_type}.{traits(b.dtype).mma_type}"
     kept = acc if keep else []
     inputs = [*kept, *addresses]
     names = [f"${i}" for i in range(count + len(inputs))]
@@ -96,7 +89,7 @@ def _instruction(
     descriptors = map(Operand.descriptor, operands, names[-2:], offsets, "ab")
     ptx = (
         f"{{ .reg .b32 low; .reg .b64 a, b; {' '.join(descriptors)} "
-        f"wgmma.mma_async.sync.aligned.m{M}n{2 * count}k{k}.{'.'.join(kinds)} "
+        f"wgmma.mma_async.sync.aligned.m{M}n{2 * count}k{k}.{kinds} "
         f"{{{', '.join(names[:count])}}}, a, b, {', '.join(map(str, flags))}; }}"
     )
     constraints = ["=r" if integer else "=f"] * count + [*map(str, range(len(kept))), "r", "r"]

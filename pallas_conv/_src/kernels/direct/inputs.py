@@ -28,6 +28,7 @@ from pallas_conv._src.kernels.direct.geometry import (
     TileShape,
 )
 from pallas_conv._src.kernels.taps import Phase, taps_of
+from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.spec.problem import Problem, channel_multiple
 from pallas_conv._src.spec.spec import Spec
@@ -123,7 +124,7 @@ class InputRows:
     def read(self, tile: Tile) -> jax.Array:
         """16-bit floats come in float32, which takes fewer instructions here than later."""
         values = tile.read(self.layout)
-        return packed.widened(values, self.layout) if tile.dtype.itemsize == 2 else values
+        return packed.widened(values, self.layout) if traits(tile.dtype).is_paired else values
 
     def _first_channel(self, place: Place) -> Index:
         """Where a box starts: at its first feature's group, rounded down for alignment."""

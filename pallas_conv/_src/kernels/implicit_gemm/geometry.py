@@ -121,6 +121,11 @@ def _sharing(taps: Taps, shared: bool, limit: int | None = None) -> Sharing:
     return Sharing(period, taps.dilation // common, min(served, limit or served))
 
 
+def features_lead(problem: Problem) -> bool:
+    """Says whether the weights lie as `features × channels`, as a gradient's do already."""
+    return problem.mirrored or not problem.traits.is_paired
+
+
 def x_block(problem: Problem, config: Config) -> tuple[int, ...]:
     boxes = config.boxes(problem)
     rows, columns = config.rows + boxes.rows.halo, config.columns + boxes.columns.halo

@@ -52,7 +52,7 @@ def fold_long_filter(problem: Problem) -> Rewrite | None:
     axis = problem.axes[index]
     if problem.groups > 1 or axis.taps < _MIN_TAPS or axis.dilation > 1:
         return None
-    if problem.dtype.itemsize == 1:  # half a tap would be rounded
+    if problem.traits.is_quantised:  # half a tap would be rounded
         return None
     if axis.lhs_dilation == 1 and _is_thin(problem.channels, problem.features, axis.stride):
         return _fold(problem, index)

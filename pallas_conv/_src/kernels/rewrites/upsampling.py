@@ -21,7 +21,7 @@ from pallas_conv._src.spec.problem import Axis, Problem, span
 
 def why_not(problem: Problem) -> str | None:
     upsampled = [axis for axis in problem.axes if axis.upsampling > 1]
-    if upsampled and problem.dtype.itemsize == 1:
+    if upsampled and problem.traits.is_quantised:
         return f"sums of taps, which stand for the upsampling, do not fit in {problem.dtype}"
     # The folded weights would have zeros among them, which spread an infinity as NaNs.
     if any(a.lhs_dilation > 1 or (a.taps > 1 and a.dilation > a.upsampling) for a in upsampled):
@@ -34,7 +34,7 @@ def loses_accuracy(problem: Problem, weights: np.dtype) -> bool:
     adds_taps = any(axis.taps > 1 and axis.dilation < axis.upsampling for axis in problem.axes)
     if not adds_taps or problem.computes == "dw":
         return False
-    return weights.itemsize < 4 or problem.dtype == jnp.float16
+    return weights.itemsize < problem.acc_dtype.itemsize or problem.dtype == jnp.float16
 
 
 def folded_axis(axis: Axis) -> Axis:

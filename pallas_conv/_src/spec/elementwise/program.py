@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.dtypes import FLOAT32, FLOATS, INT32
 from pallas_conv._src.spec.elementwise import moments
 from pallas_conv._src.spec.elementwise.moments import Moments
 from pallas_conv._src.spec.joined import Parts, Source, whole
 
-NUMBERS = FLOATS | {np.dtype(np.int32)}
-BITS = frozenset({np.dtype(np.bool_), np.dtype(np.int32)})
+NUMBERS = FLOATS | {INT32}
+BITS = frozenset({np.dtype(np.bool_), INT32})
 DTYPES = NUMBERS | BITS
 
 # Every operation that a program may hold, by the name of its lax primitive, with the dtypes that
@@ -30,7 +30,7 @@ OPERATIONS: dict[str, frozenset[np.dtype]] = {
     **dict.fromkeys(("div", "sqrt", "rsqrt", "round", "floor", "ceil", "is_finite"), FLOATS),
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "tanh"), FLOATS),
     **dict.fromkeys(("one_minus_square", "polynomial"), FLOATS),  # in derivatives, like the next
-    "bitcast_convert_type": frozenset(map(np.dtype, (np.float32, np.int32))),
+    "bitcast_convert_type": frozenset({FLOAT32, INT32}),
     **dict.fromkeys(("erf", "erfc", "sin", "cos", "tan", "atan", "atan2"), FLOATS),
 }
 
@@ -159,7 +159,7 @@ class Elementwise:
 
     @property
     def saved_dtypes(self) -> tuple[np.dtype, ...]:
-        return tuple(self.steps[i - 1].dtype if i else np.dtype(np.float32) for i in self.saved)
+        return tuple(self.steps[i - 1].dtype if i else FLOAT32 for i in self.saved)
 
     def evaluate(
         self,

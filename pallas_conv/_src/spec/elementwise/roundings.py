@@ -9,9 +9,9 @@ import dataclasses
 
 import numpy as np
 
+from pallas_conv._src.spec.dtypes import FLOAT32
 from pallas_conv._src.spec.elementwise.program import Elementwise, Step
 
-_FLOAT32 = np.dtype(np.float32)
 _CONVERT = "convert_element_type"
 _DISCONTINUOUS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "sign", "round", "floor", "ceil"}
 
@@ -28,7 +28,7 @@ def without_roundings(
     places = [0]  # of each of the program's values
 
     def dtype_at(place: int) -> np.dtype:
-        return steps[place - 1].dtype if place else _FLOAT32
+        return steps[place - 1].dtype if place else FLOAT32
 
     def converted(place: int, to: np.dtype) -> int:
         if dtype_at(place) == to:
@@ -37,7 +37,7 @@ def without_roundings(
         return len(steps)
 
     for number, step in enumerate(program.steps, start=1):
-        wanted = _FLOAT32 if step.dtype == dtype and number not in observed else step.dtype
+        wanted = FLOAT32 if step.dtype == dtype and number not in observed else step.dtype
         inputs = [places[i] for i in step.inputs]
         if step.operation == _CONVERT:
             is_exact = input_is_rounded and inputs == [0] and step.dtype == dtype
@@ -47,7 +47,7 @@ def without_roundings(
         as_written = number in observed or step.operation in _DISCONTINUOUS
         for i, source in enumerate(step.inputs):
             if _dtype_of(program, source) == dtype:
-                inputs[i] = converted(inputs[i], dtype if as_written else _FLOAT32)
+                inputs[i] = converted(inputs[i], dtype if as_written else FLOAT32)
         held = step.dtype if as_written or step.operation == "operand" else wanted
         steps.append(dataclasses.replace(step, inputs=tuple(inputs), dtype=held))
         places.append(converted(len(steps), wanted))
@@ -75,4 +75,4 @@ def _observed(program: Elementwise, result_is_observed: bool) -> set[int]:
 
 
 def _dtype_of(program: Elementwise, value: int) -> np.dtype:
-    return program.steps[value - 1].dtype if value else _FLOAT32
+    return program.steps[value - 1].dtype if value else FLOAT32

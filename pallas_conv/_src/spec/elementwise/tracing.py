@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.spec import joined
-from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.dtypes import FLOATS, INT32
 from pallas_conv._src.spec.elementwise.program import (
     DTYPES,
     OPERATIONS,
@@ -29,7 +29,7 @@ _VIEWS = {"reshape", "squeeze", "copy", "name", "stop_gradient", "pvary"}
 # A kernel unrolls the program over its whole tile, so a longer chain would compile for minutes.
 _MAX_DEPTH = 200
 
-_BOOL, _INT32, _FLOAT32 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.float32)
+_BOOL = np.dtype(np.bool_)
 
 # For each axis of a value, the output axis that it runs along, or None if its size is 1.
 type _Axes = tuple[int | None, ...]
@@ -285,7 +285,7 @@ class _Builder:
 
     def _load(self, value: _Value, axes: _Axes) -> int:
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(self.shape))
-        dtype = _INT32 if value.dtype == _BOOL else _held_as(value.dtype)
+        dtype = INT32 if value.dtype == _BOOL else _held_as(value.dtype)
         values, operand = [value], Operand(shape, dtype)
         is_whole = value.shape == self.shape and operand.varies_by_pixel
         if self._joins and is_whole and value.dtype in FLOATS:
@@ -353,7 +353,7 @@ def _viewed_axes(equation: _Equation, axes: _Axes) -> _Axes | None:
 
 def _held_as(dtype: np.dtype) -> np.dtype:
     """Kernels hold no small integers, but int32 has all their values."""
-    return _INT32 if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4 else dtype
+    return INT32 if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4 else dtype
 
 
 def _obstacle(eqn: Any) -> str | None:

@@ -96,7 +96,7 @@ def why_not(spec: Spec) -> str | None:
         return f"it takes at most {FEW_CHANNELS} channels and features"
     if problem.padding_mode != PaddingMode.ZEROS and any(map(_may_overflow, problem.axes)):
         return "an axis is too long for its padding to be computed"
-    if problem.dtype.itemsize == 1:
+    if problem.traits.is_quantised:
         return f"it does not take {problem.dtype}"
     if any(max(axis.lhs_dilation, axis.stride) > _MAX_STRIDE for axis in problem.axes):
         return f"it takes no stride or lhs_dilation over {_MAX_STRIDE}"

@@ -4,19 +4,17 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.kernels import prologues, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
 from pallas_conv._src.kernels.direct import geometry
 from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation, TileShape
+from pallas_conv._src.spec.dtypes import FLOAT32
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
 
-_FLOAT32 = np.dtype(np.float32)
 _MAX_PRODUCTS = 800  # unrolled in one step, to bound the code and the time to compile it
 _MAX_SM80_REGISTERS = 232
 
@@ -88,7 +86,7 @@ def stage_boxes(spec: Spec, config: Config) -> tuple[Box, ...]:
 
 
 def staging_bytes(config: Config) -> int:
-    return Box(config.tap_row_block, (), _FLOAT32, None).buffer_bytes(config.consumers)
+    return Box(config.tap_row_block, (), FLOAT32, None).buffer_bytes(config.consumers)
 
 
 def boxes(problem: Problem, config: Config) -> tuple[Box, Box]:
@@ -96,7 +94,7 @@ def boxes(problem: Problem, config: Config) -> tuple[Box, Box]:
 
 
 def partial_bytes(problem: Problem, shape: TileShape) -> int:
-    return math.prod(problem.w_shape) * shape.rows * shape.images * _FLOAT32.itemsize
+    return math.prod(problem.w_shape) * shape.rows * shape.images * FLOAT32.itemsize
 
 
 def sm80_candidates(spec: Spec) -> Iterator[Sm80Config]:

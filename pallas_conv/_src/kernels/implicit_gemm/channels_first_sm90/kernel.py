@@ -35,7 +35,7 @@ def why_not(spec: Spec) -> str | None:
         return "it is for channels-first layers with no epilogue"
     if problem.groups > 1 or any(axis != Axis(axis.size) for axis in problem.axes):
         return "it takes dense 1×1 layers with no stride or padding"
-    if problem.dtype.itemsize != 2 or pixels % channel_multiple(problem.dtype) or pixels < 128:
+    if not problem.traits.is_paired or pixels % channel_multiple(problem.dtype) or pixels < 128:
         return "it takes 16-bit images of at least 128 pixels, a multiple of 8"
     if problem.computes == "dw":  # each image gives a whole float32 gradient, and they are added
         narrow, wide = sorted((problem.channels, problem.features))

@@ -11,7 +11,6 @@ from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80.tiles import (
     Config,
     bank_conflicts,
-    features_lead,
     grid,
     steps,
 )
@@ -43,7 +42,7 @@ def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
         launched, work._replace(instructions=instructions), allocation, stored, run
     )
     total += sinks.cycles(spec, config.y_block)
-    if features_lead(problem) and not problem.mirrored:  # XLA transposes the weights first
+    if geometry.features_lead(problem) and not problem.mirrored:  # XLA transposes the weights first
         total += cost.pass_cycles(spec, 0)
     return total + fprop_split_k.finish_cycles(spec, config)
 

@@ -109,18 +109,18 @@ class _Body(Arrays):
         _, row, column = self.w_blocks.position(tap)
         *_, rows, _, _ = w_smem.shape
         matrix = Matrix.of(w_smem).rows((row * self.boxes.columns.served + column) * rows, rows)
-        return matrix.T if tiles.features_lead(self.problem) else matrix
+        return matrix.T if geometry.features_lead(self.problem) else matrix
 
     def w_window(self, w: jax.Array, box: Box) -> Window:
         problem, blocks = self.problem, self.w_blocks
         w = by_group(w, problem.groups)  # (*taps, channel, group, feature)
-        if tiles.features_lead(problem) and not problem.mirrored:
+        if geometry.features_lead(problem) and not problem.mirrored:
             w = w.swapaxes(-3, -1)
 
         def index_map(work: WorkTile, step: Step) -> tuple[Index, ...]:
             axes = zip(work.phases, step.first_tap, self.taps, strict=True)
             starts = blocks.starts(phase.first + tap * taps.spacing for phase, tap, taps in axes)
-            if tiles.features_lead(problem):
+            if geometry.features_lead(problem):
                 return (*starts, work.tile.feature, work.tile.group, step.k)
             return (*starts, step.k, work.tile.group, work.tile.feature)
 

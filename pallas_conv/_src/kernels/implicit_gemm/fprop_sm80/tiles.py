@@ -40,11 +40,6 @@ class Config(geometry.Config):
         return geometry.boxes_of(problem, self.halo, self.tap_rows)
 
 
-def features_lead(problem: Problem) -> bool:
-    """`ldmatrix` transposes only 16-bit operands, and a gradient's weights lie so already."""
-    return problem.mirrored or problem.dtype.itemsize != 2
-
-
 def grid(problem: Problem, config: Config) -> tuple[int, ...]:
     """The work tiles along (image, plane, row, column, phase, group, feature)."""
     *pixels, groups, features = geometry.grid(problem, config)
@@ -166,7 +161,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
 def _w_box(problem: Problem, config: Config) -> Box:
     taps = [sharing.served for sharing in config.boxes(problem).axes]
     rows, width = config.tile_k, config.features
-    if features_lead(problem):
+    if geometry.features_lead(problem):
         rows, width = width, rows
     return Box(
         (*taps, rows, 1, width), tuple(range(6)), problem.dtype, swizzle_for(width, problem.dtype)

@@ -106,7 +106,7 @@ def _cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
     # A box must arrive while the taps before it run, and a busy memory answers later.
     x_block = allocation.x.boxes[0].block
     box_bytes = math.prod(x_block) * problem.dtype.itemsize
-    transformed_bytes = box_bytes if problem.dtype.itemsize == 4 else 0
+    transformed_bytes = box_bytes if problem.traits.is_tf32 else 0
     prologue = prologues.box_cycles(spec, spec.prologues[0], x_block)
     arrays = 1 + cost.tiles_read(spec.prologues[0].program)
     busy = min(1, cost.memory_cycles(spec) / (waves * max(taps, 1) * tap))
@@ -167,7 +167,7 @@ def _work(spec: Spec, config: Config) -> _Work:
         traffic += coef.split_sector_traffic
 
     fixed = coef.start + sinks.cycles(spec, config.y_block)
-    if problem.dtype.itemsize == 4:  # XLA rounds the weights first
+    if problem.traits.is_tf32:  # XLA rounds the weights first
         fixed += cost.pass_cycles(spec, 0)
     return _Work(products, epilogue, store, traffic * cost.memory_cycles(spec), fixed)
 
@@ -187,7 +187,7 @@ def _splits_sectors(problem: Problem, config: Config) -> bool:
 
 def _weight_tap_cycles(spec: Spec, config: Config) -> float:
     problem = spec.problem
-    if tiles.features_lead(problem):
+    if geometry.features_lead(problem):
         rows = config.features * _row_cycles(spec, config.tile_k, problem.channels)
     else:
         rows = config.tile_k * _row_cycles(spec, config.features, problem.features)

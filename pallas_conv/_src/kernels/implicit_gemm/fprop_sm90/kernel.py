@@ -191,7 +191,7 @@ class _Body:
         assert isinstance(ring, TransformRing)
 
         def split(x: jax.Array, layout: Layout) -> list[jax.Array]:
-            if self.problem.dtype != jnp.float32:
+            if not self.problem.traits.is_tf32:
                 return [x]
             return tf32_parts(x, tiles.accumulator_type(self.problem).parts, layout)
 

@@ -3,7 +3,6 @@
 import math
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks.loops import Index
@@ -12,6 +11,7 @@ from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Tile
 from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
+from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
     Arrays,
     Spatial,
@@ -28,7 +28,7 @@ from pallas_conv._src.spec.problem import Problem
 class Operands(Arrays):
     def __init__(self, problem: Problem, config: Config) -> None:
         super().__init__(TMA, problem, config, tiles.used_k(problem, config))
-        self._features_lead = tiles.features_lead(problem)
+        self._features_lead = geometry.features_lead(problem)
 
     def x_matrix(self, x_smem: Tile, tap: Spatial) -> Matrix:
         """One tap's `pixels × tile_k`."""
@@ -46,7 +46,7 @@ class Operands(Arrays):
         if box.block[0] > len(w):  # steps of channels count as taps
             w = w.reshape(*box.block[:2], *w.shape[2:])
         parts = [w]
-        if w.dtype == jnp.float32:
+        if problem.traits.is_tf32:
             parts = tf32_parts(w, tiles.accumulator_type(problem).parts)
         streams = self.config.weights == Weights.STREAMED
         spec = pl.BlockSpec(box.block, self._w_index if streams else self._resident_w_index)

@@ -5,9 +5,6 @@ import itertools
 import math
 from collections.abc import Iterator
 
-import jax.numpy as jnp
-import numpy as np
-
 from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma, wgmma
@@ -27,7 +24,6 @@ from pallas_conv._src.util.integers import cdiv, round_up
 CONSUMERS = 2
 _X_STAGES = (8, 6, 4, 3, 2)
 _MAX_W_STAGES = 9
-_FLOAT8 = np.dtype(jnp.float8_e4m3fn)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,19 +35,14 @@ class Allocation(kernel.Allocation):
 def accumulator_type(problem: Problem) -> type[Accumulator]:
     if problem.exact_float32:
         return SplitAccumulator
-    return HalvedAccumulator if problem.dtype == _FLOAT8 else Accumulator
+    return HalvedAccumulator if problem.traits.has_short_sums else Accumulator
 
 
 def helpers(spec: Spec) -> roles.Helpers:
     """A transform stage runs the prologue, and rounds float32 pixels to TF32 or splits them."""
     if spec.prologues[0].program.steps:
         return roles.PRODUCER_AND_PROLOGUE
-    return roles.PRODUCER_AND_TRANSFORM if spec.problem.dtype.itemsize == 4 else roles.PRODUCER
-
-
-def features_lead(problem: Problem) -> bool:
-    """wgmma transposes only 16-bit operands, and a gradient's weights lie transposed already."""
-    return problem.mirrored or problem.dtype.itemsize != 2
+    return roles.PRODUCER_AND_TRANSFORM if spec.problem.traits.is_tf32 else roles.PRODUCER
 
 
 def pixels(problem: Problem, config: Config) -> int:
@@ -89,7 +80,7 @@ def w_block(problem: Problem, config: Config) -> tuple[int, ...]:
 def w_box(problem: Problem, config: Config) -> Box:
     """The same, as it lies in shared memory."""
     taps, channels, _, features = w_block(problem, config)
-    if features_lead(problem):
+    if geometry.features_lead(problem):
         block, width = (taps, features, 1, channels), config.tile_k
     elif channels > tma.MAX_EXTENT:  # whole steps of channels count as taps
         block, width = (
@@ -136,7 +127,7 @@ def _features(problem: Problem) -> list[int]:
         return [64, 128]
     if problem.spreads_nan or is_float8:
         return [64]
-    narrowest = 32 if problem.out_dtype.itemsize == 1 else 16  # rows of the narrowest swizzle
+    narrowest = 32 // problem.out_dtype.itemsize  # a row of the narrowest swizzle
     narrow = [n for n in (16, 32) if n >= max(narrowest, problem.group_features)]
     return [64, *narrow[:1]]
 
@@ -146,7 +137,7 @@ def _tile_ks(spec: Spec) -> list[int]:
     size = problem.group_channels * problem.dtype.itemsize
     between_seams = prologues.seam_spacing(spec.prologues[0]) * problem.dtype.itemsize
     widths = [max(32, math.gcd(tiling.row_bytes(size), between_seams))]
-    if problem.dtype.itemsize == 4:  # each thread of the transform stage needs an element
+    if problem.traits.is_tf32:  # each thread of the transform stage needs an element
         widths = [max(64, *widths)]
     if 128 < size < 1024 and 0 < size % 128 <= 64:  # the last wide step would be half zeros
         widths.append(64)
@@ -154,7 +145,7 @@ def _tile_ks(spec: Spec) -> list[int]:
 
 
 def _pixel_multiple(problem: Problem) -> int:
-    return 16 if problem.dtype.itemsize == 1 else 8
+    return 16 if problem.traits.is_quantised else 8
 
 
 def _max_pixels(spec: Spec, features: int) -> int:
@@ -223,7 +214,7 @@ def _weights_fit(spec: Spec, config: Config) -> bool:
     problem, box = spec.problem, w_box(spec.problem, config)
     channels = w_block(problem, config)[1]
     if (
-        not features_lead(problem)
+        not geometry.features_lead(problem)
         and channels > tma.MAX_EXTENT
         and channels != problem.group_channels
     ):

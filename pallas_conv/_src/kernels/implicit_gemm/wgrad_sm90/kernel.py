@@ -33,6 +33,7 @@ from pallas_conv._src.kernels.implicit_gemm.wgrad_arrays import WorkTile
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90.tiles import Allocation, Config
 from pallas_conv._src.kernels.kernel import DW, Inputs, Kernel, Outputs
+from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.spec.spec import Spec
 
 
@@ -109,15 +110,17 @@ def _transform(
         (x, loaded[:first_of_dy], stage[:count]),
         (dy, loaded[first_of_dy:], stage[count:]),
     ):
-        if own[0].dtype == np.float32:
+        if traits(own[0].dtype).parts > 1:
             each.transform(index, own, parts, lambda value, _: bfloat16_parts(value, count))
         elif each.program.steps:
             each.transform(index, own, own[:1])
 
 
 def why_not(spec: Spec) -> str | None:
-    if (dtype := spec.problem.dtype).itemsize == 1:
-        return f"tensor cores cannot sum {dtype} across rows, as a weight gradient needs"
+    if spec.problem.traits.is_quantised:
+        return (
+            f"tensor cores cannot sum {spec.problem.dtype} across rows, as a weight gradient needs"
+        )
     return None
 
 

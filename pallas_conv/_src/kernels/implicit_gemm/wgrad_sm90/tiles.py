@@ -5,9 +5,6 @@ import itertools
 import math
 from collections.abc import Iterator
 
-import jax.numpy as jnp
-import numpy as np
-
 from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma
@@ -20,10 +17,10 @@ from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import (
     partial_bytes,
     pixel_shapes,
 )
+from pallas_conv._src.spec.dtypes import BFLOAT16, FLOAT32
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
-_FLOAT32, _BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 _MAX_LOADED_STAGES, _TRANSFORMED_STAGES = 8, 2
 
 
@@ -41,9 +38,7 @@ def accumulator_type(problem: Problem) -> type[Accumulator]:
 
 def parts(problem: Problem) -> int:
     """The bfloat16 parts that a number is split into. More than one need a transform stage."""
-    if problem.dtype.itemsize == 2:
-        return 1
-    return 3 if problem.exact_float32 else 2
+    return problem.traits.parts + problem.exact_float32
 
 
 def helpers(spec: Spec) -> roles.Helpers:
@@ -112,17 +107,17 @@ def stages_in_use(spec: Spec) -> int:
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     problem, count = spec.problem, parts(spec.problem)
-    dtype = problem.dtype if count == 1 else _BFLOAT16
+    dtype = problem.dtype if count == 1 else BFLOAT16
     x = Box(config.x_block(problem), SMEM_ORDER, dtype, 2 * min(config.channels, WIDE))
     dy = Box(config.dy_block, SMEM_ORDER, dtype, 2 * WIDE)
-    staging = Box(config.subtile_block, (), _FLOAT32, 128)
+    staging = Box(config.subtile_block, (), FLOAT32, 128)
     room = buffer_room(spec.architecture) - staging.buffer_bytes(config.consumers)
     x_program, dy_program = (prologue.program for prologue in spec.prologues)
     transformed = None
     if count > 1:
         transformed = Stages((x,) * count + (dy,) * count, _TRANSFORMED_STAGES)
         room -= transformed.bytes
-        x, dy = (Box(box.block, SMEM_ORDER, _FLOAT32, None) for box in (x, dy))
+        x, dy = (Box(box.block, SMEM_ORDER, FLOAT32, None) for box in (x, dy))
     else:
         x, dy = in_place(x, x_program), in_place(dy, dy_program)
     boxes = input_boxes(x, x_program) + input_boxes(dy, dy_program)

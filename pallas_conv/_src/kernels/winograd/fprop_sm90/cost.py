@@ -58,7 +58,7 @@ def _cycles(spec: Spec, config: Config, input_stages: int, weight_stages: int) -
     transform += coef.transformed_row * rows
     multiply = coef.product * instructions * config.pixels
     product = cost.smooth_max(multiply, coef.shared * smem, weights, transform)
-    if problem.dtype.itemsize == 4:
+    if problem.traits.is_tf32:
         product *= coef.float32
     subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
     y_block = config.y_block(problem)

@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks import winograd
@@ -171,7 +170,8 @@ class _Body:
                 winograd.transform_input(product, *(d[i] for i in winograd.inputs_of(product)))
                 for product in products
             ]
-            return [tf32_parts(v, 1, layout)[0] if v.dtype == jnp.float32 else v for v in results]
+            rounds = self.problem.traits.is_tf32
+            return [tf32_parts(v, 1, layout)[0] if rounds else v for v in results]
 
         with self.operand_ring.writing([first + i for i in range(len(products))]) as stages:
             targets = [Matrix.of(*stage) for stage in stages]
@@ -193,7 +193,7 @@ class _Body:
 
 def why_not(spec: Spec) -> str | None:
     problem = spec.problem
-    if problem.dtype.itemsize == 1:
+    if problem.traits.is_quantised:
         return f"its transforms do not fit in {problem.dtype}"
     if problem.exact_float32:
         return "it multiplies float32 as TF32, which `precision` or NVIDIA_TF32_OVERRIDE rules out"
