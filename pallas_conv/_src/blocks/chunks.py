@@ -17,13 +17,13 @@ from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.jax_compat.private import gpu_lowering, state
 from pallas_conv._src.util.integers import cdiv
 
 SIZE = 4096
 VECTOR = 4  # neighbours in one thread. Each array's size is a multiple of this
 LAYOUT = plgpu.Layout.WG_STRIDED((SIZE,), vec_size=VECTOR)
-_THREADS = 128
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
@@ -98,11 +98,11 @@ def _pointers(refs: Sequence[Any], chunk: Any) -> Iterator[Any]:
         first = arith.select(is_reached, constant(its_first), first)
         size = arith.select(is_reached, constant(its_size), size)
 
-    thread = arith.remui(mgpu.utils.thread_idx(), constant(_THREADS))
+    thread = arith.remui(mgpu.utils.thread_idx(), constant(THREADS))
     start = arith.muli(arith.subi(chunk, first), constant(SIZE))
     start = arith.addi(start, arith.muli(thread, constant(VECTOR)))
     last = arith.subi(size, constant(VECTOR))
-    for offset in range(0, SIZE, _THREADS * VECTOR):
+    for offset in range(0, SIZE, THREADS * VECTOR):
         element = arith.minui(arith.addi(start, constant(offset)), last)
         yield mgpu.utils.getelementptr(base, [element], refs[0].type.element_type)
 

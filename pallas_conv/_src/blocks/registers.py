@@ -11,8 +11,10 @@ from jax.typing import DTypeLike
 
 from pallas_conv._src.blocks.shared import Layout
 
-LANES = 256  # elements in one register pair of each of a warpgroup's 128 threads
-_WARPS, _THREADS = 4, 128
+THREADS, WARP = 128, 32  # of a warpgroup, and of a warp
+LANES = 2 * THREADS  # elements in one register pair of each thread
+SM_REGISTERS = 512  # for each thread of one warpgroup, were it alone on the SM
+ADDRESS_REGISTERS = 24  # roughly, that a thread needs beside its tiles
 
 
 def lane_layout(lanes: Sequence[int]) -> Layout:
@@ -27,13 +29,13 @@ def lane_layout(lanes: Sequence[int]) -> Layout:
 
 def spread_layout(lanes: Sequence[int]) -> Layout:
     """Like `lane_layout`, with as many neighbours in each thread as it takes to hold `lanes`."""
-    warp, warps = [], _WARPS
+    warp, warps = [], THREADS // WARP
     for size in lanes:
         warp.append(size // min(size, warps))
         warps //= min(size, warps)
     rank = len(lanes)
     layout = mgpu.TiledLayout(
-        plgpu.Tiling((tuple(lanes), tuple(warp), (math.prod(lanes) // _THREADS,))),
+        plgpu.Tiling((tuple(lanes), tuple(warp), (math.prod(lanes) // THREADS,))),
         warp_dims=tuple(range(-2 * rank - 1, -rank - 1)),
         lane_dims=tuple(range(-rank - 1, -1)),
         vector_dim=-1,

@@ -54,6 +54,10 @@ class Box:
         return math.prod(self.block[:-1])
 
     @property
+    def bytes(self) -> int:
+        return math.prod(self.block) * self.dtype.itemsize
+
+    @property
     def part_width(self) -> int:
         return self.swizzle // self.dtype.itemsize if self.swizzle else self.block[-1]
 

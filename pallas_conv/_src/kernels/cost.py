@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.device import SM90
@@ -12,6 +12,7 @@ from pallas_conv._src.spec.elementwise import Elementwise, Step
 from pallas_conv._src.spec.prologue import InputWork
 from pallas_conv._src.spec.spec import Spec
 
+BANK_BYTES = 128  # that shared memory moves in a cycle
 _FREE_STEPS = ("constant", "convert_element_type", "neg", "abs", "operand")
 # Each slow operation's time over a sigmoid's. `python -m benchmarks.elementwise` measures them.
 OPERATION_COSTS = SM90.folder / "operations.json"
@@ -35,7 +36,7 @@ class Common(Section, key="common"):
 
 
 class Sm80(Section, key="sm80"):
-    """All the kernels on `cp.async`."""
+    """These serve `cost_sm80`. Other cards' estimates read some too, with the kernels off."""
 
     start: float
     mma_multiply_adds: float  # in a cycle: newer tensor cores need newer instructions for more
@@ -60,6 +61,16 @@ class Sm80(Section, key="sm80"):
     traffic: float  # its time over that of a copy
     short_run: float  # bytes
     partial_traffic: float
+
+
+class SmTime(NamedTuple):
+    """These are the cycles that each unit of an SM spends on its small CTAs, all at once."""
+
+    arithmetic: float
+    issue: float
+    shared_memory: float
+    l2_cache: float
+    latency: float  # of one CTA alone, shared among those that are resident
 
 
 def smooth_max(*times: float) -> float:
@@ -87,10 +98,9 @@ def memory_cycles(spec: Spec) -> float:
 
 
 def mma_rate(spec: Spec) -> float:
-    """A multiprocessor's 16-bit multiply-adds in a cycle, with `mma.sync`."""
-    return min(
-        spec.coefficients.physical.tensor_multiply_adds, spec.coefficients[Sm80].mma_multiply_adds
-    )
+    """Returns an SM's 16-bit multiply-adds in a cycle, with `mma.sync`."""
+    physical, coef = spec.coefficients.physical, spec.coefficients[Sm80]
+    return min(physical.tensor_multiply_adds, coef.mma_multiply_adds)
 
 
 def pass_cycles(spec: Spec, traffic: float) -> float:
@@ -123,9 +133,9 @@ def _all_steps(epilogue: Elementwise) -> list[Step]:
     return [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
 
 
-def step_counts(steps: Sequence[Step], place: Literal["prologue", "epilogue"]) -> tuple[int, float]:
+def step_counts(steps: Sequence[Step], side: Literal["prologue", "epilogue"]) -> tuple[int, float]:
     """Returns the number of steps that take one instruction, and the others' cost in sigmoids."""
-    costs = _SLOW_STEPS[place]
+    costs = _SLOW_STEPS[side]
     names = [step.operation for step in steps if step.operation not in _FREE_STEPS]
     slow = [costs[name] for name in names if name in costs]
     return len(names) - len(slow), sum(slow)
@@ -137,18 +147,17 @@ def tiles_read(epilogue: Elementwise, images: int = 1) -> int:
 
 
 def input_work_cycles(spec: Spec, work: InputWork) -> float:
-    """This call's share of the passes in which XLA would do that work."""
-    problem, coef, total = spec.problem, spec.coefficients[Common].rewrite_traffic, 0.0
-    for name, prologue, shape in zip(
-        ("lhs", "rhs"), spec.prologues, problem.input_shapes, strict=True
-    ):
+    """Estimates this call's share of the passes in which XLA would do that work."""
+    problem, factor, total = spec.problem, spec.coefficients[Common].rewrite_traffic, 0.0
+    inputs = zip(("lhs", "rhs"), spec.prologues, problem.input_shapes, strict=True)
+    for name, prologue, shape in inputs:
         if name in work:
             traffic = 2 * math.prod(shape) * problem.dtype.itemsize
             traffic += sum(operand.bytes for operand in prologue.program.operands)
-            total += pass_cycles(spec, coef * traffic) / prologue.readers
+            total += pass_cycles(spec, factor * traffic) / prologue.readers
     if "operands" in work:
         joined = (operand for operand in spec.epilogue.operands if operand.parts)
-        total += sum(pass_cycles(spec, coef * 2 * operand.bytes) for operand in joined)
+        total += sum(pass_cycles(spec, factor * 2 * operand.bytes) for operand in joined)
     return total
 
 

@@ -115,18 +115,18 @@ def wgrad_inputs(
     return list(map(Input, windows, inputs[:2], programs, inputs.prologue_operands, masked))
 
 
-def box_cycles(spec: Spec, prologue: Prologue, block: Sequence[int]) -> float:
-    """One warpgroup's time to run the program on a box."""
-    if not prologue.program.steps:
-        return 0
-    return spec.coefficients[Coefficients].box + math.prod(block) * _element_cycles(spec, prologue)
+def cycles(spec: Spec, boxes: Sequence[Box]) -> float:
+    """Estimates one warpgroup's time for the prologues on a box of the first input, or of each."""
+    return sum(
+        spec.coefficients[Coefficients].box + math.prod(box.block) * _element_cycles(spec, prologue)
+        for prologue, box in zip(spec.prologues, boxes, strict=False)
+        if prologue.program.steps
+    )
 
 
 def instructions(spec: Spec, boxes: Sequence[Box]) -> float:
-    """Counts the instructions of a consumer that runs the prologues itself, on a box for each."""
-    pairs = zip(spec.prologues, boxes, strict=False)
-    cycles = sum(box_cycles(spec, prologue, box.block) for prologue, box in pairs)
-    return spec.coefficients[Coefficients].instructions * cycles
+    """Counts those of a consumer that runs the prologues itself, as other warps hide its waits."""
+    return spec.coefficients[Coefficients].instructions * cycles(spec, boxes)
 
 
 @functools.lru_cache(maxsize=256)

@@ -95,3 +95,8 @@ def smem_bytes(
 def cycles(spec: Spec, tile: Sequence[int]) -> float:
     """Estimates the launches that finish the reductions of (image, plane, row, column) tiles."""
     return sum(kind.cycles(spec, tile) for kind in _wanted(spec))
+
+
+def instructions(spec: Spec, tile: Sequence[int]) -> float:
+    """Counts roughly those of the epilogue and the sinks, for each output of such a tile."""
+    return cost.epilogue_instructions(spec, tile[0], bool(tiling.ragged_axes(spec.problem, tile)))

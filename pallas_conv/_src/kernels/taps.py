@@ -61,6 +61,11 @@ def taps_of(problem: Problem) -> tuple[Taps, ...]:
     return tuple(map(Taps, problem.axes))
 
 
+def phase_count(problem: Problem) -> int:
+    planes, rows, columns = taps_of(problem)
+    return planes.phases * rows.phases * columns.phases
+
+
 class WeightBlocks(NamedTuple):
     """Blocks of `counts` taps along each axis, which lie `spacings` apart in the filter.
 

@@ -116,10 +116,7 @@ def multiply(
                 output.prefetch(index, consumer)
                 output.store(index, consumer, acc[:, first : first + _PIECE])
 
-        steps, accumulator = (
-            pl.cdiv(k, _DEPTH),
-            Accumulator(_ROWS, _COLUMNS, FLOAT32),
-        )
+        steps, accumulator = (pl.cdiv(k, _DEPTH), Accumulator(_ROWS, _COLUMNS, FLOAT32))
         cooperative_pipeline(
             ring,
             windows,

@@ -201,10 +201,7 @@ def _matmul(
         Window(TMA, align_channels(inputs), pixel_spec, swizzle=128),
         Window(TMA, align_channels(weights), weight_spec, swizzle=128),
     ]
-    accumulator, grid = (
-        Accumulator(SIDE, _FEATURES, FLOAT32),
-        tuple(map(pl.cdiv, shape, block)),
-    )
+    accumulator, grid = (Accumulator(SIDE, _FEATURES, FLOAT32), tuple(map(pl.cdiv, shape, block)))
     y, spec = (
         jax.ShapeDtypeStruct(shape, accumulator.dtype),
         pl.BlockSpec(share, lambda *index: index),

@@ -19,10 +19,10 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_conv._src.blocks.launch import Launch, interpreting, launch_with
 from pallas_conv._src.blocks.loops import Index, minimum, unravel
-from pallas_conv._src.blocks.registers import spread_layout, zeros
+from pallas_conv._src.blocks.registers import THREADS, spread_layout, zeros
 from pallas_conv._src.blocks.shared import signedness
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
-from pallas_conv._src.blocks.sm80.threads import THREADS, ptx
+from pallas_conv._src.blocks.sm80.threads import ptx
 from pallas_conv._src.jax_compat.private import gpu_lowering, gpu_utils, state
 
 LAYOUT = spread_layout((1, THREADS))

@@ -7,10 +7,10 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
 from pallas_conv._src.jax_compat import private
 
-THREADS, WARP = 128, 32
 _CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l"}  # and "f" for the rest
 
 

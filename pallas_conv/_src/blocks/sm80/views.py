@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.registers import THREADS, WARP
 from pallas_conv._src.blocks.sm80 import elements
 from pallas_conv._src.blocks.sm80.pieces import cover
-from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
 from pallas_conv._src.util.integers import cdiv
 
 type Shape = tuple[int, ...]

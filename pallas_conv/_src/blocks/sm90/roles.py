@@ -8,8 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.launch import WARPGROUP_AXIS
-
-_REGISTERS = 512  # for each thread of one warpgroup, were it alone on the multiprocessor
+from pallas_conv._src.blocks.registers import SM_REGISTERS
 
 # The registers of each warpgroup that is no consumer.
 type Helpers = tuple[int, ...]
@@ -25,7 +24,7 @@ def warpgroups(consumers: int, helpers: Helpers = PRODUCER) -> int:
 
 def launch_registers(consumers: int, helpers: Helpers = PRODUCER) -> int:
     """Each thread starts with so many. No one instruction can use more, whatever it gets later."""
-    return _REGISTERS // warpgroups(consumers, helpers) // 8 * 8
+    return SM_REGISTERS // warpgroups(consumers, helpers) // 8 * 8
 
 
 def consumer_registers(consumers: int, helpers: Helpers = PRODUCER) -> int:

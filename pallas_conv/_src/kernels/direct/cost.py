@@ -2,11 +2,10 @@
 
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.kernels import cost
-from pallas_conv._src.kernels import resources_sm80 as resources
-from pallas_conv._src.kernels.direct.geometry import TileShape
 from pallas_conv._src.spec.coefficients import Section
-from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
+
+_MIN_STEP = 150  # cycles, however little a step does
 
 
 class Direct(Section, key="direct"):
@@ -41,8 +40,5 @@ def step_cycles(spec: Spec, consumers: int, stages: int, instructions: float) ->
     """One scheduler issues a step's `instructions`; few consumers or stages leave it waiting."""
     coef, working = spec.coefficients[Direct], min(consumers, stages)
     issue = instructions * (coef.issue + coef.lone_issue / working)
-    return cost.smooth_max(issue, (coef.held * working * issue + coef.latency) / stages, 150)
-
-
-def run_bytes(problem: Problem, shape: TileShape) -> int:
-    return resources.run_bytes(problem.dtype, problem.features, shape.features, shape.columns)
+    refill = (coef.held * working * issue + coef.latency) / stages
+    return cost.smooth_max(issue, refill, _MIN_STEP)

@@ -58,11 +58,11 @@ class Config:
         width = self.columns + span(self.tap_columns, columns.dilation) - 1
         return (self.images, 1, height, width, 1, self.channels)
 
-    def tiles(self, problem: Problem) -> tuple[int, ...]:
-        """Along (*taps, channel, group, feature)."""
+    def grid(self, problem: Problem) -> tuple[int, ...]:
+        """Counts the work tiles along (split, *taps, channel, group, feature)."""
         sizes = (*problem.w_shape[:-1], problem.groups, problem.group_features)
         block = (*self.taps, self.channels, 1, self.feature_blocks * self.features)
-        return tuple(map(cdiv, sizes, block))
+        return self.split_k, *map(cdiv, sizes, block)
 
     def steps(self, problem: Problem) -> tuple[int, ...]:
         """Along (image, plane, row, column), before they are split."""

@@ -13,13 +13,7 @@ from jax.typing import DTypeLike
 from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.spec import joined
 from pallas_conv._src.spec.dtypes import FLOATS, INT32
-from pallas_conv._src.spec.elementwise.program import (
-    DTYPES,
-    OPERATIONS,
-    Elementwise,
-    Operand,
-    Step,
-)
+from pallas_conv._src.spec.elementwise.program import DTYPES, OPERATIONS, Elementwise, Operand, Step
 from pallas_conv._src.spec.joined import Joined, Part, Source
 
 # Primitives that only wrap a function, and those that only relabel an array's elements.

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pallas_conv._src.blocks.registers import THREADS, WARP
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm80 import views
-from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
 from pallas_conv._src.blocks.sm80.views import Shape, View
 from pallas_conv._src.util.integers import cdiv
 

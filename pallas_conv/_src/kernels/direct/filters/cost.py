@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pallas_conv._src.blocks.registers import THREADS, WARP
 from pallas_conv._src.blocks.sm80 import views
-from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels import cost
 from pallas_conv._src.spec.coefficients import Section
@@ -17,8 +17,6 @@ _SHORT_RUN = 16  # outputs of a thread. With more, a filter is measured to get l
 
 
 class Coefficients(Section, key="filters"):
-    """The kernels for one to four channels."""
-
     start: float
     move: float  # instructions, like the next two
     window: float
@@ -66,13 +64,14 @@ def work_cycles(spec: Spec, work: Work, resident: float) -> float:
     waves = max(1, ctas / resident)
     if work.steps > 1:  # long CTAs end together, and leave a last wave to run alone
         waves = math.ceil(waves)
-    busy = cost.smooth_max(ctas * issue, ctas * shared, ctas * cache, waves * alone)
+    # The multiply-adds count among the instructions.
+    busy = cost.SmTime(0, ctas * issue, ctas * shared, ctas * cache, latency=waves * alone)
     traffic, (*_, columns, features) = coef.traffic, work.outputs
     if work.stores:
         traffic += coef.long_run * max(0, views.moves(work.outputs) - _SHORT_RUN)
     if columns < problem.axes[-1].outputs:
         traffic += coef.short_run / (columns * features * problem.dtype.itemsize)
-    return coef.start + cost.smooth_max(busy, traffic * cost.memory_cycles(spec))
+    return coef.start + cost.smooth_max(cost.smooth_max(*busy), traffic * cost.memory_cycles(spec))
 
 
 def window_inputs(run: int, stride: int, taps: int, dilation: int) -> int:

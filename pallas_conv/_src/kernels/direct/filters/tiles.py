@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm80 import views
-from pallas_conv._src.blocks.sm80.threads import THREADS
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels import kernel, tiling
 from pallas_conv._src.kernels.direct.filters import arrays

@@ -10,7 +10,7 @@ from pallas_conv._src.kernels import prologues, sinks, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
 from pallas_conv._src.kernels.direct import geometry
 from pallas_conv._src.kernels.direct.geometry import Allocation, TileShape
-from pallas_conv._src.kernels.taps import taps_of
+from pallas_conv._src.kernels.taps import phase_count, taps_of
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
@@ -33,7 +33,7 @@ class Sm80Config(Config):
 def grid(problem: Problem, config: Config) -> tuple[int, ...]:
     """The work tiles along (image, plane, row, column, phase, feature)."""
     *pixels, features = config.tiles(problem)
-    return (*pixels, math.prod(taps.phases for taps in taps_of(problem)), features)
+    return (*pixels, phase_count(problem), features)
 
 
 def shapes(spec: Spec, consumers: Iterable[int]) -> Iterator[TileShape]:

@@ -2,17 +2,12 @@
 
 import math
 
-from pallas_conv._src.kernels import cost, prologues
+from pallas_conv._src.kernels import cost, cost_sm80, prologues
 from pallas_conv._src.kernels import resources_sm80 as resources
-from pallas_conv._src.kernels.direct.cost import (
-    Direct,
-    box_cycles,
-    run_bytes,
-    step_cycles,
-)
+from pallas_conv._src.kernels.cost_sm80 import Work
+from pallas_conv._src.kernels.direct.cost import Direct, box_cycles, step_cycles
 from pallas_conv._src.kernels.direct.geometry import Allocation
 from pallas_conv._src.kernels.direct.wgrad.tiles import Config, Sm80Config, boxes, partial_bytes
-from pallas_conv._src.kernels.resources_sm80 import Work
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
@@ -38,9 +33,9 @@ def min_cycles(spec: Spec, config: Config) -> float:
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
     stages, instructions = allocation.stages, step_instructions(spec, config)
     instructions += prologues.instructions(spec, boxes(spec.problem, config))
-    multiply = step_cycles(spec, config.consumers, stages.count, instructions)
-    copy = spec.coefficients[Coefficients].copy * sum(box_cycles(spec, b) for b in stages.boxes)
-    return _total(spec, config, step=cost.smooth_max(multiply, copy))
+    issue = step_cycles(spec, config.consumers, stages.count, instructions)
+    tma = spec.coefficients[Coefficients].copy * sum(box_cycles(spec, b) for b in stages.boxes)
+    return _total(spec, config, step=cost.smooth_max(issue, tma))
 
 
 def step_instructions(spec: Spec, config: Config) -> float:
@@ -63,15 +58,15 @@ def _total(spec: Spec, config: Config, step: float) -> float:
 
 
 def sm80_min_cycles(spec: Spec, config: Sm80Config) -> float:
-    return resources.min_cycles(spec, _sm80_work(spec, config))
+    return cost_sm80.min_cycles(spec, _sm80_work(spec, config))
 
 
 def sm80_cycles(spec: Spec, config: Sm80Config, allocation: resources.Allocation) -> float:
     problem = spec.problem
-    work, run = _sm80_work(spec, config), run_bytes(problem, config)
+    run = cost_sm80.run_length(problem.features, config.features, config.columns)
     partials = config.split_k * partial_bytes(problem, config)
-    total = resources.cycles(spec, work, allocation, [], run)
-    return total + resources.partials_cycles(spec, partials)
+    total = cost_sm80.cycles(spec, _sm80_work(spec, config), allocation, stored=[], run=run)
+    return total + cost_sm80.partials_cycles(spec, partials)
 
 
 def _sm80_work(spec: Spec, config: Sm80Config) -> Work:

@@ -4,15 +4,16 @@ from pallas_conv._src.kernels import cost
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
+# These are set by hand, since the kernel's one tile leaves the survey nothing to rank.
+_START = 5000
+_PRODUCTS, _TRAFFIC = 1.3, 1.2  # their times over the least that the hardware needs
+
 
 def cycles(spec: Spec, *_: object) -> float:
     problem, rate = spec.problem, spec.coefficients.physical.tensor_multiply_adds * spec.device.sms
-    total = (
-        cost.smooth_max(1.3 * problem.multiply_adds / rate, 1.2 * cost.memory_cycles(spec)) + 5000
-    )
-    if problem.computes == "dw":
-        total += cost.pass_cycles(spec, partial_bytes(problem))
-    return total
+    products, memory = _PRODUCTS * problem.multiply_adds / rate, _TRAFFIC * cost.memory_cycles(spec)
+    partials = cost.pass_cycles(spec, partial_bytes(problem)) if problem.computes == "dw" else 0
+    return _START + cost.smooth_max(products, memory) + partials
 
 
 def partial_bytes(problem: Problem) -> int:

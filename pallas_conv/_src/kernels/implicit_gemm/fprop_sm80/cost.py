@@ -5,80 +5,58 @@ import math
 
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
 from pallas_conv._src.blocks.output import Staging
-from pallas_conv._src.kernels import cost, prologues, sinks, tiling
-from pallas_conv._src.kernels import resources_sm80 as resources
+from pallas_conv._src.blocks.registers import THREADS
+from pallas_conv._src.kernels import cost, cost_sm80, prologues, sinks
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
-from pallas_conv._src.kernels.implicit_gemm.fprop_sm80.tiles import (
-    Config,
-    bank_conflicts,
-    grid,
-    steps,
-)
-from pallas_conv._src.kernels.implicit_gemm.geometry import Halo
-from pallas_conv._src.kernels.resources_sm80 import Allocation, Work
-from pallas_conv._src.kernels.taps import taps_of
+from pallas_conv._src.kernels.implicit_gemm.fprop_sm80 import tiles
+from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Halo
+from pallas_conv._src.kernels.resources_sm80 import Allocation
+from pallas_conv._src.kernels.taps import phase_count
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
 
 
-def min_cycles(spec: Spec, config: Config) -> float:
+def min_cycles(spec: Spec, config: tiles.Config) -> float:
     launched = fprop_split_k.launched(spec, config)
-    return resources.min_cycles(launched, _work(launched, config))
+    return cost_sm80.min_cycles(launched, _work(launched, config))
 
 
-def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
+def cycles(spec: Spec, config: tiles.Config, allocation: Allocation) -> float:
     launched = fprop_split_k.launched(spec, config)
     problem, epilogue, work = launched.problem, launched.epilogue, _work(launched, config)
-    prologue = prologues.instructions(spec, allocation.stages.boxes[:1])
-    instructions = work.instructions + work.steps * prologue
-
-    block, dtype = config.subtile_block, problem.out_dtype
-    results = Staging.of(block, geometry.SMEM_ORDER, dtype, epilogue, True, MATRIX_ROWS).results
-    stored = (
-        results + results[:1] * cost.tiles_read(epilogue, config.images)
-    ) * config.epilogue_subtiles
-    run = resources.run_bytes(problem.dtype, problem.features, config.features, config.columns)
-    total = resources.cycles(
-        launched, work._replace(instructions=instructions), allocation, stored, run
-    )
-    total += sinks.cycles(spec, config.y_block)
+    work = work.plus(work.steps * prologues.instructions(spec, allocation.stages.boxes[:1]))
+    subtile = config.subtile_block, SMEM_ORDER, problem.out_dtype
+    moved = Staging.of(*subtile, epilogue, swizzled=True, row_multiple=MATRIX_ROWS).results
+    moved += moved[:1] * cost.tiles_read(epilogue, config.images)
+    run = cost_sm80.run_length(problem.features, config.features, config.columns)
+    total = cost_sm80.cycles(launched, work, allocation, moved * config.epilogue_subtiles, run)
     if geometry.features_lead(problem) and not problem.mirrored:  # XLA transposes the weights first
         total += cost.pass_cycles(spec, 0)
-    return total + fprop_split_k.finish_cycles(spec, config)
+    return total + sinks.cycles(spec, config.y_block) + fprop_split_k.finish_cycles(spec, config)
 
 
-def _work(spec: Spec, config: Config) -> Work:
+def _work(spec: Spec, config: tiles.Config) -> cost_sm80.Work:
     shape = config.features, config.images, config.rows, config.columns, config.tile_k
-    return _work_of(spec, config.halo, config.tap_rows, config.split_k, *shape)
+    return _work_of(spec, shape, config.halo, config.tap_rows, config.split_k)
 
 
 @functools.lru_cache(maxsize=4096)
-def _work_of(spec: Spec, halo: Halo, tap_rows: int, split_k: int, *shape: int) -> Work:
-    """It is the same whatever the stages, the subtiles and the tiles of a CTA."""
-    features, images, rows, columns, tile_k = shape
-    config = Config(
-        features, images, rows, columns, tile_k, halo, split_k=split_k, tap_rows=tap_rows
-    )
-    problem, coef, tile_grid = (
-        spec.problem,
-        spec.coefficients[cost.Sm80],
-        grid(spec.problem, config),
-    )
-    phases = math.prod(taps.phases for taps in taps_of(problem))
-    depth = (
-        geometry.split_steps(problem, config) * config.tile_k * config.boxes(problem).taps / phases
-    )
+def _work_of(
+    spec: Spec, shape: tuple[int, int, int, int, int], halo: Halo, tap_rows: int, split_k: int
+) -> cost_sm80.Work:
+    """The work is the same whatever the stages, the subtiles and the tiles of a CTA."""
+    config = tiles.Config(*shape, halo, split_k=split_k, tap_rows=tap_rows)
+    problem, coef = spec.problem, spec.coefficients[cost.Sm80]
+    taps = config.boxes(problem).taps / phase_count(problem)
+    depth = geometry.split_steps(problem, config) * config.tile_k * taps
     conflicts = 1.0
-    if config.halo == Halo.ROWS_AND_COLUMNS:
-        conflicts = bank_conflicts(config.images * config.columns)
-    work = resources.product(spec, config.pixels, config.features, depth, conflicts)
+    if halo == Halo.ROWS_AND_COLUMNS:
+        conflicts = tiles.bank_conflicts(config.images * config.columns)
+    count, steps = math.prod(tiles.grid(problem, config)), math.prod(tiles.steps(problem, config))
+    product = config.pixels, config.features, depth
 
-    is_ragged = bool(tiling.ragged_axes(problem, config.y_block))
-    outputs = round_up(config.pixels, MATRIX_ROWS) * config.features / 128
-    finish = coef.gemm_finish * outputs * cost.epilogue_instructions(spec, config.images, is_ragged)
-    finish *= cost.unrolling_penalty(spec.epilogue, int(outputs))
+    outputs = round_up(config.pixels, MATRIX_ROWS) * config.features // THREADS
+    finish = coef.gemm_finish * outputs * sinks.instructions(spec, config.y_block)
+    finish *= cost.unrolling_penalty(spec.epilogue, outputs)
     finish += coef.stat * spec.epilogue.stat_count * config.features
-    count = math.prod(steps(problem, config))
-    return work._replace(
-        tiles=math.prod(tile_grid), steps=count, instructions=work.instructions + finish
-    )
+    return cost_sm80.products(spec, count, steps, product, conflicts).plus(finish)

@@ -30,12 +30,7 @@ from pallas_conv._src.blocks.sm80.pipeline import Refill, Ring, TileIndex, refil
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.kernels import prologues, sinks
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, rewrites, sm80
-from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
-    Arrays,
-    Spatial,
-    Step,
-    WorkTile,
-)
+from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import Arrays, Spatial, Step, WorkTile
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80.tiles import Config
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs

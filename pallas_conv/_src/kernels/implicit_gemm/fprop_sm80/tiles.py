@@ -16,7 +16,7 @@ from pallas_conv._src.kernels import resources_sm80 as resources
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, sm80
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Boxes, Halo
 from pallas_conv._src.kernels.resources_sm80 import Allocation
-from pallas_conv._src.kernels.taps import taps_of
+from pallas_conv._src.kernels.taps import phase_count, taps_of
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
@@ -43,7 +43,7 @@ class Config(geometry.Config):
 def grid(problem: Problem, config: Config) -> tuple[int, ...]:
     """The work tiles along (image, plane, row, column, phase, group, feature)."""
     *pixels, groups, features = geometry.grid(problem, config)
-    return (*pixels, math.prod(taps.phases for taps in taps_of(problem)), groups, features)
+    return (*pixels, phase_count(problem), groups, features)
 
 
 def steps(problem: Problem, config: Config) -> tuple[int, ...]:

@@ -1,16 +1,16 @@
-"""How many cycles Hopper's forward kernel would take with a tile."""
+"""Estimates the cycles of Hopper's forward kernel."""
 
 import functools
 import math
 from typing import NamedTuple
 
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.sm90 import wgmma
-from pallas_conv._src.blocks.sm90.accumulators import HalvedAccumulator
 from pallas_conv._src.kernels import cost, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import tiles
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo, Weights
-from pallas_conv._src.kernels.taps import taps_of
+from pallas_conv._src.kernels.taps import phase_count, taps_of
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.problem import ALIGNMENT, Problem
 from pallas_conv._src.spec.spec import Spec
@@ -54,11 +54,20 @@ class Coefficients(Section, key="fprop"):
     split_sector_traffic: float
 
 
+class TileTime(NamedTuple):
+    """These are the cycles that each part of an SM spends on a tile. They all work at once."""
+
+    mainloop: float
+    tma: float
+    transform: float
+    consumers: float  # each runs the mainloop and the epilogue of every other tile
+
+
 class _Work(NamedTuple):
-    """What a tile costs whatever its halo, its weights' place and its rings."""
+    """This is what a tile costs whatever its halo, its weights' placement and its rings."""
 
     products: float  # of one tap
-    epilogue: float
+    epilogue: float  # of one phase
     store: float  # TMA's time
     memory: float  # of the whole call, like the next
     fixed: float
@@ -72,77 +81,90 @@ def min_cycles(spec: Spec, config: Config) -> float:
 
 @functools.lru_cache(maxsize=16)
 def _min_cycles(spec: Spec, split_k: int, *shape: int) -> float:
-    """With every load hidden and free."""
+    """Takes every load to be hidden and free."""
     problem, (features, images, rows, columns, tile_k) = spec.problem, shape
     config = Config(features, images, rows, columns, tile_k, Halo.NONE, split_k=split_k)
     work, coef = _work(spec, config), spec.coefficients[Coefficients]
-    taps = geometry.split_steps(problem, config) * geometry.boxes_of(problem, Halo.NONE).taps
+    taps = geometry.split_steps(problem, config) * config.boxes(problem).taps
     mainloop = taps * cost.smooth_max(work.products, coef.tap)
-    both = (mainloop + _phases(problem) * work.epilogue) / tiles.CONSUMERS
+    consumers = (mainloop + phase_count(problem) * work.epilogue) / tiles.CONSUMERS
+    busy = TileTime(mainloop, tma=work.store, transform=0, consumers=consumers)
     waves = cdiv(math.prod(geometry.grid(problem, config)), spec.device.sms)
-    tile = cost.smooth_max(mainloop, work.store, both)
-    return (
-        cost.smooth_max(waves * tile, work.memory) + coef.last_finish * work.epilogue + work.fixed
-    )
+    steady_state = cost.smooth_max(waves * cost.smooth_max(*busy), work.memory)
+    return work.fixed + steady_state + coef.last_finish * work.epilogue
 
 
 def cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
-    kernel = _cycles(fprop_split_k.launched(spec, config), config, allocation)
-    return kernel + fprop_split_k.finish_cycles(spec, config)
+    tile = Tile(fprop_split_k.launched(spec, config), config, allocation)
+    steady_state = cost.smooth_max(tile.waves * cost.smooth_max(*tile.busy()), tile.work.memory)
+    ramp_down = tile.coef.last_finish * tile.epilogue + fprop_split_k.finish_cycles(spec, config)
+    return tile.ramp_up() + steady_state + ramp_down
 
 
-def _cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
-    problem, coef, work = spec.problem, spec.coefficients[Coefficients], _work(spec, config)
-    streams, accumulator = config.weights == Weights.STREAMED, tiles.accumulator_type(problem)
-    steps = geometry.split_steps(problem, config)
-    each_step = geometry.boxes_of(problem, config.halo)
-    boxes, taps = steps * each_step.boxes, steps * each_step.taps
-    boxes_per_tap = boxes / max(taps, 1)
-    waves = cdiv(math.prod(geometry.grid(problem, config)), allocation.ctas)
+class Tile:
+    """This counts what one tile loads and multiplies, over all its phases."""
 
-    # A tap takes as long as its products, unless the producer is slower.
-    tap = cost.smooth_max(work.products, coef.tap + coef.copy * (streams + boxes_per_tap))
+    def __init__(self, spec: Spec, config: Config, allocation: tiles.Allocation) -> None:
+        self.spec, self.config, self.allocation = spec, config, allocation
+        problem, self.work = spec.problem, _work(spec, config)
+        self.coef = coef = spec.coefficients[Coefficients]
+        self.streams = config.weights == Weights.STREAMED
+        self.waves = cdiv(math.prod(geometry.grid(problem, config)), allocation.ctas)
+        steps, each_step = geometry.split_steps(problem, config), config.boxes(problem)
+        self.boxes, self.taps = steps * each_step.boxes, steps * each_step.taps
+        self.boxes_per_tap = self.boxes / max(self.taps, 1)
 
-    # A box must arrive while the taps before it run, and a busy memory answers later.
-    x_block = allocation.x.boxes[0].block
-    box_bytes = math.prod(x_block) * problem.dtype.itemsize
-    transformed_bytes = box_bytes if problem.traits.is_tf32 else 0
-    prologue = prologues.box_cycles(spec, spec.prologues[0], x_block)
-    arrays = 1 + cost.tiles_read(spec.prologues[0].program)
-    busy = min(1, cost.memory_cycles(spec) / (waves * max(taps, 1) * tap))
-    latency = coef.latency + coef.busy_latency * busy
-    latency += coef.box_byte * arrays * box_bytes + coef.transformed_byte * transformed_bytes
-    lookahead = tiles.lookahead(spec, config, allocation.x.count, allocation.w.count)
-    waits = [(latency + prologue) / lookahead]
-    if tiles.loads_early(spec, config, allocation.x.count):  # then the weights may be late first
-        waits.append(coef.latency / (allocation.w.count - 1))
-    if streams:  # a stage is free only once the next product has started
-        waits.append(coef.refill * boxes_per_tap / (allocation.x.count - 1))
+        self.box = allocation.x.boxes[0]
+        self.arrays = 1 + cost.tiles_read(spec.prologues[0].program)  # that each give such a box
+        self.prologue = prologues.cycles(spec, [self.box])
+        self.rounded_bytes = self.box.bytes if problem.traits.is_tf32 else 0
+        subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
+        self.epilogue = self.work.epilogue + (config.epilogue_subtiles - 1) * subtile
 
-    mainloop = taps * cost.smooth_max(tap, *waits) + coef.phase * _phases(problem)
-    mainloop += spec.coefficients[prologues.Coefficients].sharing * boxes * prologue
-    if accumulator.pauses:
-        mainloop += coef.pause * boxes
-    if accumulator is HalvedAccumulator and tiles.pixels(problem, config) > _MAX_UNSPILLED:
-        mainloop *= coef.spilling
+        # A tap takes as long as its products, unless the producer is slower.
+        producer = coef.tap + coef.copy * (self.streams + self.boxes_per_tap)
+        self.tap = cost.smooth_max(self.work.products, producer)
+        # A busy memory answers later.
+        load = min(1, cost.memory_cycles(spec) / (self.waves * max(self.taps, 1) * self.tap))
+        self.box_latency = coef.latency + coef.busy_latency * load + self.prologue
+        self.box_latency += coef.box_byte * self.arrays * self.box.bytes
+        self.box_latency += coef.transformed_byte * self.rounded_bytes
 
-    subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
-    epilogue = work.epilogue + (config.epilogue_subtiles - 1) * subtile
-    copies = work.store + arrays * boxes * math.prod(x_block[:-1]) * _row_cycles(
-        spec, config.tile_k, problem.channels
-    )
-    if streams:
-        copies += taps * accumulator.parts * _weight_tap_cycles(spec, config)
-    transform = boxes * (coef.transform_byte * transformed_bytes + prologue)
-    ping_pong = (mainloop + _phases(problem) * epilogue) / tiles.CONSUMERS
-    tile = cost.smooth_max(mainloop, copies, transform, ping_pong)
+    def busy(self) -> TileTime:
+        mainloop, epilogues = self._mainloop(), phase_count(self.spec.problem) * self.epilogue
+        transform = self.boxes * (self.coef.transform_byte * self.rounded_bytes + self.prologue)
+        return TileTime(mainloop, self._tma(), transform, (mainloop + epilogues) / tiles.CONSUMERS)
 
-    total = cost.smooth_max(waves * tile, work.memory) + coef.last_finish * epilogue
-    total += latency + prologue
-    if not streams:
-        weight_bytes = math.prod(tiles.w_block(problem, config)) * problem.dtype.itemsize
-        total += coef.resident_byte * weight_bytes
-    return total + work.fixed
+    def ramp_up(self) -> float:
+        """The first product waits for the launch, the first box, and any weights that stay."""
+        weights = 0 if self.streams else self.allocation.w.boxes[0].bytes
+        return self.work.fixed + self.box_latency + self.coef.resident_byte * weights
+
+    def _mainloop(self) -> float:
+        spec, config, coef = self.spec, self.config, self.coef
+        x_stages, w_stages = self.allocation.x.count, self.allocation.w.count
+        # A box must arrive while the taps before it run.
+        waits = [self.box_latency / tiles.lookahead(spec, config, x_stages, w_stages)]
+        if tiles.loads_early(spec, config, x_stages):  # then the weights may be late first
+            waits.append(coef.latency / (w_stages - 1))
+        if self.streams:  # a stage is free only once the next product has started
+            waits.append(coef.refill * self.boxes_per_tap / (x_stages - 1))
+
+        problem, accumulator = spec.problem, tiles.accumulator_type(spec.problem)
+        total = self.taps * cost.smooth_max(self.tap, *waits) + coef.phase * phase_count(problem)
+        total += spec.coefficients[prologues.Coefficients].sharing * self.boxes * self.prologue
+        if accumulator.pauses:
+            total += coef.pause * self.boxes
+        spills = problem.traits.has_short_sums and tiles.pixels(problem, config) > _MAX_UNSPILLED
+        return total * coef.spilling if spills else total
+
+    def _tma(self) -> float:
+        spec, config, problem = self.spec, self.config, self.spec.problem
+        x_rows = self.arrays * self.boxes * self.box.rows
+        total = self.work.store + x_rows * _row_cycles(spec, config.tile_k, problem.channels)
+        if self.streams:
+            total += self.taps * len(self.allocation.w.boxes) * _weight_tap_cycles(spec, config)
+        return total
 
 
 def _work(spec: Spec, config: Config) -> _Work:
@@ -154,12 +176,11 @@ def _work(spec: Spec, config: Config) -> _Work:
     instructions = (2 * tiles.accumulator_type(problem).parts - 1) * m // wgmma.M * k_instructions
     products = coef.product * instructions * max(n / 2, coef.left_operand + coef.right_column * n)
 
-    is_ragged = bool(tiling.ragged_axes(problem, config.y_block))
-    each_output = cost.epilogue_instructions(spec, config.images, is_ragged)
-    each_output *= cost.unrolling_penalty(spec.epilogue, m * n // 128)
+    each_output = sinks.instructions(spec, config.y_block)
+    each_output *= cost.unrolling_penalty(spec.epilogue, m * n // THREADS)
     epilogue = coef.finish + coef.instruction * m * n * each_output
     epilogue += spec.epilogue.stat_count * (coef.stat_across_warps if config.swap_ab else coef.stat)
-    store = coef.stored_byte * _phases(problem) * m * n * problem.out_dtype.itemsize
+    store = coef.stored_byte * phase_count(problem) * m * n * problem.out_dtype.itemsize
 
     # Wide tiles touch longer runs of addresses.
     traffic = coef.traffic + coef.narrow_traffic / config.columns
@@ -170,11 +191,6 @@ def _work(spec: Spec, config: Config) -> _Work:
     if problem.traits.is_tf32:  # XLA rounds the weights first
         fixed += cost.pass_cycles(spec, 0)
     return _Work(products, epilogue, store, traffic * cost.memory_cycles(spec), fixed)
-
-
-def _phases(problem: Problem) -> int:
-    planes, rows, columns = taps_of(problem)
-    return planes.phases * rows.phases * columns.phases
 
 
 def _splits_sectors(problem: Problem, config: Config) -> bool:

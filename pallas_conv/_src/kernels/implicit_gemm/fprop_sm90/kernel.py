@@ -44,12 +44,7 @@ from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues, sinks
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, rewrites
-from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
-    Spatial,
-    Step,
-    TileIndex,
-    WorkTile,
-)
+from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import Spatial, Step, TileIndex, WorkTile
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.operands import Operands
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.tiles import CONSUMERS, Allocation

@@ -53,7 +53,7 @@ def run(
         refilling_pipeline(
             ring,
             [*x.windows, *dy.windows],
-            grid=(config.split_k, *config.tiles(problem)),
+            grid=config.grid(problem),
             steps=[config.split_steps(problem)],
             begin=lambda index, consumer: accumulator(config.tile_n, config.features),
             step=multiply,

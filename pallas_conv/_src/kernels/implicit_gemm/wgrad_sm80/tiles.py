@@ -49,7 +49,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
             and prologues.box_fits(dy_prologue, tile.images, features)
         ):
             continue
-        tiles, steps = math.prod(tile.tiles(problem)), math.prod(tile.steps(problem))
+        tiles, steps = math.prod(tile.grid(problem)), math.prod(tile.steps(problem))
         splits = tiling.split_k_choices(tiles, steps, workers, size)[:4]
         for split_k, stages in itertools.product(splits, (2, 3)):
             yield dataclasses.replace(tile, split_k=split_k, stages=stages)
@@ -92,7 +92,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
         Stages(tuple(loaded), config.stages),
         subtile_box(problem, config).buffer_bytes(1),
         registers(config.tile_n, config.features),
-        config.split_k * math.prod(config.tiles(problem)),
+        math.prod(config.grid(problem)),
     )
 
 

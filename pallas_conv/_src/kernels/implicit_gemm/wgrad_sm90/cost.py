@@ -1,7 +1,9 @@
 """How many cycles Hopper's weight gradient would take with a tile."""
 
 import math
+from typing import NamedTuple
 
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm90 import roles, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
@@ -11,6 +13,8 @@ from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90.tiles import Allocation, 
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
+
+_SPARE_REGISTERS = 32  # beside the accumulator
 
 
 class Coefficients(Section, key="wgrad"):
@@ -32,28 +36,35 @@ class Coefficients(Section, key="wgrad"):
     partial_traffic: float
 
 
+class StepTime(NamedTuple):
+    """These are the cycles that each part of an SM spends on a step. They all work at once."""
+
+    products: float
+    transform: float
+    tma: float
+    latency: float  # of a load, shared among those that are on their way
+
+
 def min_cycles(spec: Spec, config: Config) -> float:
     """With every load hidden and free."""
     return _total(spec, config, step=_multiply_cycles(spec, config))
 
 
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
-    problem, coef = spec.problem, spec.coefficients[Coefficients]
-    x, dy, stages = allocation.x, allocation.dy, allocation.loaded
-    elements = math.prod(x.block) + math.prod(dy.block)
-    loaded = sum(math.prod(box.block) * box.dtype.itemsize for box in stages.boxes)
-    copy = (loaded + _awkward_bytes(spec, x, dy)) * coef.byte
-    waits = [copy, (coef.latency + copy) / (stages.count - tiles.stages_in_use(spec))]
-    pairs = zip(spec.prologues, (x, dy), strict=True)
-    prologue = sum(prologues.box_cycles(spec, each, box.block) for each, box in pairs)
-    transform = prologue
+    return _total(spec, config, step=cost.smooth_max(*step_time(spec, config, allocation)))
+
+
+def step_time(spec: Spec, config: Config, allocation: Allocation) -> StepTime:
+    coef = spec.coefficients[Coefficients]
+    x, dy, ring = allocation.x, allocation.dy, allocation.loaded
+    tma = coef.byte * (sum(box.bytes for box in ring.boxes) + _awkward_bytes(spec, x, dy))
+    transform = prologue = prologues.cycles(spec, (x, dy))
     if allocation.transformed:
-        transform += coef.split + coef.split_element * elements * tiles.parts(problem)
-    multiply = (
-        _multiply_cycles(spec, config)
-        + spec.coefficients[prologues.Coefficients].sharing * prologue
-    )
-    return _total(spec, config, step=cost.smooth_max(multiply, transform, *waits))
+        elements = math.prod(x.block) + math.prod(dy.block)
+        transform += coef.split + coef.split_element * elements * tiles.parts(spec.problem)
+    lost = spec.coefficients[prologues.Coefficients].sharing * prologue
+    latency = (coef.latency + tma) / (ring.count - tiles.stages_in_use(spec))
+    return StepTime(_multiply_cycles(spec, config) + lost, transform, tma, latency)
 
 
 def _total(spec: Spec, config: Config, step: float) -> float:
@@ -62,7 +73,7 @@ def _total(spec: Spec, config: Config, step: float) -> float:
         step *= coef.split_sharing
     steps = config.split_steps(problem)
     tile = steps * step + coef.stored * config.consumers * config.features * config.tile_n
-    waves = cdiv(config.split_k * math.prod(config.tiles(problem)), spec.device.sms)
+    waves = cdiv(math.prod(config.grid(problem)), spec.device.sms)
     total = cost.smooth_max(waves * tile, coef.traffic * cost.memory_cycles(spec)) + coef.start
     if config.split_k > 1:
         partials = config.split_k * tiles.partial_bytes(problem)
@@ -83,9 +94,9 @@ def _multiply_cycles(spec: Spec, config: Config) -> float:
 
 
 def _is_serialised(spec: Spec, config: Config) -> bool:
-    """With under 32 registers to spare, ptxas spills, and runs one product at a time."""
+    """With too few registers to spare, ptxas spills, and runs one product at a time."""
     registers = roles.consumer_registers(config.consumers, tiles.helpers(spec))
-    is_tight = config.features * config.tile_n // 128 + 32 > registers
+    is_tight = config.features * config.tile_n // THREADS + _SPARE_REGISTERS > registers
     return is_tight and tiles.accumulator_type(spec.problem) is Accumulator
 
 

@@ -78,7 +78,7 @@ def run(
         cooperative_pipeline(
             ring,
             [*x.windows, *dy.windows],
-            grid=(config.split_k, *config.tiles(problem)),
+            grid=config.grid(problem),
             steps=config.split_steps(problem),
             accumulator=accumulator_type(config.features, config.tile_n, problem.acc_dtype),
             operands=operands,

@@ -58,7 +58,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
     x_prologue, dy_prologue = spec.prologues
     for tile, stacked_rows in _tiles(spec):
         one_pixel = Config(*tile, 1, 1, 1, stacked_rows=stacked_rows)
-        count = math.prod(one_pixel.tiles(problem))
+        count = math.prod(one_pixel.grid(problem))
         for shape, steps in shapes:
             if not (
                 prologues.box_fits(x_prologue, shape[0], one_pixel.channels)
@@ -125,7 +125,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     if loaded.count <= stages_in_use(spec) or max(*x.block[:-1], dy.part_width) > tma.MAX_EXTENT:
         return None
     return Allocation(
-        ctas=min(spec.device.sms, config.split_k * math.prod(config.tiles(problem))),
+        ctas=min(spec.device.sms, math.prod(config.grid(problem))),
         warpgroups=roles.warpgroups(config.consumers, helpers(spec)),
         loaded=loaded,
         x=x,

@@ -2,8 +2,10 @@
 
 import functools
 import math
+from typing import NamedTuple
 
-from pallas_conv._src.kernels import cost, sinks, tiling
+from pallas_conv._src.blocks.sm90 import wgmma
+from pallas_conv._src.kernels import cost, sinks
 from pallas_conv._src.kernels.winograd.fprop_sm90.tiles import (
     FEATURES,
     MAX_WEIGHT_STAGES,
@@ -31,6 +33,15 @@ class Coefficients(Section, key="winograd"):
     stat: float
 
 
+class ProductTime(NamedTuple):
+    """These are the cycles that each part of an SM spends on one product of a box, all at once."""
+
+    tensor_cores: float
+    shared_memory: float
+    weights: float  # the wait for them
+    transform: float
+
+
 def min_cycles(spec: Spec, config: Config) -> float:
     shape = config.axis, config.consumers, config.images, config.pairs, config.width, config.tile_k
     return _min_cycles(spec, (*shape, config.halo))
@@ -48,29 +59,33 @@ def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
 
 def _cycles(spec: Spec, config: Config, input_stages: int, weight_stages: int) -> float:
     problem, coef = spec.problem, spec.coefficients[Coefficients]
-    row_bytes, served = config.tile_k * problem.dtype.itemsize, config.served(problem)
-    rows, weight_rows = config.operand_box(problem).rows, served * config.consumers * FEATURES
-    instructions = served * config.consumers * row_bytes // 32
-    # One product of one box. Its operands are written, read by the transform, and written again.
-    smem = instructions * (16 + config.pixels / 4) + (3.5 * rows + weight_rows) * row_bytes / 128
-    weights = coef.weight_latency * served / (weight_stages - 1)
-    transform = (coef.input_latency + coef.input_row * rows) / input_stages
-    transform += coef.transformed_row * rows
-    multiply = coef.product * instructions * config.pixels
-    product = cost.smooth_max(multiply, coef.shared * smem, weights, transform)
+    product = cost.smooth_max(*product_time(spec, config, input_stages, weight_stages))
     if problem.traits.is_tf32:
         product *= coef.float32
-    subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
     y_block = config.y_block(problem)
-    is_ragged = bool(tiling.ragged_axes(problem, y_block))
-    each_output = cost.epilogue_instructions(spec, config.images, is_ragged)
-    epilogue = coef.finish + coef.instruction * config.pixels * each_output
-    epilogue += spec.epilogue.stat_count * coef.stat
-    epilogue += config.epilogue_subtiles * subtile
-    tile = 4 * math.prod(config.boxes(problem)) * product + epilogue
-    total = cdiv(math.prod(config.grid(problem)), spec.device.sms) * tile
-    weight_transform = cost.pass_cycles(
-        spec, 2 * math.prod(problem.w_shape) * problem.dtype.itemsize
+    subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
+    epilogue = coef.finish + coef.instruction * config.pixels * sinks.instructions(spec, y_block)
+    epilogue += spec.epilogue.stat_count * coef.stat + config.epilogue_subtiles * subtile
+    tile = 4 * math.prod(config.boxes(problem)) * product + epilogue  # a box gives four products
+
+    waves = cdiv(math.prod(config.grid(problem)), spec.device.sms)
+    weights = cost.pass_cycles(spec, 2 * math.prod(problem.w_shape) * problem.dtype.itemsize)
+    steady_state = cost.smooth_max(waves * tile, cost.memory_cycles(spec))
+    return weights + coef.start + steady_state + sinks.cycles(spec, y_block)
+
+
+def product_time(spec: Spec, config: Config, input_stages: int, weight_stages: int) -> ProductTime:
+    problem, coef = spec.problem, spec.coefficients[Coefficients]
+    row_bytes, served = config.tile_k * problem.dtype.itemsize, config.served(problem)
+    rows, weight_rows = config.operand_box(problem).rows, served * config.consumers * FEATURES
+    instructions = served * config.consumers * row_bytes // wgmma.K_BYTES
+    # The operands are written by TMA, read by the transform, written again, and read by wgmma.
+    staged = (3.5 * rows + weight_rows) * row_bytes
+    multiplied = instructions * (wgmma.M + config.pixels) * wgmma.K_BYTES
+    loading = (coef.input_latency + coef.input_row * rows) / input_stages
+    return ProductTime(
+        tensor_cores=coef.product * instructions * config.pixels,
+        shared_memory=coef.shared * (staged + multiplied) / cost.BANK_BYTES,
+        weights=coef.weight_latency * served / (weight_stages - 1),
+        transform=loading + coef.transformed_row * rows,
     )
-    fixed = weight_transform + coef.start + sinks.cycles(spec, y_block)
-    return cost.smooth_max(total, cost.memory_cycles(spec)) + fixed

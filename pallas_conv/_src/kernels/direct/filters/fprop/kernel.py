@@ -12,14 +12,13 @@ import jax.numpy as jnp
 
 from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.loops import Index, divide, minimum, nested, repeat, where
-from pallas_conv._src.blocks.registers import zeros
+from pallas_conv._src.blocks.registers import THREADS, zeros
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Buffer
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.sm80 import elements, views
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
 from pallas_conv._src.blocks.sm80.elements import LAYOUT
-from pallas_conv._src.blocks.sm80.threads import THREADS
 from pallas_conv._src.blocks.sm80.views import View
 from pallas_conv._src.kernels.direct.filters import arrays, banks, geometry
 from pallas_conv._src.kernels.direct.filters.fprop import cost, tiles

@@ -6,15 +6,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.sm80 import views
-from pallas_conv._src.blocks.sm80.threads import THREADS
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels.direct.filters import banks, geometry
 from pallas_conv._src.kernels.direct.filters.banks import Planar
-from pallas_conv._src.kernels.direct.filters.geometry import (
-    TileShape,
-    scaled,
-)
+from pallas_conv._src.kernels.direct.filters.geometry import TileShape, scaled
 from pallas_conv._src.kernels.direct.filters.tiles import (
     Allocation,
     allocate_ctas,

@@ -14,20 +14,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_conv._src.blocks.loops import Index, ceil_divide, nested, repeat, unravel
-from pallas_conv._src.blocks.registers import zeros
+from pallas_conv._src.blocks.registers import THREADS, zeros
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Buffer
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.sm80 import elements, views
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
 from pallas_conv._src.blocks.sm80.elements import LAYOUT
-from pallas_conv._src.blocks.sm80.threads import THREADS
 from pallas_conv._src.kernels.direct.filters import arrays, banks, geometry
-from pallas_conv._src.kernels.direct.filters.geometry import (
-    Accumulators,
-    axes_of,
-    scaled,
-)
+from pallas_conv._src.kernels.direct.filters.geometry import Accumulators, axes_of, scaled
 from pallas_conv._src.kernels.direct.filters.tiles import SUMMARY, Allocation
 from pallas_conv._src.kernels.direct.filters.wgrad import cost, tiles
 from pallas_conv._src.kernels.direct.filters.wgrad.tiles import Config, boxes, positions

@@ -7,16 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pallas_conv._src.blocks.sm80.threads import THREADS, WARP
+from pallas_conv._src.blocks.registers import THREADS, WARP
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.direct.filters import banks, geometry
 from pallas_conv._src.kernels.direct.filters.banks import Planar
-from pallas_conv._src.kernels.direct.filters.geometry import (
-    COLUMN_AXIS,
-    TileShape,
-    scaled,
-)
+from pallas_conv._src.kernels.direct.filters.geometry import COLUMN_AXIS, TileShape, scaled
 from pallas_conv._src.kernels.direct.filters.tiles import (
     Allocation,
     allocate_ctas,
@@ -85,10 +81,7 @@ def x_box(problem: Problem, config: Config) -> Shape:
 @functools.lru_cache(maxsize=4096)
 def boxes(problem: Problem, config: Config) -> Boxes:
     x, dy = positions(problem, config, banks.every_thread(config.threads(problem)), (0,) * 4)
-    return Boxes(
-        banks.planar(x_box(problem, config), x),
-        banks.planar(config.y_box(problem), dy),
-    )
+    return Boxes(banks.planar(x_box(problem, config), x), banks.planar(config.y_box(problem), dy))
 
 
 def candidates(spec: Spec) -> Iterator[Config]:
