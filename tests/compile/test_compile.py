@@ -267,7 +267,9 @@ def test_a_worker_gives_the_same_program(built, precompiled, one_worker_goes_fir
     [
         "raise SystemExit(1)",
         "print('noise')",
-        workers._COMMAND.replace("; ", "; import pickle; pickle.load = lambda _: 1 / 0; "),
+        workers._COMMAND.replace(
+            "serve()", "import pickle; pickle.load = lambda _: 1 / 0; serve()"
+        ),
     ],
     ids=["does_not_start", "prints", "dies_on_a_request"],
 )
@@ -276,6 +278,7 @@ def test_a_worker_that_fails_changes_nothing(command, built, precompiled, monkey
     def start(requests, deliver):
         jobs = {request: futures.Future() for request in requests}
         workers._feed_worker(list(jobs.items()), deliver)
+        assert not any(job.running() for job in jobs.values())  # or the caller would wait
         return jobs
 
     monkeypatch.setattr(workers, "_COMMAND", command)

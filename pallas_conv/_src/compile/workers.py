@@ -10,9 +10,10 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import IO
 
 import jax
 
@@ -23,7 +24,8 @@ from pallas_conv._src.util import host
 _MAX_WORKERS = 12
 _FREE_BYTES_PER_WORKER = 2**30  # each takes 0.4 GB, and the caller's own compilation needs room
 _REQUESTS_PER_WORKER = 3  # one takes as long to start as to lower these
-_COMMAND = f"from {__name__} import serve; serve()"
+# JAX's caches keep most objects alive, so frequent collections would take a tenth of the time.
+_COMMAND = f"import gc; gc.set_threshold(100_000); from {__name__} import serve; serve()"
 
 type Job = tuple[Request, Future[None]]
 
@@ -65,20 +67,31 @@ def _feed_worker(jobs: list[Job], deliver: Callable[[Request, bytes], None]) -> 
             stderr=subprocess.DEVNULL,
             env=environment,
         ) as worker,
+        contextlib.ExitStack() as on_exit,  # lets the caller go on after a failure
     ):
         assert worker.stdin is not None
         assert worker.stdout is not None
         if pickle.load(worker.stdout) != cache.CODE_DIGEST:
             return
-        while jobs:
-            request, future = jobs.pop()
+        sent = _sent(jobs, worker.stdin, on_exit)
+        job = next(sent, None)
+        while job:
+            (request, future), built = job, pickle.load(worker.stdout)
+            job = next(sent, None)  # or the worker would idle while this thread waits for the GIL
+            deliver(request, built)
+            future.set_result(None)
+
+
+def _sent(jobs: list[Job], pipe: IO[bytes], on_exit: contextlib.ExitStack) -> Iterator[Job]:
+    """Sends a job that nobody has taken, each time that it is asked for one."""
+    with contextlib.suppress(IndexError):
+        while True:
+            request, future = job = jobs.pop()
             if future.set_running_or_notify_cancel():
-                try:
-                    pickle.dump(request, worker.stdin)
-                    worker.stdin.flush()
-                    deliver(request, pickle.load(worker.stdout))
-                finally:
-                    future.set_result(None)
+                on_exit.callback(lambda each: each.done() or each.set_result(None), future)
+                pickle.dump(request, pipe)
+                pipe.flush()
+                yield job
 
 
 def serve() -> None:
