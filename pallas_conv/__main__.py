@@ -41,7 +41,7 @@ class Layer:
         return {"padding": [(self.taps // 2, self.taps // 2)] * 2, "groups": self.groups}
 
     def random(self) -> list[np.ndarray]:
-        """`x`, `w`, and an array like `y`."""
+        """Returns `x`, `w`, and an array like `y`."""
         pixels = (self.batch, self.size, self.size)
         filters = (self.taps, self.taps, self.channels // self.groups, self.features)
         x, w, y = _normal((*pixels, self.channels), filters, (*pixels, self.features))
@@ -52,7 +52,7 @@ class Layer:
         return conv(x, w, (1, 1), "SAME", None, None, numbers, self.groups)
 
     def cut_down(self) -> "Layer":
-        """A piece of it that the interpreter runs in a few seconds."""
+        """Returns a piece of the layer that the interpreter runs in a few seconds."""
         channels, features, groups = (
             min(n, 128) for n in (self.channels, self.features, self.groups)
         )
@@ -200,7 +200,7 @@ def main() -> int:
         if reason := device.why_auto_is_off():
             print(f'"auto" takes no kernel: {reason}.')
         elif target.published:
-            print('No rates were fitted on this card, so "auto" is cautious until `autotune` runs.')
+            print('Nothing was fitted on this card, so "auto" is cautious until `autotune` runs.')
         checks = [functools.partial(check_of, layer, False) for layer in layers_for(target)]
         if target.hopper and not device.why_auto_is_off():
             checks.append(functools.partial(pooling))

@@ -2,18 +2,19 @@
 
 import itertools
 import types
-from unittest import mock
 
 import jax
-import jax.numpy as jnp
-from absl.testing import parameterized
+import numpy as np
+import pytest
 from jax.experimental.mosaic.gpu import profiler
 
 from pallas_conv._src.tools import timing
 
+X = np.ones(2, np.float32)
+
 
 class FakeCupti:
-    def __init__(self):
+    def __init__(cupti):
         self.kernels, self.calls = [], []
 
     def function(self, name, *milliseconds):
@@ -38,40 +39,43 @@ class FakeCupti:
         return self.kernels
 
 
-class TimingTest(parameterized.TestCase):
-    def setUp(self):
-        self.cupti = FakeCupti()
-        library = types.SimpleNamespace(_mosaic_gpu_ext=self.cupti)
-        self.enter_context(mock.patch.object(profiler, "mosaic_gpu_lib", library))
-        self.x = jnp.ones(2)
+@pytest.fixture
+def cupti(monkeypatch):
+    fake = FakeCupti()
+    monkeypatch.setattr(profiler, "mosaic_gpu_lib", types.SimpleNamespace(_mosaic_gpu_ext=fake))
+    return fake
 
-    @parameterized.parameters(1, 3)
-    def test_sums_every_kernel_of_a_call(self, max_calls):
-        functions = [
-            self.cupti.function("plain", 0.25, 0.5),
-            jax.jit(self.cupti.function("jitted", 0.125)),
-            jax.jit(self.cupti.function("compiled", 1.0, 2.0)).lower(self.x).compile(),
-        ]
-        times = timing.kernel_microseconds(functions, self.x, max_calls=max_calls)
-        self.assertEqual(times, [750, 125, 3000])
 
-    def test_functions_take_turns_and_slow_ones_run_less(self):
-        functions = [self.cupti.function("fast", 0.1), self.cupti.function("slow", 30.0)]
-        timing.kernel_microseconds(functions, self.x, rounds=4)
-        turns = [name for name, _ in itertools.groupby(self.cupti.calls)]
-        self.assertGreaterEqual(turns.count("slow"), 3)
-        self.assertLess(self.cupti.calls.count("slow"), self.cupti.calls.count("fast") / 3)
+@pytest.mark.parametrize("max_calls", [1, 3])
+def test_sums_every_kernel_of_a_call(max_calls, cupti):
+    functions = [
+        cupti.function("plain", 0.25, 0.5),
+        jax.jit(cupti.function("jitted", 0.125)),
+        jax.jit(cupti.function("compiled", 1.0, 2.0)).lower(X).compile(),
+    ]
+    times = timing.kernel_microseconds(functions, X, max_calls=max_calls)
+    assert times == [750, 125, 3000]
 
-    def test_another_librarys_work_is_not_traced_and_is_waited_for(self):
-        started = []
 
-        def wait():
-            self.cupti.kernels += [("foreign", 0.5) for _ in started]
-            started.clear()
+def test_functions_take_turns_and_slow_ones_run_less(cupti):
+    functions = [cupti.function("fast", 0.1), cupti.function("slow", 30.0)]
+    timing.kernel_microseconds(functions, X, rounds=4)
+    turns = [name for name, _ in itertools.groupby(cupti.calls)]
+    assert turns.count("slow") >= 3
+    assert cupti.calls.count("slow") < cupti.calls.count("fast") / 3
 
-        launch = timing.Launch(lambda: started.append(1), wait)
-        self.assertEqual(timing.kernel_microseconds([launch]), [500])
 
-    def test_a_function_without_kernels_is_an_error(self):
-        with self.assertRaisesRegex(RuntimeError, "no kernel"):
-            timing.kernel_microseconds([self.cupti.function("idle")], self.x)
+def test_another_librarys_work_is_not_traced_and_is_waited_for(cupti):
+    started = []
+
+    def wait():
+        cupti.kernels += [("foreign", 0.5) for _ in started]
+        started.clear()
+
+    launch = timing.Launch(lambda: started.append(1), wait)
+    assert timing.kernel_microseconds([launch]) == [500]
+
+
+def test_a_function_without_kernels_is_an_error(cupti):
+    with pytest.raises(RuntimeError, match="no kernel"):
+        timing.kernel_microseconds([cupti.function("idle")], X)

@@ -83,7 +83,7 @@ def check_inputs(x: jax.Array, w: jax.Array | jax.ShapeDtypeStruct, groups: Any)
 
 
 def steps(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    """A stride or a dilation, with one entry for each spatial axis."""
+    """Returns a stride or a dilation, with one entry for each spatial axis."""
     entries = _entries(value, rank)
     wanted = f"{name} must be a positive int, or one for each of the {rank} spatial axes"
     if not all(map(_is_int, entries)):
@@ -96,7 +96,7 @@ def steps(name: str, value: Any, rank: int) -> tuple[int, ...]:
 def padding(
     value: Any, taps: tuple[int, ...], dilation: tuple[int, ...]
 ) -> str | list[tuple[int, int]]:
-    """A padding as lax takes it: one of its names, or a (low, high) pair for each axis."""
+    """Returns a padding as lax takes it: one of its names, or a (low, high) pair for each axis."""
     rank = len(taps)
     problem = (
         f"padding must be one of {_list(_PADDINGS)}, an int, or an int or (low, high) pair for "
@@ -133,7 +133,7 @@ def padding_mode(value: Any) -> PaddingMode:
 
 
 def addend(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    """A bias or a residual, to be added to sums of this shape and dtype."""
+    """Returns a bias or a residual that can be added to sums of this shape and dtype."""
     term = array(name, value)
     aligned = zip(term.shape[::-1], shape[::-1], strict=False)
     if term.ndim > len(shape) or any(size not in (1, whole) for size, whole in aligned):
@@ -153,7 +153,7 @@ def activation(value: Any, name: str = "activation") -> Callable[[jax.Array], ja
     if value is None:
         return lambda y: y
     if callable(value):
-        # JAX remembers its trace of a function that it has seen, whatever that reads has changed.
+        # JAX caches its trace of a function that it has seen, whatever that reads has changed.
         return lambda y: value(y)
     if isinstance(value, str) and value in ACTIVATIONS:
         return getattr(jax.nn, value)
@@ -218,14 +218,14 @@ def _is_int(value: Any) -> bool:
 
 
 def _entries(value: Any, count: int) -> list[Any]:
-    """The entries of a sequence, or `count` copies of anything else."""
+    """Returns the entries of a sequence, or `count` copies of anything else."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple) else [value] * count
 
 
 def _kind(dtype: np.dtype) -> int:
-    """0 for integers, 1 for reals, 2 for complex numbers: each holds those before it."""
+    """Returns 0 for integers, 1 for reals, 2 for complex numbers: each holds those before it."""
     return jnp.issubdtype(dtype, jnp.inexact) + jnp.issubdtype(dtype, jnp.complexfloating)
 
 

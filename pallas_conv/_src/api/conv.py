@@ -38,7 +38,7 @@ def conv(
     interpret: bool = False,
     padding_mode: str = "zeros",
 ) -> jax.Array:
-    """`activation(prologue(x) ⋆ w + bias + residual)`, computed in float32 and rounded once.
+    """Computes `activation(prologue(x) ⋆ w + bias + residual)` in float32, and rounds once.
 
     Args:
       x: `(N, *spatial, C)`, with one to three spatial axes.
@@ -79,10 +79,8 @@ def conv(
     call, source = padding_modes.apply(arguments.padding_mode(padding_mode), call, source)
     activate = arguments.activation(activation)
     final_dtype = arguments.out_dtype(out_dtype, x.dtype)
-    if (
-        all(each is None for each in (bias, residual, activation, prologue))
-        and final_dtype == x.dtype
-    ):
+    is_bare = all(each is None for each in (bias, residual, activation, prologue))
+    if is_bare and final_dtype == x.dtype:
         return primitive.bind(call, deferred.computed(source), w)[0]
 
     acc_dtype = _acc_dtype(x.dtype, final_dtype)
@@ -115,7 +113,7 @@ def conv_general_dilated(
     algorithm: str = "auto",
     interpret: bool = False,
 ) -> jax.Array:
-    """A drop-in for `jax.lax.conv_general_dilated`: the same arguments, results and errors.
+    """Replaces `jax.lax.conv_general_dilated`, with the same arguments, results and errors.
 
     `algorithm` and `interpret` are as in `conv`. The kernels are channels-last, so with any other
     `dimension_numbers` the arrays are transposed around them.
@@ -158,7 +156,7 @@ def conv_transpose(
     algorithm: str = "auto",
     interpret: bool = False,
 ) -> jax.Array:
-    """A drop-in for `jax.lax.conv_transpose`: the same arguments, results and errors.
+    """Replaces `jax.lax.conv_transpose`, with the same arguments, results and errors.
 
     `algorithm` and `interpret` are as in `conv`. Unlike `conv_general_dilated`, and like lax's
     function, it is channels-last by default.
@@ -196,7 +194,7 @@ def channels_last(
     algorithm: str,
     interpret: bool,
 ) -> Call:
-    """The bare convolution that these arguments of `conv` ask for. Types will do for arrays."""
+    """Returns the bare convolution that `conv`'s arguments ask for. Types will do for arrays."""
     arguments.check_inputs(x, w, groups)
     arguments.check_precision(precision)
     arguments.check_out_sharding(out_sharding)
@@ -230,7 +228,7 @@ def _batch_groups_as_channels(call: Call, x: jax.Array) -> jax.Array:
 
 
 def _acc_dtype(dtype: np.dtype, out_dtype: np.dtype) -> np.dtype:
-    """32 bits of the input's kind, or 64 if the input or the output has them."""
+    """Returns 32 bits of the input's kind, or 64 if the input or the output has them."""
     for kind, narrow, wide in (
         (jnp.floating, np.float32, np.float64),
         (jnp.signedinteger, np.int32, np.int64),

@@ -78,7 +78,7 @@ def jit[**P, R](*array_names: str) -> Callable[[Callable[P, R]], Callable[P, R]]
 
 
 class _Options:
-    """Equal only if they are spelled alike: 1, 1.0 and True are not all valid strides."""
+    """Options are equal only if spelled alike: 1, 1.0 and True are not all valid strides."""
 
     def __init__(self, values: Arguments) -> None:
         self.values = values
@@ -92,7 +92,7 @@ class _Options:
 
 
 def _snapshot(value: Any) -> tuple[Any, ...]:
-    """The type and the present contents of an option."""
+    """Returns the type and the present contents of an option."""
     if isinstance(value, _CONSTANTS) or id(value) in _STATELESS:
         return type(value), value
     if isinstance(value, tuple | list):
@@ -140,7 +140,7 @@ class _Type:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _activation_input(fn: Callable[..., Any], options: _Options, arrays: Arguments) -> _Type:
-    """What `fn` would pass to its activation. Nothing reads the convolution, so it is not run."""
+    """Returns the type that `fn` would pass to its activation. The unused sums are not computed."""
     seen = []
 
     def record(sums: jax.Array) -> jax.Array:

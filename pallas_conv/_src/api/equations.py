@@ -17,7 +17,7 @@ _TF32_BITS = 11
 
 
 def ask_lax(function: Callable[..., jax.Array], x: jax.Array, w: jax.Array, **options: Any) -> Any:
-    """The equation of the convolution that one of lax's functions makes of these options.
+    """Returns the equation of the convolution that one of lax's functions makes of these options.
 
     Tracing lax's function gives its defaults, its canonical forms and its very exceptions.
     """
@@ -27,7 +27,7 @@ def ask_lax(function: Callable[..., jax.Array], x: jax.Array, w: jax.Array, **op
 
 
 def describe(eqn: Any, algorithm: str, interpret: bool) -> Call:
-    """The call that computes the same as an equation of lax's convolution.
+    """Returns the call that computes the same as an equation of lax's convolution.
 
     Its batch groups, if it has any, become feature groups.
     """
@@ -78,7 +78,7 @@ def describe(eqn: Any, algorithm: str, interpret: bool) -> Call:
 
 
 def _precision(precision: Any) -> tuple[lax.Precision, lax.Precision] | None:
-    """XLA's convolution ignores a dot algorithm, so one becomes the precision that is as good."""
+    """Turns a dot algorithm, which XLA's convolution ignores, into a precision that is as good."""
     presets = lax.DotAlgorithmPreset
     if isinstance(precision, lax.DotAlgorithm):
         sides = (
@@ -96,5 +96,5 @@ def _precision(precision: Any) -> tuple[lax.Precision, lax.Precision] | None:
 
 
 def _dimension(size: Any) -> Any:
-    """A Python int in place of a NumPy one. Symbolic sizes stay as they are."""
+    """Turns a NumPy integer into Python's. A symbolic size stays as it is."""
     return size if jax.export.is_symbolic_dim(size) else operator.index(size)

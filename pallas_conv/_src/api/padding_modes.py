@@ -10,7 +10,7 @@ from pallas_conv._src.spec.problem import PaddingMode
 
 
 def apply(mode: PaddingMode, call: Call, x: deferred.Input) -> tuple[Call, deferred.Input]:
-    """The call and the input that give a channels-last `call` with its padding in this mode."""
+    """Returns the call and the input for a channels-last `call` with its padding in this mode."""
     if mode == PaddingMode.ZEROS:
         return call, x
     pads = [n for axis in call.problem.axes for n in (axis.low, axis.high)]

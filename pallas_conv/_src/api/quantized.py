@@ -57,7 +57,7 @@ def quantized_conv(
     algorithm: str = "auto",
     interpret: bool = False,
 ) -> jax.Array:
-    """`conv` of the real values `scale * (q - zero_point)` that 8-bit integers stand for.
+    """Convolves the real values `scale * (q - zero_point)` that 8-bit integers stand for.
 
     Padding stands for the real value zero. The sums are exact, in int32, and the rest is float32.
     It has no gradient. The arguments that are not listed here are those of `conv`.
@@ -116,7 +116,7 @@ def _convolve(
     final_dtype: np.dtype,
     options: tuple[Any, ...],
 ) -> jax.Array:
-    """`quantized_conv` with checked scales and zero points. `options` are `channels_last`'s."""
+    """Convolves with checked scales and zero points. `options` are those of `channels_last`."""
     like_x = mesh_types.stand_in(w, w.shape, x.dtype, mesh_types.explicit_sharding(jax.typeof(w)))
     call = conv.channels_last(x, like_x, *options)
     call = dataclasses.replace(call, acc_dtype=_INT32, final_dtype=final_dtype)
@@ -144,9 +144,8 @@ def _convolve(
             return _run(call, x, w, lambda sums: correct(sums).astype(_FLOAT32))
 
         call = dataclasses.replace(call, unfused="the sums are too long for int32")
-        sums = long_sums.in_pieces(
-            piece, call.with_problem(out_dtype=_FLOAT32), x, w, largest_product
-        )
+        in_floats = call.with_problem(out_dtype=_FLOAT32)
+        sums = long_sums.in_pieces(piece, in_floats, x, w, largest_product)
         sums = sums if offset is None else sums + offset.astype(_FLOAT32)
         return finish(real_values(sums)).astype(final_dtype)
 
@@ -165,7 +164,7 @@ def _convolve(
 def _without_zero_points(
     call: Call, x: jax.Array, w: jax.Array, x_zero: Parameter, w_zero: Parameter, offset: Parameter
 ) -> tuple[Call, jax.Array, Callable[[jax.Array], jax.Array]]:
-    """A call, its `x`, and what turns its sums into `Σ (x − a)(w − b) + offset`."""
+    """Returns a call, its `x`, and what turns its sums into `Σ (x − a)(w − b) + offset`."""
     if x_zero is not None:
         if _padding_is_cheaper(call.problem):
             call, x = _padded(call, x, x_zero)
@@ -206,14 +205,14 @@ def _is_padded(axis: Axis) -> bool:
 
 
 def _padding_is_cheaper(problem: Problem) -> bool:
-    """Whether a padded copy of `x` is smaller than a correction for each pixel of one image."""
+    """Says whether a padded copy of `x` is smaller than a correction for each pixel of an image."""
     pixels = math.prod(axis.outputs for axis in problem.axes if _is_padded(axis))
     excess = _INT32.itemsize * pixels * problem.features - math.prod(problem.x_shape)
     return any(map(_is_padded, problem.axes)) and (jax.export.is_symbolic_dim(excess) or excess > 0)
 
 
 def _padded(call: Call, x: jax.Array, zero: Parameter) -> tuple[Call, jax.Array]:
-    """The same call without padding, on an `x` that has its zero point around it."""
+    """Returns the same call without padding, and an `x` that has its zero point around it."""
     x = _pad(call.problem, x, jnp.asarray(zero).astype(x.dtype))
     axes = zip(call.problem.axes, x.shape[1:-1], strict=True)
     unpadded = tuple(dataclasses.replace(axis, size=size, low=0, high=0) for axis, size in axes)
@@ -225,7 +224,7 @@ def _pad(problem: Problem, x: jax.Array, value: jax.Array) -> jax.Array:
 
 
 def _weight_sums(problem: Problem, w: jax.Array, zero: Parameter) -> jax.Array:
-    """Σ (w − zero) over the taps inside the input. An axis without padding has size one."""
+    """Returns Σ (w − zero) over the taps inside the input. An unpadded axis has size one."""
     sums = (w.astype(_INT32) - (np.int32(0) if zero is None else zero)).sum(-2, dtype=_INT32)
     for i, axis in enumerate(problem.axes):
         sums = jnp.moveaxis(sums, i, -1)[..., None, :]
@@ -238,7 +237,7 @@ def _weight_sums(problem: Problem, w: jax.Array, zero: Parameter) -> jax.Array:
 
 
 def _window_sums(problem: Problem, x: jax.Array) -> jax.Array:
-    """Σ x over what each output reads."""
+    """Returns Σ x over what each output reads."""
     grouped = x.reshape(*x.shape[:-1], problem.groups, problem.group_channels)
     sums = _pad(problem, grouped.sum(-1, dtype=_INT32), jnp.int32(0))
     taps, strides, dilations = (
@@ -271,7 +270,7 @@ def _out_dtype(value: Any, x_dtype: np.dtype, quantised: bool) -> np.dtype:
 def _terms(
     bias: Any, residual: Any, shape: tuple[int, ...]
 ) -> tuple[jax.Array | None, list[jax.Array]]:
-    """What is added to the integer sums, and what to their real values."""
+    """Returns what is added to the integer sums, and what to their real values."""
     offset, real = None, []
     for name, value in (("bias", bias), ("residual", residual)):
         if value is None:
@@ -298,7 +297,7 @@ def _scale(name: str, value: Any, channels: Shape | None = None) -> Parameter:
 
 
 def _zero_point(name: str, value: Any, dtype: np.dtype, channels: Shape | None = None) -> Parameter:
-    """`None` if it is known to be zero."""
+    """Returns a checked zero point, or `None` if it is known to be zero."""
     zero, limits = _parameter(name, value, channels), np.iinfo(dtype)
     if not jnp.issubdtype(zero.dtype, jnp.integer):
         raise TypeError(f"{name} must be an integer; got {zero.dtype}")
@@ -308,7 +307,7 @@ def _zero_point(name: str, value: Any, dtype: np.dtype, channels: Shape | None =
 
 
 def _parameter(name: str, value: Any, channels: Shape | None) -> Parameter:
-    """One number or, if the shape `channels` is given, one for each output channel in it."""
+    """Returns one number or, if the shape `channels` is given, one for each output channel."""
     if not isinstance(value, jax.Array):
         arguments.check_array(name, value)
         value = np.asarray(value)

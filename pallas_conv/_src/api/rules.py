@@ -19,13 +19,13 @@ def has_own_derivative(jaxpr: Any) -> bool:
 
 
 def has_forward_rule(jaxpr: Any) -> bool:
-    """A custom derivative's rule also gives the value, which need not be its function's."""
+    """Says whether a custom derivative's rule may give another value than its function does."""
     calls = (eqn for eqn in jaxprs.equations(jaxpr) if jaxprs.name(eqn) in jaxprs.CUSTOM_CALLS)
     return not all(map(is_relu, calls))
 
 
 def is_relu(eqn: Any) -> bool:
-    """Whether this calls `jax.nn.relu`, whose slope at zero `jnp.maximum` lacks."""
+    """Says whether this calls `jax.nn.relu`, whose slope at zero `jnp.maximum` lacks."""
     is_unary = len(eqn.invars) == len(eqn.outvars) == 1  # `checkify` adds its errors to both
     if not is_unary or jaxprs.name(eqn) != "custom_jvp_call":
         return False
@@ -35,7 +35,7 @@ def is_relu(eqn: Any) -> bool:
 
 
 def _wraps_relus_rule(value: Any) -> bool:
-    """Whether this is relu's rule, inside the closures that JAX adds each time it binds a call.
+    """Says whether this is relu's rule, inside the closures that JAX adds at each bind.
 
     Tracing the rule would tell too, but would cost as much as tracing the rest of a layer.
     """
@@ -54,14 +54,14 @@ def _relu_source() -> str:
 
 
 def _source(custom_jvp_call: Any) -> str:
-    """The name, file and line of the function."""
+    """Returns the name, file and line of the function."""
     return jaxprs.callees(custom_jvp_call)[0].debug_info.func_src_info
 
 
 def recomputed_jvp(
     fn: Callable[..., jax.Array], primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> jax.Array:
-    """The backward pass repeats `fn`, so that it keeps none of its float32 values."""
+    """Returns a tangent whose backward pass repeats `fn`, and so keeps none of its values."""
     # Under `jax_remat3`, a checkpoint's `jvp` cannot be transposed, but its linearisation can.
     _, linear = jax.linearize(jax.checkpoint(fn, prevent_cse=False), *primals)
     return linear(*tangents)

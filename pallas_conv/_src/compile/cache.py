@@ -85,7 +85,7 @@ def _count_hits() -> None:
 
 
 def _may_write() -> bool:
-    """As in JAX, only process 0 writes. On a shared file system, the others would contend."""
+    """Says whether this is process 0. As in JAX no other writes, since they would contend."""
     if private.distributed:
         return private.distributed.global_state.process_id == 0
     return jax.process_index() == 0

@@ -18,7 +18,9 @@ _PATIENCE_SECONDS = 20  # with a worker, which needs about one
 
 
 class _Started(NamedTuple):
-    jobs: dict[Request, futures.Future[None]]  # that workers were given
+    """What has been started for one program."""
+
+    jobs: dict[Request, futures.Future[None]]  # that the workers were given
     not_precompiled: Collection[Request]
 
 

@@ -88,10 +88,15 @@ def _sent(jobs: list[Job], pipe: IO[bytes], on_exit: contextlib.ExitStack) -> It
         while True:
             request, future = job = jobs.pop()
             if future.set_running_or_notify_cancel():
-                on_exit.callback(lambda each: each.done() or each.set_result(None), future)
+                on_exit.callback(_finish, future)
                 pickle.dump(request, pipe)
                 pipe.flush()
                 yield job
+
+
+def _finish(future: Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 def serve() -> None:

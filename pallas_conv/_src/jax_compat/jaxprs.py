@@ -22,7 +22,7 @@ CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 def name(eqn: Any) -> str:
-    """That of the equation's primitive."""
+    """Returns the name of an equation's primitive."""
     return _OBJECT_CALLS.get(type(eqn.params.get("_prim")).__name__, eqn.primitive.name)
 
 
@@ -31,7 +31,7 @@ def parameters(eqn: Any) -> dict[str, Any]:
 
 
 def callees(eqn: Any) -> list[Any]:
-    """The jaxprs that an equation holds. Of a custom derivative, that is the plain function."""
+    """Returns the jaxprs that an equation holds. A custom derivative's is its plain function."""
     if name(eqn) == "custom_linear_solve":  # its other three only serve its derivatives
         return [eqn.params["jaxprs"].solve]
     if name(eqn) == eqn.primitive.name:
@@ -94,7 +94,7 @@ def _bind_object(eqn: Any, inputs: Sequence[Any], **changes: Any) -> list[Any]:
 
 
 def equations(*jaxprs: Any) -> Iterator[Any]:
-    """Every equation in these jaxprs, and in all that they call."""
+    """Yields every equation in these jaxprs, and in all that they call."""
     for jaxpr in jaxprs:
         for eqn in jaxpr.eqns:
             yield eqn
@@ -106,5 +106,5 @@ def primitive_names(*jaxprs: Any) -> Iterator[str]:
 
 
 def replaced(args: Sequence[Any], indices: Iterable[int], new: Sequence[Any]) -> list[Any]:
-    """The arguments, with `new` ones at these indices."""
+    """Returns the arguments with `new` ones at these indices."""
     return list((dict(enumerate(args)) | dict(zip(indices, new, strict=True))).values())

@@ -10,7 +10,7 @@ type MeshAxes = tuple[Any, ...]  # the names of those that one dimension is spli
 
 
 def explicit_sharding(aval: Any) -> jax.NamedSharding | None:
-    """The sharding in this type, if its mesh has explicit axes."""
+    """Returns the sharding in this type, if its mesh has explicit axes."""
     sharding = aval.sharding
     if sharding.mesh.empty:  # as for a NumPy array, which every device gets whole
         sharding = sharding.update(mesh=jax.sharding.get_abstract_mesh())
@@ -18,7 +18,7 @@ def explicit_sharding(aval: Any) -> jax.NamedSharding | None:
 
 
 def mesh_axes(sharding: jax.NamedSharding | None, ndim: int) -> list[MeshAxes]:
-    """For each dimension, the mesh axes that it is split over."""
+    """Returns, for each dimension, the mesh axes that it is split over."""
     entries = [] if sharding is None else list(sharding.spec.partitions)
     entries += [None] * (ndim - len(entries))
     return [() if e is None else e if isinstance(e, tuple) else (e,) for e in entries]
@@ -47,12 +47,12 @@ def sharded_like(sharding: jax.NamedSharding | None, array: jax.Array) -> jax.Ar
 
 
 def varying_axes(*arrays: Any) -> frozenset[Any]:
-    """Inside `jax.shard_map`, the mesh axes over which any of these varies."""
+    """Returns the mesh axes over which any of these varies, inside `jax.shard_map`."""
     return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
 
 
 def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
-    """Inside `jax.shard_map`, a primitive's arguments must vary over the same mesh axes."""
+    """Makes arrays vary over the same mesh axes, as a primitive's must in `jax.shard_map`."""
     varying = list(map(varying_axes, arrays))
     union = frozenset().union(*varying)
     return [
@@ -64,7 +64,7 @@ def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
 def stand_in(
     like: jax.Array, shape: Sequence[int], dtype: Any, sharding: jax.NamedSharding | None = None
 ) -> jax.ShapeDtypeStruct:
-    """A type to trace with, which varies over the same mesh axes as `like`."""
+    """Returns a type to trace with, which varies over the same mesh axes as `like`."""
     aval = jax.typeof(like)
     if sharding is None and not aval.sharding.mesh.empty:
         sharding = aval.sharding.update(spec=jax.P())

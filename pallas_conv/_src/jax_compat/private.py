@@ -21,7 +21,7 @@ _missing = collections.defaultdict[str, list[str]](list)  # for each feature
 
 
 def _module(feature: str, name: str, *attributes: str) -> Any:
-    """The module, if it has all these attributes."""
+    """Returns the module if it has all these attributes, and else notes what the feature lacks."""
     try:
         module = importlib.import_module(name)
         operator.attrgetter(*attributes)(module)
@@ -94,7 +94,7 @@ config = _module("GSPMD", "jax._src.config", "use_shardy_partitioner")
 
 
 def program_being_lowered() -> Any:
-    """The whole jaxpr, or `None`. A lowering rule is given only its own equation."""
+    """Returns the whole jaxpr, or `None`. A lowering rule is given only its own equation."""
     return _variables_of(_LOWERING).get("jaxpr")
 
 
@@ -121,7 +121,7 @@ def trace_calling_custom_jvp() -> Any:
 
 
 def _variables_of(function: str) -> Mapping[str, Any]:
-    """The local variables of the innermost caller of this name."""
+    """Returns the local variables of the innermost caller of this name."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != function:
         frame = frame.f_back

@@ -9,7 +9,7 @@ import jax
 
 @contextlib.contextmanager
 def kernel_settings() -> Iterator[None]:
-    """A caller's settings are for its own code. A kernel's indices, for one, are always int32."""
+    """Sets aside the caller's settings. A kernel's indices, for one, are always int32."""
     with (
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
@@ -20,5 +20,5 @@ def kernel_settings() -> Iterator[None]:
 
 
 def tf32_is_off() -> bool:
-    """Whether NVIDIA's switch forbids TF32, whatever precision a program asks for."""
+    """Says whether NVIDIA's switch forbids TF32, whatever precision a program asks for."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"

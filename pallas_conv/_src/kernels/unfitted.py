@@ -22,7 +22,7 @@ def arithmetic_cycles(spec: Spec, tensor_cores: bool) -> float:
 
 @functools.lru_cache(maxsize=256)
 def as_fitted(spec: Spec, tensor_cores: bool) -> tuple[Spec, float]:
-    """The spec on so many of an H100's multiprocessors, and the factor on an estimate for it."""
+    """Returns the spec on so many of an H100's SMs, and the factor on an estimate for it."""
     if not spec.device.published:
         return spec, 1
 

@@ -1,5 +1,5 @@
 """Chooses what runs an operation. Importing an operation's rules registers them."""
 
-from pallas_conv._src.planner import convolution, foreach, pooling
+from pallas_conv._src.planner import convolution, pooling
 
-__all__ = ["convolution", "foreach", "pooling"]
+__all__ = ["convolution", "pooling"]

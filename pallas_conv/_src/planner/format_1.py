@@ -18,7 +18,7 @@ _HALOS = ("none", "rows", "rows_and_columns")
 
 
 def migrate(entry: Any) -> Any:
-    """A damaged entry stays as it is, and so does any field that format 1 did not define."""
+    """Returns an entry in format 2. A damaged one stays as it is, and so does an unknown field."""
     try:
         epilogue = {"stats" if k == "totals" else k: v for k, v in entry["epilogue"].items()}
         return entry | {"epilogue": epilogue, "choices": list(map(_choice, entry["choices"]))}
@@ -37,7 +37,7 @@ def _choice(choice: dict[str, Any]) -> dict[str, Any]:
 
 
 def _variant_and_decisions(algorithm: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A field that a config lacked had its default."""
+    """Tells the kernel from a config's fields. A field that the config lacked had its default."""
     if algorithm == "winograd":
         fields.pop("weight_slots", None)
         fields["prefetch_inputs"] = fields.pop("input_slots", 1) > 1

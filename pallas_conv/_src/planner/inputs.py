@@ -13,12 +13,12 @@ from pallas_conv._src.spec.spec import Spec
 
 
 def flat(inputs: Inputs) -> list[Any]:
-    """Of a call with no prologue and nothing joined, that is the two inputs and the operands."""
+    """Returns the primitive's arguments. A plain call's are the two inputs, then the operands."""
     return jax.tree.leaves(inputs)
 
 
 def named(prologues: Prologues, epilogue: Elementwise, arrays: Sequence[Any]) -> Inputs:
-    """The inverse of `flat`."""
+    """Returns the primitive's arguments by name, and so undoes `flat`."""
     rest = iter(arrays)
 
     def operands(program: Elementwise) -> list[Any]:

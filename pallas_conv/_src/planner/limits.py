@@ -24,9 +24,8 @@ def why_no_kernel(spec: Spec) -> str | None:
     if problem.dtype not in device.architecture.dtypes:
         *others, last = device.architecture.dtypes
         here = "" if device.hopper else f"on {device.name} "
-        return (
-            f"{here}the kernels take {', '.join(map(str, others))} and {last}, not {problem.dtype}"
-        )
+        taken = f"{', '.join(map(str, others))} and {last}"
+        return f"{here}the kernels take {taken}, not {problem.dtype}"
     results = FLOATS | ({_INT32} | _BYTES if problem.dtype in _BYTES else {problem.dtype})
     if problem.out_dtype not in results:
         return f"the kernels do not turn {problem.dtype} into {problem.out_dtype}"
@@ -53,6 +52,6 @@ def why_no_kernel(spec: Spec) -> str | None:
 
 
 def _reach(axis: Axis) -> int:
-    """A bound on every coordinate along an axis, in the convolution and in its adjoint."""
+    """Returns a bound on every coordinate along an axis, in the convolution and its adjoint."""
     padded = axis.size * axis.lhs_dilation + abs(axis.low) + abs(axis.high)
     return padded + axis.taps * axis.dilation + axis.stride

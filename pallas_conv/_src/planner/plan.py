@@ -123,13 +123,16 @@ class Setup:
 
 
 class Rules[S]:
-    """What the planner knows of one operation, whose specs have the type `S`."""
+    """What the planner knows of one operation, whose specs have the type `S`.
+
+    By default the operation takes its best kernel wherever one can run, and is never tuned.
+    """
 
     setup_type: type[Setup] = Setup
 
-    def why_no_kernel(self, spec: S) -> str | None:
+    def why_no_kernel(self, spec: Any) -> str | None:
         """Returns the reason that no kernel takes the spec, if that is plain without a search."""
-        raise NotImplementedError
+        return spec.device.why_no_kernel
 
     def why_no_plan(self, spec: S, algorithm: str) -> str:
         """Returns the reason that a search found nothing."""
@@ -159,7 +162,7 @@ RULES: dict[type, Rules[Any]] = {}  # by the type of the operation's specs
 
 
 def rules_for(spec: Any) -> Rules[Any]:
-    return RULES[type(spec)]
+    return RULES.get(type(spec)) or Rules()
 
 
 def kernels_for(spec: Any, algorithm: str | None = None) -> list[AnyBaseKernel]:

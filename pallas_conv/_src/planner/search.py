@@ -25,7 +25,7 @@ def ranked_among(among: Iterable[Setup]) -> Iterator[Plan]:
 
 
 def _fastest_first(among: Iterable[Setup]) -> Iterator[Plan]:
-    """Each candidate waits in a heap under its cheap lower bound.
+    """Yields plans from a heap, in which each candidate waits under its cheap lower bound.
 
     It is allocated and estimated only when it comes to the top, and is given out when it comes to
     the top again.

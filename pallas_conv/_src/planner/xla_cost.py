@@ -18,7 +18,7 @@ FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max
 
 
 class Coefficients(Section, key="xla"):
-    """Its time over the least that the products, or the traffic, could take."""
+    """Most of these are XLA's time over the least that the products, or the traffic, could take."""
 
     matrix_start: float  # cycles, like the next three
     start: float
@@ -55,7 +55,7 @@ class Coefficients(Section, key="xla"):
 
 
 def is_faster(spec: Spec, our_cycles: float) -> bool:
-    """Whether XLA wins, or comes so close that it may."""
+    """Says whether XLA wins, or comes so close that it may."""
     problem = spec.problem
     if problem.traits.is_quantised:  # XLA has no fast path for most of these
         return False
@@ -68,7 +68,7 @@ def is_faster(spec: Spec, our_cycles: float) -> bool:
 
 
 def _suits_the_kernels(spec: Spec) -> bool:
-    """Whether they win for a reason that holds on any card, and not by a better mainloop."""
+    """Says whether the kernels win for a reason that holds on any card, not by their mainloop."""
     problem = spec.problem
     is_transposed = any(axis.lhs_dilation * axis.upsampling > 1 for axis in problem.axes)
     if _has_narrow_groups(problem) or _is_thin(problem) or is_transposed:
@@ -79,7 +79,7 @@ def _suits_the_kernels(spec: Spec) -> bool:
 
 
 def _margin(spec: Spec) -> float:
-    """Both estimates are rough, so the benefit of the doubt goes to the side that usually wins."""
+    """Returns the factor on our estimate. Both are rough, so it favours the usual winner."""
     problem = spec.problem
     is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
     if is_matrix and (problem.channels_first or not is_dw):
@@ -92,7 +92,7 @@ def _margin(spec: Spec) -> float:
 
 
 def _matrix_margin(spec: Spec) -> float:
-    """On a bare product the kernels only tie. The more there is to fuse, the surer they win."""
+    """Returns a matrix product's margin. The kernels tie on a bare one, and win by fusing."""
     if spec.epilogue.stats:
         return 0.95
     if _epilogue_cycles(spec):
@@ -101,61 +101,59 @@ def _matrix_margin(spec: Spec) -> float:
 
 
 def cycles(spec: Spec) -> float:
-    """Its libraries are near the limit on ordinary dense layers, and far off it on the others."""
+    """Estimates XLA's time. It is near the limit on ordinary dense layers, and on few others."""
     if work := spec.input_work:
         return cost.input_work_cycles(spec, work) + cycles(spec.without(work))
     if spec.problem.is_upsampled:
         return _upsampled_cycles(spec)
     if (padded := padding.copy_padding(spec.problem)).copies:
-        copy = cost.pass_cycles(
-            spec, spec.coefficients[cost.Common].rewrite_traffic * padded.copies[0].traffic
-        )
-        return copy + cycles(spec.replace(problem=padded.problem))
-    problem, sms, rate, physical = (
+        traffic = spec.coefficients[cost.Common].rewrite_traffic * padded.copies[0].traffic
+        return cost.pass_cycles(spec, traffic) + cycles(spec.replace(problem=padded.problem))
+
+    problem, rate = spec.problem, spec.coefficients[Coefficients]
+    is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
+    # A transposed layer's `dx` is a strided convolution, which meets no zeros.
+    products = problem.useful_multiply_adds if problem.computes == "dx" else problem.multiply_adds
+    arithmetic = _product_cycles(spec) * products / spec.device.sms * _slowdown(spec)
+    finish = _epilogue_cycles(spec)
+    memory = cost.memory_cycles(spec.replace(epilogue=Elementwise()) if finish else spec)
+    memory *= rate.matrix_traffic if is_matrix else _traffic(spec)
+    terms = 0 if is_dw else products / math.prod(problem.result_shape)
+    one_sum = rate.deep_step * terms / _DEPTH
+    start = rate.matrix_start if is_matrix else rate.dw_start if is_dw else rate.start
+    return start + cost.smooth_max(arithmetic, memory, one_sum) + finish + _copies(spec)
+
+
+def _product_cycles(spec: Spec) -> float:
+    """Returns the time of one multiply-add on one SM."""
+    problem, rate, physical = (
         spec.problem,
-        spec.device.sms,
         spec.coefficients[Coefficients],
         spec.coefficients.physical,
     )
     is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
-    products = problem.multiply_adds
-    if problem.computes == "dx":  # a transposed layer's is a strided one, which meets no zeros
-        products = problem.useful_multiply_adds
     if _has_few_channels(problem):
         slack = rate.small_filter if _is_small_filter(problem) else rate.few_channels
-        multiply = slack / physical.core_multiply_adds
-    elif problem.exact_float32:  # cuDNN's transforms save it products in a wide 3×3 layer's dw
+        return slack / physical.core_multiply_adds
+    if problem.exact_float32:  # cuDNN's transforms save it products in a wide 3×3 layer's dw
         is_3x3 = [(axis.taps, axis.stride) for axis in problem.axes] == [(3, 1)] * 2
         saves = is_dw and is_3x3 and min(problem.group_channels, problem.group_features) >= 256
-        multiply = (rate.exact_dw if saves else rate.exact) / physical.core_multiply_adds
-    elif problem.group_channels == 1 and not _is_filter_bank(problem):
-        multiply = rate.depthwise / physical.core_multiply_adds
-    else:
-        slacks = (rate.matrix, rate.matrix_dw) if is_matrix else (rate.dense, rate.dense_dw)
-        multiply = slacks[is_dw] * problem.dtype.itemsize / 2 / physical.tensor_multiply_adds
-        if not is_matrix:
-            depth = _read_channels(problem) if _is_filter_bank(problem) else problem.channels
-            multiply *= (round_up(depth, _DEPTH) / depth) ** rate.ragged
-        multiply *= _waste(problem, sms) ** (rate.matrix_waves if is_matrix else rate.waves)
-        if problem.traits.is_tf32 and is_dw:
-            multiply *= rate.float32_dw
-    terms = 0 if is_dw else products / math.prod(problem.result_shape)
-    finish = _epilogue_cycles(spec)
-    memory = cost.memory_cycles(spec.replace(epilogue=Elementwise()) if finish else spec)
-    limit = cost.smooth_max(
-        multiply
-        * products
-        / sms
-        * (1 if is_matrix or _has_few_channels(problem) else _handicap(spec)),
-        memory * (rate.matrix_traffic if is_matrix else _traffic(spec)),
-        rate.deep_step * terms / _DEPTH,
-    )
-    start = rate.matrix_start if is_matrix else rate.dw_start if is_dw else rate.start
-    return start + limit + finish + _copies(spec)
+        return (rate.exact_dw if saves else rate.exact) / physical.core_multiply_adds
+    if problem.group_channels == 1 and not _is_filter_bank(problem):
+        return rate.depthwise / physical.core_multiply_adds
+    slacks = (rate.matrix, rate.matrix_dw) if is_matrix else (rate.dense, rate.dense_dw)
+    multiply = slacks[is_dw] * problem.dtype.itemsize / 2 / physical.tensor_multiply_adds
+    if not is_matrix:
+        depth = _read_channels(problem) if _is_filter_bank(problem) else problem.channels
+        multiply *= (round_up(depth, _DEPTH) / depth) ** rate.ragged
+    multiply *= _waste(problem, spec.device.sms) ** (rate.matrix_waves if is_matrix else rate.waves)
+    if problem.traits.is_tf32 and is_dw:
+        multiply *= rate.float32_dw
+    return multiply
 
 
 def _upsampled_cycles(spec: Spec) -> float:
-    """One more pass repeats `x`, or adds up the larger `dx` and runs the epilogue."""
+    """Counts one more pass, which repeats `x`, or adds up the larger `dx` and runs the epilogue."""
     problem, larger = spec.problem, spec.problem.after_upsampling()
     traffic = (math.prod(problem.x_shape) + math.prod(larger.x_shape)) * problem.dtype.itemsize
     if problem.computes == "dx":
@@ -166,7 +164,7 @@ def _upsampled_cycles(spec: Spec) -> float:
 
 
 def _copies(spec: Spec) -> float:
-    """The passes that bring arrays into the layout and the alignment that the libraries want."""
+    """Counts the passes that give arrays the layout and the alignment that the libraries want."""
     problem, rate = spec.problem, spec.coefficients[Coefficients]
 
     def copy(shape: tuple[int, ...]) -> float:
@@ -186,7 +184,7 @@ def _copies(spec: Spec) -> float:
 
 
 def _waste(problem: Problem, sms: int) -> float:
-    """The work of whole waves of 128×128 tiles, over that needed. A weight gradient is split."""
+    """Returns the work of whole waves of tiles, over that needed. A weight gradient is split."""
     *rows, columns = problem.result_shape
     tiles = round_up(math.prod(rows), _TILE) * round_up(columns, _TILE) // _TILE**2
     whole = tiles if problem.computes == "dw" else round_up(tiles, sms)
@@ -194,7 +192,7 @@ def _waste(problem: Problem, sms: int) -> float:
 
 
 def _is_matrix_product(problem: Problem) -> bool:
-    """XLA gives such a layer to cuBLAS, or writes it in Triton."""
+    """Says whether XLA gives the layer to cuBLAS, or writes it in Triton."""
     is_pointwise = all(axis == Axis(axis.size) for axis in problem.axes)
     return is_pointwise and problem.groups == 1 and len(problem.axes) < 3
 
@@ -205,13 +203,13 @@ def _is_plainly_transposed(problem: Problem) -> bool:
 
 
 def _has_narrow_groups(problem: Problem) -> bool:
-    """Those that do not fill cuDNN's tiles. It runs the others like dense layers."""
+    """Says whether the groups do not fill cuDNN's tiles. It runs the others like dense layers."""
     widths = problem.group_channels, problem.group_features
     return problem.groups > 1 and any(width % _DEPTH for width in widths)
 
 
 def _has_awkward_groups(problem: Problem) -> bool:
-    """Those that cuDNN is slow on: narrow ones, unless they are depthwise or like ResNeXt's."""
+    """Says whether cuDNN is slow on the groups: narrow, but not depthwise or like ResNeXt's."""
     is_usual = problem.group_channels == problem.group_features in (4, 8, 16, 32)
     is_plane = len(problem.axes) == 2 and all(axis.taps <= 3 for axis in problem.axes)
     is_grouped = _has_narrow_groups(problem) and problem.group_channels > 1
@@ -223,13 +221,12 @@ def _is_thin(problem: Problem) -> bool:
 
 
 def _has_few_channels(problem: Problem) -> bool:
-    return max(problem.channels, problem.features) <= FEW_CHANNELS and not _is_matrix_product(
-        problem
-    )
+    widest = max(problem.channels, problem.features)
+    return widest <= FEW_CHANNELS and not _is_matrix_product(problem)
 
 
 def _is_small_filter(problem: Problem) -> bool:
-    """On one plane. cuDNN has a kernel for just that, but none for its weight gradient."""
+    """Says whether cuDNN's kernel for one plane applies, which has no weight gradient."""
     is_plane = problem.channels == problem.features == 1 and len(problem.axes) == 2
     is_small = all(
         a.taps <= 7 and a.stride * a.dilation * a.lhs_dilation == 1 for a in problem.axes
@@ -242,7 +239,7 @@ def _read_channels(problem: Problem) -> int:
 
 
 def _is_filter_bank(problem: Problem) -> bool:
-    """Many long filters on a thin input, which go to the tensor cores all the same."""
+    """Says whether long filters read a thin input, which goes to the tensor cores all the same."""
     is_long = any(axis.taps >= _LONG for axis in problem.axes)
     return is_long and problem.groups == 1 and _read_channels(problem) <= FEW_CHANNELS
 
@@ -258,15 +255,16 @@ def _traffic(spec: Spec) -> float:
     return rate.thin_traffic if _is_thin(problem) else rate.traffic
 
 
-def _handicap(spec: Spec) -> float:
+def _slowdown(spec: Spec) -> float:
+    """Returns the factor on the products' time, for each unusual thing about the layer."""
     problem, rate = spec.problem, spec.coefficients[Coefficients]
+    if _is_matrix_product(problem) or _has_few_channels(problem):
+        return 1
+    is_dx = problem.computes == "dx"
     kinds = (
         (rate.dilated, any(axis.dilation > 1 for axis in problem.axes)),
-        (
-            rate.transposed,
-            problem.computes != "dx" and any(a.lhs_dilation > 1 for a in problem.axes),
-        ),
-        (rate.strided_dx, problem.computes == "dx" and any(a.stride > 1 for a in problem.axes)),
+        (rate.transposed, not is_dx and any(axis.lhs_dilation > 1 for axis in problem.axes)),
+        (rate.strided_dx, is_dx and any(axis.stride > 1 for axis in problem.axes)),
         (rate.thin, _is_thin(problem)),
         (rate.grouped, _has_awkward_groups(problem)),
         (rate.volume, len(problem.axes) == 3),
@@ -275,7 +273,7 @@ def _handicap(spec: Spec) -> float:
 
 
 def _epilogue_cycles(spec: Spec) -> float:
-    """Bias, residual and ReLU come free with a dense forward layer. The rest is more kernels."""
+    """Counts the epilogue's kernels. A dense `y` needs none for bias, residual and ReLU."""
     problem, epilogue = spec.problem, spec.epilogue
     operations = {step.operation for step in epilogue.steps} - {"convert_element_type"}
     is_free = problem.groups == 1 and problem.computes == "y" and operations <= FUSED_BY_LIBRARIES

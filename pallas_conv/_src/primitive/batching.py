@@ -34,7 +34,7 @@ class _Fold:
         return self._reshape(array.swapaxes(self.axis, self.axis + 1), 3, [count * size], [()])
 
     def out_of(self, array: jax.Array, count: int, size: int, axes: list[MeshAxes]) -> jax.Array:
-        """The inverse. It leaves the mapped axis at `self.axis`, and splits both over `axes`."""
+        """Undoes `into`. The mapped axis is left at `self.axis`, and both are split over `axes`."""
         if self.groups == 1:
             return self._reshape(array, 1, [count, size], axes)
         array = self._reshape(array, 1, [self.groups, count, size // self.groups], [(), (), ()])
@@ -43,18 +43,18 @@ class _Fold:
     def _reshape(
         self, array: jax.Array, replaced: int, sizes: list[int], axes: list[MeshAxes]
     ) -> jax.Array:
-        """Replaces some dimensions from `self.axis` on. An explicit mesh must be told how."""
-        shape, place = list(array.shape), slice(self.axis, self.axis + replaced)
-        shape[place] = sizes
+        """Renumbers some dimensions from `self.axis` on. An explicit mesh must be told how."""
+        shape, span = list(array.shape), slice(self.axis, self.axis + replaced)
+        shape[span] = sizes
         if sharding := mesh_types.explicit_sharding(jax.typeof(array)):
             all_axes = mesh_types.mesh_axes(sharding, array.ndim)
-            all_axes[place] = axes
+            all_axes[span] = axes
             sharding = sharding.update(spec=mesh_types.spec(all_axes))
         return lax.reshape(array, shape, out_sharding=sharding)
 
 
 def _folds(call: Call, shared: Role | None, count: int) -> tuple[Call, dict[Role, _Fold]]:
-    """One call for `count` of them, which share the array `shared` and differ in the others."""
+    """Returns one call for `count` that share the array `shared`, and how their arrays fold."""
     problem, groups = call.problem, call.problem.groups
     (x_batch, x_channels, *_), (w_features, w_channels, *_), (y_batch, y_features, *_) = call.layout
     folds: dict[Role, _Fold]
@@ -81,9 +81,9 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
     count, spread = axis_data.size, axis_data.explicit_mesh_axis or ()
     if count == 0:  # no convolution has zero groups
         return [jnp.zeros((0, *shape), dtype) for shape, dtype in call.result_types], [0] * results
-    places = call.inputs(range(len(args)))
+    numbers = call.inputs(range(len(args)))
     lhs_is_mapped, rhs_is_mapped = (
-        any(dims[i] is not None for i in jax.tree.leaves(side)) for side in places[:2]
+        any(dims[i] is not None for i in jax.tree.leaves(side)) for side in numbers[:2]
     )
     grows_batch = call.roles[1] == "w" and lhs_is_mapped and not rhs_is_mapped
     if (call.input_work or call.epilogue.stats) and (spread or not grows_batch):
@@ -95,15 +95,15 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
     folded, folds = _folds(call, shared, count)
     fold, shape = folds[call.roles[-1]], call.shape(call.roles[-1])
     size = shape[fold.axis]
-    sources = jax.tree.leaves(places, is_leaf=lambda each: isinstance(each, Joined))
+    sources = jax.tree.leaves(numbers, is_leaf=lambda each: isinstance(each, Joined))
     joined = {i for source in sources if isinstance(source, Joined) for i in source.arrays}
 
     def fold_argument(i: int) -> jax.Array:
-        for role, side in zip(call.roles[:2], places[:2], strict=True):
+        for role, side in zip(call.roles[:2], numbers[:2], strict=True):
             if i in jax.tree.leaves(side):
-                return (
-                    args[i] if role == shared else _fold_input(folds[role], args[i], dims[i], count)
-                )
+                if role == shared:
+                    return args[i]
+                return _fold_input(folds[role], args[i], dims[i], count)
         if i in joined:
             return _fold_input(fold, args[i], dims[i], count)
         return _fold_operand(fold, args[i], dims[i], count, size)
@@ -130,7 +130,7 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
 
 
 def _apart(call: Call, *arrays: jax.Array) -> list[jax.Array]:
-    """The call, with its input work and its stats in plain JAX."""
+    """Runs the call with its input work and its stats in plain JAX."""
     call, rest = call.with_separate_inputs(arrays)
     if call.epilogue.stats:
         return call.with_separate_stats(primitive.bind, *rest)
@@ -138,7 +138,7 @@ def _apart(call: Call, *arrays: jax.Array) -> list[jax.Array]:
 
 
 def _fold_input(fold: _Fold, array: jax.Array, dim: int | None, count: int) -> jax.Array:
-    """One part of a joined array may be the same for all."""
+    """Folds an input, or a part of a joined one, which may be the same for all."""
     if dim is None:
         array, dim = lax.broadcast(array, [count]), 0
     return fold.into(array, dim)
@@ -147,7 +147,7 @@ def _fold_input(fold: _Fold, array: jax.Array, dim: int | None, count: int) -> j
 def _fold_operand(
     fold: _Fold, operand: jax.Array, dim: int | None, count: int, size: int
 ) -> jax.Array:
-    """An operand that is the same all along the folded axis stays as small as it is."""
+    """Folds an operand. One that is the same all along the folded axis stays as small as it is."""
     if dim is None and operand.shape[fold.axis] == 1:
         return operand
     operand = operand[None] if dim is None else jnp.moveaxis(operand, dim, 0)
@@ -157,7 +157,7 @@ def _fold_operand(
 
 
 def _map_epilogue(call: Call, args: Sequence[jax.Array], dims: Sequence[Any]) -> list[jax.Array]:
-    """Where only operands are mapped, every element shares one convolution."""
+    """Maps only the epilogue over its operands, so that all share one convolution."""
     [sums] = primitive.bind(call.bilinear(call.acc_dtype), *args[:2])
     return jax.vmap(functools.partial(call.finish, sums), tuple(dims[2:]))(*args[2:])
 

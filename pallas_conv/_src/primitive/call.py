@@ -53,12 +53,12 @@ class Call:
 
     @property
     def roles(self) -> tuple[Role, Role, Role]:
-        """Those of the two inputs, and of the result."""
+        """The roles of the two inputs, and of the result."""
         return _ROLES[self.problem.computes]
 
     @property
     def result_dtypes(self) -> tuple[np.dtype, ...]:
-        """Those of the result, and of the saved values."""
+        """The dtypes of the result, and of the saved values."""
         return (self.problem.out_dtype, *self.epilogue.saved_dtypes)
 
     @property
@@ -84,7 +84,7 @@ class Call:
         return prologue.input_work(self.prologues, self.epilogue)
 
     def inputs(self, arrays: Sequence[Any]) -> Inputs:
-        """The primitive's arguments, by name."""
+        """Returns the primitive's arguments by name."""
         return inputs.named(self.prologues, self.epilogue, arrays)
 
     def with_separate_inputs(
@@ -98,21 +98,21 @@ class Call:
 
     @property
     def derivative_dtype(self) -> np.dtype:
-        """Of the convolution's derivative: a 16-bit layer has 16-bit gradients, as with lax."""
+        """The dtype of the convolution's derivative: a 16-bit layer's has 16 bits, as in lax."""
         return self.problem.dtype if self.final_dtype == self.problem.dtype else self.acc_dtype
 
     def order(self, role: Role) -> tuple[int, ...]:
-        """The transpose that takes an array from the caller's layout to the problem's."""
+        """Returns the transpose that takes an array from the caller's layout to the problem's."""
         outer, inner, *spatial = self.layout["xwy".index(role)]
         return (*spatial, inner, outer) if role == "w" else (outer, *spatial, inner)
 
     def shape(self, role: Role) -> tuple[int, ...]:
-        """In the caller's layout."""
+        """Returns an array's shape in the caller's layout."""
         shape = getattr(self.problem, f"{role}_shape")
         return tuple(shape[i] for i in np.argsort(self.order(role)))
 
     def finish(self, sums: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-        """The result and the saved values, from the convolution's sums, in plain JAX."""
+        """Computes the result and the saved values from the convolution's sums, in plain JAX."""
         sharding = mesh_types.explicit_sharding(jax.typeof(sums))
         operands = tuple(mesh_types.sharded_like(sharding, operand) for operand in operands)
         values = self.epilogue.evaluate(Step.__call__, sums, operands)
@@ -122,7 +122,7 @@ class Call:
         ]
 
     def with_separate_stats(self, run: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
-        """The results by `run(call, *arrays)`, for one that can make no stats."""
+        """Computes the results by a `run(call, *arrays)` that can make no stats."""
 
         named = self.inputs(arrays)
 
@@ -136,14 +136,14 @@ class Call:
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
 
     def on_mesh_of(self, arrays: Iterable[jax.Array]) -> Self:
-        """A result with no sharding of its own is replicated on these arrays' explicit mesh."""
+        """Replicates a result that has no sharding of its own on these arrays' explicit mesh."""
         for array in arrays if self.out_sharding is None else ():
             if sharding := mesh_types.explicit_sharding(jax.typeof(array)):
                 return dataclasses.replace(self, out_sharding=sharding.update(spec=jax.P()))
         return self
 
     def with_operands_of(self, arrays: Sequence[jax.Array]) -> Self:
-        """The same programs, on operands of other shapes."""
+        """Returns the same call, with its programs' operands in the shapes of these arrays."""
 
         def reading(program: Elementwise, operands: Sequence[Source]) -> Elementwise:
             pairs = zip(program.operands, operands, strict=True)
@@ -159,7 +159,7 @@ class Call:
         return dataclasses.replace(self, epilogue=epilogue, prologues=(lhs, rhs))
 
     def bilinear(self, dtype: np.dtype) -> Self:
-        """The convolution alone, with a result of this dtype."""
+        """Returns the convolution alone, with a result of this dtype."""
         return dataclasses.replace(
             self.with_problem(out_dtype=dtype),
             acc_dtype=dtype,
@@ -175,7 +175,7 @@ class Call:
         )
 
     def computing(self, role: Role, dtype: np.dtype, out_sharding: Any) -> Self:
-        """The convolution that gives this array from the other two, all three in `dtype`."""
+        """Returns the convolution that gives this array from the other two, all in `dtype`."""
         call = self.bilinear(dtype).with_problem(
             computes=next(name for name, roles in _ROLES.items() if roles[-1] == role),
             dtype=dtype,
@@ -185,5 +185,5 @@ class Call:
 
 
 def needs_exact_float32(dtype: np.dtype, precision: Any) -> bool:
-    """Whether a call's `precision`, or the environment, rules out TF32 for inputs of this dtype."""
+    """Says whether a call's `precision`, or the environment, rules out TF32 for this dtype."""
     return dtype == jnp.float32 and (lax.Precision.HIGHEST in (precision or ()) or tf32_is_off())

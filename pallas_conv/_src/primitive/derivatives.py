@@ -22,7 +22,7 @@ def tangent(
     primals: Sequence[Any],
     tangents: Sequence[jax.Array | None],
 ) -> jax.Array | None:
-    """The tangent of a bilinear function. `None` stands for zero, and costs no convolution."""
+    """Returns a bilinear function's tangent. `None` stands for zero, and costs no convolution."""
     (a, b), (da, db) = primals, tangents
     pairs = [(p, q) for p, q in ((da, b), (a, db)) if p is not None and q is not None]
     terms = [convolve(*pair)[0] for pair in pairs]
@@ -66,7 +66,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[jax.Ar
 
 
 def _gradient(call: Call, cotangent: jax.Array, args: Sequence[Any], index: int) -> jax.Array:
-    """The cotangent of one input. As in lax, it is computed in the dtype of the result."""
+    """Returns the cotangent of one input. As in lax, it is computed in the result's dtype."""
     aval = args[index].aval
     known = {call.roles[-1]: cotangent, call.roles[1 - index]: args[1 - index]}
     call = call.computing(call.roles[index], cotangent.dtype, mesh_types.explicit_sharding(aval))
@@ -82,14 +82,14 @@ def _gradient(call: Call, cotangent: jax.Array, args: Sequence[Any], index: int)
 def _is_linear_in_weights(
     call: Call, cotangent: jax.Array, args: Sequence[Any], linear: Sequence[int]
 ) -> bool:
-    """Whether this is the tangent of a layer with a prologue, along its weights."""
+    """Says whether this is the tangent of a layer with a prologue, along its weights."""
     is_forward = call.problem.computes == "y" and call.ends_in_sums
     weights = call.inputs(range(len(args))).rhs
     return is_forward and linear == [weights] and cotangent.dtype == call.problem.dtype
 
 
 def _weight_gradient(call: Call, cotangent: jax.Array, args: Sequence[Any]) -> jax.Array:
-    """It runs the prologue again, so the backward pass needs only that prologue's input."""
+    """Computes `dw` with the prologue inside, so the backward pass needs only its input."""
     named = call.inputs(args)
     gradient = call.computing("w", cotangent.dtype, mesh_types.explicit_sharding(named.rhs.aval))
     gradient = dataclasses.replace(gradient, prologues=call.prologues)
@@ -100,7 +100,7 @@ def _weight_gradient(call: Call, cotangent: jax.Array, args: Sequence[Any]) -> j
 def unfused(
     call: Call, args: Sequence[Any], indices: Sequence[int], *replacements: jax.Array
 ) -> list[jax.Array]:
-    """The call as a convolution within plain JAX, with some of its arguments replaced."""
+    """Runs the call as a convolution within plain JAX, with some of its arguments replaced."""
     arrays = jaxprs.replaced(args, indices, replacements)
     call, (a, b, *operands) = call.with_separate_inputs(arrays)
     if call.epilogue.stats:

@@ -17,7 +17,7 @@ _LARGEST_PRODUCT = {np.dtype(np.int8): 128 * 128, np.dtype(np.uint8): UNSIGNED_P
 
 
 def may_overflow(call: Call, largest_product: int | None = None) -> bool:
-    """Whether a forward convolution's int32 sums could wrap, by default for any inputs' values."""
+    """Says whether a forward convolution's int32 sums could wrap, by default for any values."""
     largest_product = largest_product or _LARGEST_PRODUCT.get(call.problem.dtype)
     terms = math.prod(call.problem.w_shape[:-1])
     if largest_product is None or call.problem.computes != "y" or not isinstance(terms, int):
@@ -28,7 +28,7 @@ def may_overflow(call: Call, largest_product: int | None = None) -> bool:
 def in_pieces(
     convolve: Convolve, call: Call, x: jax.Array, w: jax.Array, largest_product: int | None = None
 ) -> jax.Array:
-    """The sum of `convolve`, which gives floats, over parts of the filter that cannot overflow."""
+    """Sums `convolve`, which gives floats, over parts of the filter that cannot overflow."""
     if not may_overflow(call, largest_product):
         return convolve(call, x, w)
     halves = _channel_halves if call.problem.group_channels > 1 else _tap_halves

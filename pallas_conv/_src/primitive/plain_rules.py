@@ -1,4 +1,4 @@
-"""`jet` and `checkify` for a primitive that gives way to plain JAX under both."""
+"""`jet` and `checkify` for a primitive that falls back to plain JAX under both."""
 
 import functools
 from collections.abc import Callable

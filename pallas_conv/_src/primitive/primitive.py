@@ -55,7 +55,7 @@ def _result_types(a: Any, b: Any, *operands: Any, call: Call) -> list[Any]:
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """A kernel stores only the saved values and the stats that something reads."""
+    """Drops the saved values and the stats that nothing reads, so that no kernel stores them."""
     eqn = rest[-1]  # jax 0.12 passes the live references before it
     if not any(used):
         return [False] * len(eqn.invars), None

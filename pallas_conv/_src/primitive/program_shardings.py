@@ -15,7 +15,7 @@ type Example = tuple[tuple[int, ...], list[MeshAxes]]  # a shape, and what split
 
 
 def mesh(module_context: Any) -> AbstractMesh:
-    """If the signature names none, the mesh is one axis over all the devices."""
+    """Returns the mesh that the signature names, or else one axis over all the devices."""
     sizes = {"devices": module_context.axis_context.num_devices}
     for _, sharding in _signature(module_context.module):
         found = sharding.mesh_or_ref
@@ -41,7 +41,7 @@ def mesh_axes(sharding: Any) -> list[MeshAxes]:
 
 
 def _signature(module: Any) -> list[tuple[tuple[int, ...], Any]]:
-    """The shape and sharding of each argument and result that has a sharding."""
+    """Returns the shape and sharding of each argument and result that has a sharding."""
     main: Any = ir.SymbolTable(module.operation)["main"]
     found = []
     for types, key in ((main.type.inputs, "arg_attrs"), (main.type.results, "res_attrs")):

@@ -27,7 +27,7 @@ XLA_SUMS_REPLICAS = jax.__version_info__ < (0, 12)
 
 
 def xla_splits_well(ctx: Any, call: Call) -> bool:
-    """Whether XLA's partitioner can be left a layer with whole pixels. Most grouped ones cannot."""
+    """Says whether XLA partitions a layer with whole pixels well. It fails most grouped ones."""
     problem = call.problem
     if problem.groups == 1 or any(map(jax.export.is_symbolic_dim, problem.x_shape)):
         return True
@@ -71,7 +71,7 @@ class _Split:
 
     @classmethod
     def following(cls, call: Call, mesh: Any, shardings: Sequence[Sequence[MeshAxes]]) -> Self:
-        """The split that leaves the two inputs and the result where they are, as far as it can."""
+        """Returns the split that best leaves the two inputs and the result where they are."""
         split = cls(call, mesh)
         for part in ("batch", "features"):
             for role, axes in zip(call.roles, shardings, strict=True):
@@ -99,9 +99,8 @@ class _Split:
     def _with(self, part: str, names: Iterable[Any]) -> Self:
         """Splits a part further, over those of these axes that are free and divide it."""
         problem, axes = self.call.problem, getattr(self, part)
-        size = (
-            problem.groups if part == "features" and problem.groups > 1 else getattr(problem, part)
-        )
+        splits_groups = part == "features" and problem.groups > 1
+        size = problem.groups if splits_groups else getattr(problem, part)
         for name in names:
             if name not in self.batch + self.features and size % self._count((*axes, name)) == 0:
                 axes += (name,)
@@ -111,7 +110,7 @@ class _Split:
         return math.prod(self.mesh.shape[name] for name in axes)
 
     def specs(self) -> tuple[tuple[jax.P, ...], list[jax.P]]:
-        """Those of the primitive's arguments, and of its results."""
+        """Returns the partition specs of the primitive's arguments, and of its results."""
 
         def spec(role: Role, shape: Sequence[int]) -> jax.P:
             parts = {i: part for part, i in _dimensions(self.call, role).items() if shape[i] != 1}
@@ -153,7 +152,7 @@ class _Split:
 
 
 def _dimensions(call: Call, role: Role) -> dict[str, int]:
-    """Where an array has the parts that can be split."""
+    """Returns the dimension in which an array has each part that can be split."""
     outer, inner = call.layout["xwy".index(role)][:2]
     if role == "w":
         return {"features": outer}
@@ -163,13 +162,13 @@ def _dimensions(call: Call, role: Role) -> dict[str, int]:
 
 
 def _summed_parts(call: Call) -> tuple[str, ...]:
-    """Those that the result lacks, so that each shard has only a partial sum."""
+    """Returns the parts that the result lacks, so that each shard has only a partial sum."""
     kept = _dimensions(call, call.roles[-1])
     return tuple(part for part in ("batch", "features") if part not in kept)
 
 
 def _arrays(call: Call) -> list[tuple[Role, tuple[int, ...]]]:
-    """The role and shape of each argument of the primitive, then of its result."""
+    """Returns the role and shape of each argument of the primitive, then of its result."""
     a, b, result = ((role, call.shape(role)) for role in call.roles)
     return [a, b, *((result[0], operand.shape) for operand in call.epilogue.operands), result]
 
@@ -180,7 +179,7 @@ def _restricted(spec: jax.P, kept: MeshAxes) -> jax.P:
 
 
 def _devices_for_asking_xla(ctx: Any, call: Call, mesh: Any) -> tuple[Any, ...] | None:
-    """XLA asks Python how to partition, so it must compile here, and with no callback inside."""
+    """Returns the devices if XLA can ask Python how to partition, which rules out a callback."""
     module = ctx.module_context
     if call.interpret or module.lowering_parameters.for_export or module.backend is None:
         return None
@@ -226,7 +225,7 @@ def _sharding_rule(call: Call) -> dict[str, Any]:
 
 
 def _decode(mesh: Any, array: Any) -> list[MeshAxes]:
-    """The mesh axes along which an array's shards differ, for each dimension, outermost first.
+    """Returns, for each dimension, the mesh axes along which the shards differ, outermost first.
 
     Unlike JAX's own decoding, this cannot fail on a sharding that the mesh has no spec for.
     """

@@ -15,7 +15,7 @@ from pallas_conv._src.primitive.call import Call
 
 
 def _taylor(primals: Sequence[jax.Array], series: Sequence[Any], *, call: Call) -> Any:
-    """A product's Taylor coefficients are the convolution of its factors'."""
+    """Returns a product's Taylor coefficients, which are the convolution of its factors'."""
     if not call.is_bilinear:
         everything = range(len(primals))
         plain = functools.partial(derivatives.unfused, call, primals, everything)

@@ -17,7 +17,7 @@ from pallas_conv._src.spec.problem import PaddingMode, Problem, span
 
 
 def run(call: Call, platforms: Collection[str], *arrays: jax.Array) -> list[jax.Array]:
-    """The call's results, computed in the way that suits the platforms that it is lowered for."""
+    """Computes the call's results as suits the platforms that it is lowered for."""
     compute = functools.partial(_compute, call, platforms)
     if sharding := call.out_sharding:  # the result's is settled, so XLA may choose all the others
         compute = jax.sharding.auto_axes(
@@ -55,7 +55,7 @@ def _compute(
 
 
 def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array:
-    """A gradient is lax's own transpose of the forward convolution."""
+    """Computes the sums. A gradient is lax's own transpose of the forward convolution."""
     if call.problem.computes == "y":
         return _forward(call, on_cpu, a, b)
     forward = functools.partial(_forward, call, on_cpu)
@@ -106,7 +106,7 @@ def _upsampled(call: Call, x: jax.Array) -> tuple[Call, jax.Array]:
 
 
 def _from_float8(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array:
-    """cuDNN refuses many float8 layers. Without a barrier XLA would undo the widening."""
+    """Convolves in bfloat16, as cuDNN refuses many float8 layers. The barrier keeps XLA to that."""
     a, b = lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)))
     wide = dataclasses.replace(call, acc_dtype=np.dtype(np.float32))
     return _convolve(wide, on_cpu, a, b).astype(call.acc_dtype)
@@ -120,7 +120,7 @@ def _sums_bytes(call: Call) -> bool:
 
 
 def _tap_by_tap(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
-    """XLA has no GPU convolution with integer sums, and its int8 matrix product can abort."""
+    """Sums in a loop: XLA has no GPU convolution in integers, and its int8 product can abort."""
     call, x = _upsampled(call, x)
     problem, axes = call.problem, call.problem.axes
     x, w = x.transpose(call.order("x")), w.transpose(call.order("w"))
@@ -148,12 +148,12 @@ def _is_16_bit_layer(call: Call) -> bool:
 
 
 def _rounds_its_sums_first(call: Call) -> bool:
-    readers = [step for step in call.epilogue.steps if 0 in step.inputs]
-    return _is_16_bit_layer(call) and {step.dtype for step in readers} == {call.problem.dtype}
+    users = [step for step in call.epilogue.steps if 0 in step.inputs]
+    return _is_16_bit_layer(call) and {step.dtype for step in users} == {call.problem.dtype}
 
 
 def _cudnn_fuses(call: Call) -> bool:
-    """Whether the epilogue is no more than 16-bit bias, residual and ReLU, on a dense layer."""
+    """Says whether a dense layer's epilogue is no more than 16-bit bias, residual and ReLU."""
     steps, dtype = call.epilogue.steps, call.problem.dtype
     return (
         call.problem.groups == 1
@@ -167,7 +167,7 @@ def _cudnn_fuses(call: Call) -> bool:
 
 
 def _with_narrow_epilogue(call: Call) -> Call:
-    """XLA hands cuDNN only an epilogue written in the input's dtype. cuDNN runs it in float32."""
+    """Writes the epilogue in the input's dtype, so that XLA hands it to cuDNN's float32."""
     steps = tuple(dataclasses.replace(s, dtype=call.problem.dtype) for s in call.epilogue.steps)
     return dataclasses.replace(call, epilogue=dataclasses.replace(call.epilogue, steps=steps))
 

@@ -10,7 +10,10 @@ from pallas_conv._src.spec.elementwise import Elementwise
 
 @dataclasses.dataclass(frozen=True)
 class ForeachSpec:
-    """A job is the program's input and then its operands, all of one shape."""
+    """A job is the program's input and then its operands, all of one shape.
+
+    It is never tuned: XLA would fuse the work into its users, so timing it alone would say nothing.
+    """
 
     program: Elementwise
     input_types: tuple[tuple[jax.ShapeDtypeStruct, ...], ...]  # of each job

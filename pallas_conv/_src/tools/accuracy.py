@@ -6,7 +6,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 
 def worst_error(result: ArrayLike, expected: ArrayLike) -> jax.Array:
-    """The largest error of any element, relative to its own size plus the typical size.
+    """Returns the largest error of any element, relative to its own size plus the typical size.
 
     A norm would hide one wrong border pixel among millions. A NaN anywhere gives NaN.
     """
@@ -16,7 +16,7 @@ def worst_error(result: ArrayLike, expected: ArrayLike) -> jax.Array:
 
 
 def tolerance(dtype: DTypeLike, precision: str = "default") -> float:
-    """The `worst_error` that rounding explains, even among a hundred million outputs."""
+    """Returns the `worst_error` that rounding explains, even among a hundred million outputs."""
     if jnp.dtype(dtype) == jnp.float32:
         return 1e-4 if precision == "highest" else 1e-2  # TF32 truncates every operand
     return 5 * float(jnp.finfo(dtype).eps)

@@ -42,9 +42,8 @@ def conv(
     weights = weights.reshape(*taps, group_channels, groups, features // groups).swapaxes(-3, -2)
     total = np.zeros((groups, pixels, features // groups))
     for tap in np.ndindex(*taps):
-        rows = inputs[_window(tap, dilation, outputs, stride)].reshape(
-            pixels, groups, group_channels
-        )
+        window = _window(tap, dilation, outputs, stride)
+        rows = inputs[window].reshape(pixels, groups, group_channels)
         total += rows.swapaxes(0, 1) @ weights[tap]
     return total.swapaxes(0, 1).reshape(batch, *outputs, features)
 
@@ -60,7 +59,7 @@ def gradients(
     lhs_dilation: Sequence[int] | None = None,
     groups: int = 1,
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The gradients in `x` and in `w` of `sum(conv(x, w) * dy)`, with the options of `conv`."""
+    """Returns the gradients in `x` and `w` of `sum(conv(x, w) * dy)`, with `conv`'s options."""
     inputs, weights, upstream = (np.asarray(array).astype(np.float64) for array in (x, w, dy))
     *taps, group_channels, features = weights.shape
     ones = (1,) * len(taps)
@@ -89,7 +88,7 @@ def gradients(
 def _window(
     tap: Sequence[int], dilation: Sequence[int], outputs: Sequence[int], stride: Sequence[int]
 ) -> tuple[slice, ...]:
-    """The points of the padded input that one tap reads."""
+    """Returns the points of the padded input that one tap reads."""
     return slice(None), *(
         slice(index * spacing, index * spacing + _span(count, step), step)
         for index, spacing, count, step in zip(tap, dilation, outputs, stride, strict=True)

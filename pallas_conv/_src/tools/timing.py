@@ -35,7 +35,7 @@ class Launch:
 def kernel_microseconds(
     functions: Sequence[Callable[..., Any]], *args: Any, rounds: int = 5, max_calls: int = 10
 ) -> list[float]:
-    """The median time of each `function(*args)`, summed over every kernel that it launches.
+    """Returns the median time of each `function(*args)`, summed over all its kernels.
 
     The functions take turns, a burst of up to `max_calls` calls each, so that drift in the GPU's
     clock and power reaches all of them alike. Pass random data: zeros draw less power.
@@ -55,7 +55,7 @@ def kernel_microseconds(
 
 
 def _burst(function: Callable[..., Any], args: Sequence[Any], calls: int) -> list[float]:
-    """The microseconds of each of `calls` calls in a row, after one to warm up."""
+    """Returns the microseconds of each of `calls` calls in a row, after one to warm up."""
     if reason := private.why_lost("timing"):
         raise RuntimeError(f"kernels cannot be timed, because {reason}")
     # Finalizing would detach CUPTI from the process, only for the next burst to attach it again.

@@ -45,7 +45,7 @@ def shortlist(usual: Plan, algorithms: Sequence[str], count: int) -> list[Plan]:
 
 
 def _best_of_each_variant(spec: Any, algorithm: str) -> Iterator[Plan]:
-    """Takes as many of each, or the plans that fuse the inputs' work could crowd out the rest."""
+    """Yields as many plans of each variant, or those that fuse more could crowd out the rest."""
     variants = collections.defaultdict(list)
     for setup in setups(spec, algorithm):
         variants[setup.separate_inputs].append(setup)

@@ -56,7 +56,7 @@ class _Convolution(Workload):
     call: Call
 
     def periods(self, exact: bool) -> Iterator[np.ndarray]:
-        """For timing the values are dense, as zeros draw less power.
+        """Yields dense values for timing, as zeros draw less power, and sparse ones if `exact`.
 
         With `exact` sums, an activation with a step in it sees the same sums in every candidate.
         """

@@ -36,7 +36,7 @@ def free_bytes() -> int | None:
 
 
 def _room(group: Path, limit_file: str, usage_file: str, reclaimable_field: str) -> int | None:
-    """The bytes left under a group's limit. Its usage counts cached files, which give way."""
+    """Returns the bytes left under a group's limit. Cached files give way, so they are free."""
     limit, usage = ("".join(_words(group / name)) for name in (limit_file, usage_file))
     if not limit.isdigit():
         return None
@@ -45,7 +45,7 @@ def _room(group: Path, limit_file: str, usage_file: str, reclaimable_field: str)
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of all above it, whose limits hold too.
+    """Yields the folders of this process's group and of all above it, whose limits hold too.
 
     A container may have its own group mounted as the root, and then lacks the deeper folders.
     """

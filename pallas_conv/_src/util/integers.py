@@ -2,7 +2,7 @@
 
 
 def cdiv(size: int, step: int) -> int:
-    """Division, rounded up."""
+    """Divides, and rounds up."""
     return -(-size // step)
 
 

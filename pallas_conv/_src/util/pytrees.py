@@ -14,14 +14,13 @@ class Rest:
     """All of a pytree but its arrays. It equals only itself, so no cache can mistake it."""
 
     tree: Any
-    others: dict[int, Any]  # the leaves that are no arrays, by their place among all leaves
+    others: dict[int, Any]  # the leaves that are no arrays, by their position among all leaves
 
     def join(self, arrays: Any) -> Any:
         arrays = iter(arrays)
-        places = range(self.tree.num_leaves)
-        return self.tree.unflatten(
-            self.others[i] if i in self.others else next(arrays) for i in places
-        )
+        positions = range(self.tree.num_leaves)
+        leaves = (self.others[i] if i in self.others else next(arrays) for i in positions)
+        return self.tree.unflatten(leaves)
 
 
 @jax.tree_util.register_dataclass

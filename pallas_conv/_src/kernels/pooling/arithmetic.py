@@ -110,7 +110,7 @@ def backward(
     inputs: Sequence[Tile],
     outputs: Sequence[Tile],
 ) -> None:
-    """Each input gathers from the outputs whose windows hold it, in a fixed order."""
+    """Gathers each input's gradient from the outputs whose windows hold it, in a fixed order."""
     [dx_smem], layout, (_, rows, columns) = outputs, config.layout, pooling.axes
     shape = (config.images, 1, inputs[0].shape[ROW_AXIS], config.columns, config.channels)
 

@@ -42,7 +42,7 @@ def cycles(spec: PoolSpec, config: Config, allocation: Allocation) -> float:
 
 
 def _alignment_cycles(spec: PoolSpec, config: Config) -> float:
-    """XLA pads each input whose channels TMA cannot address, and crops each such output."""
+    """Counts the passes in which XLA pads or crops each array whose channels TMA cannot address."""
     total = 0.0
     for each in itertools.chain(*geometry.tilings(spec.pooling, config)):
         if each.aligned_shape != each.shape:
@@ -62,7 +62,7 @@ def _xla_memory_cycles(spec: PoolSpec, traffic: float) -> float:
 
 
 def xla_cycles(spec: PoolSpec) -> float:
-    """XLA reads each output's taps one by one. A maximum's gradient searches, and scatters."""
+    """Estimates XLA's time. It reads taps one by one, and a maximum's gradient also scatters."""
     pooling, rate = spec.pooling, spec.device.coefficients[Pool]
     inputs, outputs = math.prod(pooling.x_shape), math.prod(pooling.y_shape)
     memory = _xla_memory_cycles(spec, (inputs + outputs) * pooling.dtype.itemsize)

@@ -43,7 +43,7 @@ def _transpose(cotangents: Sequence[Any], _: Any, *rest: Any, call: PoolCall) ->
 
 
 def _batch(axis_data: Any, args: Sequence[Any], dims: Sequence[Any], *, call: PoolCall) -> Any:
-    """The mapped axis is one more in front of the pooled ones."""
+    """Makes the mapped axis one more in front of the pooled ones."""
     size = axis_data.size
     if all(dim is None for dim in dims):
         results = bind(call, *args)
