@@ -14,7 +14,7 @@ X = np.ones(2, np.float32)
 
 
 class FakeCupti:
-    def __init__(cupti):
+    def __init__(self):
         self.kernels, self.calls = [], []
 
     def function(self, name, *milliseconds):

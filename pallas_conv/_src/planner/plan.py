@@ -154,7 +154,7 @@ class Rules[S]:
         return [self.automatic(spec)]
 
     def subject(self, spec: S) -> dict[str, Any] | None:
-        """Returns the fields that name the spec in a tuning file, or None if it is never tuned."""
+        """Returns a tuning entry's `problem`, with `axes`, and its `epilogue`, if it is tuned."""
         return None
 
 

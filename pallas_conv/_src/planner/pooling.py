@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any
 
+import jax
+
 from pallas_conv._src.planner import search
 from pallas_conv._src.planner.plan import RULES, Plan, Rules, setups
 from pallas_conv._src.spec.pooling import PoolSpec
@@ -21,6 +23,8 @@ class _PoolRules(Rules[PoolSpec]):
             return "no kernel computes a maximum's tangent"
         if not device.hopper:
             return f"the pooling kernel needs a Hopper GPU, and the target is {device.name}"
+        if any(map(jax.export.is_symbolic_dim, pooling.x_shape)):
+            return "the kernels need static shapes, and these are symbolic"
         for *pixels, channels in (pooling.x_shape, pooling.y_shape):
             if math.prod(pixels) * round_up(channels, _MAX_ALIGNMENT) > MAX_ELEMENTS:
                 return "an array has 2³¹ elements or more"
