@@ -18,7 +18,7 @@ from pallas_conv._src.blocks.matrix import Matrix, repeated
 from pallas_conv._src.blocks.shared import Box, Slot, Stages
 from pallas_conv._src.blocks.sm80 import pipeline
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
-from pallas_conv._src.blocks.sm80.mma import Operand
+from pallas_conv._src.blocks.sm80.mma import Fragments
 from pallas_conv._src.blocks.sm80.pieces import Share, Transfer
 from pallas_conv._src.spec.joined import Joined, Part
 
@@ -141,7 +141,7 @@ def matrix_of(rows, columns, dtype, swizzle, rng):
 
 
 def assert_product(a, a_memory, b, b_memory, expected):
-    left, right = Operand(a, is_left=True), Operand(b.T, is_left=False)
+    left, right = Fragments(a, is_left=True), Fragments(b.T, is_left=False)
     for m, n in itertools.product(range(0, a.shape[0], 16), range(0, b.shape[1], 16)):
         total = sum(
             multiplied(registers(left, a_memory, m, 0, k), registers(right, b_memory, 0, n, k))

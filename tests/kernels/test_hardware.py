@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from plans import BROADCAST, L4, PLAIN, REQUANTISE, RESIDUAL, SAVING, call_of, spec_of
 from problems import BF16, F8, F16, F32, I8, axes, layer, quick
 
-from pallas_conv._src.blocks.launch import rehearsal
+from pallas_conv._src.blocks.launch import listed_launches
 from pallas_conv._src.blocks.sm90 import roles, tma
 from pallas_conv._src.blocks.sm90.window import TMA, _descriptors
 from pallas_conv._src.blocks.window import OverlappingWindow, Window
@@ -108,10 +108,10 @@ def check_registers(spec, plan, warpgroups):
 
 
 def check_launches(plans):
-    def rehearse(arrays):
+    def dry_run(arrays):
         for plan in plans:
             print(plan)  # pytest shows it if the test fails
-            with rehearsal() as launches:
+            with listed_launches() as launches:
                 plan.launch(inputs.after(plan.separate_inputs, plan.spec.prologues, arrays))
             problem, launch = plan.setup.spec.problem, launches[-1]
             assert 0 < launch.ctas < 2**31
@@ -121,7 +121,7 @@ def check_launches(plans):
                 check_windows(launch.resources)
                 check_registers(plan.setup.spec, plan, launch.warpgroups)
 
-    jax.eval_shape(rehearse, inputs.types(plans[0].spec))
+    jax.eval_shape(dry_run, inputs.types(plans[0].spec))
 
 
 def spec_with(problem, fused):

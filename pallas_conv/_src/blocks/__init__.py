@@ -1,4 +1,4 @@
-"""What kernels are built from. This folder has what every GPU shares, and `sm90` Hopper's own."""
+"""Holds what kernels are built from: here what every GPU shares, and in `sm90` Hopper's own."""
 
 from pallas_conv._src.jax_compat import private
 

@@ -20,7 +20,7 @@ _DUMP_NAME = "mosaic_gpu.dump_basename"  # which counts the kernels that came be
 
 
 def canonical(result: jax.Array) -> jax.Array:
-    """`result` itself, which a kernel has just returned. Lowering it rewrites that kernel."""
+    """Returns `result`, which a kernel has just made. Lowering this call rewrites that kernel."""
     return _canonical_p.bind(result)
 
 

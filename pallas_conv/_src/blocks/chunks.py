@@ -1,4 +1,4 @@
-"""Many flat arrays as one run of chunks, which go between global memory and registers."""
+"""Treats many flat arrays as one run of chunks, which go between global memory and registers."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -28,12 +28,12 @@ _SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 def first_chunks(sizes: Sequence[int]) -> list[int]:
-    """The number of each array's first chunk, and then the number of chunks."""
+    """Returns the number of each array's first chunk, and then the number of chunks."""
     return list(itertools.accumulate((cdiv(size, SIZE) for size in sizes), initial=0))
 
 
 def load(refs: Sequence[Any], chunk: Index) -> jax.Array:
-    """The refs have one dtype. Past the end of its array, a chunk holds anything."""
+    """Loads a chunk from refs of one dtype. Past the end of its array, a chunk holds anything."""
     if interpreting():
         values = jnp.zeros(SIZE, refs[0].dtype)
         for ref, is_here, part in _parts(refs, chunk):
@@ -66,7 +66,7 @@ def _lower_load(ctx: Any, *operands: Any) -> Any:
 
 
 def store(refs: Sequence[Any], chunk: Index, values: jax.Array) -> None:
-    """`values` must be an elementwise function of what `load` gave for arrays of these sizes."""
+    """Stores a chunk. It must be an elementwise function of one loaded from arrays as large."""
     if interpreting():
         for ref, is_here, part in _parts(refs, chunk):
 
@@ -85,7 +85,7 @@ def store(refs: Sequence[Any], chunk: Index, values: jax.Array) -> None:
 
 
 def _pointers(refs: Sequence[Any], chunk: Any) -> Iterator[Any]:
-    """To each of this thread's vectors. Those past the end repeat the last, and so need no mask."""
+    """Points to each of this thread's vectors. Those past the end repeat the last, unmasked."""
 
     def constant(value: int) -> Any:
         return mgpu.c(value, ir.IntegerType.get_signless(32))
@@ -108,7 +108,7 @@ def _pointers(refs: Sequence[Any], chunk: Any) -> Iterator[Any]:
 
 
 def _parts(refs: Sequence[Any], chunk: Index) -> Iterator[tuple[Any, Any, Any]]:
-    """For the interpreter, each ref's whole chunks and its short one, and whether this is one."""
+    """Yields each ref's whole chunks and its short one, and whether `chunk` is among them."""
     for ref, first in zip(refs, first_chunks([ref.size for ref in refs]), strict=False):
         (whole, rest), number = divmod(ref.size, SIZE), chunk - first
         if whole:

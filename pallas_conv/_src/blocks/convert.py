@@ -1,4 +1,4 @@
-"""Elementwise work from matrices to matrices, as between a copy and a `gemm`."""
+"""Does elementwise work from matrices to matrices, as between a copy and a `gemm`."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,12 +17,12 @@ type Op = Callable[[Matrix, Layout, list[jax.Array]], Sequence[jax.Array]]
 
 
 def row_multiple(box: Box) -> int:
-    """The rows that `convert` takes at a time, when it writes such a box."""
+    """Returns the rows that `convert` takes at a time, when it writes such a box."""
     return max(SWIZZLE_ROWS, box.row_multiple)
 
 
 def convert(op: Op, sources: Sequence[Matrix], targets: Sequence[Matrix]) -> None:
-    """`targets = op(chunk, layout, sources)`, on matrices of one shape, a chunk of rows at a time.
+    """Sets `targets = op(chunk, layout, sources)` for like matrices, a chunk of rows at a time.
 
     `chunk` is that of the first source.
     """

@@ -1,4 +1,4 @@
-"""The start of a kernel: an input's windows, and its prologue on each box that has arrived."""
+"""Starts a kernel: it loads an input's boxes, and runs its prologue on each that has arrived."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ type Split = Callable[[jax.Array, Layout], Sequence[jax.Array]]
 
 
 def input_boxes(box: Box, program: Elementwise) -> tuple[Box, ...]:
-    """What arrives for a box of the input: that, one of each whole operand, and the vectors."""
+    """Lists what arrives for a box: that, one of each full-size operand, and the vectors."""
     arrays = sum(operand.varies_by_pixel for operand in program.operands)
     boxes = (box,) * (1 + arrays)
     if vectors := len(program.operands) - arrays:
@@ -37,7 +37,7 @@ def input_boxes(box: Box, program: Elementwise) -> tuple[Box, ...]:
 
 
 def in_place(box: Box, program: Elementwise) -> Box:
-    """The box, with the room that a program needs to rewrite it where it lies."""
+    """Returns the box, with the room that a program needs to rewrite it where it lies."""
     if not program.steps:
         return box
     rows = max(SWIZZLE_ROWS, _ELEMENTS_AT_A_TIME // box.part_width)
@@ -45,7 +45,7 @@ def in_place(box: Box, program: Elementwise) -> Box:
 
 
 class Input(Resource):
-    """`windows` load the `input_boxes`. Vectors for each image need boxes of one image.
+    """An input's `windows` load the `input_boxes`. Vectors for each image need boxes of one image.
 
     A load gives zeros outside the array, and a program may turn those into anything. So they are
     put back, along the `masked` axes.
@@ -109,7 +109,7 @@ class Input(Resource):
             convert(compute, sources, results)
 
     def after_prologue(self, index: Sequence[Any], loaded: Sequence[Tile]) -> Tile:
-        """The input's box, in a kernel with no transform stage: its reader runs the program."""
+        """Runs the program on a box and returns it, in a kernel with no transform stage."""
         if self.program.steps:
             self.transform(index, loaded, loaded[:1])
             self.windows[0].copies.sync()  # each thread goes on to read what others wrote
@@ -117,7 +117,7 @@ class Input(Resource):
 
 
 def _vector_window(window: Window, vectors: Sequence[jax.Array]) -> Window:
-    """On one array that holds them all, so that one copy brings a box's."""
+    """Makes a window on one array that holds all the vectors, so that one copy brings a box's."""
     images, channel_axes = max(map(len, vectors)), window.shape[_PIXEL_AXES:]
     shape = (images, math.prod(channel_axes))
     rows = [jnp.broadcast_to(vector.reshape(len(vector), -1), shape) for vector in vectors]

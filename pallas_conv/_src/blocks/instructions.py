@@ -1,4 +1,4 @@
-"""Single PTX instructions on a float32 tile in registers."""
+"""Runs single PTX instructions on a float32 tile in registers."""
 
 from collections.abc import Callable
 from typing import Any

@@ -19,13 +19,8 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
-from pallas_conv._src.jax_compat.private import (
-    cpu_client,
-    gpu_callbacks,
-    race_detection,
-    thread_map,
-    why_lost,
-)
+from pallas_conv._src.jax_compat import private
+from pallas_conv._src.jax_compat.private import gpu_callbacks, race_detection, thread_map
 
 type _Programs = dict[Jaxpr, jax.stages.Compiled]  # a warpgroup's code, compiled for the host
 
@@ -34,13 +29,13 @@ _lock = threading.Lock()  # the interpreter keeps its simulated memory in global
 
 
 def params() -> plgpu.InterpretGPUParams:
-    if reason := why_lost("interpreter"):
+    if reason := private.why_lost("interpreter"):
         raise ValueError(f"interpret=True cannot run, because {reason}")
     return plgpu.InterpretGPUParams(detect_races=_detects_races())
 
 
 def call(kernel: Callable[..., Any], *inputs: jax.Array) -> Sequence[jax.Array]:
-    """`kernel(*inputs)`, for a kernel made with `interpret=params()`."""
+    """Returns `kernel(*inputs)`, for a kernel made with `interpret=params()`."""
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
     jaxpr, outputs = jax.make_jaxpr(kernel, return_shape=True)(*types)
     programs: _Programs = {}  # which last as long as the caller's own program
@@ -85,8 +80,8 @@ def _own_settings() -> Iterator[None]:
 
 @functools.cache
 def _host() -> Any:
-    """A CPU client of our own, which has at least as many threads as devices."""
-    client: Any = cpu_client.make_cpu_client(asynchronous=False, num_devices=_HOST_THREADS)
+    """Returns a CPU client of our own, which has at least as many threads as devices."""
+    client: Any = private.cpu_client.make_cpu_client(asynchronous=False, num_devices=_HOST_THREADS)
     return client.devices()[0]
 
 

@@ -1,4 +1,4 @@
-"""A window on a joined array: each block is loaded from the array that it lies in."""
+"""Reads a joined array, by loading each block from the array that it lies in."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +14,14 @@ from pallas_conv._src.spec.joined import Joined, Part, Source, seams
 
 
 def window_on(copies: Copies, source: Source, spec: pl.BlockSpec, **placement: Any) -> Window:
-    """A joined array's channels must be aligned already, and no block may lie across a seam."""
+    """Makes a window. A joined array must be aligned already, and no block may cross a seam."""
     if isinstance(source, Joined):
         return _JoinedWindow(copies, source, spec, **placement)
     return Window(copies, align_channels(source), spec, **placement)
 
 
 def sources(window: Window, index: Sequence[Any]) -> list[tuple[Window, bool | jax.Array]]:
-    """The window on each array that block `index` may lie in, and whether it does."""
+    """Returns the window on each array that block `index` may lie in, and whether it does."""
     if not isinstance(window, _JoinedWindow):
         return [(window, True)]
     channel = origin(window, index)[-1]
@@ -52,7 +52,7 @@ class _JoinedWindow(Window):
 
 
 class _PartWindow(Window):
-    """It has the part's channels from `first` on, and zeros after them."""
+    """This window has the part's channels from `first` on, and zeros after them."""
 
     def __init__(
         self,

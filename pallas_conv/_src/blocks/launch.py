@@ -25,7 +25,7 @@ _INTERPRETED_CTAS = 2  # they run one after another there, so more would only co
 
 
 class Launch(NamedTuple):
-    """What a kernel asks of the GPU."""
+    """This is what a kernel asks of the GPU."""
 
     resources: Sequence[Any]
     ctas: int
@@ -34,27 +34,27 @@ class Launch(NamedTuple):
 
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)
-_rehearsed = contextvars.ContextVar[list[Launch] | None]("rehearsed", default=None)
+_listed = contextvars.ContextVar[list[Launch] | None]("listed", default=None)
 
 
 def interpreting() -> bool:
-    """Whether the kernel being traced is for the interpreter. Only building blocks may ask."""
+    """Says whether the kernel is being traced for the interpreter. Only building blocks may ask."""
     return _interpreting.get()
 
 
 @contextlib.contextmanager
-def rehearsal() -> Iterator[list[Launch]]:
-    """Inside, a launch is only listed, and computes nothing. Its resources check themselves."""
+def listed_launches() -> Iterator[list[Launch]]:
+    """Makes a dry run: a launch is only listed, and its resources check themselves."""
     launches: list[Launch] = []
-    token = _rehearsed.set(launches)
+    token = _listed.set(launches)
     try:
         yield launches
     finally:
-        _rehearsed.reset(token)
+        _listed.reset(token)
 
 
 class Resource:
-    """Something made before the launch that holds memory inside the kernel.
+    """A resource is made before the launch, and holds memory inside the kernel.
 
     The attributes named in `parts` hold input arrays, output types and scratch types, or
     functions that `launch` calls to get them. The kernel receives a copy with refs in their place.
@@ -116,7 +116,7 @@ def launch_with(
     overwrite: Overwrite | None = None,
     min_ctas: int = 1,
 ) -> tuple[jax.Array, ...]:
-    """`launch`, to `overwrite` outputs that are there, or for a body that needs `min_ctas`."""
+    """Does what `launch` does, and can `overwrite` outputs, or give the body `min_ctas`."""
     resources, ctas, warpgroups, capability = request
     with _tracing(interpret):
         leaves, tree = jax.tree.flatten(resources)
@@ -126,7 +126,7 @@ def launch_with(
     outputs = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
     scratch = [i for i in range(len(leaves)) if i not in inputs + outputs and leaves[i] is not None]
     scratch.sort(key=is_last.__getitem__)
-    if (launches := _rehearsed.get()) is not None:
+    if (launches := _listed.get()) is not None:
         launches.append(request)
         return tuple(lax.empty(leaves[i].shape, leaves[i].dtype) for i in outputs)
 

@@ -1,4 +1,4 @@
-"""Loops and index arithmetic inside a kernel. What is known while tracing stays a Python int."""
+"""Gives kernels loops and index arithmetic. What is known while tracing stays a Python int."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +15,7 @@ type Index = int | jax.Array
 
 
 def divide(value: Index, divisor: int) -> tuple[Index, Index]:
-    """`divmod` of a value that is not negative, which spares the instructions for a sign."""
+    """Returns `divmod` of a value that is not negative, which spares the work for a sign."""
     if isinstance(value, int):
         return divmod(value, divisor)
     if divisor == 1:
@@ -37,7 +37,7 @@ def where(condition: bool | jax.Array, a: Index, b: Index) -> Index:
 
 
 def unravel(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
-    """The index in `shape` of its element number `flat`, the last axis running fastest."""
+    """Returns the index in `shape` of its element number `flat`, the last axis running fastest."""
     index: list[Index] = []
     for size in reversed(shape):
         flat, position = divide(flat, size)
@@ -51,7 +51,7 @@ def nested[T](
     carry: T,
     rolled: bool = True,
 ) -> T:
-    """`carry = body(index, carry)` for every index below `counts`, the last running fastest.
+    """Runs `carry = body(index, carry)` for each index below `counts`, the last running fastest.
 
     Unless they are `rolled`, the compiler unrolls short loops, which costs registers and time.
     """
@@ -69,7 +69,7 @@ def nested[T](
 
 
 def repeat(count: Index, body: Callable[[Index], object]) -> None:
-    """`body(i)` for every `i` below `count`, in a rolled loop."""
+    """Runs `body(i)` for every `i` below `count`, in a rolled loop."""
 
     def step(index: Sequence[Index], _: None) -> None:
         body(*index)

@@ -1,4 +1,4 @@
-"""Which elements of a tile lie inside the array. A load gave zeros for the others."""
+"""Finds which elements of a tile lie inside the array. A load gave zeros for the others."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from pallas_conv._src.blocks.shared import Box, Layout, Tile
 
 
 class Interval(NamedTuple):
-    """The positions along one axis of a box that are inside the array."""
+    """These are the positions along one axis of a box that are inside the array."""
 
     start: Index
     stop: Index
@@ -28,7 +28,7 @@ type Bounds = Mapping[int, Interval]  # by the array's axis. One that is left ou
 
 
 def inside(view: Tile | Matrix, bounds: Bounds, layout: Layout) -> jax.Array | None:
-    """A mask for what `view.read(layout)` gives, unless all of it is known to be inside."""
+    """Returns a mask for what `view.read(layout)` gives, unless all of it is known to be inside."""
     if isinstance(view, Tile):
         tests = _tile_tests(view, view.slot.box, bounds, layout)
     else:
@@ -84,7 +84,7 @@ def _matrix_tests(matrix: Matrix, box: Box, bounds: Bounds, layout: Layout) -> l
 
 
 def _pitch(box: Box, axis: int) -> int:
-    """The rows from one position along this axis to the next."""
+    """Returns the rows from one position along this axis to the next."""
     return math.prod(box.shape[box.order.index(axis) + 1 : -1])
 
 

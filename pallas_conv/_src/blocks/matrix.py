@@ -1,4 +1,4 @@
-"""Tiles in shared memory as matrices, for the tensor cores and for the epilogue."""
+"""Views tiles in shared memory as matrices, for the tensor cores and for the epilogue."""
 
 import dataclasses
 from typing import Any, Self
@@ -9,19 +9,10 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_conv._src.blocks import registers
+from pallas_conv._src.blocks import registers, shared
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index, divide
-from pallas_conv._src.blocks.shared import (
-    SWIZZLE_ROWS,
-    Box,
-    Layout,
-    Region,
-    Slot,
-    Tile,
-    inline,
-    signedness,
-)
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout, Slot, StridedView, Tile
 from pallas_conv._src.jax_compat import private
 from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.util.integers import cdiv
@@ -35,7 +26,7 @@ ACC_LAYOUT = registers.as_layout(private.fragmented_array.WGMMA_LAYOUT_ACC_32BIT
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """A tile seen as a matrix: its last axis gives the columns, all others the rows.
+    """A matrix views a tile: its last axis gives the columns, and all the others the rows.
 
     To be multiplied, or to be read without bank conflicts in `MATRIX_LAYOUT`, it needs a swizzle.
     """
@@ -66,7 +57,7 @@ class Matrix:
         return dataclasses.replace(self, transposed=not self.transposed)
 
     def rows(self, first: Index, count: int, pitch: int = SWIZZLE_ROWS) -> Self:
-        """`count` of the tile's rows from `first` on, in runs of 8 that start `pitch` rows apart.
+        """Takes `count` rows from `first` on, in runs of 8 that start `pitch` rows apart.
 
         `gemm` takes any `first` and `pitch`, since the hardware swizzles by address. That lets one
         box with a halo serve every tap. With a swizzle, `read` and `write` need multiples of 8.
@@ -77,7 +68,7 @@ class Matrix:
         return dataclasses.replace(self, first_row=first, row_count=count, pitch=pitch)
 
     def columns(self, first: Index, count: int) -> Self:
-        """`count` of the tile's columns from `first` on, a multiple of the swizzle's width.
+        """Takes `count` columns from `first` on, which is a multiple of the swizzle's width.
 
         `gemm` takes any `count` that makes a multiple of 32 bytes; `read` and `write` whole widths.
         """
@@ -86,13 +77,13 @@ class Matrix:
         return dataclasses.replace(self, first_column=self.first_column + first, column_count=count)
 
     def halves(self) -> tuple[Self, Self]:
-        """The first and the second half of the tile's rows, which must be a multiple of 16."""
+        """Returns the two halves of the tile's rows, which must be a multiple of 16."""
         first = dataclasses.replace(self, row_count=self.row_count // 2)
         skipped = first.row_count // SWIZZLE_ROWS * self.pitch
         return first, dataclasses.replace(first, first_row=self.first_row + skipped)
 
     def repeated(self, count: int, shift: int) -> Self:
-        """`count` copies of a matrix one swizzle wide, side by side, each `shift` rows further on.
+        """Sets `count` copies of a matrix one swizzle wide side by side, `shift` rows apart.
 
         Only `gemm` takes it. One instruction then multiplies by several taps of a box with a halo.
         """
@@ -112,13 +103,13 @@ class Matrix:
             return mgpu.FragmentedArray.load_tiled(
                 ref,
                 box.swizzle or _NO_SWIZZLE,
-                is_signed=signedness(box.dtype),
+                is_signed=shared.signedness(box.dtype),
                 layout=self._transfer_layout(layout).to_mgpu(),
                 optimized=False,
             )
 
         result = plgpu.ShapeDtypeStruct(self.shape, box.dtype, self._transfer_layout(layout))
-        return plgpu.layout_cast(inline(load, self._region(), result=result), layout)
+        return plgpu.layout_cast(shared.inline(load, self._strided_view(), result=result), layout)
 
     def write(self, value: jax.Array, layout: Layout = MATRIX_LAYOUT) -> None:
         """Copies registers into the matrix, rounded to its dtype."""
@@ -133,7 +124,7 @@ class Matrix:
         def store(ref: ir.Value, value: mgpu.FragmentedArray) -> None:
             value.store_tiled(ref, box.swizzle or _NO_SWIZZLE, optimized=False)
 
-        inline(store, self._region(), (value, self._transfer_layout(layout)))
+        shared.inline(store, self._strided_view(), (value, self._transfer_layout(layout)))
 
     def _interpreted(self) -> jax.Array:
         # Rows past the box hold anything on the GPU. Here they are NaN, to show any use.
@@ -141,20 +132,16 @@ class Matrix:
         value = rows.at[self._indices()].get(mode="fill")
         return value.T if self.transposed else value
 
-    def _region(self) -> Region:
-        """The matrix as Mosaic GPU takes it: a grid of blocks of 8 rows, one swizzle wide."""
+    def _strided_view(self) -> StridedView:
+        """Returns it as Mosaic GPU takes it: a grid of blocks of 8 rows, one swizzle wide."""
         box, width = self.slot.box, self.slot.box.part_width
         part, _ = divide(self.first_column, width)
         offset = self.slot.offset + part * box.part_size + self.first_row * width
-        shape = (
-            self.row_count // SWIZZLE_ROWS,
-            cdiv(self.column_count, width),
-            SWIZZLE_ROWS,
-            width,
-        )
+        blocks = self.row_count // SWIZZLE_ROWS, cdiv(self.column_count, width)
+        shape = (*blocks, SWIZZLE_ROWS, width)
         strides = (self.pitch * width, box.part_size, width, 1)
         order = (1, 0, 3, 2) if self.transposed else range(4)
-        return Region(
+        return StridedView(
             self.slot.ref, offset, tuple(shape[i] for i in order), tuple(strides[i] for i in order)
         )
 
@@ -176,18 +163,18 @@ class Matrix:
         return ACC_LAYOUT if self.transposed and not paired else layout
 
     def _indices(self) -> tuple[jax.Array, ...]:
-        row, column = place(self, *jnp.ogrid[: self.row_count, : self.column_count])
+        row, column = distance(self, *jnp.ogrid[: self.row_count, : self.column_count])
         return self.first_row + row, self.first_column + column
 
 
 def repeated[M: Matrix](matrix: M, count: int, shift: int) -> M:
-    """`Matrix.repeated`, for `mma.sync`, which also takes copies of copies."""
+    """Does `Matrix.repeated` for `mma.sync`, which also takes copies of copies."""
     repeats = (*matrix.repeats, (count, shift))
     return dataclasses.replace(matrix, column_count=count * matrix.column_count, repeats=repeats)
 
 
-def place(matrix: Matrix, row: Any, column: Any) -> tuple[Any, Any]:
-    """How many rows and columns of the box lie between a matrix's first element and another."""
+def distance(matrix: Matrix, row: Any, column: Any) -> tuple[Any, Any]:
+    """Counts the box's rows and columns between a matrix's first element and another."""
     row = row // matrix.run * matrix.pitch + row % matrix.run
     width = matrix.column_count
     for count, shift in reversed(matrix.repeats):

@@ -1,4 +1,4 @@
-"""Work on whole registers of 16-bit pairs. LLVM would take each pair apart and pack it again."""
+"""Works on whole registers of 16-bit pairs. LLVM would take each pair apart and pack it again."""
 
 from typing import Any
 
@@ -22,19 +22,15 @@ _WIDEN = {
 
 
 def widened(tile: jax.Array, layout: Layout) -> jax.Array:
-    """In float32. Whatever was rounded to give the tile is then rounded in pairs too."""
+    """Converts a tile to float32. Whatever was rounded to give it is then rounded in pairs too."""
     if not _is_packed(tile, layout):
         return tile.astype(FLOAT32)
 
     def widen(register: ir.Value) -> ir.Value:
         float32, elements = ir.F32Type.get(), []
+        two = llvm.StructType.get_literal([float32] * 2)
         for word in _words(register):
-            pair = llvm.inline_asm(
-                llvm.StructType.get_literal([float32] * 2),
-                [word],
-                _WIDEN[tile.dtype.name],
-                "=&r,=r,r",
-            )
+            pair = llvm.inline_asm(two, [word], _WIDEN[tile.dtype.name], "=&r,=r,r")
             elements += [llvm.extractvalue(float32, pair, [i]) for i in range(2)]
         return vector.from_elements(ir.VectorType.get([len(elements)], float32), elements)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ _TWO_THIRDS_BITS, _FOUR_BITS = 0x3F2AAAAB, 0x40800000
 
 
 def pointwise(op: Callable[..., jax.Array], *tiles: jax.Array, layout: Any) -> jax.Array:
-    """`op(*tiles)` on register tiles of one shape and layout, for an elementwise JAX function.
+    """Runs an elementwise JAX function, `op(*tiles)`, on register tiles of one shape and layout.
 
     Much of `jax.nn` and `jax.numpy` does not lower in a kernel if it is called directly.
     """
@@ -40,20 +40,20 @@ def pointwise(op: Callable[..., jax.Array], *tiles: jax.Array, layout: Any) -> j
 def apply(
     epilogue: Elementwise, layout: Any, tile: jax.Array, *operand_tiles: jax.Array
 ) -> list[jax.Array]:
-    """The epilogue's result and saved values, inside a kernel, on tiles of one shape and layout."""
+    """Returns the epilogue's result and saved values, from tiles of one shape and layout."""
     return epilogue.evaluate(_TileMath(tile.shape, layout).compute, tile, operand_tiles)
 
 
 def terms(
     epilogue: Elementwise, layout: Any, result: jax.Array, *operand_tiles: jax.Array
 ) -> list[jax.Array]:
-    """Like `apply`, for what the epilogue's stats sum."""
+    """Returns the terms that the epilogue's stats sum, as `apply` returns its results."""
     wide = packed.widened(result, layout)
     return epilogue.terms(_TileMath(result.shape, layout).compute, wide, operand_tiles)
 
 
 class _TileMath:
-    """The operations that Mosaic GPU lacks, gets wrong or does slowly, for one kind of tile.
+    """This does what Mosaic GPU lacks, gets wrong or does slowly, for one kind of tile.
 
     A method named after a lax primitive replaces it. IEEE division and square root are avoided:
     they call a subroutine for rare inputs, and the branch stops neighbouring elements overlapping.
@@ -163,7 +163,7 @@ class _TileMath:
         return packed.widened(x, self._layout) if dtype == jnp.float32 else x.astype(dtype)
 
     def _reciprocal(self, x: jax.Array) -> jax.Array:
-        """1 / x to one unit in the last place, but subnormal numbers become zero."""
+        """Returns 1 / x to one unit in the last place, but subnormal numbers become zero."""
         return instruction("rcp.approx.ftz.f32", lax.reciprocal, self._layout, x)
 
     def _full(self, value: float, dtype: np.dtype) -> jax.Array:
@@ -173,7 +173,7 @@ class _TileMath:
 
 
 def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
-    """Horner's rule, with the constant term first."""
+    """Evaluates by Horner's rule. The constant term comes first."""
     total = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         total = total * x + coefficient

@@ -1,4 +1,4 @@
-"""`x ** y` on a tile in registers, as accurate as CUDA's, with selects in place of its branches.
+"""Computes `x ** y` on a register tile as accurately as CUDA, with selects for its branches.
 
 It is `exp2(y × log2 x)`. An error in that exponent is magnified by its size, so the logarithm and
 the product are each kept in two parts. The high parts have 12 bits, and so multiply exactly.

@@ -1,4 +1,4 @@
-"""Tiles in registers: how they are spread over a warpgroup, and how they start."""
+"""Says how a tile in registers is spread over a warpgroup, and makes tiles of zeros."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def lane_layout(lanes: Sequence[int]) -> Layout:
 
 
 def spread_layout(lanes: Sequence[int]) -> Layout:
-    """Like `lane_layout`, with as many neighbours in each thread as it takes to hold `lanes`."""
+    """Does what `lane_layout` does, with as many neighbours in each thread as `lanes` needs."""
     warp, warps = [], THREADS // WARP
     for size in lanes:
         warp.append(size // min(size, warps))
@@ -49,5 +49,5 @@ def as_layout(layout: mgpu.TiledLayout) -> Layout:
 
 
 def zeros(shape: Sequence[int], layout: Layout, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """A register tile filled with zero."""
+    """Returns a register tile filled with zero."""
     return plgpu.layout_cast(jnp.zeros(shape, dtype), layout)

@@ -15,7 +15,7 @@ from pallas_conv._src.blocks.loops import Index, unravel
 class Schedule:
     """This CTA's share of a grid of work tiles: `schedule[i]` for each `i` below `count`.
 
-    Tiles that are neighbours should run at one time. So with a CTA for each multiprocessor they are
+    Tiles that are neighbours should run at one time. So with a CTA for each SM they are
     dealt out round-robin. With many more CTAs, which the GPU starts in order, each takes
     `consecutive` ones.
     """

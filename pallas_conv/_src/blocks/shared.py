@@ -1,4 +1,4 @@
-"""Tiles in shared memory, and their copies to and from registers.
+"""Holds tiles in shared memory, and copies them to and from registers.
 
 On the GPU a buffer is flat memory and a tile is a strided view of it. The interpreter has no such
 views, so there a buffer keeps the shape of its boxes, and a tile is an index into one.
@@ -33,7 +33,7 @@ _BARRIER_BYTES = 1024
 
 @dataclasses.dataclass(frozen=True)
 class Box:
-    """How a block of an array lies in shared memory.
+    """A box says how a block of an array lies in shared memory.
 
     A swizzled box is a matrix whose rows are all axes but the last. It is cut into `parts`, each as
     wide as the swizzle, which lie one after another.
@@ -67,13 +67,13 @@ class Box:
 
     @property
     def part_size(self) -> int:
-        """In elements, with the padding that aligns what follows for TMA."""
+        """Counts a part's elements, with the padding that aligns what follows for TMA."""
         alignment = SWIZZLE_ROWS * self.swizzle if self.swizzle else 128
         rows = round_up(self.rows, self.row_multiple)
         return round_up(rows * self.part_width, alignment // self.dtype.itemsize)
 
     def offset(self, row: Any, column: Any) -> Any:
-        """In elements, before the swizzle."""
+        """Returns an element's offset, before the swizzle."""
         width = self.part_width
         return column // width * self.part_size + row * width + column % width
 
@@ -90,20 +90,20 @@ class Box:
         return round_up(count * self._tile_bytes + self._overrun, _BUFFER_ALIGNMENT)
 
     def tiles_in(self, room: int) -> int:
-        """The largest count whose buffer fits in `room` bytes."""
+        """Returns the largest count whose buffer fits in `room` bytes."""
         return (room - room % _BUFFER_ALIGNMENT - self._overrun) // self._tile_bytes
 
 
 @dataclasses.dataclass(frozen=True)
 class Stages:
-    """`count` stages of a ring, each with a tile for every box. It is what a ring takes."""
+    """A ring takes these `count` stages, each with a tile for every box."""
 
     boxes: tuple[Box, ...]
     count: int
 
     @classmethod
     def filling(cls, room: int, boxes: Sequence[Box], limit: int) -> Self:
-        """As many as fit in `room` bytes, up to `limit`."""
+        """Returns as many as fit in `room` bytes, up to `limit`."""
         return cls(tuple(boxes), min(limit, room // sum(box.buffer_bytes(1) for box in boxes)))
 
     @property
@@ -112,12 +112,12 @@ class Stages:
 
 
 def buffer_room(architecture: Architecture) -> int:
-    """The bytes that all of a CTA's buffers may take."""
+    """Returns the bytes that all of a CTA's buffers may take."""
     return architecture.smem_bytes - _BARRIER_BYTES
 
 
 class Buffer(Resource):
-    """Shared memory for `count` tiles of a window's `box`. In a kernel, `buffer[i]` is one."""
+    """A buffer holds `count` tiles of a window's `box`. In a kernel, `buffer[i]` is one."""
 
     parts = ("ref",)
 
@@ -136,7 +136,7 @@ class Buffer(Resource):
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """One box of a buffer, and the two ways to get at it."""
+    """A slot is one box of a buffer. The GPU finds it by `offset`, and the interpreter by `get`."""
 
     ref: Any
     box: Box
@@ -148,20 +148,19 @@ class Slot:
         return self.index * (self.box.parts * self.box.part_size)
 
     def get(self) -> jax.Array:
-        """The whole box, in the interpreter."""
+        """Returns the whole box, in the interpreter."""
         if self.contents is not None:
             return self.contents
         return self.ref[self.index].reshape(self.box.block).transpose(self.box.order)
 
     def set(self, value: jax.Array) -> None:
-        self.ref[self.index] = value.transpose(np.argsort(self.box.order)).reshape(
-            self.ref.shape[1:]
-        )
+        in_array_order = value.transpose(np.argsort(self.box.order))
+        self.ref[self.index] = in_array_order.reshape(self.ref.shape[1:])
 
 
 @dataclasses.dataclass(frozen=True)
-class Region:
-    """A strided view of shared memory, on the GPU."""
+class StridedView:
+    """This is a strided view of shared memory, on the GPU."""
 
     ref: Any
     offset: Index
@@ -170,41 +169,38 @@ class Region:
 
 
 def restride(ref: ir.Value, offset: Any, shape: Sequence[int], strides: Sequence[int]) -> ir.Value:
-    """A view of the memory under `ref`, `offset` elements in. `offset` may be a kernel scalar."""
+    """Views the memory under `ref`, `offset` elements in. `offset` may be a kernel scalar."""
     kind = ir.MemRefType(ref.type)
     static, dynamic = offset, []
     if not isinstance(offset, int):
         static = ir.ShapedType.get_dynamic_stride_or_offset()
-        dynamic = [
-            arith.addi(memref.extract_strided_metadata(ref)[1], gpu_lowering._as_index(offset))
-        ]
+        base = memref.extract_strided_metadata(ref)[1]
+        dynamic = [arith.addi(base, gpu_lowering._as_index(offset))]
     layout = ir.StridedLayoutAttr.get(static, list(strides))
     view = ir.MemRefType.get(list(shape), kind.element_type, layout, kind.memory_space)
     return memref.reinterpret_cast(view, ref, dynamic, [], [], [static], shape, strides)
 
 
 def inline(body: Callable[..., Any], *args: Any, result: Any = None) -> Any:
-    """Calls Mosaic code with a memref for each `Region`, and registers for each (tile, layout)."""
+    """Calls Mosaic code with a memref for each view, and registers for each (tile, layout)."""
     flat: list[Any] = []
     types: list[Any] = []
     for arg in args:
-        if isinstance(arg, Region):
+        if isinstance(arg, StridedView):
             flat.append((arg.ref, jnp.int32(arg.offset)))
             types.append((plgpu.RefType(), plgpu.Layout.WG_SPLAT(())))
         else:
             flat.append(plgpu.layout_cast(*arg))
             types.append(arg[1])
 
+    def as_given(arg: Any, value: Any) -> Any:
+        if isinstance(arg, StridedView):
+            return restride(value[0], value[1], arg.shape, arg.strides)
+        return value
+
     @plgpu.inline_mgpu(arg_types=types, return_type=result)
     def call(_: Any, *lowered: Any) -> Any:
-        return body(
-            *(
-                restride(value[0], value[1], arg.shape, arg.strides)
-                if isinstance(arg, Region)
-                else value
-                for arg, value in zip(args, lowered, strict=True)
-            )
-        )
+        return body(*map(as_given, args, lowered))
 
     return call(*flat)
 
@@ -215,7 +211,7 @@ def signedness(dtype: np.dtype) -> bool | None:
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """A box in shared memory, or a strided part of one."""
+    """A tile is a box in shared memory, or a strided part of one."""
 
     slot: Slot
     start: tuple[Index, ...]
@@ -229,7 +225,7 @@ class Tile:
     def slice(
         self, start: Sequence[Index], shape: Sequence[int], step: Sequence[int] | None = None
     ) -> Self:
-        """`shape` elements from `start` on, `step` apart. A step of 0 repeats one element."""
+        """Takes `shape` elements from `start` on, `step` apart. A step of 0 repeats one."""
         step = step or (1,) * len(shape)
         for first, count, by, size in zip(start, shape, step, self.shape, strict=True):
             first = first if isinstance(first, int) else 0
@@ -253,10 +249,10 @@ class Tile:
             )
 
         result = plgpu.ShapeDtypeStruct(self.shape, self.dtype, layout)
-        return inline(load, self._region(), result=result)
+        return inline(load, self._strided_view(), result=result)
 
     def gather(self, last: jax.Array, layout: Layout) -> jax.Array:
-        """Like `read`, but each element's index along the last axis comes from `last`."""
+        """Reads the tile, taking each element's index along the last axis from `last`."""
         if interpreting():
             return jnp.take_along_axis(self.read(layout), last, axis=-1)
 
@@ -268,7 +264,7 @@ class Tile:
             return last.foreach(element, create_array=True, is_signed=signedness(self.dtype))
 
         result = plgpu.ShapeDtypeStruct(last.shape, self.dtype, layout)
-        return inline(load, self._region(), (last, layout), result=result)
+        return inline(load, self._strided_view(), (last, layout), result=result)
 
     def write(self, value: jax.Array, layout: Layout) -> None:
         """Copies registers into the tile, rounded to its dtype."""
@@ -280,30 +276,30 @@ class Tile:
         def store(ref: ir.Value, registers: mgpu.FragmentedArray) -> None:
             registers.store_untiled(ref, optimized=False)
 
-        inline(store, self._region(), (value, layout))
+        inline(store, self._strided_view(), (value, layout))
 
     def _indices(self) -> tuple[jax.Array, ...]:
         axes = zip(self.start, self.shape, self.step, strict=True)
         return jnp.ix_(*(start + step * jnp.arange(size) for start, size, step in axes))
 
-    def _region(self) -> Region:
+    def _strided_view(self) -> StridedView:
         box = self.slot.box
         if box.swizzle:
             raise ValueError("a swizzled tile is read and written as a Matrix")
         strides = [math.prod(box.shape[axis + 1 :]) for axis in range(len(box.shape))]
         offset = self.slot.offset + sum(a * b for a, b in zip(self.start, strides, strict=True))
         steps = tuple(a * b for a, b in zip(self.step, strides, strict=True))
-        return Region(self.slot.ref, offset, self.shape, steps)
+        return StridedView(self.slot.ref, offset, self.shape, steps)
 
 
 def reshaped(tile: Tile, shape: tuple[int, ...]) -> Tile:
-    """A whole tile whose axes lie in the array's order, as one of another shape."""
+    """Gives another shape to a whole tile whose axes lie in the array's order."""
     slot = dataclasses.replace(tile.slot, box=dataclasses.replace(tile.slot.box, block=shape))
     return dataclasses.replace(tile, slot=slot, shape=shape)
 
 
 def read_only(tile: Tile) -> Tile:
-    """A tile that nothing writes while it is in use, so the interpreter fetches it only once.
+    """Marks a tile that nothing writes while it is in use, so the interpreter fetches it once.
 
     There every access to shared memory costs milliseconds.
     """

@@ -1,4 +1,4 @@
-"""Sine and cosine on a tile in registers, as accurate as CUDA's but without its branches.
+"""Computes sine and cosine on a register tile as accurately as CUDA, but without its branches.
 
 CUDA's own have a long path for large arguments. Inlined for every element, its branches stop
 neighbouring elements from overlapping, and take seconds to compile. Here a short path serves the
@@ -58,7 +58,7 @@ def _short_path(x: jax.Array, quarter_turns: int) -> jax.Array:
 
 @functools.cache
 def _parts_of_half_pi() -> list[float]:
-    """Cody and Waite's method: all parts but the last have 12 bits, so their products are exact."""
+    """Splits π/2 as Cody and Waite do: all parts but the last have 12 bits, to multiply exactly."""
     parts, rest = [], math.pi / 2
     for last_bit in (2**-11, 2**-24, 2**-37):
         parts.append(round(rest / last_bit) * last_bit)

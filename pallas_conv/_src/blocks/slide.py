@@ -1,4 +1,4 @@
-"""The sliding register window: one row of taps over one tile, on the CUDA cores."""
+"""Slides a window of registers over a tile, for one row of taps, on the CUDA cores."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -42,7 +42,7 @@ def tap_windows[T](
     stride: int = 1,
     dilation: int = 1,
 ) -> Iterator[tuple[int, T]]:
-    """Each tap, with the positions of the row that it meets. `read` may give a pytree of tiles.
+    """Yields each tap with the positions of the row that it meets. `read` may give a pytree.
 
     The taps that share a read come together, so with a stride they are not in order.
     """

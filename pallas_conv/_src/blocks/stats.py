@@ -16,7 +16,7 @@ from pallas_conv._src.blocks.instructions import instruction
 from pallas_conv._src.blocks.launch import Last, interpreting
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.registers import LANES, zeros
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Region, inline
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, StridedView, inline
 from pallas_conv._src.blocks.sinks import Piece, Reduction, WorkTiles
 from pallas_conv._src.spec.dtypes import FLOAT32
 from pallas_conv._src.spec.elementwise import Elementwise
@@ -78,7 +78,7 @@ class Stats(Reduction):
             return inline(
                 lambda registers, scratch: registers.reduce("add", others, scratch),
                 (term, layout),
-                Region(slot.ref, slot.offset, _SCRATCH.block, (1,)),
+                StridedView(slot.ref, slot.offset, _SCRATCH.block, (1,)),
                 result=plgpu.ShapeDtypeStruct((width,), FLOAT32, layout.reduce(others)),
             )
 

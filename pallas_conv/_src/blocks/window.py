@@ -1,4 +1,4 @@
-"""Block copies between global and shared memory, with padding and strides."""
+"""Copies blocks between global and shared memory, with padding and strides."""
 
 import abc
 import functools
@@ -31,7 +31,7 @@ def align_channels(array: jax.Array) -> jax.Array:
 
 
 class Window(Resource):
-    """An array in global memory, cut into blocks by a `BlockSpec`, which `copies` move.
+    """A window cuts an array in global memory into blocks by a `BlockSpec`, which `copies` move.
 
     `sm90.window.TmaWindow` is the public one, and describes the arguments.
     """
@@ -146,12 +146,12 @@ class Window(Resource):
 
 
 def origin(window: Window, index: Sequence[Any]) -> list[Index]:
-    """Where block `index` starts in the array."""
+    """Returns where block `index` starts in the array."""
     return [start - low for start, low in zip(window._start(index), window.low, strict=True)]
 
 
 def bounds(window: Window, index: Sequence[Any], axes: Iterable[int]) -> Bounds:
-    """The part of block `index` that lies inside the array, along each of these axes."""
+    """Returns the part of block `index` that lies inside the array, along each of these axes."""
     starts = origin(window, index)
 
     def positions_before(axis: int, coordinate: int) -> Index:
@@ -168,7 +168,7 @@ def bounds(window: Window, index: Sequence[Any], axes: Iterable[int]) -> Bounds:
 
 
 class OverlappingWindow(Window):
-    """A `Window` that reads the memory of `array` as an input of this shape, at these strides."""
+    """This window reads the memory of `array` as an input of this shape, at these strides."""
 
     def __init__(
         self,
@@ -194,7 +194,7 @@ class OverlappingWindow(Window):
 
 
 class Copies(abc.ABC):
-    """How an architecture moves boxes between global and shared memory, and waits for them.
+    """These are an architecture's ways to move boxes to and from shared memory, and to wait.
 
     The interpreter has one kind of copy, which `Window` runs in place of `load` and `store`.
     """
@@ -207,7 +207,7 @@ class Copies(abc.ABC):
 
     @abc.abstractmethod
     def barriers(self, loads: int, count: int) -> Any:
-        """The scratch for `count` barriers, at each of which so many `loads` arrive."""
+        """Returns the scratch for `count` barriers, at each of which so many `loads` arrive."""
 
     @abc.abstractmethod
     def load(
@@ -222,7 +222,7 @@ class Copies(abc.ABC):
 
     @abc.abstractmethod
     def wait_for_stores(self) -> None:
-        """Until their tiles may be written again."""
+        """Waits until their tiles may be written again."""
 
     @abc.abstractmethod
     def sync(self) -> None:

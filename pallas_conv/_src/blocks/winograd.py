@@ -1,4 +1,4 @@
-"""Winograd's F(2,3): two outputs of a three-tap filter from four products instead of six.
+"""Does Winograd's F(2,3): two outputs of a three-tap filter from four products instead of six.
 
 For inputs d0..d3 and taps g0..g2, product `i` is that of `winograd_input_tiles(d)[i]` and
 `winograd_weight_tiles(g)[i]`. The fused kernel takes the inputs and the outputs a part at a time.
@@ -20,19 +20,19 @@ def inputs_of(product: int) -> tuple[int, int]:
 
 
 def transform_input(product: int, first: jax.Array, second: jax.Array) -> jax.Array:
-    """One product's input, from the two that `inputs_of` names."""
+    """Returns one product's input, from the two that `inputs_of` names."""
     return first + second if INPUTS[product][1] > 0 else first - second
 
 
 def winograd_weight_tiles(taps: Sequence[jax.Array]) -> list[jax.Array]:
-    """The four products' weights, in float32, from three neighbouring taps."""
+    """Returns the four products' weights, in float32, from three neighbouring taps."""
     first, middle, last = (tap.astype(jnp.float32) for tap in taps)
     ends, half = 0.5 * first + 0.5 * last, 0.5 * middle
     return [first, ends + half, ends - half, last]
 
 
 def transform_output(second: jax.Array, third: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Both outputs, but for the first product in the one and the last in the other.
+    """Returns both outputs, but for the first product in the one and the last in the other.
 
     The tensor cores can add those afterwards, so two accumulators are enough.
     """
@@ -41,12 +41,12 @@ def transform_output(second: jax.Array, third: jax.Array) -> tuple[jax.Array, ja
 
 
 def winograd_input_tiles(inputs: Sequence[jax.Array]) -> list[jax.Array]:
-    """The four products' inputs, from four neighbouring inputs."""
+    """Returns the four products' inputs, from four neighbouring inputs."""
     return [transform_input(i, inputs[a], inputs[b]) for i, (a, _, b) in enumerate(INPUTS)]
 
 
 def winograd_output_tiles(products: Sequence[jax.Array]) -> list[jax.Array]:
-    """Two neighbouring outputs, in float32, from the four products."""
+    """Returns two neighbouring outputs, in float32, from the four products."""
     first, *middle, last = (product.astype(jnp.float32) for product in products)
     even, odd = transform_output(*middle)
     return [even + first, odd + last]

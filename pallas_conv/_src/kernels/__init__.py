@@ -1,1 +1,1 @@
-"""The convolution kernels. `kernel` says what one is, and `registry` lists them."""
+"""Holds the kernels. `kernel` says what one is, and `registry` lists them."""

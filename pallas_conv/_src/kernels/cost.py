@@ -1,4 +1,4 @@
-"""What every estimate of time shares. All times are in cycles."""
+"""Holds the terms that every estimate of time shares. All times are in cycles."""
 
 import functools
 import json
@@ -74,7 +74,7 @@ class SmTime(NamedTuple):
 
 
 def smooth_max(*times: float) -> float:
-    """The time of activities that overlap, but not perfectly."""
+    """Returns the time of activities that overlap, but not perfectly."""
     total = 0.0
     for time in times:
         total += time**5
@@ -83,7 +83,7 @@ def smooth_max(*times: float) -> float:
 
 @functools.lru_cache(maxsize=256)
 def memory_cycles(spec: Spec) -> float:
-    """The time to read every input and write every result once."""
+    """Estimates the time to read every input and write every result once."""
     problem, epilogue = spec.problem, spec.epilogue
     result = math.prod(problem.result_shape)
     lhs, rhs = map(math.prod, problem.input_shapes)
@@ -104,14 +104,14 @@ def mma_rate(spec: Spec) -> float:
 
 
 def pass_cycles(spec: Spec, traffic: float) -> float:
-    """The time of one more kernel, which XLA writes and which only moves bytes."""
+    """Estimates the time of one more kernel, which XLA writes and which only moves bytes."""
     coef = spec.coefficients[Common]
     return coef.pass_start + coef.pass_traffic * traffic / spec.coefficients.physical.memory_bytes
 
 
 @functools.lru_cache(maxsize=256)
 def epilogue_instructions(spec: Spec, images: int, is_ragged: bool) -> float:
-    """Roughly, for each output of a tile of so many images."""
+    """Counts roughly the instructions for each output of a tile of so many images."""
     epilogue, coef = spec.epilogue, spec.coefficients[Common]
     plain, slow = step_counts(_all_steps(epilogue), "epilogue")
     plain += epilogue.stat_count
@@ -142,7 +142,7 @@ def step_counts(steps: Sequence[Step], side: Literal["prologue", "epilogue"]) ->
 
 
 def tiles_read(epilogue: Elementwise, images: int = 1) -> int:
-    """The operands that are more than a value for each feature."""
+    """Counts the operands that are more than a value for each feature."""
     return sum(not operand.is_vector(images) for operand in epilogue.operands)
 
 
@@ -162,7 +162,7 @@ def input_work_cycles(spec: Spec, work: InputWork) -> float:
 
 
 def separate_stats_cycles(spec: Spec) -> float:
-    """The time of the kernels in which XLA would make the stats, from the stored result."""
+    """Estimates the kernels in which XLA would make the stats, from the stored result."""
     problem, epilogue = spec.problem, spec.epilogue
     if not epilogue.stats:
         return 0

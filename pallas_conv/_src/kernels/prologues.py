@@ -1,4 +1,4 @@
-"""Which prologues and joined arrays a kernel can take, and what they cost it."""
+"""Says which prologues and joined arrays a kernel can take, and what they cost it."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ class Coefficients(Section, key="prologue"):
 
 
 def are_fusable(spec: Spec, groups: int) -> bool:
-    """For a kernel that cuts its arrays' channels into so many groups."""
+    """Answers for a kernel that cuts its arrays' channels into so many groups."""
     problem = spec.problem
     if problem.dtype not in FLOATS:
         return False
@@ -54,7 +54,7 @@ def _is_fusable(prologue: Prologue, source: Operand, groups: int) -> bool:
 
 
 def _is_aligned(array: Operand, groups: int) -> bool:
-    """Whether a window can read it where it lies."""
+    """Says whether a window can read it where it lies."""
     if array.parts and groups > 1:
         return False
     edges = [n for part in array.parts for n in (part.channels, part.start, part.stop)]
@@ -77,7 +77,7 @@ def has_image_vectors(program: Elementwise) -> bool:
 
 
 def box_fits(prologue: Prologue, images: int, channels: int) -> bool:
-    """Whether an input can be loaded in boxes of so many images and channels."""
+    """Says whether an input can be loaded in boxes of so many images and channels."""
     if not prologue:
         return True
     if images > 1 and has_image_vectors(prologue.program):
@@ -86,12 +86,12 @@ def box_fits(prologue: Prologue, images: int, channels: int) -> bool:
 
 
 def tile_fits(epilogue: Elementwise, features: int) -> bool:
-    """Whether joined operands can be loaded in tiles of so many features."""
+    """Says whether joined operands can be loaded in tiles of so many features."""
     return not any(seam % features for each in epilogue.operands for seam in seams(each.parts))
 
 
 def padded_axes(problem: Problem) -> list[int]:
-    """Those of `x` along which an output reads padding."""
+    """Lists the axes of `x` along which an output reads padding."""
     axes = enumerate(problem.axes, start=1)
     return [i for i, axis in axes if axis.low > 0 or axis.exact_high(axis.outputs) > 0]
 
@@ -103,7 +103,7 @@ def wgrad_inputs(
     dy_block: Sequence[int],
     runs_on: bool,
 ) -> list[Input]:
-    """A weight gradient's `x` and `dy`. If it `runs_on`, its last split passes the last image.
+    """Makes a weight gradient's `x` and `dy`. If it `runs_on`, it passes the last image.
 
     All that lies outside either array is summed, and so must be zero.
     """

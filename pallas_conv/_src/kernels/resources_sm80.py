@@ -11,14 +11,14 @@ from pallas_conv._src.util.integers import cdiv, round_up
 
 _MAX_RESIDENT_CTAS = 8
 _MAX_BYTES = 98 * 1024  # which every card has. One with more holds more CTAs
-_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each CTA
+_RESERVED_BYTES = 1024  # of an SM's shared memory, for each CTA
 _STATIC_BYTES = 128  # Mosaic declares one byte of its own
 
 
 @dataclasses.dataclass(frozen=True)
 class Allocation(kernel.Allocation):
     stages: Stages
-    resident: int  # CTAs that a multiprocessor holds at one time
+    resident: int  # CTAs that an SM holds at one time
 
 
 def resident_ctas(spec: Spec, smem_bytes: int, registers: int) -> int:

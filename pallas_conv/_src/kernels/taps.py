@@ -1,4 +1,4 @@
-"""Which taps of one axis meet real inputs, so that no inserted zero is ever multiplied.
+"""Finds which taps of one axis meet real inputs, so that no inserted zero is ever multiplied.
 
 With `lhs_dilation`, the outputs fall into phases. Each phase is an ordinary convolution of the
 undilated input, with some of the taps. Without it there is one phase, which has them all.
@@ -36,7 +36,7 @@ class Taps:
         self.outputs = cdiv(axis.outputs, self.phases)  # in the longest phase
 
     def phase(self, output: Index) -> Phase:
-        """The phase that begins at this output, which is below `phases`."""
+        """Returns the phase that begins at this output, which is below `phases`."""
         axis, gap = self._axis, self._axis.lhs_dilation
         if gap == 1:
             return Phase(0, axis.taps, 0)
@@ -51,13 +51,13 @@ class Taps:
 
     @functools.cached_property
     def counts(self) -> list[int]:
-        """The number of taps in each phase."""
+        """Returns the number of taps in each phase."""
         return [int(self.phase(output).taps) for output in range(self.phases)]
 
 
 @functools.lru_cache(maxsize=256)
 def taps_of(problem: Problem) -> tuple[Taps, ...]:
-    """Those of the planes, the rows and the columns."""
+    """Returns the taps of the planes, the rows and the columns."""
     return tuple(map(Taps, problem.axes))
 
 
@@ -67,7 +67,7 @@ def phase_count(problem: Problem) -> int:
 
 
 class WeightBlocks(NamedTuple):
-    """Blocks of `counts` taps along each axis, which lie `spacings` apart in the filter.
+    """These blocks have `counts` taps along each axis, which lie `spacings` apart in the filter.
 
     In mirrored weights a block ends at its first tap, and may begin in front of the array.
     """
@@ -88,7 +88,7 @@ class WeightBlocks(NamedTuple):
         return [axis.taps - minimum(1 + first, axis.taps) for axis, first in axes]
 
     def position(self, tap: Sequence[Index]) -> list[Index]:
-        """Where a block's tap lies in it."""
+        """Returns where a block's tap lies in it."""
         if not self.problem.mirrored:
             return list(tap)
         return [count - 1 - i for count, i in zip(self.counts, tap, strict=True)]

@@ -1,4 +1,4 @@
-"""What every kernel's search for a tile shares."""
+"""Holds what every kernel's search for a tile shares."""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,7 +12,7 @@ SCRATCH_BYTES = 64 * 2**20  # for a weight gradient's partial sums
 
 
 def even_sizes(whole: int, limits: Iterable[int], multiple: int = 1) -> list[int]:
-    """For each limit, the smallest tile that covers `whole` in as few tiles as the limit does."""
+    """Lists, for each limit, the smallest tile that covers `whole` in as few tiles as it does."""
     counts = {cdiv(whole, limit // multiple * multiple) for limit in limits if limit >= multiple}
     return sorted({round_up(cdiv(whole, count), multiple) for count in counts})
 
@@ -22,29 +22,33 @@ def powers_of_two(limit: int) -> list[int]:
 
 
 def row_bytes(size: int) -> int:
-    """The narrowest swizzle that holds a row of `size` bytes, or the widest."""
+    """Returns the narrowest swizzle that holds a row of `size` bytes, or the widest."""
     return next((width for width in (32, 64) if size <= width), 128)
 
 
 def ragged_axes(problem: Problem, block: Sequence[int]) -> list[int]:
-    """Those of (image, plane, row, column) along which such tiles reach past the output's end."""
+    """Lists the axes of (image, plane, row, column) along which such tiles pass the end."""
     phases = (1, *(taps.phases for taps in taps_of(problem)))
     return [axis for axis in range(4) if problem.y_shape[axis] % (block[axis] * phases[axis])]
 
 
-def keeps_images_apart(spec: Spec, images: int) -> bool:
-    """Whether a tile of so many images can do what is asked of it for each image."""
-    return images == 1 or not spec.epilogue.stats_per_image
+def takes_fusions(spec: Spec, images: int, channels: int, features: int) -> bool:
+    """Says whether a tile of this size can do the spec's prologues, joins and stats."""
+    x, dy = spec.prologues
+    if images > 1 and spec.epilogue.stats_per_image:
+        return False
+    boxes_fit = prologues.box_fits(x, images, channels) and prologues.box_fits(dy, images, features)
+    return boxes_fit and prologues.tile_fits(spec.epilogue, features)
 
 
 def prefers_one_image(spec: Spec) -> bool:
-    """Whether anything is done for each image. A tile of several does that slowly, or cannot."""
+    """Says whether anything is done for each image, which suits a tile of several badly."""
     programs = (spec.epilogue, *(prologue.program for prologue in spec.prologues))
     return spec.epilogue.stats_per_image or any(map(prologues.has_image_vectors, programs))
 
 
 def split_k_choices(tiles: int, steps: int, workers: int, partial_bytes: int) -> list[int]:
-    """Ways to cut a sum of `steps` steps, so that its `tiles` fill a wave of workers, or a few."""
+    """Lists splits of a sum of `steps` steps, with which its `tiles` fill one or a few waves."""
     most = min(steps, max(2, SCRATCH_BYTES // partial_bytes))
     wanted = {max(1, min(most, waves * workers // tiles)) for waves in (0, 1, 2, 3, 4, 6)}
     return sorted({cdiv(steps, cdiv(steps, splits)) for splits in wanted})

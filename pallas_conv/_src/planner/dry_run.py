@@ -30,12 +30,12 @@ def can_launch(plan: Plan) -> bool:
 
     It would abort the process on one that it does not take.
     """
-    from pallas_conv._src.blocks.launch import rehearsal  # which needs the kernels to be on
+    from pallas_conv._src.blocks.launch import listed_launches  # which needs the kernels to be on
     from pallas_conv._src.blocks.sm90.tma import DescriptorError
     from pallas_conv._src.blocks.sm90.window import has_small_irregular_descriptor
 
     try:
-        with rehearsal() as launches, kernel_settings():
+        with listed_launches() as launches, kernel_settings():
             jax.eval_shape(lambda inputs: plan.launch(inputs), plan.setup.input_types)
     except DescriptorError as error:
         warn(f"leaving out {plan}: {error}")

@@ -1,4 +1,4 @@
-"""What the planner needs to know about the device that a program is lowered for."""
+"""Finds what the planner needs to know about the device that a program is lowered for."""
 
 import dataclasses
 import fnmatch
@@ -24,7 +24,7 @@ _ACHIEVED_BANDWIDTH = 0.9  # of the published one, as by a large copy on an H100
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Architecture:
-    """What all the GPUs of one compute capability share. `cards.toml` describes the fields."""
+    """All the GPUs of one compute capability share this. `cards.toml` describes the fields."""
 
     name: str
     kernels: tuple[str, ...]
@@ -57,11 +57,11 @@ class Architecture:
         return any(fnmatch.fnmatchcase(kernel, pattern) for pattern in self.kernels)
 
     def has_spare(self, kernel: str) -> bool:
-        """Whether this kernel is for the layers that none of its usual ones can run."""
+        """Says whether this kernel is for the layers that none of its usual ones can run."""
         return any(fnmatch.fnmatchcase(kernel, pattern) for pattern in self.spare_kernels)
 
     def can_stand_for(self, other: "Architecture") -> bool:
-        """Whether it runs every kernel of the other's. Those of sm80 run on them all."""
+        """Says whether it runs every kernel of the other's. Those of sm80 run on them all."""
         return all(pattern.endswith(".sm80") or self.takes(pattern) for pattern in other.kernels)
 
 
@@ -104,7 +104,7 @@ UNKNOWN_GPU = Device("an unknown GPU")  # lowering for CUDA on a machine that ha
 
 
 def named(device: Any) -> Device:
-    """The device that a user asks about: a card's short name, its `device_kind`, or JAX's own."""
+    """Finds the device that a user names: a card's short name, its `device_kind`, or JAX's own."""
     if isinstance(device, jax.Device):
         return _attached(device)
     if isinstance(device, str):
@@ -119,7 +119,7 @@ def named(device: Any) -> Device:
 
 
 def kernel_sms(interpret: bool) -> int:
-    """How many CTAs a kernel that is called directly should launch. It may need a Hopper GPU."""
+    """Counts the CTAs of a kernel that is called directly. It may need a Hopper GPU."""
     if interpret:
         return H100.sms
     target = current("cuda")
@@ -129,7 +129,7 @@ def kernel_sms(interpret: bool) -> int:
 
 
 def current(platform: str | None = None) -> Device:
-    """The target on `platform`: JAX's abstract device if it names one, else the attached one."""
+    """Returns the target on `platform`: JAX's abstract device if any, else the attached one."""
     if platform not in (None, "cuda", "gpu"):
         return Device(platform.upper())
     attached = _default()
@@ -143,7 +143,7 @@ def current(platform: str | None = None) -> Device:
 
 
 def explained() -> Device:
-    """The target of `explain`. It can plan for a card that the attached device cannot stand for."""
+    """Returns `explain`'s target, which may be a card that the attached device cannot stand for."""
     attached, card = _default(), _asked_for()
     if card and not (_abstract(attached) or _stands_for(_attached(attached), card)):
         return card
@@ -151,12 +151,12 @@ def explained() -> Device:
 
 
 def exported(platform: str) -> Device:
-    """The target of an export. Like that of `explain`, it need not run on the attached GPU."""
+    """Returns an export's target. Like `explain`'s, it need not run on the attached GPU."""
     return explained() if platform == "cuda" and _asked_for() else current(platform)
 
 
 def interpreted() -> Device:
-    """The card that the interpreter stands for."""
+    """Returns the card that the interpreter stands for."""
     card = _asked_for()
     return card if card and card.architecture else H100
 
@@ -166,7 +166,7 @@ def why_auto_is_off() -> str | None:
 
 
 def attached_as(target: Device) -> Any:
-    """JAX's default device, if that is `target` or stands for it."""
+    """Returns JAX's default device, if that is `target` or stands for it."""
     return default if _running_on(default := _default()) == target else None
 
 
@@ -249,7 +249,7 @@ def _device(name: str, capability: str, sms: int) -> Device:
         card = _listed(architecture.typical)
     assert card
     figures = card.figures
-    if share is None:  # a laptop's card has fewer multiprocessors than the one that is listed
+    if share is None:  # a laptop's card has fewer SMs than the one that is listed
         share = sms / figures["sms"]
     bandwidth = figures["bandwidth"] * share
     published = Physical(
@@ -281,7 +281,7 @@ def _mig_share(name: str, card: _Listed) -> float | None:
 
 @functools.cache
 def _listed(name: str) -> _Listed | None:
-    """The card with the longest name that this one begins with."""
+    """Returns the card with the longest name that this one begins with."""
     words = _words(name)
     matches = (
         _Listed(model, capability, figures)

@@ -1,4 +1,4 @@
-"""An array that is never made: ranges of other arrays' channels, side by side."""
+"""Describes an array that is never made: ranges of other arrays' channels, side by side."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """Channels `start` to `stop` of an array that has so many `channels`."""
+    """This is channels `start` to `stop` of an array that has so many `channels`."""
 
     channels: int
     start: int
@@ -62,7 +62,7 @@ JOINS = ("concatenate", "slice", "split")  # the primitives that `ranges` reads
 
 
 def ranges(eqn: Any, output: int) -> list[tuple[int, Part]] | None:
-    """If an equation only joins or cuts channels: each input's number, and what an output takes."""
+    """For a join or a cut of channels, lists each input's number and what an output takes."""
     name, params = eqn.primitive.name, eqn.params
     if name not in JOINS:
         return None
@@ -84,16 +84,16 @@ def ranges(eqn: Any, output: int) -> list[tuple[int, Part]] | None:
 
 
 def seams(parts: Parts) -> list[int]:
-    """The channels at which one part ends and the next begins."""
+    """Returns the channels at which one part ends and the next begins."""
     return list(itertools.accumulate(part.size for part in parts[:-1]))
 
 
 def take(arrays: Iterator[Any], parts: Parts) -> Any:
-    """The next source from a flat list of arrays."""
+    """Returns the next source from a flat list of arrays."""
     return Joined(tuple(next(arrays) for _ in parts), parts) if parts else next(arrays)
 
 
 def stand_in(shape: tuple[int, ...], dtype: np.dtype, parts: Parts) -> Any:
-    """A source that has only types."""
+    """Returns a source that has only types."""
     shapes = [(*shape[:-1], part.channels) for part in parts] or [shape]
     return take((jax.ShapeDtypeStruct(each, dtype) for each in shapes), parts)

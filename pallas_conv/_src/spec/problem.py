@@ -1,4 +1,4 @@
-"""One convolution, described in the single layout that everything below the API speaks."""
+"""Describes one convolution, in the single layout that everything below the API speaks."""
 
 import dataclasses
 import enum
@@ -16,7 +16,7 @@ FEW_CHANNELS = 4  # with no more of them or of features, a layer is a filter on 
 
 
 def channel_multiple(*kinds: np.dtype) -> int:
-    """What copies need the last axis to be a multiple of, in arrays of any of these dtypes."""
+    """Returns what copies need the last axis to be a multiple of, for any of these dtypes."""
     return ALIGNMENT // min(dtype.itemsize for dtype in kinds)
 
 
@@ -29,7 +29,7 @@ class PaddingMode(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """A spatial axis. Output `o` reads input `o * stride + tap * dilation - low` for each tap."""
+    """Along a spatial axis, output `o` reads input `o * stride + tap * dilation - low`."""
 
     size: int = 1
     taps: int = 1
@@ -42,7 +42,7 @@ class Axis:
 
     @property
     def extent(self) -> int:
-        """The input's length as the taps see it, without its padding."""
+        """Returns the input's length as the taps see it, without its padding."""
         return span(self.size * self.upsampling, self.lhs_dilation)
 
     @property
@@ -52,16 +52,16 @@ class Axis:
 
     @property
     def is_padded(self) -> bool:
-        """Negative padding only crops."""
+        """Says whether it gains pixels. Negative padding only crops."""
         return max(self.low, self.high) > 0
 
     def exact_high(self, outputs: int) -> int:
-        """The high padding with which the last of so many outputs reads the very last element."""
+        """Returns the high padding with which the last of these outputs reads the last element."""
         read = span(outputs, self.stride) + span(self.taps, self.dilation) - 1
         return read - self.low - self.extent
 
     def adjoint(self) -> "Axis":
-        """The axis of the convolution from the outputs back to the inputs, with reversed taps."""
+        """Returns the axis from the outputs back to the inputs, with reversed taps."""
         assert self.upsampling == 1
         low = span(self.taps, self.dilation) - 1 - self.low
         back = Axis(self.outputs, self.taps, self.lhs_dilation, self.dilation, low, 0, self.stride)
@@ -70,7 +70,7 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`x` of `(batch, *sizes, channels)` with `w` of `(*taps, channels // groups, features)`.
+    """This convolves `(batch, *sizes, channels)` with `(*taps, channels // groups, features)`.
 
     It computes `y` from `(x, w)`, or a gradient: `dx` from `(dy, w)`, or `dw` from `(x, dy)`.
     Both inputs have `dtype`, and the result has `out_dtype`.
@@ -124,7 +124,7 @@ class Problem:
         return any(axis.upsampling > 1 for axis in self.axes)
 
     def after_upsampling(self) -> "Problem":
-        """The convolution alone, on an `x` whose pixels have been repeated."""
+        """Returns the convolution alone, on an `x` whose pixels have been repeated."""
         axes = (dataclasses.replace(a, size=a.size * a.upsampling, upsampling=1) for a in self.axes)
         return dataclasses.replace(self, axes=tuple(axes))
 
@@ -157,10 +157,10 @@ class Problem:
 
     @property
     def useful_multiply_adds(self) -> int:
-        """Without those of the zeros that `lhs_dilation` inserts."""
+        """Leaves out those of the zeros that `lhs_dilation` inserts."""
         return self.multiply_adds // math.prod(axis.lhs_dilation for axis in self.axes)
 
 
 def span(count: int, spacing: int) -> int:
-    """The extent that `count` points cover when they lie `spacing` apart."""
+    """Returns the extent that `count` points cover when they lie `spacing` apart."""
     return (count - 1) * spacing + 1 if count else 0

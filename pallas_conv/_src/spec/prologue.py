@@ -1,6 +1,7 @@
-"""What a kernel does to an input before it multiplies, so that the result is never stored."""
+"""Describes what a kernel does to an input before it multiplies, so that it is never stored."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -13,11 +14,9 @@ from pallas_conv._src.spec.joined import Parts, Source, whole
 
 @dataclasses.dataclass(frozen=True)
 class Prologue:
-    """Its result is rounded to the input's dtype, and padded afterwards."""
+    """A prologue's result is rounded to the input's dtype, and padded afterwards."""
 
-    program: Elementwise = dataclasses.field(
-        default_factory=Elementwise
-    )  # of the input, in float32
+    program: Elementwise = dataclasses.field(default_factory=Elementwise)  # of a float32 input
     parts: Parts = ()  # if the input is joined
     readers: int = 1  # the layers that would share the result, were it stored
     max_is_relu: bool = False  # whose slope at zero is not that of `max`
@@ -26,7 +25,7 @@ class Prologue:
         return bool(self.program.steps or self.parts)
 
     def apply(self, source: Source, operands: Sequence[Source]) -> jax.Array:
-        """In plain JAX."""
+        """Runs it in plain JAX."""
         array, arrays = whole(source), list(map(whole, operands))
         if not self.program.steps:
             return array
@@ -49,14 +48,8 @@ NO_WORK: InputWork = frozenset()
 
 
 def input_work(prologues: Prologues, epilogue: Elementwise) -> InputWork:
-    work = NO_WORK
-    if prologues[0]:
-        work |= {"lhs"}
-    if prologues[1]:
-        work |= {"rhs"}
-    if any(operand.parts for operand in epilogue.operands):
-        work |= {"operands"}
-    return work
+    has = (*prologues, any(operand.parts for operand in epilogue.operands))
+    return frozenset(itertools.compress(("lhs", "rhs", "operands"), has))
 
 
 def without(

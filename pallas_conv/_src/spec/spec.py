@@ -1,4 +1,4 @@
-"""All that a kernel's plan depends on."""
+"""Gathers all that a kernel's plan depends on."""
 
 import dataclasses
 import functools

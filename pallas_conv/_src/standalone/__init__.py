@@ -1,1 +1,1 @@
-"""The blocks on whole arrays, so that each can be called and timed alone."""
+"""Runs the blocks on whole arrays, so that each can be called and timed alone."""

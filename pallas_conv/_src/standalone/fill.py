@@ -1,4 +1,4 @@
-"""The fill with zero on a whole array."""
+"""Fills a whole array with zeros."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.schedule import Schedule
@@ -20,13 +20,13 @@ from pallas_conv._src.blocks.shared import Buffer
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.spec import device
-from pallas_conv._src.standalone.checks import check_dtype
+from pallas_conv._src.standalone.reorder import check_dtype
 
 _SIDE = 64  # of a square tile
 
 
 def fill_zero(shape: Sequence[int], dtype: DTypeLike, *, interpret: bool = False) -> jax.Array:
-    """An array of zeros, stored tile by tile from shared memory."""
+    """Returns an array of zeros, stored tile by tile from shared memory."""
     check_dtype("dtype", np.dtype(dtype))
     try:
         sizes = tuple(map(operator.index, shape))
@@ -52,13 +52,7 @@ def _fill_zero(shape: tuple[int, ...], dtype: np.dtype, interpret: bool) -> jax.
         pl.loop(0, schedule.count)(lambda number: window.store(schedule[number], buffer[0]))
         plgpu.wait_smem_to_gmem(0)
 
-    (result,) = launch(
-        kernel,
-        window,
-        Buffer(window.box),
-        blocks=min(tiles, device.kernel_sms(interpret)),
-        warpgroups=1,
-        name="fill_zero",
-        interpret=interpret,
-    )
+    ctas = min(tiles, device.kernel_sms(interpret))
+    request = Launch((window, Buffer(window.box)), ctas, warpgroups=1)
+    (result,) = launch_with(kernel, request, "fill_zero", interpret)
     return result.ravel()[:size].reshape(shape)

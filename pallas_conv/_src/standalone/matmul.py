@@ -1,4 +1,4 @@
-"""The register-tile GEMM on whole arrays."""
+"""Runs the register-tile GEMM on whole arrays."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.output import Output
@@ -42,37 +42,28 @@ def matmul(
     out_dtype: DTypeLike | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """`c + a @ b` for bfloat16 or float16 matrices, summed in float32 and rounded once.
+    """Returns `c + a @ b` for bfloat16 or float16 matrices, summed in float32 and rounded once.
 
     With `transpose_a` it is `a.T @ b`, and likewise `transpose_b`; neither moves any data.
     A `b` with a leading axis is a stack of matrices, and so are `c`, the result and perhaps `a`.
     The result has `out_dtype`, or else the dtype of `c`, or else of `a`.
     """
-    return multiply(
-        a,
-        b,
-        c,
-        transpose_a=transpose_a,
-        transpose_b=transpose_b,
-        out_dtype=out_dtype,
-        interpret=interpret,
-    )
+    return multiply(a, b, c, (transpose_a, transpose_b), out_dtype, interpret=interpret)
 
 
 def multiply(
     a: jax.Array,
     b: jax.Array,
-    c: jax.Array | None = None,
-    *,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
+    c: jax.Array | None,
+    transposes: tuple[bool, bool],
     out_dtype: DTypeLike | None,
+    *,
     interpret: bool,
     ctas: int | None = None,
 ) -> jax.Array:
-    """`matmul`, in the `ctas` of a plan, whose card need not be the attached one."""
+    """Does `matmul` in the `ctas` of a plan, whose card need not be the attached one."""
     dtype = jnp.dtype(out_dtype or (a if c is None else c).dtype)
-    m, k, n = _sizes(a, b, c, transpose_a, transpose_b, dtype)
+    (transpose_a, transpose_b), (m, k, n) = transposes, _sizes(a, b, c, transposes, dtype)
     shape = (*b.shape[:-2], m, n)
     if 0 in (*shape, k):
         return jnp.zeros(shape, dtype) if c is None else c.astype(dtype)
@@ -116,38 +107,25 @@ def multiply(
                 output.prefetch(index, consumer)
                 output.store(index, consumer, acc[:, first : first + _PIECE])
 
-        steps, accumulator = (pl.cdiv(k, _DEPTH), Accumulator(_ROWS, _COLUMNS, FLOAT32))
         cooperative_pipeline(
             ring,
             windows,
             grid=grid,
-            steps=steps,
-            accumulator=accumulator,
+            steps=pl.cdiv(k, _DEPTH),
+            accumulator=Accumulator(_ROWS, _COLUMNS, FLOAT32),
             operands=operands,
             finish=finish,
         )
 
     slots = _SLOTS if c is None and dtype.itemsize == 2 else _SLOTS - 1  # more to stage
-    launched = launch(
-        kernel,
-        windows,
-        Ring(*(each.box for each in windows), slots=slots, readers=_CONSUMERS, together=True),
-        output,
-        blocks=min(ctas or device.kernel_sms(interpret), math.prod(grid)),
-        warpgroups=WARPGROUPS,
-        name="matmul",
-        interpret=interpret,
-    )
-    return output.results(launched)[0]
+    ring = Ring(*(each.box for each in windows), slots=slots, readers=_CONSUMERS, together=True)
+    ctas = min(ctas or device.kernel_sms(interpret), math.prod(grid))
+    request = Launch((windows, ring, output), ctas, warpgroups=WARPGROUPS)
+    return output.results(launch_with(kernel, request, "matmul", interpret))[0]
 
 
 def _sizes(
-    a: jax.Array,
-    b: jax.Array,
-    c: jax.Array | None,
-    transpose_a: bool,
-    transpose_b: bool,
-    dtype: jnp.dtype,
+    a: jax.Array, b: jax.Array, c: jax.Array | None, transposes: tuple[bool, bool], dtype: jnp.dtype
 ) -> tuple[int, int, int]:
     if a.ndim < 2 or b.ndim not in (2, 3) or a.shape[:-2] not in ((), b.shape[:-2]):
         raise ValueError(
@@ -156,8 +134,8 @@ def _sizes(
         )
     if a.dtype != b.dtype or not traits(a.dtype).is_paired:
         raise TypeError(f"a and b must both be bfloat16 or float16; got {a.dtype} and {b.dtype}")
-    m, k = a.shape[-2:][:: -1 if transpose_a else 1]
-    rows, n = b.shape[-2:][:: -1 if transpose_b else 1]
+    m, k = a.shape[-2:][:: -1 if transposes[0] else 1]
+    rows, n = b.shape[-2:][:: -1 if transposes[1] else 1]
     if k != rows:
         raise ValueError(f"b must have a row for each of a's {k} columns; got {rows}")
     if c is not None and c.shape != (shape := (*b.shape[:-2], m, n)):

@@ -1,4 +1,4 @@
-"""The block copy between layouts that oneDNN's format tags name, such as "nChw16c"."""
+"""Copies between the layouts that oneDNN's format tags name, such as "nChw16c"."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ def relayout(
     sizes: Mapping[str, int] | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """`x`, which is in the layout `source`, in the layout `target`.
+    """Copies `x` from the layout `source` to the layout `target`.
 
     A layout has a letter for each dimension, outermost first. A capital is a dimension that is cut
     into blocks, and the blocks come last, each as a size and a small letter. So "nChw16c" has the
@@ -73,14 +73,14 @@ class _Tag:
 
     @property
     def letters(self) -> str:
-        """The dimension of each axis of an array."""
+        """Returns the dimension of each axis of an array."""
         return self.dimensions + "".join(letter for letter, _ in self.blocks)
 
     def block(self, dimension: str) -> int:
         return math.prod(size for letter, size in self.blocks if letter == dimension)
 
     def axes_by_dimension(self, dimensions: str) -> list[int]:
-        """The order of the axes in which each dimension's lie together."""
+        """Returns the order of the axes in which each dimension's lie together."""
         return sorted(range(len(self.letters)), key=lambda i: dimensions.index(self.letters[i]))
 
 

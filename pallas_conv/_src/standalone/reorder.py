@@ -1,4 +1,4 @@
-"""The block copy on whole arrays: plain, with the axes reordered, or with a pointwise operation."""
+"""Copies whole arrays by blocks: plain, with the axes reordered, or with a pointwise operation."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.output import Output, Staging
@@ -22,7 +22,7 @@ from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.spec import device, elementwise
 from pallas_conv._src.spec.elementwise import Elementwise
-from pallas_conv._src.standalone.checks import check_dtype
+from pallas_conv._src.spec.elementwise.program import NUMBERS
 from pallas_conv._src.util.integers import round_up
 
 type Operation = Callable[..., jax.Array]
@@ -35,7 +35,7 @@ _BYTES = frozenset(map(np.dtype, ("int8", "uint8", "float8_e4m3fn", "float8_e5m2
 def copy(
     x: jax.Array, *others: jax.Array, op: Operation | None = None, interpret: bool = False
 ) -> jax.Array:
-    """A copy of `x`, or with an elementwise function, `op(x, *others)`. See `reorder`."""
+    """Returns a copy of `x`, or with an elementwise function, `op(x, *others)`. See `reorder`."""
     return reorder(x, range(jnp.ndim(x)), *others, op=op, interpret=interpret)
 
 
@@ -46,7 +46,7 @@ def reorder(
     op: Operation | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """`x.transpose(axes)`, or `op(x.transpose(axes), *others)`, in one kernel.
+    """Returns `x.transpose(axes)`, or `op(x.transpose(axes), *others)`, from one kernel.
 
     `op` is an elementwise JAX function such as `jnp.add`, and `others` broadcast to the result.
     Arrays are bfloat16, float16, float32 or int32. Without `op`, `x` may have an 8-bit type too.
@@ -106,7 +106,7 @@ def _reorder(
 def _runs(
     shape: Sequence[int], order: Sequence[int], operands: Sequence[jax.Array]
 ) -> list[list[int]]:
-    """The result's axes, in runs that are one axis in memory for every array."""
+    """Returns the result's axes, in runs that are one axis in memory for every array."""
     long = [axis for axis, size in enumerate(shape) if size > 1]
     rank = sorted(order[axis] for axis in long).index
     runs = [[axis] for axis in long[:1]]
@@ -161,14 +161,12 @@ def _launch(
 
         pipeline(ring, [source], grid=grid, begin=output.prefetch, step=read, finish=output.store)
 
-    launched = launch(
-        kernel,
-        source,
-        Ring.of(stages, readers=_CONSUMERS),
-        output,
-        blocks=min(device.kernel_sms(interpret), math.prod(grid)),
-        warpgroups=_CONSUMERS + 1,
-        name="reorder",
-        interpret=interpret,
-    )
-    return output.results(launched)[0]
+    ring = Ring.of(stages, readers=_CONSUMERS)
+    ctas = min(device.kernel_sms(interpret), math.prod(grid))
+    request = Launch((source, ring, output), ctas, warpgroups=_CONSUMERS + 1)
+    return output.results(launch_with(kernel, request, "reorder", interpret))[0]
+
+
+def check_dtype(name: str, dtype: np.dtype) -> None:
+    if dtype not in NUMBERS:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or int32; got {dtype}")

@@ -1,4 +1,4 @@
-"""The four stages of Winograd's F(2,3), each as a kernel of its own on whole arrays.
+"""Runs the four stages of Winograd's F(2,3), each as a kernel of its own on whole arrays.
 
 `axis` is the spatial axis that is transformed, counted from zero. The convolution kernel runs the
 last three stages as one, so that their arrays never reach global memory.
@@ -16,28 +16,27 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_conv._src.blocks import winograd
-from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, unravel
-from pallas_conv._src.blocks.matrix import Matrix
+from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Tile
-from pallas_conv._src.blocks.sm90.accumulators import Accumulator
+from pallas_conv._src.blocks.sm90.accumulators import Accumulator, tf32_parts
 from pallas_conv._src.blocks.sm90.pipeline import cooperative_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.tilewise import SIDE, map_tiles
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.dtypes import FLOAT32
-from pallas_conv._src.standalone.winograd_weights import transform_weights
+from pallas_conv._src.spec.dtypes import FLOAT32, FLOATS, TRAITS, traits
 
-_HALVES = ("bfloat16", "float16")
-_FLOATS = (*_HALVES, "float32")
+_HALVES = [dtype.name for dtype, row in TRAITS.items() if row.is_paired]
+_FLOATS = [dtype.name for dtype in TRAITS if dtype in FLOATS]
 _CONSUMERS, _FEATURES, _SLOTS = 2, 128, 4  # of the GEMMs, whose consumers share the weights
 
 
 def winograd_weights(w: jax.Array, *, axis: int = 0, interpret: bool = False) -> jax.Array:
-    """`w` of `(*taps, C, K)`, with the four products' weights in place of three taps of `axis`."""
+    """Puts the four products' weights in place of the three taps of `axis`, in `(*taps, C, K)`."""
     _check("w", w, "(*taps, C, K)", 2, axis, _HALVES)
     if w.shape[axis] != 3:
         raise ValueError(f"w must have three taps along axis {axis}; got shape {w.shape}")
@@ -47,7 +46,7 @@ def winograd_weights(w: jax.Array, *, axis: int = 0, interpret: bool = False) ->
 def winograd_input(
     x: jax.Array, *, axis: int = 0, padding: Sequence[int] = (0, 0), interpret: bool = False
 ) -> jax.Array:
-    """From `x` of `(N, *spatial, C)`, the four products' inputs: `(4, N, *spatial, C)`.
+    """Makes the four products' inputs, `(4, N, *spatial, C)`, from `x` of `(N, *spatial, C)`.
 
     Along `axis`, which gets `padding = (low, high)` zeros, there is one for each pair of outputs.
     """
@@ -66,7 +65,7 @@ def winograd_matmul(
     padding: Sequence[Sequence[int]] | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """The four products, `(4, N, *spatial, K)` in float32, of the two transforms' results.
+    """Multiplies the two transforms' results into four products: `(4, N, *spatial, K)`, float32.
 
     Each sums over the channels and over the other axes' taps. `padding` holds a `(low, high)` pair
     for each of those other axes.
@@ -99,7 +98,7 @@ def winograd_output(
     out_dtype: DTypeLike | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """From `products` of `(4, N, *spatial, K)`, the outputs: two along `axis` for each product.
+    """Makes two outputs along `axis` from each four `products`, of `(4, N, *spatial, K)`.
 
     An odd `size` along that axis leaves out the last.
     """
@@ -117,9 +116,45 @@ def winograd_output(
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _weights(w: jax.Array, axis: int, interpret: bool) -> jax.Array:
     lifted = w.reshape(math.prod(w.shape[:axis]), 3, -1, w.shape[-2], 1, w.shape[-1])
-    options: dict[str, Any] = {"sms": device.kernel_sms(interpret), "interpret": interpret}
-    result = transform_weights(lifted, transpose=False, reverse=False, **options)
+    sms = device.kernel_sms(interpret)
+    result = transform_weights(lifted, transpose=False, reverse=False, sms=sms, interpret=interpret)
     return result[..., : w.shape[-1]].reshape(_with(w.shape, axis, 4))
+
+
+def transform_weights(
+    w: jax.Array, *, transpose: bool, reverse: bool, sms: int, interpret: bool
+) -> jax.Array:
+    """Puts the four products in place of the taps, in (before, 3, after, row, group, column).
+
+    `transpose` swaps rows and columns, and `reverse` the order of the three taps. The last axis of
+    the result is aligned for TMA.
+    """
+    before, _, after, rows, groups, columns = w.shape
+    order = slice(None, None, -1 if transpose else 1)
+    grid = (before, after, pl.cdiv(rows, SIDE), groups, pl.cdiv(columns, SIDE))
+    block, padded = (None, None, None, SIDE, None, SIDE), align_channels(w)
+
+    def tap_window(tap: int) -> Window:
+        spec = pl.BlockSpec(block, lambda first, *rest: (first, tap, *rest))
+        return Window(TMA, padded, spec, swizzle=128)
+
+    def transform(taps: list[jax.Array]) -> list[jax.Array]:
+        tiles = winograd.winograd_weight_tiles(taps)
+        if not traits(w.dtype).is_tf32:
+            return tiles
+        return [tf32_parts(tile, 1, MATRIX_LAYOUT)[0] for tile in tiles]
+
+    return map_tiles(
+        transform,
+        [tap_window(tap) for tap in range(3)][:: -1 if reverse else 1],
+        jax.ShapeDtypeStruct((before, 4, after, *w.shape[3:][order]), w.dtype),
+        pl.BlockSpec(block, lambda product, i, j, *rest: (i, product, j, *rest[order])),
+        grid=grid,
+        transpose=transpose,
+        sms=sms,
+        name="winograd_weights",
+        interpret=interpret,
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -201,12 +236,8 @@ def _matmul(
         Window(TMA, align_channels(inputs), pixel_spec, swizzle=128),
         Window(TMA, align_channels(weights), weight_spec, swizzle=128),
     ]
-    accumulator, grid = (Accumulator(SIDE, _FEATURES, FLOAT32), tuple(map(pl.cdiv, shape, block)))
-    y, spec = (
-        jax.ShapeDtypeStruct(shape, accumulator.dtype),
-        pl.BlockSpec(share, lambda *index: index),
-    )
-    output = Output(TMA, y, spec, consumers=_CONSUMERS)
+    grid, spec = tuple(map(pl.cdiv, shape, block)), pl.BlockSpec(share, lambda *index: index)
+    output = Output(TMA, jax.ShapeDtypeStruct(shape, FLOAT32), spec, consumers=_CONSUMERS)
 
     def operands(tiles: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
         return [Matrix.of(tiles[0]).rows(consumer * SIDE, SIDE)], [Matrix.of(tiles[1])]
@@ -216,28 +247,20 @@ def _matmul(
             index = _with(tile, rank, tile[rank] * _CONSUMERS + consumer)
             output.store(index, consumer, result)
 
-        steps = math.prod(loop)
         cooperative_pipeline(
             ring,
             windows,
             grid=grid,
-            steps=steps,
-            accumulator=accumulator,
+            steps=math.prod(loop),
+            accumulator=Accumulator(SIDE, _FEATURES, FLOAT32),
             operands=operands,
             finish=finish,
         )
 
-    launched = launch(
-        kernel,
-        windows,
-        Ring(*(each.box for each in windows), slots=_SLOTS, readers=_CONSUMERS, together=True),
-        output,
-        blocks=min(device.kernel_sms(interpret), math.prod(grid)),
-        warpgroups=_CONSUMERS + 1,
-        name="winograd_matmul",
-        interpret=interpret,
-    )
-    return output.results(launched)[0]
+    ring = Ring(*(each.box for each in windows), slots=_SLOTS, readers=_CONSUMERS, together=True)
+    ctas = min(device.kernel_sms(interpret), math.prod(grid))
+    request = Launch((windows, ring, output), ctas, warpgroups=_CONSUMERS + 1)
+    return output.results(launch_with(kernel, request, "winograd_matmul", interpret))[0]
 
 
 def _with(values: Sequence[Any], index: int, value: Any) -> tuple[Any, ...]:

@@ -1,5 +1,5 @@
-"""The building blocks for every GPU since Ampere: `cp.async`, `ldmatrix` and `mma.sync`.
+"""Holds the building blocks for every GPU since Ampere: `cp.async`, `ldmatrix` and `mma.sync`.
 
-A CTA is one warpgroup, whose threads all copy and all compute. Several CTAs share a multiprocessor,
+A CTA is one warpgroup, whose threads all copy and all compute. Several CTAs share an SM,
 and hide each other's waits.
 """

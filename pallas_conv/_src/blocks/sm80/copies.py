@@ -1,4 +1,4 @@
-"""Ampere's copies: `cp.async` with zero fill into shared memory, and plain stores out of it.
+"""Copies as Ampere does: by `cp.async` with zero fill into shared memory, and plain stores out.
 
 Pallas's own `cp.async` has no zero fill and no predicate. This takes a primitive of its own,
 because `inline_mgpu` counts as a write, which an input does not allow.
@@ -61,7 +61,7 @@ class _CpAsync(Copies):
             _instructions("cp.async.commit_group;")
 
     def wait_for_loads(self, barriers: Any, barrier: Index, later_groups: int = 0) -> None:
-        """So many groups may still be on their way. It also does what `sync` does."""
+        """Waits for all but the `later_groups`, and then does what `sync` does."""
         if interpreting():
             plgpu.barrier_wait(barriers.at[barrier])
         else:
@@ -95,7 +95,7 @@ def _instructions(text: str) -> None:
 def load_share(
     window: Window, starts: Sequence[Index], tile: Tile, share: Share, wanted: jax.Array
 ) -> None:
-    """Part of a load, on the GPU. It has no branch, so the compiler can put it among products."""
+    """Starts part of a load. It has no branch, so the compiler can put it among products."""
     if share.of(range(moves(window.box))):
         _copy(window, starts, tile, loads=True, share=share, wanted=wanted)
 

@@ -1,4 +1,4 @@
-"""Loads and stores of single elements, at addresses that each thread computes in plain JAX.
+"""Loads and stores single elements, at addresses that each thread computes in plain JAX.
 
 A register tile here has a column for each thread, and a row for each of its values. Nothing need be
 aligned, and the interpreter runs the very same address arithmetic.
@@ -40,13 +40,13 @@ def launch(
 
 
 def coordinates(counts: Sequence[int]) -> tuple[Index, ...]:
-    """Each thread's place in a block. Spare threads repeat the last place, and so need no mask."""
+    """Returns each thread's position in a block. Spare threads repeat the last, unmasked."""
     thread = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, _ONE_EACH, 1), LAYOUT)
     return unravel(minimum(thread, int(np.prod(counts)) - 1), counts)
 
 
 def per_thread(value: Index) -> jax.Array:
-    """From an integer that may be the same in all of them."""
+    """Gives each thread its own copy of an integer, which may be the same in all of them."""
     return zeros(_ONE_EACH, LAYOUT, jnp.int32) + value
 
 
@@ -55,7 +55,7 @@ def rows(tile: jax.Array) -> list[jax.Array]:
 
 
 def gather(ref: Any, start: Index, offsets: Sequence[int], masks: Masks = ()) -> jax.Array:
-    """A row for each offset: the elements at `start + offset` of the flat array, or else zeros.
+    """Loads a row for each offset: the elements at `start + offset` of the flat array, or zeros.
 
     The offsets become part of the instructions. Only global memory takes masks.
     """
@@ -69,7 +69,7 @@ def gather(ref: Any, start: Index, offsets: Sequence[int], masks: Masks = ()) ->
 def scatter(
     ref: Any, start: Index, offsets: Sequence[int], values: jax.Array, masks: Masks = ()
 ) -> None:
-    """The reverse of `gather`. The values are rounded to the array's dtype."""
+    """Does the reverse of `gather`. The values are rounded to the array's dtype."""
     values = values.astype(ref.dtype)
     if interpreting():
         flat = ref[...].ravel().at[_indices(ref, start, offsets, masks)].set(values, mode="drop")
@@ -80,7 +80,7 @@ def scatter(
 
 
 def _indices(ref: Any, start: Index, offsets: Sequence[int], masks: Masks) -> jax.Array:
-    """For the interpreter. Those that are masked or negative lie past the end."""
+    """Returns the interpreter's indices. Those that are masked or negative lie past the end."""
     indices = jnp.concatenate([per_thread(start) + offset for offset in offsets])
     is_there = jnp.concatenate(masks) & (indices >= 0) if masks else indices >= 0
     return jnp.where(is_there, indices, ref.size)

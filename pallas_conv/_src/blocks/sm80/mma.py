@@ -1,4 +1,4 @@
-"""The register-tile GEMM on `mma.sync`, whose operands each warp loads from shared memory.
+"""Multiplies register tiles with `mma.sync`, whose operands each warp loads from shared memory.
 
 The sums lie as `wgmma`'s do, so the epilogue is the same: a warp has 16 of every 64 rows.
 """
@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pallas_conv._src.blocks.launch import interpreting
-from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, MATRIX_ROWS, Matrix, place
+from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, MATRIX_ROWS, Matrix, distance
 from pallas_conv._src.blocks.registers import WARP, zeros
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, inline
 from pallas_conv._src.blocks.sm80 import threads
@@ -32,14 +32,14 @@ K_BYTES = 32
 
 
 def accumulator(rows: int, columns: int) -> jax.Array:
-    """Zeros for `gemm`, with the rows rounded up. `columns` is a multiple of 16."""
+    """Returns zeros for `gemm`, with the rows rounded up. `columns` is a multiple of 16."""
     return zeros((round_up(rows, MATRIX_ROWS), columns), ACC_LAYOUT)
 
 
 def gemm(
     acc: jax.Array, pairs: Sequence[tuple[Matrix, Matrix]], refill: Refill | None = None
 ) -> jax.Array:
-    """`acc + a @ b` for each pair. Any further rows of `acc` get copies of `a`'s last ones.
+    """Adds each pair's `a @ b` to `acc`. Any further rows of `acc` get copies of `a`'s last ones.
 
     Float32 is rounded to TF32, and needs just one of the two to be transposed. The `refill` is
     spread among the first products: in one burst, it would hold up their operands' loads.
@@ -51,14 +51,14 @@ def gemm(
             refill.start()
         return functools.reduce(_add_interpreted, pairs, acc)
 
-    operands = [(Operand(a, is_left=True), Operand(b.T, is_left=False)) for a, b in pairs]
+    operands = [(Fragments(a, is_left=True), Fragments(b.T, is_left=False)) for a, b in pairs]
     slices = [(a, b, k) for a, b in operands for k in range(0, a.matrix.shape[1], a.k_step)]
     shares = cdiv(len(slices), 2)  # so that the last share has the other half to arrive in
     result = plgpu.ShapeDtypeStruct(acc.shape, acc.dtype, ACC_LAYOUT)
     for number, (a, b, k) in enumerate(slices):
-        regions = a.matrix._region(), b.matrix._region()
+        views = a.matrix._strided_view(), b.matrix._strided_view()
         multiply = functools.partial(_multiply, a, b, k)
-        acc = inline(multiply, (acc, ACC_LAYOUT), *regions, result=result)
+        acc = inline(multiply, (acc, ACC_LAYOUT), *views, result=result)
         if refill and number < shares:
             refill.start_share(Share(number, shares))
     return acc
@@ -78,8 +78,8 @@ def _as_multiplied(values: jax.Array) -> jax.Array:
     return jax.lax.reduce_precision(values.astype(jnp.float32), exponent_bits=8, mantissa_bits=10)
 
 
-class Operand:
-    """A matrix of `outer × k`, in fragments of 16 × 32 bytes. Each quarter of one is a register."""
+class Fragments:
+    """This cuts `outer × k` into fragments of 16 × 32 bytes. Each quarter of one is a register."""
 
     def __init__(self, matrix: Matrix, is_left: bool) -> None:
         self.box, self.start = matrix.slot.box, 0
@@ -94,7 +94,7 @@ class Operand:
         self.by_words = matrix.transposed and not traits(self.box.dtype).is_paired
 
     def lane_offsets(self, first: Any, lane: Any) -> list[Any]:
-        """The bytes from the matrix's start to what a lane asks for, in the fragment at `first`."""
+        """Returns the bytes to what a lane asks for, in the fragment at `first`."""
         last = self.matrix.shape[0] - 1
         if self.by_words:
             # Both operands take the even `k` first, which spreads a warp over all the banks.
@@ -109,7 +109,7 @@ class Operand:
         return [self._byte((first + outer * 8 + row).clip(max=last), k * (self.k_step // 2))]
 
     def addresses(self, lanes: list[Any], outer: int, k: int) -> list[Any]:
-        """Those of the fragment that lies so much further on."""
+        """Returns the lanes' addresses in the fragment that lies so much further on."""
         return [
             swizzled(each, self.start + self._byte(outer, k), self.box.swizzle) for each in lanes
         ]
@@ -127,22 +127,27 @@ class Operand:
         return words
 
     def _halves(self, quarter: Any) -> tuple[Any, Any]:
-        """Along `outer` and `k`, in the order in which an instruction takes its registers."""
+        """Places a quarter along `outer` and `k`, in the order of an instruction's registers."""
         return (quarter % 2, quarter // 2) if self.is_left else (quarter // 2, quarter % 2)
 
     def _byte(self, outer: Any, k: Any) -> Any:
         row, column = (k, outer) if self.matrix.transposed else (outer, k)
-        return self.box.offset(*place(self.matrix, row, column)) * self.box.dtype.itemsize
+        return self.box.offset(*distance(self.matrix, row, column)) * self.box.dtype.itemsize
 
 
 def _multiply(
-    a: Operand, b: Operand, k: int, acc: mgpu.FragmentedArray, a_smem: ir.Value, b_smem: ir.Value
+    a: Fragments,
+    b: Fragments,
+    k: int,
+    acc: mgpu.FragmentedArray,
+    a_smem: ir.Value,
+    b_smem: ir.Value,
 ) -> mgpu.FragmentedArray:
     rows, columns = acc.shape
     warp, lane = threads.thread() // WARP, threads.thread() % WARP
     sums = acc.registers.reshape(rows // MATRIX_ROWS, columns // 8, 4).copy()
 
-    def lanes(operand: Operand, smem: ir.Value, first: Any) -> list[Any]:
+    def lanes(operand: Fragments, smem: ir.Value, first: Any) -> list[Any]:
         return [threads.address(smem) + offset for offset in operand.lane_offsets(first, lane)]
 
     a_lanes = [lanes(a, a_smem, warp * SIDE + first) for first in range(0, rows, MATRIX_ROWS)]

@@ -20,7 +20,7 @@ from pallas_conv._src.util.integers import cdiv
 
 
 class Share(NamedTuple):
-    """One of `total` nearly equal parts of a copy. Some may be empty."""
+    """A share is one of `total` nearly equal parts of a copy. Some may be empty."""
 
     number: int
     total: int
@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Pieces that lie in the box for the same threads, so that one branch serves them all."""
+    """These pieces lie in the box for the same threads, so that one branch serves them all."""
 
     in_box: Any
     pieces: list[Piece]
@@ -48,7 +48,7 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Transfer:
-    """A box, and the strided view of an array that it is a block of."""
+    """A transfer joins a box to the strided view of an array that it is a block of."""
 
     box: Box
     shape: tuple[int, ...]
@@ -56,14 +56,14 @@ class Transfer:
     step: tuple[int, ...]
 
     def first_element(self, starts: Sequence[Any], thread: Any) -> list[Any]:
-        """The array's coordinates of a thread's first piece."""
+        """Returns the array's coordinates of a thread's first piece."""
         axes = zip(starts, _first_position(self.box, thread), self.step, strict=True)
         return [position * step + start for start, position, step in axes]
 
     def pieces(
         self, starts: Sequence[Any], thread: Any, address: Any, share: Share = WHOLE
     ) -> list[Group]:
-        """Those of a thread, for a box at this address."""
+        """Lists a thread's pieces, for a box at this address."""
         box, covered = self.box, threads_block(self.box)
         position, element = _first_position(box, thread), self.first_element(starts, thread)
         address += _byte(box, position)
@@ -98,26 +98,26 @@ class Transfer:
 
 
 def can_copy(box: Box) -> bool:
-    """Whether the threads cover a row."""
+    """Says whether the threads cover a row."""
     return box.block[-1] <= THREADS * channel_multiple(box.dtype)
 
 
 @functools.lru_cache(maxsize=4096)
 def threads_block(box: Box) -> tuple[int, ...]:
-    """Whole rows, in the shape that covers the box in the fewest moves."""
+    """Returns whole rows, in the shape that covers the box in the fewest moves."""
     rows = THREADS // (box.block[-1] // channel_multiple(box.dtype))
     counts, _ = cover(box.shape[:-1], rows)
     return (*(counts[box.order.index(axis)] for axis in range(len(counts))), box.block[-1])
 
 
 def moves(box: Box) -> int:
-    """The copy instructions of each thread."""
+    """Counts the copy instructions of each thread."""
     return math.prod(map(cdiv, box.block, threads_block(box)))
 
 
 @functools.lru_cache(maxsize=4096)
 def cover(shape: tuple[int, ...], rows: int) -> tuple[tuple[int, ...], int]:
-    """A block of at most so many rows, and its moves. Of equals, the widest."""
+    """Returns a block of at most so many rows, and its moves. Of equals it takes the widest."""
     if not shape:
         return (), 1
     choices = []
@@ -129,7 +129,7 @@ def cover(shape: tuple[int, ...], rows: int) -> tuple[tuple[int, ...], int]:
 
 
 def _first_position(box: Box, thread: Any) -> list[Any]:
-    """Along each of the array's axes. Neighbouring threads are neighbours in shared memory."""
+    """Places a thread along the array's axes. Neighbours are neighbours in shared memory too."""
     covered, width = threads_block(box), channel_multiple(box.dtype)
     in_a_row = covered[-1] // width
     position, rest = {box.order[-1]: thread % in_a_row * width}, thread // in_a_row

@@ -1,4 +1,4 @@
-"""A whole kernel body: a multi-stage pipeline, in which each step starts a later one's loads."""
+"""Runs a whole kernel body as a pipeline, in which each step starts a later one's loads."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ type TileIndex = tuple[Index, ...]
 
 
 class Ring(Resource):
-    """Stages in shared memory. Positions count them from zero, and each is one group of loads."""
+    """A ring has stages in shared memory. Positions count them, and each is one group of loads."""
 
     parts = ("_buffers", "_arrived")
 
@@ -32,7 +32,7 @@ class Ring(Resource):
         self._arrived = CP_ASYNC.barriers(len(stages.boxes), stages.count)
 
     def stage(self, position: Index) -> tuple[list[Tile], Any, Index]:
-        """Its tiles, the ring's barriers, and the index of its own."""
+        """Returns a stage's tiles, the ring's barriers, and the index of its own."""
         _, slot = divide(position, self.slots)
         return [buffer[slot] for buffer in self._buffers], self._arrived, slot
 
@@ -44,7 +44,7 @@ class Ring(Resource):
 
 @dataclasses.dataclass
 class Refill:
-    """The loads of a block of each window, into a stage that every thread has left."""
+    """A refill loads a block of each window, into a stage that every thread has left."""
 
     ring: Ring
     position: Index
@@ -81,7 +81,7 @@ def pipeline(
     step: Callable[[TileIndex, list[Tile], Any], Any],
     **options: Any,
 ) -> None:
-    """Like Hopper's `pipeline`, with one consumer that is its own producer."""
+    """Does what Hopper's `pipeline` does, with one consumer that is its own producer."""
 
     def refill_first(index: TileIndex, tiles: list[Tile], carry: Any, refill: Refill | None) -> Any:
         if refill:
@@ -103,7 +103,7 @@ def refilling_pipeline(
     consecutive: bool = False,
     locate: Callable[[TileIndex], Sequence[Any]] = lambda index: index,
 ) -> None:
-    """`pipeline`, in which `step` must start the refill, if the ring has room for one.
+    """Runs a `pipeline` whose `step` must start the refill, if the ring has room for one.
 
     The index maps of `windows` take what `locate` makes of an index.
     """

@@ -1,4 +1,4 @@
-"""The program of one thread: its own integers, and its instructions in PTX."""
+"""Writes the program of one thread: its own integers, and its instructions in PTX."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ def _operator(operation: Callable[..., ir.Value]) -> Callable[[Any, Any], "Unsig
 
 
 class Unsigned:
-    """An integer in a thread's register. A negative one wraps, so `i < n` tests both ends.
+    """This is an integer in a register. A negative one wraps, so `i < n` tests both ends.
 
     Address arithmetic is written with these operators alone, so NumPy can run it for all threads.
     """
@@ -49,7 +49,7 @@ class Unsigned:
         return self._minimum(max)
 
     def widened(self) -> "Unsigned":
-        """In 64 bits, with its sign."""
+        """Extends it to 64 bits, with its sign."""
         return Unsigned(arith.extsi(ir.IntegerType.get_signless(64), self.value))
 
 
@@ -58,10 +58,9 @@ def thread() -> Unsigned:
 
 
 def thread_anew() -> Unsigned:
-    """`thread`, but the compiler reuses nothing that it has computed from that."""
-    return (
-        Unsigned(*ptx("mov.u32 $0, %tid.x;", results=[ir.IntegerType.get_signless(32)])) % THREADS
-    )
+    """Returns `thread`, but the compiler reuses nothing that it has computed from that."""
+    [number] = ptx("mov.u32 $0, %tid.x;", results=[ir.IntegerType.get_signless(32)])
+    return Unsigned(number) % THREADS
 
 
 def address(ref: ir.Value) -> Unsigned:
@@ -71,7 +70,7 @@ def address(ref: ir.Value) -> Unsigned:
 
 
 def swizzled(base: Any, offset: int, swizzle: int | None) -> Any:
-    """Where byte `base + offset` of shared memory lies, in the pattern that TMA would write.
+    """Finds byte `base + offset` of shared memory, in the pattern that TMA would write.
 
     Whole patterns are added afterwards, which leaves them to the instruction's own offset.
     """
@@ -83,7 +82,7 @@ def swizzled(base: Any, offset: int, swizzle: int | None) -> Any:
 
 
 def ptx(text: str, *arguments: Unsigned | ir.Value, results: Sequence[ir.Type] = ()) -> list[Any]:
-    """`$0` and on are the results, and then the arguments. LLVM keeps such calls in order."""
+    """Emits PTX whose `$0` and on are the results, then the arguments. LLVM keeps it in order."""
     values = [each.value if isinstance(each, Unsigned) else each for each in arguments]
     constraints = ["=" + _CONSTRAINTS.get(str(kind), "f") for kind in results]
     constraints += [_CONSTRAINTS.get(str(value.type), "f") for value in values]

@@ -29,14 +29,14 @@ _MAX_MOVES = 16  # of a strip, on which an epilogue runs at one time
 
 
 class Strip(NamedTuple):
-    """Part of a box: the block that the threads cover, and each place that it moves to."""
+    """A strip is part of a box: the block that the threads cover, and each move of it."""
 
     block: Shape
     moves: tuple[Shape, ...]
 
 
 class View(NamedTuple):
-    """An array in flat memory. It reads as zeros outside its shape, and drops what is put there."""
+    """This views flat memory. It reads as zeros outside its shape, and drops what is put there."""
 
     ref: Any
     shape: Shape
@@ -46,12 +46,12 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, ref: Any, shape: Shape) -> Self:
-        """A whole array, broadcast to `shape`."""
+        """Returns a whole array, broadcast to `shape`."""
         axes = zip(ref.shape, shape, row_major(ref.shape), strict=True)
         return cls(ref, shape, tuple(stride if own == size else 0 for own, size, stride in axes))
 
     def load(self, strip: Strip, origin: Sequence[Index] | None = None) -> jax.Array:
-        """A row for each move, of the box that starts at `origin`."""
+        """Returns a row for each move, of the box that starts at `origin`."""
         if self.source:
             return self._load_from(self.source, strip, origin)
         moves = [
@@ -71,7 +71,7 @@ class View(NamedTuple):
     def _locate(
         self, strip: Strip, origin: Sequence[Index] | None
     ) -> tuple[Index, list[int], list[jax.Array]]:
-        """Each thread's first element, and an offset and any mask for each move."""
+        """Returns each thread's first element, and an offset and any mask for each move."""
         origin = origin or (0,) * len(self.shape)
         first = _first(strip, origin)
 
@@ -112,12 +112,12 @@ class View(NamedTuple):
 
 
 def _first(strip: Strip, origin: Sequence[Index]) -> list[Index]:
-    """Each thread's coordinates before any move."""
+    """Returns each thread's coordinates before any move."""
     return list(map(operator.add, origin, elements.coordinates(strip.block)))
 
 
 def _steadiest(strip: Strip) -> list[int]:
-    """The axes, with those that the moves change least first, so their terms are computed once."""
+    """Orders the axes by how often the moves change them, so steady terms are computed once."""
     axes = range(len(strip.block))
     return sorted(axes, key=lambda axis: len({move[axis] for move in strip.moves}))
 
@@ -143,7 +143,7 @@ def fill(*boxes: tuple[View, View, Sequence[Index]]) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def strips(box: Shape) -> tuple[Strip, ...]:
-    """They cover a box whose last axes are columns and a few channels, some elements twice."""
+    """Covers a box whose last axes are columns and a few channels, some elements twice."""
     found = []
     for block, first_column, columns in _sections(box):
         *outer, _, channels = box
@@ -159,7 +159,7 @@ def strips(box: Shape) -> tuple[Strip, ...]:
 
 
 def moves(box: Shape) -> int:
-    """The loads or stores of each thread."""
+    """Counts the loads or stores of each thread."""
     return _count(box, _sections(box))
 
 

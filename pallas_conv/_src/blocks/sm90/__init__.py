@@ -1,1 +1,1 @@
-"""The building blocks that need Hopper: TMA, `wgmma` and warp specialisation."""
+"""Holds the building blocks that need Hopper: TMA, `wgmma` and warp specialisation."""

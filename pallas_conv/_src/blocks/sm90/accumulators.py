@@ -1,4 +1,4 @@
-"""Long sums on the tensor cores, for inputs that need more care than `gemm` alone gives.
+"""Makes long sums on the tensor cores, for inputs that need more care than `gemm` alone gives.
 
 Tensor cores truncate float32 inputs to TF32, truncate every addition, and keep only about 14 bits
 when they add float8 products.
@@ -17,20 +17,14 @@ from pallas_conv._src.blocks.instructions import instruction
 from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, Matrix
 from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Layout
-from pallas_conv._src.blocks.sm90.gemm import (
-    accumulator,
-    as_accumulator,
-    finished,
-    gemm,
-    gemm_of_parts,
-    gemm_result,
-)
+from pallas_conv._src.blocks.sm90 import gemm
+from pallas_conv._src.blocks.sm90.gemm import finished, gemm_of_parts, gemm_result
 
 _NEARLY_INFINITE = 3.4e38
 
 
 def tf32_parts(x: jax.Array, count: int, layout: Layout = None) -> list[jax.Array]:
-    """The nearest TF32 number and, if `count` is 2, the rest.
+    """Returns the nearest TF32 number and, if `count` is 2, the rest.
 
     `x` is an array, or a register tile with its `layout`.
     """
@@ -43,7 +37,7 @@ def tf32_parts(x: jax.Array, count: int, layout: Layout = None) -> list[jax.Arra
 
 
 def bfloat16_parts(x: jax.Array, count: int) -> list[jax.Array]:
-    """Float32 numbers of one sign that add up to `x`. All but the last are exact in bfloat16.
+    """Splits `x` into float32 numbers of one sign. All but the last are exact in bfloat16.
 
     An infinity goes to the last, which is multiplied only by first parts, and so by no new zero.
     """
@@ -56,7 +50,7 @@ def bfloat16_parts(x: jax.Array, count: int) -> list[jax.Array]:
 
 
 class Accumulator:
-    """A sum of matrix products, kept by the tensor cores. Its state is carried through loops."""
+    """This leaves a sum of products to the tensor cores. Its state is carried through loops."""
 
     parts = 1  # of each operand
     tiles = 1  # of registers
@@ -66,14 +60,14 @@ class Accumulator:
         self.shape, self.dtype = (rows, columns), dtype
 
     def start(self) -> Any:
-        return accumulator(*self.shape, self.dtype)
+        return gemm.accumulator(*self.shape, self.dtype)
 
     def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
         """Starts a product, and returns when the one before has read its operands."""
         # Of operands in parts, only the products that matter, and the smallest first.
         for order in reversed(range(len(a))):
             for i in range(order + 1):
-                state = gemm(state, a[i], b[order - i])
+                state = gemm.gemm(state, a[i], b[order - i])
         return state
 
     def pause(self, state: Any) -> Any:
@@ -100,7 +94,7 @@ class PromotedAccumulator(Accumulator):
 
 
 class HalvedAccumulator(Accumulator):
-    """Like `PromotedAccumulator`, but adds one half of the columns as the other is multiplied."""
+    """This promotes too, but adds one half of the columns as the other is multiplied."""
 
     tiles = 2
     pauses = True  # the compiler gives up on overlap if a loop carries a half that is to be read
@@ -111,9 +105,9 @@ class HalvedAccumulator(Accumulator):
 
     def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
         (left_total, right_total, right), halves = state, b[0].halves()
-        left = gemm(None, a[0], halves[0])
+        left = gemm.gemm(None, a[0], halves[0])
         right_total = right_total if right is None else _add_now(right_total, right)
-        right = gemm(None, a[0], halves[1])
+        right = gemm.gemm(None, a[0], halves[1])
         return _add_now(left_total, left), right_total, right
 
     def pause(self, state: Any) -> Any:
@@ -125,7 +119,7 @@ class HalvedAccumulator(Accumulator):
 
 
 class SplitAccumulator(Accumulator):
-    """Float32 accuracy from three products of `tf32_parts`.
+    """This gets float32's accuracy from three products of `tf32_parts`.
 
     The large product joins a true float32 total, while the tensor cores work on the two small ones.
     """
@@ -151,4 +145,4 @@ class SplitAccumulator(Accumulator):
 
 def _add_now(total: jax.Array, product: jax.Array) -> jax.Array:
     """Left alone, the compiler would put off the addition, and keep every product until then."""
-    return finished(as_accumulator(total + finished(product)))
+    return finished(gemm.as_accumulator(total + finished(product)))

@@ -1,4 +1,4 @@
-"""Comparisons that give masks of bits, so that one instruction serves two 16-bit elements.
+"""Compares into masks of bits, so that one instruction serves two 16-bit elements.
 
 Mosaic's own give a predicate for each element, and a thread has only seven registers for those.
 """
@@ -33,7 +33,7 @@ def mask_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def compare(relation: Literal["eq", "ge"], a: jax.Array, b: jax.Array, layout: Layout) -> jax.Array:
-    """All ones where the relation holds, and zero elsewhere."""
+    """Returns all ones where the relation holds, and zero elsewhere."""
     dtype = mask_dtype(a.dtype)
     if interpreting():
         return jnp.where(getattr(operator, relation)(a, b), ~dtype.type(0), dtype.type(0))
@@ -59,7 +59,7 @@ def compare(relation: Literal["eq", "ge"], a: jax.Array, b: jax.Array, layout: L
 
 
 def select(mask: jax.Array, a: jax.Array, b: jax.Array | None = None) -> jax.Array:
-    """`a` where the mask is set, and elsewhere `b`, or zero."""
+    """Returns `a` where the mask is set, and elsewhere `b`, or zero."""
     bits = lax.bitcast_convert_type(a, mask.dtype) & mask
     if b is not None:
         bits |= lax.bitcast_convert_type(b, mask.dtype) & ~mask

@@ -1,4 +1,4 @@
-"""The register-tile GEMM: matrices in shared memory, multiplied on the tensor cores."""
+"""Multiplies matrices in shared memory on the tensor cores, into a register tile."""
 
 import functools
 from typing import Any
@@ -19,7 +19,7 @@ from pallas_conv._src.spec.dtypes import INT32, TRAITS, traits
 
 
 def accumulator(rows: int, columns: int, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """Zeros for `gemm` to add to. `rows` is a multiple of 64, and `columns` of 8 up to 256.
+    """Makes zeros for `gemm`. `rows` is a multiple of 64, and `columns` of 8 up to 256.
 
     For 8-bit integers `dtype` is int32, and `columns` a multiple of 16.
     """
@@ -33,7 +33,7 @@ def accumulator(rows: int, columns: int, dtype: DTypeLike = jnp.float32) -> jax.
 
 
 def as_accumulator(tile: jax.Array) -> jax.Array:
-    """A tile in `MATRIX_LAYOUT`, for `gemm` to add to."""
+    """Makes a tile in `MATRIX_LAYOUT` one that `gemm` can add to."""
     return _pin(plgpu.layout_cast(tile, ACC_LAYOUT))
 
 
@@ -63,7 +63,9 @@ def gemm_of_parts(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
         return acc + jnp.dot(left, right, precision="highest")
 
     multiply = functools.partial(wgmma.multiply, (_operand(a, 1), _operand(b, 0)), a.shape[1], keep)
-    return inline(multiply, (acc, ACC_LAYOUT), a._region(), b._region(), result=_type(acc))
+    return inline(
+        multiply, (acc, ACC_LAYOUT), a._strided_view(), b._strided_view(), result=_type(acc)
+    )
 
 
 def gemm_result(acc: jax.Array) -> jax.Array:
@@ -76,11 +78,11 @@ def gemm_result(acc: jax.Array) -> jax.Array:
 
 
 def finished(acc: jax.Array) -> jax.Array:
-    """Like `gemm_result`, with no wait: for sums whose last `gemm` another has followed."""
+    """Does `gemm_result` with no wait, for sums whose last `gemm` another has followed."""
     return plgpu.layout_cast(_pin(acc), MATRIX_LAYOUT)
 
 
-def _operand(matrix: Matrix, k_axis: int) -> wgmma.Operand:
+def _operand(matrix: Matrix, k_axis: int) -> wgmma.SmemOperand:
     box = matrix.slot.box
     swizzle = box.part_width * box.dtype.itemsize
     part = box.part_size * box.dtype.itemsize
@@ -88,7 +90,7 @@ def _operand(matrix: Matrix, k_axis: int) -> wgmma.Operand:
         [(_, shift)] = matrix.repeats
         part = shift * swizzle
     k_major = (k_axis == 1) != matrix.transposed
-    return wgmma.Operand(box.dtype, swizzle, matrix.pitch * swizzle, part, k_major)
+    return wgmma.SmemOperand(box.dtype, swizzle, matrix.pitch * swizzle, part, k_major)
 
 
 def _check_product(acc: jax.Array, a: Matrix, b: Matrix) -> None:

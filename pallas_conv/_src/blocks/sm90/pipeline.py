@@ -1,4 +1,4 @@
-"""A whole kernel body: a persistent loop over work tiles, with a producer and its consumers."""
+"""Runs a whole kernel body: a persistent loop over work tiles, with a producer and consumers."""
 
 import functools
 import math
@@ -109,7 +109,7 @@ def cooperative_pipeline(
     finish: Callable[[TileIndex, Index, jax.Array], None],
     transform: Callable[[TileIndex, list[Tile], list[Tile]], None] | None = None,
 ) -> None:
-    """Like `pipeline`, but all consumers share every work tile, in a ring made with `together`.
+    """Runs a `pipeline` whose consumers share every work tile, in a ring made with `together`.
 
     Each adds the product of `operands(tiles, consumer)` at every step to an accumulator of its own,
     and then runs `finish(tile_index, consumer, result)`. An operand is a list of its parts.
@@ -180,7 +180,7 @@ def _mainloop(
     carry: Any,
     wait: Callable[[Any], Any] | None,
 ) -> Any:
-    """A consumer's steps through one work tile. `position` says where each is in the ring."""
+    """Runs a consumer's steps through one work tile. `position` finds each in the ring."""
 
     def advance(index: Sequence[Index], carry: Any) -> Any:
         [count] = index

@@ -1,4 +1,4 @@
-"""A ring of shared-memory slots, through which tiles are fetched ahead of their use."""
+"""Fetches tiles ahead of their use, through a ring of slots in shared memory."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ MAX_BARRIERS = 32  # in one of Pallas's arrays of barriers
 
 
 class Ring(Resource):
-    """`slots` stages, each with a tile for every one of `boxes`. A producer fills them in order.
+    """A ring has `slots` stages with a tile for each of `boxes`. A producer fills them in order.
 
     Positions count the stages of one CTA from zero. Each is for one of `readers` consumers, or,
     with `together`, for all of them.
@@ -77,11 +77,11 @@ class Ring(Resource):
         plgpu.barrier_arrive(self._free.at[self._slot(position)])
 
     def release_previous(self, position: Index, condition: Any) -> None:
-        """The late release of a `gemm`'s operands, which it has read once the next one starts."""
+        """Hands back a `gemm`'s operands, which it has read once the next one starts."""
         pl.when(condition)(lambda: self.release(position - 1))
 
     def drain(self, positions: Index) -> None:
-        """The producer's last call: waits until all `positions` stages have been handed back."""
+        """Waits until all `positions` stages have been handed back. The producer calls it last."""
         repeat(minimum(positions, self.slots), lambda slot: plgpu.barrier_wait(self._free.at[slot]))
 
     def _slot(self, position: Index) -> Index:
@@ -92,7 +92,7 @@ class Ring(Resource):
 
 
 class TransformRing(Ring):
-    """A ring with a transform stage: a warpgroup that writes each stage from tiles that TMA loads.
+    """This ring has a transform stage: a warpgroup that writes each stage from loaded tiles.
 
     Those arrive in the ring `loaded`. Without one, so many `loads` arrive as the stage's own first
     tiles, and are transformed in place.
@@ -146,6 +146,6 @@ class TransformRing(Ring):
         Ring.drain(self.loaded or self, positions)
 
     def drain_transformed(self, positions: Index) -> None:
-        """The transform stage's last call."""
+        """Waits for the transformed stages to be handed back. The transform stage calls it last."""
         if self.loaded:
             super().drain(positions)

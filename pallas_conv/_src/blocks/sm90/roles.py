@@ -1,4 +1,4 @@
-"""Warp specialisation: each warpgroup has one role, and the registers that the role needs."""
+"""Specialises warps: each warpgroup has one role, and the registers that the role needs."""
 
 from collections.abc import Callable, Sequence
 
@@ -28,7 +28,7 @@ def launch_registers(consumers: int, helpers: Helpers = PRODUCER) -> int:
 
 
 def consumer_registers(consumers: int, helpers: Helpers = PRODUCER) -> int:
-    """How many registers the helpers leave to each thread of a consumer."""
+    """Returns how many registers the helpers leave to each thread of a consumer."""
     spare = launch_registers(consumers, helpers) * warpgroups(consumers, helpers) - sum(helpers)
     return min(240, spare // consumers // 8 * 8)
 
@@ -51,7 +51,7 @@ def specialize(
 def assign(
     helpers: Helpers, works: Sequence[Callable[[], None]], consume: Callable[[jax.Array], None]
 ) -> None:
-    """`specialize`, with these registers for the helpers."""
+    """Does what `specialize` does, with these registers for the helpers."""
     count, warpgroup = lax.axis_size(WARPGROUP_AXIS), lax.axis_index(WARPGROUP_AXIS)
     consumers = count - len(helpers)
     if consumers < 1:

@@ -1,4 +1,4 @@
-"""A whole kernel for elementwise work from several tiles to several tiles."""
+"""Runs a whole kernel for elementwise work from several tiles to several tiles."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.output import Output
@@ -34,7 +34,7 @@ def map_tiles(
     interpret: bool,
     **placement: Any,
 ) -> jax.Array:
-    """At each index of `grid`, stores tile `i` of `op(tiles)` to block `(i, *index)` of `spec`.
+    """Stores tile `i` of `op(tiles)` to block `(i, *index)` of `spec`, at each index of `grid`.
 
     The last axis of what it returns is aligned for TMA.
     """
@@ -51,14 +51,7 @@ def map_tiles(
         pipeline(ring, sources, grid=grid, step=read, finish=finish)
 
     stages = Stages.filling(_RING_BYTES, [source.box for source in sources], _MAX_SLOTS)
-    (mapped,) = launch(
-        kernel,
-        sources,
-        Ring.of(stages, readers=_CONSUMERS),
-        output,
-        blocks=min(sms, math.prod(grid)),
-        warpgroups=_CONSUMERS + 1,
-        name=name,
-        interpret=interpret,
-    )
-    return mapped
+    ring = Ring.of(stages, readers=_CONSUMERS)
+    ctas = min(sms, math.prod(grid))
+    request = Launch((sources, ring, output), ctas, warpgroups=_CONSUMERS + 1)
+    return launch_with(kernel, request, name, interpret)[0]

@@ -1,4 +1,4 @@
-"""TMA on any strided view of an array.
+"""Runs TMA on any strided view of an array.
 
 Pallas's own copies take plain slices only. The hardware takes any strides, which is what lets a
 strided convolution and a broadcast operand be read in place. It takes a primitive of its own,
@@ -27,17 +27,13 @@ MAX_EXTENT = 256  # of a box, along any axis
 _SMALL_BYTES = 128 * 1024
 
 
-def _index(scalar: Any) -> ir.Value:
-    return gpu_lowering._as_index(scalar)
-
-
 class DescriptorError(ValueError):
     """The driver would refuse a descriptor."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorMap(mgpu.MemRefTransform):
-    """A strided view of an array and the box that one copy moves: a TMA descriptor's contents."""
+    """A TMA descriptor holds this: a strided view of an array, and the box that one copy moves."""
 
     extents: tuple[int, ...]
     strides: tuple[int, ...]
@@ -45,7 +41,7 @@ class TensorMap(mgpu.MemRefTransform):
     swizzle: int | None
 
     def check(self, itemsize: int) -> None:
-        """The rules of `cuTensorMapEncodeTiled`. If the driver refuses, the process aborts."""
+        """Applies the rules of `cuTensorMapEncodeTiled`. A driver that refuses aborts."""
         row = self.box[-1] * itemsize
         *outer, inner = (stride * itemsize for stride in self.strides)
         rules = {
@@ -66,7 +62,7 @@ class TensorMap(mgpu.MemRefTransform):
                 raise DescriptorError(f"TMA needs {rule}; got {self}, of {itemsize}-byte elements")
 
     def is_small_and_irregular(self, itemsize: int) -> bool:
-        """Whether it spans under 128 KiB, with gaps or overlaps.
+        """Says whether it spans under 128 KiB, with gaps or overlaps.
 
         Blackwell's driver encodes such a descriptor wrongly, which gives sporadic illegal accesses.
         NVIDIA lists that as a known issue of release 595.71.05.
@@ -149,10 +145,11 @@ def _lower_copy(
         raise ValueError(
             "a Window's copies need a GPU with TMA, such as an H100, or interpret=True"
         )
-    start, signal = [*map(_index, rest[: len(view.box)])], rest[len(view.box) :]
+    as_index = gpu_lowering._as_index
+    start, signal = [*map(as_index, rest[: len(view.box)])], rest[len(view.box) :]
     count, spacing = parts
     leader = ctx.module_ctx.single_lane_predicate
-    barrier = signal[0][_index(signal[1])] if signal else None
+    barrier = signal[0][as_index(signal[1])] if signal else None
     if barrier is not None:
         # Pallas's barriers count every thread of the warpgroup.
         size = count * math.prod(view.box) * ctx.avals_in[0].dtype.itemsize
@@ -161,9 +158,9 @@ def _lower_copy(
     unused = [start[0]] * (ctx.avals_in[0].ndim - len(start))
     contiguous = [math.prod(view.box[axis + 1 :]) for axis in range(len(view.box))]
     for part in range(count):
-        last = arith.addi(start[-1], _index(part * view.box[-1]))
+        last = arith.addi(start[-1], as_index(part * view.box[-1]))
         tile = restride(
-            shared, arith.addi(_index(offset), _index(part * spacing)), view.box, contiguous
+            shared, arith.addi(as_index(offset), as_index(part * spacing)), view.box, contiguous
         )
         ctx.launch_ctx.async_copy(
             src_ref=array if signal else tile,

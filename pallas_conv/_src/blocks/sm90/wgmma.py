@@ -1,4 +1,4 @@
-"""Hopper's matrix instruction, on operands at any strides in shared memory.
+"""Emits Hopper's matrix instruction, on operands at any strides in shared memory.
 
 Mosaic's own takes one swizzle for both operands, and a K that is a multiple of it.
 """
@@ -14,12 +14,15 @@ from pallas_conv._src.jax_compat import private
 from pallas_conv._src.spec.dtypes import INT32, traits
 
 M = 64  # the rows of the left operand, in one instruction
+MAX_N = 256
 K_BYTES = 32
+OTHER_REGISTERS = 28  # that are live at an instruction, beside its accumulator
+SPARE_REGISTERS = 32  # beside all accumulators. With fewer, ptxas spills and serialises products
 
 
 @dataclasses.dataclass(frozen=True)
-class Operand:
-    """Where a matrix lies: in runs of 8 rows, cut into parts that are one swizzle wide."""
+class SmemOperand:
+    """This says where a matrix lies: in runs of 8 rows, cut into parts one swizzle wide."""
 
     dtype: np.dtype
     swizzle: int
@@ -28,7 +31,7 @@ class Operand:
     k_major: bool  # whether the sum runs within a row, rather than across rows
 
     def descriptor(self, address: str, offset: int, register: str) -> str:
-        """PTX that describes the matrix `offset` bytes past an address, counted in 16 bytes."""
+        """Writes PTX that describes the matrix `offset` bytes past an address, which counts 16s."""
         leading = 0 if self.k_major else self.part_bytes
         low = offset // 16 + (leading // 16 << 16)
         high = self.run_bytes // 16 + ({128: 1, 64: 2, 32: 3}[self.swizzle] << 30)
@@ -41,7 +44,7 @@ class Operand:
 
 
 def multiply(
-    operands: tuple[Operand, Operand],
+    operands: tuple[SmemOperand, SmemOperand],
     tile_k: int,
     keep: bool,
     acc: mgpu.FragmentedArray,
@@ -68,7 +71,7 @@ def _address(ref: ir.Value) -> ir.Value:
 
 
 def _instruction(
-    operands: tuple[Operand, Operand],
+    operands: tuple[SmemOperand, SmemOperand],
     addresses: list[ir.Value],
     offsets: tuple[int, int],
     keep: bool,
@@ -86,7 +89,7 @@ def _instruction(
     inputs = [*kept, *addresses]
     names = [f"${i}" for i in range(count + len(inputs))]
     # The descriptors are made here, where the compiler cannot hoist them all into registers.
-    descriptors = map(Operand.descriptor, operands, names[-2:], offsets, "ab")
+    descriptors = map(SmemOperand.descriptor, operands, names[-2:], offsets, "ab")
     ptx = (
         f"{{ .reg .b32 low; .reg .b64 a, b; {' '.join(descriptors)} "
         f"wgmma.mma_async.sync.aligned.m{M}n{2 * count}k{k}.{kinds} "

@@ -1,4 +1,4 @@
-"""Hopper's copies: a window's blocks as TMA descriptors."""
+"""Copies as Hopper does, by making TMA descriptors of a window's blocks."""
 
 import functools
 import itertools
@@ -63,7 +63,7 @@ TMA = _Tma()
 
 
 class TmaWindow(Window):
-    """An array in global memory, cut into blocks by a `BlockSpec`.
+    """A window cuts an array in global memory into blocks, by a `BlockSpec`.
 
     A load gives zeros wherever its block lies outside the array, and a store leaves that part out.
     But a stored block may not start in front of the array, along an axis where it is longer than 1.
@@ -98,7 +98,7 @@ def tensor_maps(window: Window) -> list[tma.TensorMap]:
 
 
 def has_small_irregular_descriptor(resources: Any) -> bool:
-    """Whether a launch with these resources has one that Blackwell's driver encodes wrongly."""
+    """Says whether these resources have a descriptor that Blackwell's driver encodes wrongly."""
     leaves = jax.tree.leaves(resources, is_leaf=lambda node: isinstance(node, Window))
     return any(
         view.is_small_and_irregular(window.box.dtype.itemsize)
@@ -122,7 +122,7 @@ def _copy(
 def _descriptors(
     window: Window, starts: Sequence[Index]
 ) -> Iterator[tuple[Any, tma.TensorMap, Sequence[Index]]]:
-    """Each descriptor that a block may need: whether it does, and the block's place in it."""
+    """Yields each descriptor that a block may need, whether it does, and where it lies in it."""
     # TMA has five axes. Those along which the box is one element deep share one of them, and
     # so does the phase of each step: which of the array's subsamplings the box lies in.
     box = window.box
@@ -152,7 +152,7 @@ def _descriptors(
 
 
 class _Coordinate(NamedTuple):
-    """Where a box lies along one axis of a strided view."""
+    """This says where a box lies along one axis of a strided view."""
 
     start: Index
     extent: int

@@ -1,4 +1,4 @@
-"""The cost terms that the direct kernel and its weight gradient share."""
+"""Holds the cost terms that the direct kernel and its weight gradient share."""
 
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.kernels import cost

@@ -1,4 +1,4 @@
-"""The register tile that the direct kernel and its weight gradient share."""
+"""Defines the register tile that the direct kernel and its weight gradient share."""
 
 import dataclasses
 import itertools
@@ -52,13 +52,13 @@ class TileShape:
         return (1, self.tap_rows, self.tap_columns, self.group_channels, self.features)
 
     def tiles(self, problem: Problem) -> tuple[int, ...]:
-        """Of the outputs, along (image, plane, row, column, feature)."""
+        """Counts the tiles of outputs along (image, plane, row, column, feature)."""
         planes, rows, columns = taps_of(problem)
         sizes = problem.batch, planes.outputs, rows.outputs, columns.outputs, problem.features
         return tuple(map(cdiv, sizes, self.y_block))
 
     def steps(self, problem: Problem) -> tuple[int, ...]:
-        """Through the weights, along (plane, row, column, channel)."""
+        """Counts the steps through the weights, along (plane, row, column, channel)."""
         planes, rows, columns = taps_of(problem)
         sizes = planes.most, rows.most, columns.most, problem.group_channels
         return tuple(map(cdiv, sizes, self.w_block))
@@ -87,7 +87,7 @@ class Allocation(kernel.Allocation):
 def tile_shapes(
     spec: Spec, group_channels: Iterable[int], consumers: Iterable[int]
 ) -> Iterator[TileShape]:
-    """Every tile worth a thought, whether or not it fits."""
+    """Lists every tile worth a thought, whether or not it fits."""
     problem = spec.problem
     _, rows, columns = taps_of(problem)
     narrowest = max(channel_multiple(problem.dtype, problem.out_dtype), 8)
@@ -97,11 +97,13 @@ def tile_shapes(
     for features in tiling.powers_of_two(LANES):
         if narrowest <= features < 2 * max(problem.features, narrowest):
             pixels = LANES // features
-            ways = [(images, pixels // images) for images in tiling.powers_of_two(pixels)]
-            ways.sort(key=lambda way: cdiv(problem.batch, way[0]) * cdiv(rows.outputs, way[1]))
-            if tiling.prefers_one_image(spec) and (1, pixels) not in ways[:2]:
-                ways.insert(1, (1, pixels))
-            lanes += [(*way, features) for way in ways[:2]]
+            splits = [(images, pixels // images) for images in tiling.powers_of_two(pixels)]
+            splits.sort(
+                key=lambda split: cdiv(problem.batch, split[0]) * cdiv(rows.outputs, split[1])
+            )
+            if tiling.prefers_one_image(spec) and (1, pixels) not in splits[:2]:
+                splits.insert(1, (1, pixels))
+            lanes += [(*split, features) for split in splits[:2]]
     widths = tiling.even_sizes(columns.outputs, (8, 16, 24, 32))
     tap_rows = tiling.even_sizes(rows.most, (4, 8))
     tap_columns = tiling.even_sizes(columns.most, (8, _MAX_TAP_COLUMNS))
@@ -113,7 +115,8 @@ def tile_shapes(
     # One tap of one column at a time fits whatever the strides and dilations.
     for lane, channels, width in itertools.product(lanes, group_channels, (1, 4)):
         yield TileShape(*lane, width, 1, min(width, columns.most), channels, consumer_count)
-    yield TileShape(LANES // narrowest, 1, narrowest, 1, 1, 1, 1, consumer_count)
+    one_each = dict.fromkeys(("columns", "tap_rows", "tap_columns", "group_channels"), 1)
+    yield TileShape(LANES // narrowest, 1, narrowest, **one_each, consumers=consumer_count)
 
 
 def loaded_boxes(box: Box, prologue: Prologue) -> tuple[Box, ...]:
@@ -121,7 +124,7 @@ def loaded_boxes(box: Box, prologue: Prologue) -> tuple[Box, ...]:
 
 
 def deepest_ring(shape: TileShape, boxes: Sequence[Box], room: int) -> Stages | None:
-    """As many stages as fit in `room` bytes, if one can load while another is read."""
+    """Returns as many stages as fit in `room` bytes, if one can load while another is read."""
     if max(max(box.block) for box in boxes) > tma.MAX_EXTENT:
         return None
     stages = Stages.filling(room, boxes, MAX_BARRIERS // shape.consumers)

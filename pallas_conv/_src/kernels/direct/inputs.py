@@ -1,4 +1,4 @@
-"""How the direct kernel and its weight gradient read `x`."""
+"""Reads `x` for the direct kernel and its weight gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,20 +13,11 @@ from pallas_conv._src.blocks import packed
 from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.registers import lane_layout
-from pallas_conv._src.blocks.shared import Stages, Tile
-from pallas_conv._src.blocks.sm80 import pipeline as sm80_pipeline
-from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
-from pallas_conv._src.blocks.sm90 import pipeline as sm90_pipeline
-from pallas_conv._src.blocks.sm90.ring import Ring
-from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.window import Copies, Window
 from pallas_conv._src.kernels import prologues
-from pallas_conv._src.kernels.direct.geometry import (
-    COLUMN_AXIS,
-    FEATURE_AXIS,
-    SMEM_ORDER,
-    TileShape,
-)
+from pallas_conv._src.kernels.direct import geometry
+from pallas_conv._src.kernels.direct.geometry import COLUMN_AXIS, SMEM_ORDER, TileShape
 from pallas_conv._src.kernels.taps import Phase, taps_of
 from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.spec.joined import Source, whole
@@ -34,28 +25,8 @@ from pallas_conv._src.spec.problem import Problem, channel_multiple
 from pallas_conv._src.spec.spec import Spec
 
 
-class Blocks(NamedTuple):
-    """All that these kernels take from an architecture."""
-
-    name: str
-    copies: Copies
-    ring: Callable[[Sequence[Window], Stages, int], Any]  # for so many consumers
-    pipeline: Callable[..., None]
-
-
-TMA_BLOCKS = Blocks(
-    "sm90",
-    TMA,
-    lambda windows, stages, consumers: Ring.for_windows(windows, stages, readers=consumers),
-    sm90_pipeline.pipeline,
-)
-CP_ASYNC_BLOCKS = Blocks(
-    "sm80", CP_ASYNC, lambda _, stages, __: sm80_pipeline.Ring(stages), sm80_pipeline.pipeline
-)
-
-
-class Place(NamedTuple):
-    """A tile of outputs and a block of weights, which together name a box of inputs."""
+class Position(NamedTuple):
+    """A tile of outputs and a block of weights together name a box of inputs."""
 
     image: Index
     pixels: Sequence[Index]  # the tile, along each spatial axis
@@ -72,27 +43,27 @@ def fuses_input_work(spec: Spec) -> bool:
 
 
 class InputRows:
-    """Boxes of `x`, and the rows of them that the window slides along."""
+    """This loads boxes of `x`, and reads the rows of them that the window slides along."""
 
     def __init__(self, copies: Copies, problem: Problem, config: TileShape) -> None:
         self.copies, self.problem, self.config = copies, problem, config
         self.taps = taps_of(problem)
         self.layout = lane_layout(config.lanes)
 
-    def window(self, locate: Callable[..., Place], x: Source) -> Window:
+    def window(self, locate: Callable[..., Position], x: Source) -> Window:
         config = self.config
         images, *extents, channels = config.x_box(self.problem).block
 
         def index_map(*index: Index) -> tuple[Index, ...]:
-            place = locate(*index)
+            position = locate(*index)
             sizes, tap_counts = config.y_block[1:4], config.w_block[:3]
             starts = (
-                place.phases[axis].origin
-                + place.pixels[axis] * sizes[axis] * taps.stride
-                + place.taps[axis] * tap_counts[axis] * taps.dilation
+                position.phases[axis].origin
+                + position.pixels[axis] * sizes[axis] * taps.stride
+                + position.taps[axis] * tap_counts[axis] * taps.dilation
                 for axis, taps in enumerate(self.taps)
             )
-            return (place.image, *starts, self._first_channel(place))
+            return (position.image, *starts, self._first_channel(position))
 
         if config.group_channels < self.problem.group_channels:
             # Bring together what one step reads of each group.
@@ -103,9 +74,9 @@ class InputRows:
         return window_on(self.copies, x, spec, order=SMEM_ORDER)
 
     def row(
-        self, place: Place, box: Tile, tap_row: Index, channel: Index
+        self, position: Position, box: Tile, tap_row: Index, channel: Index
     ) -> Callable[[int, int, int], jax.Array]:
-        """The `read` that `slide` takes, for one row of taps and one channel of each group."""
+        """Makes `slide`'s `read`, for one row of taps and one channel of each group."""
         config, rows = self.config, self.taps[1]
 
         def read(first: int, length: int, step: int) -> jax.Array:
@@ -116,7 +87,7 @@ class InputRows:
             )
             if self.problem.is_depthwise:
                 return self.read(row)
-            sources = [self._source_channels(place) + channel] * length
+            sources = [self._source_channels(position) + channel] * length
             return row.gather(lax.concatenate(sources, COLUMN_AXIS), self.layout)
 
         return read
@@ -126,19 +97,21 @@ class InputRows:
         values = tile.read(self.layout)
         return packed.widened(values, self.layout) if traits(tile.dtype).is_paired else values
 
-    def _first_channel(self, place: Place) -> Index:
-        """Where a box starts: at its first feature's group, rounded down for alignment."""
-        channel = self._group_start(place, place.feature * self.config.features)
+    def _first_channel(self, position: Position) -> Index:
+        """A box starts at its first feature's group, rounded down for alignment."""
+        channel = self._group_start(position, position.feature * self.config.features)
         multiple = channel_multiple(self.problem.dtype)
         return divide(channel, multiple)[0] * multiple
 
-    def _source_channels(self, place: Place) -> jax.Array:
-        """For each feature of the tile, where its group starts in the box."""
+    def _source_channels(self, position: Position) -> jax.Array:
+        """Finds where each feature's group starts in the box."""
         config = self.config
-        lane = plgpu.broadcasted_iota(jnp.int32, config.lanes, FEATURE_AXIS, layout=self.layout)
-        feature = jnp.minimum(place.feature * config.features + lane, self.problem.features - 1)
-        return self._group_start(place, feature) - self._first_channel(place)
+        lane = plgpu.broadcasted_iota(
+            jnp.int32, config.lanes, geometry.FEATURE_AXIS, layout=self.layout
+        )
+        feature = jnp.minimum(position.feature * config.features + lane, self.problem.features - 1)
+        return self._group_start(position, feature) - self._first_channel(position)
 
-    def _group_start(self, place: Place, feature: Any) -> Any:
+    def _group_start(self, position: Position, feature: Any) -> Any:
         group, _ = divide(feature, self.problem.group_features)
-        return (place.channel * self.problem.groups + group) * self.config.group_channels
+        return (position.channel * self.problem.groups + group) * self.config.group_channels

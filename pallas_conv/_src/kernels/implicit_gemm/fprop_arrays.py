@@ -1,4 +1,4 @@
-"""Where the forward kernel finds each tile of `x` and `y`, on any architecture."""
+"""Says where the forward kernel finds each tile of `x` and `y`, on any architecture."""
 
 import functools
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Spatial(NamedTuple):
 
 
 class TileIndex(NamedTuple):
-    """A tile's place in the grid."""
+    """This is a tile's position in the grid."""
 
     image: Index
     plane: Index
@@ -46,7 +46,7 @@ class TileIndex(NamedTuple):
 
 
 class WorkTile(NamedTuple):
-    """One phase of one tile, which one consumer computes."""
+    """A work tile is one phase of one tile, which one consumer computes."""
 
     tile: TileIndex
     first_output: Spatial  # of the phase
@@ -55,15 +55,15 @@ class WorkTile(NamedTuple):
     split: Index  # which partial of the sum it makes, with split-K
 
 
-class Step(NamedTuple):
-    """One box of a work tile."""
+class BoxIndex(NamedTuple):
+    """This names one box of a work tile."""
 
     k: Index  # which `tile_k` channels
     first_tap: Spatial  # of those in the phase
 
 
 class Arrays:
-    """A `tap` here counts those that one box serves."""
+    """This makes the windows on `x` and `y`. A `tap` here counts those that one box serves."""
 
     def __init__(self, copies: Copies, problem: Problem, config: Config, used_k: int) -> None:
         self.copies, self.problem, self.config = copies, problem, config
@@ -81,10 +81,9 @@ class Arrays:
         images, *extents, _, tile_k = box.block
         sizes = Spatial(1, self.config.rows, self.config.columns)
 
-        def index_map(work: WorkTile, step: Step) -> tuple[Index, ...]:
-            axes = zip(
-                work.phases, work.tile.spatial, sizes, step.first_tap, self.taps, strict=True
-            )
+        def index_map(work: WorkTile, step: BoxIndex) -> tuple[Index, ...]:
+            tiles, first_tap = work.tile.spatial, step.first_tap
+            axes = zip(work.phases, tiles, sizes, first_tap, self.taps, strict=True)
             starts = (
                 phase.origin + tile * size * taps.stride + tap * taps.dilation
                 for phase, tile, size, tap, taps in axes
@@ -103,7 +102,7 @@ class Arrays:
         )
 
     def work_tile(self, index: Sequence[Index], phase: Index, consumer: Index) -> WorkTile:
-        """From its index in `geometry.grid`, and the number of its phase."""
+        """Finds a work tile from its index in `geometry.grid`, and the number of its phase."""
         first_output = Spatial(*unravel(phase, self.phase_counts))
         phases = list(map(Taps.phase, self.taps, first_output))
         tile = TileIndex(*index)
@@ -120,7 +119,7 @@ class Arrays:
 
     @property
     def box_row(self) -> int:
-        """In pixels."""
+        """Counts the pixels in a row of a box."""
         return self.config.images * (self.config.columns + self.boxes.columns.halo)
 
     def output(

@@ -1,4 +1,4 @@
-"""Split-K, for a deep sum over so few pixels that its tiles would leave most of the GPU idle.
+"""Splits K, for a deep sum over so few pixels that its tiles would leave most of the GPU idle.
 
 The steps of channels are shared among `split_k` work tiles, which store their accumulators as they
 are. One small pass of XLA's then adds those partials in a fixed order, and runs the epilogue.
@@ -32,7 +32,7 @@ class Coefficients(Section, key="split_k"):
 
 
 def choices(spec: Spec, tile: Config, ctas: int) -> list[int]:
-    """The counts over 1 with which such tiles fill one wave of `ctas`, or half of one."""
+    """Lists the counts over 1 with which such tiles fill one wave of `ctas`, or half of one."""
     problem = spec.problem
     # Stats and checksums need whole sums. A plan with `separate_stats` has none here.
     if spec.epilogue.stats or problem.spreads_nan:
@@ -46,7 +46,7 @@ def choices(spec: Spec, tile: Config, ctas: int) -> list[int]:
 
 
 def launched(spec: Spec, config: Config) -> Spec:
-    """What is left to the kernel itself."""
+    """Returns what is left to the kernel itself."""
     return spec if config.split_k == 1 else _of_partials(spec)
 
 

@@ -1,4 +1,4 @@
-"""How an implicit GEMM cuts a convolution into tiles, boxes and taps, on any architecture.
+"""Cuts a convolution into an implicit GEMM's tiles, boxes and taps, on any architecture.
 
 A tile is `features × pixels`, and its pixels are `images × rows × columns` outputs. The inputs that
 they read arrive as boxes of the unpadded `x`, `tile_k` channels at a time.
@@ -21,7 +21,7 @@ SMEM_ORDER = (1, 2, 3, 0, 4, 5)
 
 
 class Halo(enum.StrEnum):
-    """The taps that share one box."""
+    """This says which taps share one box."""
 
     NONE = "none"
     ROWS = "rows"
@@ -64,7 +64,7 @@ class Config:
 
 
 class Sharing(NamedTuple):
-    """How the taps of one axis share boxes: a box serves taps `t`, `t + period`, and so on."""
+    """The taps of one axis share boxes so: a box serves taps `t`, `t + period`, and so on."""
 
     period: int
     shift: int  # from one of those taps to the next, in the box
@@ -72,7 +72,7 @@ class Sharing(NamedTuple):
 
     @property
     def halo(self) -> int:
-        """How much longer than the tile that makes a box."""
+        """Says how much longer than the tile that makes a box."""
         return (self.served - 1) * self.shift
 
     def boxes(self, taps: int) -> int:
@@ -85,7 +85,7 @@ class Sharing(NamedTuple):
 
 
 class Boxes(NamedTuple):
-    """The boxes of any tile with one kind of halo."""
+    """These are the boxes of any tile with one kind of halo."""
 
     planes: Sharing
     rows: Sharing
@@ -133,7 +133,7 @@ def x_block(problem: Problem, config: Config) -> tuple[int, ...]:
 
 
 def grid(problem: Problem, config: Config) -> tuple[int, ...]:
-    """The tiles along (image, plane, row, column, group, feature). Each has all its phases.
+    """Counts the tiles along (image, plane, row, column, group, feature), each with its phases.
 
     With split-K, the groups come once for each split.
     """
@@ -153,12 +153,12 @@ def k_steps(problem: Problem, config: Config) -> int:
 
 
 def split_steps(problem: Problem, config: Config) -> int:
-    """Those of the longest split."""
+    """Counts the steps of the longest split."""
     return cdiv(k_steps(problem, config), config.split_k)
 
 
 def weight_tiles(problem: Problem, config: Config) -> int:
-    """One for each group and each tile of its features."""
+    """Counts one tile for each group and each tile of its features."""
     return problem.groups * cdiv(problem.group_features, config.features)
 
 

@@ -1,4 +1,4 @@
-"""The rewrites that bring a convolution to an implicit GEMM, on any architecture.
+"""Lists the rewrites that bring a convolution to an implicit GEMM, on any architecture.
 
 `group_tile` is the number of channels up to which small groups are merged.
 """

@@ -1,6 +1,7 @@
-"""What the two implicit GEMMs on `mma.sync` share."""
+"""Holds what the two implicit GEMMs on `mma.sync` share."""
 
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
 
@@ -17,5 +18,5 @@ def why_not(spec: Spec) -> str | None:
 
 
 def registers(rows: int, columns: int) -> int:
-    """Roughly: the sums, the right operand twice over, and addresses."""
-    return round_up(rows, MATRIX_ROWS) * columns // 128 + columns // 2 + 64
+    """Counts roughly those of the sums, of the right operand twice over, and of addresses."""
+    return round_up(rows, MATRIX_ROWS) * columns // THREADS + columns // 2 + 64

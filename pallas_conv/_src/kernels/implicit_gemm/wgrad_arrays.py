@@ -1,8 +1,8 @@
-"""Where the weight gradient finds each tile of `x`, `dy` and `dw`, on any architecture."""
+"""Says where the weight gradient finds each tile of `x`, `dy` and `dw`, on any architecture."""
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.loops import Index, unravel
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box
+from pallas_conv._src.blocks.sinks import Arrangement
 from pallas_conv._src.blocks.window import Copies, Window
 from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER
@@ -26,7 +27,7 @@ from pallas_conv._src.spec.spec import Spec
 
 
 class WorkTile(NamedTuple):
-    """Which part of the pixels it sums over, and which tile of the weights it gives."""
+    """A work tile sums over one part of the pixels, and gives one tile of the weights."""
 
     split: Index
     tap_plane: Index
@@ -38,7 +39,7 @@ class WorkTile(NamedTuple):
 
 
 class Offsets(NamedTuple):
-    """Within a box of `x`, in pixels."""
+    """These are distances within a box of `x`, in pixels."""
 
     tap_row: int
     tap_column: int
@@ -60,7 +61,7 @@ class Offsets(NamedTuple):
 def sources(
     copies: Copies, spec: Spec, config: Config, boxes: tuple[Box, Box], inputs: Inputs
 ) -> list[Input]:
-    """`x` and `dy`. Their index is a work tile's, and then the step."""
+    """Makes the inputs `x` and `dy`. Their index is a work tile's, and then the step."""
     problem, steps = spec.problem, config.split_steps(spec.problem)
     images, *blocks = config.steps(problem)
     x_box, dy_box = boxes
@@ -112,12 +113,12 @@ def partials_dtype(problem: Problem, config: Config) -> np.dtype:
     return problem.out_dtype if config.split_k == 1 else problem.acc_dtype
 
 
-def output(copies: Copies, problem: Problem, config: Config, **options: Any) -> Output:
-    """The partials, in subtiles whose index is a `WorkTile`."""
+def output(copies: Copies, problem: Problem, config: Config, arrangement: Arrangement) -> Output:
+    """Makes the output of the partials, in subtiles whose index is a `WorkTile`."""
     shape = (config.split_k, *problem.w_shape[:-1], problem.groups, problem.group_features)
     partials = jax.ShapeDtypeStruct(shape, partials_dtype(problem, config))
     spec = pl.BlockSpec(config.subtile_block, lambda *subtile: subtile)
-    return Output(copies, partials, spec, **options)
+    return Output(copies, partials, spec, consumers=config.consumers, arrangement=arrangement)
 
 
 def outputs(problem: Problem, launched: Iterable[jax.Array], output: Output) -> Outputs:

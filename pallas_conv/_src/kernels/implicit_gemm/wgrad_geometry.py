@@ -1,8 +1,7 @@
-"""How an implicit GEMM cuts a weight gradient into tiles and steps, on any architecture."""
+"""Cuts a weight gradient into an implicit GEMM's tiles and steps, on any architecture."""
 
 import dataclasses
 import math
-from collections.abc import Iterator
 
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
 from pallas_conv._src.kernels import tiling
@@ -47,7 +46,7 @@ class Config:
 
     @property
     def subtile_block(self) -> tuple[int, ...]:
-        """What a consumer stores at a time, of (split, *taps, channel, group, feature)."""
+        """A consumer stores this much of (split, *taps, channel, group, feature) at a time."""
         return (1, 1, 1, 1, min(self.channels, WIDE), 1, self.features)
 
     def x_block(self, problem: Problem) -> tuple[int, ...]:
@@ -65,7 +64,7 @@ class Config:
         return self.split_k, *map(cdiv, sizes, block)
 
     def steps(self, problem: Problem) -> tuple[int, ...]:
-        """Along (image, plane, row, column), before they are split."""
+        """Counts the steps along (image, plane, row, column), before they are split."""
         return tuple(map(cdiv, problem.y_shape[:-1], self.dy_block))
 
     def split_steps(self, problem: Problem) -> int:
@@ -76,12 +75,13 @@ def partial_bytes(problem: Problem) -> int:
     return math.prod(problem.w_shape) * problem.acc_dtype.itemsize
 
 
-def pixel_shapes(problem: Problem) -> Iterator[tuple[int, int, int]]:
-    batch, _, height, width, _ = problem.y_shape
-    if height == 1:
-        sizes = tiling.even_sizes(width, (16, 32, 48, 64, 96, 128), multiple=16)
-        yield from ((1, 1, columns) for columns in sizes)
+def pixel_shapes(problem: Problem) -> list[tuple[tuple[int, int, int], int]]:
+    """Lists the (images, rows, columns) that a step may take, each with the number of steps."""
+    batch, planes, height, width, _ = problem.y_shape
+    sizes = tiling.even_sizes(width, (16, 32, 48, 64, 96, 128), multiple=16) if height == 1 else ()
+    shapes = [(1, 1, columns) for columns in sizes]
     for columns in tiling.powers_of_two(SWIZZLE_ROWS):
         if columns == SWIZZLE_ROWS or batch * columns >= SWIZZLE_ROWS // 2:
-            for rows in tiling.even_sizes(height, (4, 8, 16), multiple=2):
-                yield SWIZZLE_ROWS // columns, rows, columns
+            heights = tiling.even_sizes(height, (4, 8, 16), multiple=2)
+            shapes += [(SWIZZLE_ROWS // columns, rows, columns) for rows in heights]
+    return [(each, planes * math.prod(map(cdiv, (batch, height, width), each))) for each in shapes]

@@ -1,1 +1,1 @@
-"""Exact rewrites of a problem into one that a kernel takes, by XLA operations around it."""
+"""Rewrites a problem exactly into one that a kernel takes, by XLA operations around it."""

@@ -46,7 +46,7 @@ def as_adjoint(problem: Problem) -> Rewrite:
 
 
 def without_lhs_dilation(problem: Problem) -> Rewrite:
-    """For a weight gradient. The adjoint convolution has this dilation as its stride."""
+    """Rewrites a weight gradient. The adjoint convolution has this dilation as its stride."""
     if all(axis.lhs_dilation == 1 for axis in problem.axes):
         return Rewrite(problem)
     if all(axis.stride == 1 for axis in problem.axes):
@@ -70,7 +70,7 @@ def _adjoint(problem: Problem) -> Problem:
 
 
 def _mirror(w: jax.Array, groups: int) -> jax.Array:
-    """The weights of the adjoint convolution."""
+    """Returns the weights of the adjoint convolution."""
     *taps, group_channels, _ = w.shape
     w = jnp.flip(w, range(len(taps))).reshape(*taps, group_channels, groups, -1)
     return w.swapaxes(-3, -1).reshape(*taps, -1, groups * group_channels)

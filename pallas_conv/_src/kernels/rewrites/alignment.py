@@ -1,4 +1,4 @@
-"""The copies by which a kernel makes its rows a multiple of 16 bytes, as its own copies need."""
+"""Accounts for the copies by which a kernel makes its rows a multiple of 16 bytes."""
 
 import math
 

@@ -21,7 +21,7 @@ _MAX_PLAIN_HALO = 384  # bytes for each channel. With more, no wide tile fits in
 
 
 def split_dilation(problem: Problem) -> Rewrite | None:
-    """Along a depthwise layer's last axis, if the kernels have an axis to spare."""
+    """Splits a depthwise layer's last axis, if the kernels have an axis to spare."""
     axis = problem.axes[-1]
     if not problem.is_depthwise or len(problem.axes) == 3 or axis.stride * axis.lhs_dilation > 1:
         return None
@@ -40,9 +40,8 @@ def in_rows(problem: Problem, length: int) -> Rewrite:
     """`length` divides the dilation. An array that does not fill its rows is padded or cropped."""
     *others, axis = problem.axes
     rows_before, before = divmod(axis.low, length)
-    rows = Axis(
-        cdiv(before + axis.size, length), axis.taps, 1, axis.dilation // length, rows_before
-    )
+    size = cdiv(before + axis.size, length)
+    rows = Axis(size, axis.taps, dilation=axis.dilation // length, low=rows_before)
     rows = replace(rows, high=rows.exact_high(cdiv(axis.outputs, length)))
     split = replace(problem, axes=(*others, rows, Axis(length)))
 
@@ -73,7 +72,7 @@ def in_rows(problem: Problem, length: int) -> Rewrite:
 
 @dataclasses.dataclass(frozen=True)
 class _Array:
-    """One of the three, as the caller has it and in rows."""
+    """This is `x`, `w` or `y`, as the caller has it and in rows."""
 
     shape: Shape
     split_shape: Shape

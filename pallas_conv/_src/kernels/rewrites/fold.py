@@ -1,4 +1,4 @@
-"""For thin inputs: the taps of the last real axis become channels, which leaves it one tap."""
+"""Folds the taps of a thin input's last real axis into channels, which leaves it one tap."""
 
 import math
 from dataclasses import replace
@@ -35,7 +35,7 @@ def fold_thin_input(problem: Problem) -> Rewrite:
 def pixel_window(
     copies: Copies, problem: Problem, x: Any, spec: pl.BlockSpec, **placement: Any
 ) -> Window:
-    """The window on `x`, as (image, plane, row, column, group, channel)."""
+    """Returns the window on `x`, as (image, plane, row, column, group, channel)."""
     if not problem.pixel_pitch:
         return window_on(copies, by_group(x, problem.groups), spec, **placement)
     # An axis of length 1 is never stepped along, but TMA would want its stride aligned too.
@@ -46,13 +46,13 @@ def pixel_window(
 
 
 def _aligned_channels(problem: Problem, axis: Axis) -> int:
-    """The fewest for which every output's first tap starts at a multiple of 16 bytes."""
+    """Returns the fewest for which every output's first tap starts at a multiple of 16 bytes."""
     multiple = channel_multiple(problem.dtype)
     return round_up(problem.channels, multiple // math.gcd(multiple, axis.stride))
 
 
 def _may_overlap(problem: Problem, axis: Axis) -> bool:
-    """Whether that copies no more than gathering, and costs the tensor cores little."""
+    """Says whether that copies no more than gathering, and costs the tensor cores little."""
     channels, itemsize = _aligned_channels(problem, axis), problem.dtype.itemsize
     overlapped = axis.taps * channels
     gathered = round_up(axis.taps * problem.channels, channel_multiple(problem.dtype))
@@ -67,9 +67,8 @@ def _overlap(problem: Problem, index: int) -> Rewrite:
     """An output's taps lie side by side in a padded row, so a copy can read them as one pixel."""
     axis, channels = problem.axes[index], _aligned_channels(problem, problem.axes[index])
     axes = (*problem.axes[:index], Axis(size=axis.outputs), *problem.axes[index + 1 :])
-    folded = replace(
-        problem, axes=axes, channels=axis.taps * channels, pixel_pitch=axis.stride * channels
-    )
+    pitch = axis.stride * channels
+    folded = replace(problem, axes=axes, channels=axis.taps * channels, pixel_pitch=pitch)
     length = round_up(span(axis.outputs, axis.stride) + axis.taps - 1, axis.stride)
     edges = [(0, 0, 0)] * 4 + [(0, channels - problem.channels, 0)]
     edges[1 + index] = (axis.low, length - axis.low - axis.size, 0)
@@ -91,10 +90,8 @@ def _overlap(problem: Problem, index: int) -> Rewrite:
 def _gather(problem: Problem, index: int) -> Rewrite:
     """Writes each output's taps side by side, whatever their stride and dilation."""
     axis, channels = problem.axes[index], problem.channels
-    used, width = (
-        axis.taps * channels,
-        round_up(axis.taps * channels, channel_multiple(problem.dtype)),
-    )
+    used = axis.taps * channels
+    width = round_up(used, channel_multiple(problem.dtype))
     axes = (*problem.axes[:index], Axis(size=axis.outputs), *problem.axes[index + 1 :])
     folded = replace(problem, axes=axes, channels=width)
 
@@ -117,7 +114,7 @@ def _gather(problem: Problem, index: int) -> Rewrite:
         return jnp.where(real, taken, 0).reshape(folded.x_shape)
 
     def unfold(patches: jax.Array) -> jax.Array:
-        """The transpose of `fold`, without the scatter that JAX would make of it."""
+        """Transposes `fold`, without the scatter that JAX would make of it."""
         patches, total = patches.reshape(-1, axis.outputs, width), jnp.zeros((), patches.dtype)
         for tap in range(axis.taps):
             low = tap * axis.dilation - axis.low
@@ -128,9 +125,8 @@ def _gather(problem: Problem, index: int) -> Rewrite:
 
     rewrite = linear(problem, folded, fold, fold_weights)
     if problem.computes == "dx":
-        rewrite = replace(
-            rewrite, problem=replace(folded, out_dtype=problem.acc_dtype), result=unfold
-        )
+        unrounded = replace(folded, out_dtype=problem.acc_dtype)
+        rewrite = replace(rewrite, problem=unrounded, result=unfold)
     moved = math.prod(problem.x_shape) * problem.dtype.itemsize
     moved += math.prod(folded.x_shape) * (4 if problem.computes == "dx" else problem.dtype.itemsize)
     note = f"{axis.taps} taps are folded into channels"

@@ -1,4 +1,4 @@
-"""Small groups, merged into ones that fill the tensor cores."""
+"""Merges small groups into ones that fill the tensor cores."""
 
 import math
 from dataclasses import replace

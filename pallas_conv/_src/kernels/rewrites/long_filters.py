@@ -1,4 +1,4 @@
-"""For long filters on few channels: runs of neighbouring pixels become the channels of one pixel.
+"""Folds runs of neighbouring pixels into channels, for long filters on few channels.
 
 A run starts wherever an output does, which leaves a stride of 1, and the filter has one tap for
 each run in its window. If the runs are as long as the stride, as in most Fourier transforms, that
@@ -34,7 +34,7 @@ _LOAD = 160  # to read it from the L2 cache
 
 
 class _Runs(NamedTuple):
-    """How one window is covered: the last run ends where the filter does."""
+    """These runs cover one window. The last ends where the filter does."""
 
     taps: int  # one for each run
     spacing: int  # in pixels, and a multiple of the stride
@@ -47,7 +47,7 @@ class _Runs(NamedTuple):
 
 
 def fold_long_filter(problem: Problem) -> Rewrite | None:
-    """Along the last real axis, if the tensor cores gain by it."""
+    """Folds the last real axis, if the tensor cores gain by it."""
     index = max((i for i, axis in enumerate(problem.axes) if axis != Axis()), default=0)
     axis = problem.axes[index]
     if problem.groups > 1 or axis.taps < _MIN_TAPS or axis.dilation > 1:
@@ -135,7 +135,7 @@ def _has_long_halo(axis: Axis, runs: _Runs) -> bool:
 
 
 def _fills_rows(problem: Problem, axis: Axis, runs: _Runs) -> bool:
-    """Whether the dilation of the runs can become an axis, with no further copy."""
+    """Says whether the dilation of the runs can become an axis, with no further copy."""
     has_spare_axis = len(problem.axes) < 3 and axis == problem.axes[-1]
     return has_spare_axis and axis.outputs % (runs.spacing // axis.stride) == 0
 
@@ -147,7 +147,7 @@ def _is_reshape(problem: Problem, axis: Axis, runs: _Runs) -> bool:
 
 
 def _gather(x: jax.Array, axis: Axis, runs: _Runs, starts: int, width: int) -> jax.Array:
-    """From (row, pixel, channel), each row's runs end to end, with zeros up to their `width`."""
+    """Lays each row's runs of (row, pixel, channel) end to end, with zeros up to their `width`."""
     rows, _, channels = x.shape
     read = (starts - 1) * axis.stride + runs.length
     edges = [(0, 0, 0), (axis.low, read - axis.low - axis.size, 0), (0, 0, 0)]
@@ -160,7 +160,7 @@ def _gather(x: jax.Array, axis: Axis, runs: _Runs, starts: int, width: int) -> j
 
 
 def _overlap_add(runs: jax.Array, axis: Axis) -> jax.Array:
-    """The transpose of `_gather`, without a scatter. `runs` is (row, start, pixel, channel)."""
+    """Transposes `_gather`, without a scatter. `runs` is (row, start, pixel, channel)."""
     rows, _, length, channels = runs.shape
     # Neighbouring sums of short hops lie a whole run apart. So a first pass adds whole sectors.
     hops = _SECTOR // (axis.stride * channels)
@@ -182,7 +182,7 @@ def _shorten(runs: jax.Array, length: int, hops: int) -> jax.Array:
 
 
 def _weights(w: jax.Array, runs: _Runs) -> jax.Array:
-    """From (row, tap, channel, feature) to (row, run, pixel, channel, feature)."""
+    """Turns (row, tap, channel, feature) into (row, run, pixel, channel, feature)."""
     rows, taps, *rest = w.shape
     if taps == runs.taps * runs.length:
         return w.reshape(rows, runs.taps, runs.length, *rest)

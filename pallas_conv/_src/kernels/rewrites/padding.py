@@ -1,4 +1,4 @@
-"""Padding with the input's own pixels, as a copy, for XLA and the kernels that read only zeros.
+"""Pads a copy with the input's own pixels, for XLA and the kernels that read only zeros.
 
 `jnp.pad` would slice a sharded batch, and takes a step for each reflection of a wide padding.
 """
@@ -20,7 +20,7 @@ from pallas_conv._src.util.integers import cdiv
 
 
 def may_need_no_copy(problem: Problem) -> bool:
-    """Whether it is a layer for the filter kernels. Any other is padded before it is planned."""
+    """Says whether the filter kernels may take the layer. Any other is padded before planning."""
     sizes = (*problem.x_shape, *problem.w_shape)
     if any(map(jax.export.is_symbolic_dim, sizes)) or problem.dtype not in FLOATS:
         return False
@@ -28,7 +28,7 @@ def may_need_no_copy(problem: Problem) -> bool:
 
 
 def is_cyclic(problem: Problem) -> bool:
-    """Whether its adjoint has circular padding too."""
+    """Says whether its adjoint has circular padding too."""
     keeps_size = all(axis.stride == 1 and axis.outputs == axis.size for axis in problem.axes)
     return problem.padding_mode == PaddingMode.CIRCULAR and keeps_size
 
@@ -45,12 +45,10 @@ def copy_padding(problem: Problem) -> Rewrite:
 
 def after_copy(problem: Problem) -> Problem:
     """Negative padding stays, so it crops only after the other end has been padded."""
-    axes = [
-        replace(
-            a, size=max(a.low, 0) + a.size + max(a.high, 0), low=min(a.low, 0), high=min(a.high, 0)
-        )
-        for a in problem.axes
-    ]
+    axes = []
+    for axis in problem.axes:
+        size = max(axis.low, 0) + axis.size + max(axis.high, 0)
+        axes.append(replace(axis, size=size, low=min(axis.low, 0), high=min(axis.high, 0)))
     return replace(problem, axes=tuple(axes), padding_mode=PaddingMode.ZEROS)
 
 
@@ -76,7 +74,7 @@ def _padded(mode: PaddingMode, x: jax.Array, axis: int, low: int, high: int) -> 
 
 
 def _lead_in(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Array:
-    """The `count` pixels in front of the first. Flipping all of a sharded `x` would move it."""
+    """Returns the `count` pixels before the first. Flipping all of a sharded `x` would move it."""
     size, pixels = x.shape[axis], functools.partial(lax.slice_in_dim, x, axis=axis)
     if mode == PaddingMode.EDGE or size == 1:
         period = pixels(0, 1)
@@ -90,7 +88,7 @@ def _lead_in(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Arra
 
 
 def _continuation(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Array:
-    """The `count` pixels that follow the last one."""
+    """Returns the `count` pixels that follow the last one."""
     size, pixels = x.shape[axis], functools.partial(lax.slice_in_dim, x, axis=axis)
     if mode == PaddingMode.EDGE or size == 1:
         period = pixels(size - 1, size)
@@ -104,7 +102,7 @@ def _continuation(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax
 
 
 def _repeated(period: jax.Array, axis: int, count: int) -> jax.Array:
-    """Enough whole periods for `count` pixels."""
+    """Returns enough whole periods for `count` pixels."""
     repeats = [1] * period.ndim
     repeats[axis] = cdiv(count, period.shape[axis])
     return jnp.tile(period, repeats)

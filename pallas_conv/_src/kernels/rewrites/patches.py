@@ -21,7 +21,7 @@ _COPY = 8  # elements that are read from the L2 cache in the time that one is co
 
 
 def fold_patches(problem: Problem) -> Rewrite | None:
-    """Also for the transposed layer that turns tokens back into patches."""
+    """Folds such a gradient, or the transposed layer that turns tokens back into patches."""
     if problem.computes == "dw":
         return None
     as_gradient = as_adjoint(problem) if problem.computes == "y" else Rewrite(problem)

@@ -1,4 +1,4 @@
-"""What a rewrite is, and the one that every kernel begins with."""
+"""Defines a rewrite, and those that every kernel begins with."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,7 +19,7 @@ type Map = Callable[[jax.Array], jax.Array]
 
 
 class Copy(NamedTuple):
-    """A pass over memory that a rewrite costs."""
+    """This is a pass over memory that a rewrite costs."""
 
     note: str  # for `explain`
     traffic: float  # in bytes. A reshape has none, and is here only for its note
@@ -27,7 +27,7 @@ class Copy(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rewrite:
-    """Another problem, how to get its inputs, and how to get the caller's result from its own."""
+    """A rewrite gives another problem, its inputs, and the caller's result from its own."""
 
     problem: Problem
     inputs: Callable[[jax.Array, jax.Array], Pair] = lambda a, b: (a, b)
@@ -54,7 +54,7 @@ class Rewrite:
         )
 
     def applied_to(self, spec: Spec) -> Spec:
-        """The new problem, with those of the caller's prologues and epilogue that can follow it."""
+        """Returns the new problem, with the prologues and the epilogue that can follow it."""
 
         def reshaped(program: Elementwise) -> Elementwise:
             operands = (replace(o, shape=self.operand_shape(o.shape)) for o in program.operands)
@@ -74,13 +74,13 @@ def three_axes(problem: Problem, signal_axis: int) -> Rewrite:
 
 
 def unit_axes_first(problem: Problem) -> Rewrite:
-    """So that the last axis is a real one."""
+    """Moves the axes of size one to the front, so that the last axis is a real one."""
     order = sorted(range(len(problem.axes)), key=lambda i: problem.axes[i] != Axis())
     return _with_axes(problem, lambda values, _: [values[i] for i in order])
 
 
 def _with_axes(problem: Problem, arrange: Callable[[list[Any], Any], list[Any]]) -> Rewrite:
-    """A reshape. `arrange(values, filler)` takes a list with a value for each axis."""
+    """Reshapes the arrays. `arrange(values, filler)` takes a list with a value for each axis."""
     new = replace(problem, axes=tuple(arrange(list(problem.axes), Axis())))
     first, second = new.input_shapes
     return Rewrite(
@@ -97,7 +97,7 @@ def _lift[T](values: list[T], filler: T, signal_axis: int) -> list[T]:
 
 
 def linear(problem: Problem, new: Problem, x_map: Map | None, w_map: Map) -> Rewrite:
-    """For a convolution that equals `new` on linear maps of its inputs. Its gradients follow."""
+    """Rewrites a convolution that equals `new` on linear maps of its inputs, or its gradients."""
     x_source = None if x_map else 0
     x_map = x_map or (lambda x: x)
 

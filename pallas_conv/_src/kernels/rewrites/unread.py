@@ -34,7 +34,7 @@ def zero_unread(problem: Problem) -> Rewrite:
 
 
 def exposes_unread(axis: Axis) -> bool:
-    """Whether an output past either end would read a pixel that no real output reads."""
+    """Says whether an output past either end would read a pixel that no real output reads."""
     if axis.low < 0:
         return True
     # Taps that are `period` apart read the same pixels, for different outputs.
@@ -50,7 +50,7 @@ def exposes_unread(axis: Axis) -> bool:
 
 
 def reads_every_pixel(axis: Axis) -> bool:
-    """Whether that is sure. Past the end, a padding mode can lead a tile back to any pixel."""
+    """Says whether that is sure. Past the end, a padding mode can lead a tile to any pixel."""
     has_no_gaps = axis.stride == 1 or (axis.dilation == 1 and axis.stride <= axis.taps)
     return has_no_gaps and not exposes_unread(axis)
 

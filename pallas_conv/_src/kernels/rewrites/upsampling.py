@@ -30,7 +30,7 @@ def why_not(problem: Problem) -> str | None:
 
 
 def loses_accuracy(problem: Problem, weights: np.dtype) -> bool:
-    """Whether folding adds a rounding or an overflow, on weights that come from this dtype."""
+    """Says whether folding adds a rounding or an overflow, on weights that come from this dtype."""
     adds_taps = any(axis.taps > 1 and axis.dilation < axis.upsampling for axis in problem.axes)
     if not adds_taps or problem.computes == "dw":
         return False

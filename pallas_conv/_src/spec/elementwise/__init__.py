@@ -1,4 +1,4 @@
-"""The elementwise work that a kernel does on its accumulator before it stores it."""
+"""Describes the elementwise work that a kernel does on an input or on its accumulator."""
 
 from pallas_conv._src.spec.elementwise.program import Elementwise, Operand, Step
 from pallas_conv._src.spec.elementwise.tracing import NotFusableError, from_jaxpr, to_jaxpr, trace

@@ -1,4 +1,4 @@
-"""The spread of some values, in a form that can be added up without cancellation.
+"""Keeps the spread of some values in a form that can be added up without cancellation.
 
 A variance from sums of `x` and `x²` is lost when the mean is large. Sums of `x - centre` and of its
 square keep it, for any centre near the values. Each part of an array can have its own centre, and

@@ -1,4 +1,4 @@
-"""An elementwise program as plain data, so that equal programs share one compiled kernel."""
+"""Holds an elementwise program as plain data, so that equal programs share one compiled kernel."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ OPERATIONS: dict[str, frozenset[np.dtype]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """An array that a program reads. It has the output's rank, and each axis is 1 or whole."""
+    """A program reads this array. It has the output's rank, and each axis is 1 or full-size."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -52,7 +52,7 @@ class Operand:
         return math.prod(self.shape[1:-1]) not in (0, 1)  # a symbolic size has no order
 
     def is_vector(self, images: int) -> bool:
-        """Whether it has one value for each channel, on a tile of so many images."""
+        """Says whether it has one value for each channel, on a tile of so many images."""
         return not self.varies_by_pixel and 1 in (images, self.shape[0])
 
 
@@ -97,7 +97,7 @@ class Step:
 
 @dataclasses.dataclass(frozen=True)
 class Elementwise:
-    """A function of the accumulator and some operands, whose result is its last value.
+    """This is a function of the accumulator and some operands, whose result is its last value.
 
     It says what to compute, not how to differentiate: `jax.nn.relu` and `jnp.maximum(y, 0)` are
     the same program. A derivative is another program, traced from the caller's function.
@@ -114,7 +114,7 @@ class Elementwise:
 
     @property
     def sum_count(self) -> int:
-        """The number of plain sums among the stats."""
+        """Returns the number of plain sums among the stats."""
         return 1 + len(self.stats.saved) - self.ends_in_moments if self.stats else 0
 
     @property
@@ -133,14 +133,14 @@ class Elementwise:
     def terms(
         self, compute: Callable[..., jax.Array], result: jax.Array, operands: Sequence[jax.Array]
     ) -> list[jax.Array]:
-        """What the stats sum, as in `evaluate`."""
+        """Returns what the stats sum, as in `evaluate`."""
         wide = result.astype(jnp.float32)
         return self.stats.evaluate(compute, wide, operands) if self.stats else []
 
     def with_separate_stats(
         self, run: Callable[..., Sequence[jax.Array]], operands: Sequence[Source]
     ) -> list[jax.Array]:
-        """The results of `run(epilogue, *operands)` without stats, then those in plain JAX."""
+        """Returns the results of `run(epilogue, *operands)`, and then the stats in plain JAX."""
         rest = self.without_stats()
         result, *saved = run(rest, *operands[: len(rest.operands)])
         pixels = tuple(range(1 if self.stats_per_image else 0, result.ndim - 1))
@@ -167,7 +167,7 @@ class Elementwise:
         accumulator: jax.Array,
         operands: Sequence[jax.Array],
     ) -> list[jax.Array]:
-        """The result, then the saved values. `compute(step, *inputs)` runs each operation."""
+        """Returns the result, then the saved values. `compute(step, *inputs)` runs each step."""
         values = [accumulator]
         for step in self.steps:
             if step.operation == "operand":

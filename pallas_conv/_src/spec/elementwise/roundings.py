@@ -19,29 +19,29 @@ _DISCONTINUOUS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "sign", "roun
 def without_roundings(
     program: Elementwise, dtype: np.dtype, input_is_rounded: bool, result_is_observed: bool
 ) -> Elementwise:
-    """The program with float32 in place of `dtype`, but for what it loads, stores and observes.
+    """Puts float32 in place of `dtype`, but for what the program loads, stores and observes.
 
     If the program's float32 `input_is_rounded` to `dtype` already, it need not be rounded again.
     """
     observed = _observed(program, result_is_observed)
     steps: list[Step] = []
-    places = [0]  # of each of the program's values
+    positions = [0]  # of each of the program's values
 
-    def dtype_at(place: int) -> np.dtype:
-        return steps[place - 1].dtype if place else FLOAT32
+    def dtype_at(position: int) -> np.dtype:
+        return steps[position - 1].dtype if position else FLOAT32
 
-    def converted(place: int, to: np.dtype) -> int:
-        if dtype_at(place) == to:
-            return place
-        steps.append(Step(_CONVERT, (place,), to))
+    def converted(position: int, to: np.dtype) -> int:
+        if dtype_at(position) == to:
+            return position
+        steps.append(Step(_CONVERT, (position,), to))
         return len(steps)
 
     for number, step in enumerate(program.steps, start=1):
         wanted = FLOAT32 if step.dtype == dtype and number not in observed else step.dtype
-        inputs = [places[i] for i in step.inputs]
+        inputs = [positions[i] for i in step.inputs]
         if step.operation == _CONVERT:
             is_exact = input_is_rounded and inputs == [0] and step.dtype == dtype
-            places.append(0 if is_exact else converted(inputs[0], wanted))
+            positions.append(0 if is_exact else converted(inputs[0], wanted))
             continue
         # An operation's inputs have one precision: the model's if it observes them, else float32.
         as_written = number in observed or step.operation in _DISCONTINUOUS
@@ -50,22 +50,22 @@ def without_roundings(
                 inputs[i] = converted(inputs[i], dtype if as_written else FLOAT32)
         held = step.dtype if as_written or step.operation == "operand" else wanted
         steps.append(dataclasses.replace(step, inputs=tuple(inputs), dtype=held))
-        places.append(converted(len(steps), wanted))
+        positions.append(converted(len(steps), wanted))
 
-    saved = tuple(map(converted, (places[i] for i in program.saved), program.saved_dtypes))
+    saved = tuple(map(converted, (positions[i] for i in program.saved), program.saved_dtypes))
     result_dtype = _dtype_of(program, len(program.steps))
-    if converted(places[-1], result_dtype) != len(steps):  # the result must be the last value
-        steps.append(Step(_CONVERT, (places[-1],), result_dtype))
+    if converted(positions[-1], result_dtype) != len(steps):  # the result must be the last value
+        steps.append(Step(_CONVERT, (positions[-1],), result_dtype))
     return Elementwise(program.operands, tuple(steps), saved)
 
 
 def observes(operation: str, input_dtype: np.dtype, dtype: np.dtype) -> bool:
-    """Whether an operation can tell how its input was rounded."""
+    """Says whether an operation can tell how its input was rounded."""
     return operation in _DISCONTINUOUS or (operation == _CONVERT and input_dtype != dtype)
 
 
 def _observed(program: Elementwise, result_is_observed: bool) -> set[int]:
-    """The values whose roundings the program can see, and all that they are computed from."""
+    """Finds the values whose roundings the program can see, and all that they are computed from."""
     observed = {len(program.steps), *program.saved} if result_is_observed else set()
     for number, step in reversed(list(enumerate(program.steps, start=1))):
         dtypes = (_dtype_of(program, source) for source in step.inputs)

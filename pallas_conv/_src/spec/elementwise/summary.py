@@ -16,7 +16,7 @@ _IDIOMS = {
 
 
 def summary(epilogue: Elementwise) -> str:
-    """Such as "batch norm, residual, relu". Conversions and work on the operands go unsaid."""
+    """Returns words such as "batch norm, relu". Conversions and work on the operands go unsaid."""
     # Each value's operand or constant, if it does not come from the accumulator.
     sources: list[Step | None] = [None]
     words = []
@@ -49,7 +49,7 @@ def _stats(epilogue: Elementwise) -> str:
 
 
 def _is_local_statistic(operand: Operand) -> bool:
-    """One for each pixel, as a layer norm's, or for each image, as a group norm's."""
+    """Says whether it is for each pixel, as a layer norm's, or each image, as a group norm's."""
     if operand.varies_by_pixel:
         return operand.shape[-1] == 1
     return operand.shape[0] > 1

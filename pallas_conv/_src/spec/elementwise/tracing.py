@@ -45,7 +45,7 @@ def trace(
 
 
 def to_jaxpr(fn: Callable[[jax.Array], Any], accumulator: jax.ShapeDtypeStruct) -> Any:
-    """The jaxpr of `fn`, if it is a pure function that keeps the accumulator's shape."""
+    """Returns the jaxpr of `fn`, if it is a pure function that keeps the accumulator's shape."""
     jaxpr, returned = jax.make_jaxpr(fn, return_shape=True)(accumulator)
     if not isinstance(returned, jax.ShapeDtypeStruct):
         raise NotFusableError("it does not return one array")
@@ -66,7 +66,7 @@ def check(jaxpr: Any) -> None:
 
 
 def from_jaxpr(jaxpr: Any, joins: bool = False) -> tuple[Elementwise, tuple[Any, ...]]:
-    """As `trace`, for a jaxpr that returns the result, then any values that are to be saved.
+    """Does what `trace` does, for a jaxpr that returns the result and then any values to save.
 
     With `joins`, an operand that it concatenates or cuts along the channels is `Joined`.
     """
@@ -75,14 +75,14 @@ def from_jaxpr(jaxpr: Any, joins: bool = False) -> tuple[Elementwise, tuple[Any,
 
 
 def to_program(jaxpr: Any, joins: bool = False) -> tuple[Elementwise, tuple[Any, ...]]:
-    """As `from_jaxpr`, but the arrays have yet to go through `as_operands`."""
+    """Does what `from_jaxpr` does, but the arrays have yet to go through `as_operands`."""
     [aval] = jaxpr.in_avals
     equations: list[_Equation] = []
     accumulator = _Value(aval.shape, aval.dtype, on_accumulator=True)
     result, *others = _inline(jaxpr, [accumulator], equations)
     builder = _Builder(aval.shape, joins)
-    saved = tuple(builder.place(value, builder.whole) for value in others)
-    if (last := builder.place(result, builder.whole)) != len(builder.steps):
+    saved = tuple(builder.position(value, builder.whole) for value in others)
+    if (last := builder.position(result, builder.whole)) != len(builder.steps):
         builder.steps.append(Step("convert_element_type", (last,), result.dtype))
 
     _hoist(equations, builder.loaded)
@@ -92,7 +92,7 @@ def to_program(jaxpr: Any, joins: bool = False) -> tuple[Elementwise, tuple[Any,
 
 
 def as_operands(program: Elementwise, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    """The arrays, in the shapes and dtypes that the program reads."""
+    """Returns the arrays, in the shapes and dtypes that the program reads."""
     return tuple(map(_as_operand, arrays, program.operands))
 
 
@@ -126,7 +126,7 @@ def _identity(source: Source) -> Any:
 
 
 def is_elementwise(eqn: Any) -> bool:
-    """Whether this is one of a program's operations, or calls a function made only of them."""
+    """Says whether this is one of a program's operations, or a call of a function of only those."""
     if eqn.effects or len(eqn.outvars) != 1:
         return False
     if not (callee := _callee(eqn)):
@@ -139,7 +139,7 @@ def is_elementwise(eqn: Any) -> bool:
 
 
 def obstacle(eqn: Any) -> str | None:
-    """Why an equation that `is_elementwise` cannot be part of a program, if it cannot."""
+    """Says why an equation that `is_elementwise` cannot be part of a program, if it cannot."""
     if _name(eqn) in OPERATIONS:
         return _obstacle(eqn)
     inner = [eqn for callee in jaxprs.callees(eqn) for eqn in callee.eqns]
@@ -147,7 +147,7 @@ def obstacle(eqn: Any) -> str | None:
 
 
 def last_obstacle(jaxpr: Any) -> str | None:
-    """Of all that a jaxpr does to its last argument, the last thing that no program can do."""
+    """Names the last thing that a jaxpr does to its last argument and that no program can do."""
     *others, source = (_Value(aval.shape, aval.dtype) for aval in jaxpr.in_avals)
     source.on_accumulator = True
     equations: list[_Equation] = []
@@ -166,7 +166,7 @@ def last_obstacle(jaxpr: Any) -> str | None:
 
 
 def _callee(eqn: Any) -> Any:
-    """The jaxpr of an equation that only calls a function on its inputs."""
+    """Returns the jaxpr of an equation that only calls a function on its inputs."""
     if _name(eqn) not in _CALLS:
         return None
     [callee] = jaxprs.callees(eqn)
@@ -243,16 +243,16 @@ class _Builder:
         self.steps: list[Step] = []
         self.operands: list[Operand] = []
         self.loaded: list[_Value] = []  # their arrays: one for each, or for each of its parts
-        self._placed: dict[tuple[_Value, _Axes], int] = {}
+        self._positions: dict[tuple[_Value, _Axes], int] = {}
 
-    def place(self, value: _Value, axes: _Axes, depth: int = 0) -> int:
-        """The number in the program of `value`, when it lies along these axes of the output."""
+    def position(self, value: _Value, axes: _Axes, depth: int = 0) -> int:
+        """Returns the number in the program of `value`, lying along these axes of the output."""
         if depth > _MAX_DEPTH:
             raise NotFusableError(f"it chains more than {_MAX_DEPTH} operations")
         key = value, _without_units(value.shape, axes)
-        if key not in self._placed:
-            self._placed[key] = self._define(*key, depth + 1)
-        return self._placed[key]
+        if key not in self._positions:
+            self._positions[key] = self._define(*key, depth + 1)
+        return self._positions[key]
 
     def _define(self, value: _Value, axes: _Axes, depth: int) -> int:
         if value.literal:
@@ -264,13 +264,13 @@ class _Builder:
                 raise NotFusableError("it moves elements, so it is not elementwise")
             return 0
         if (viewed := _viewed_axes(source, axes)) is not None:
-            return self.place(source.inputs[0], viewed, depth)
+            return self.position(source.inputs[0], viewed, depth)
         if reason := _obstacle(source.original):
             if value.on_accumulator:
                 raise NotFusableError(reason)
             return self._load(value, axes)
 
-        inputs = tuple([self.place(v, axes if v.shape else (), depth) for v in source.inputs])
+        inputs = tuple([self.position(v, axes if v.shape else (), depth) for v in source.inputs])
         if source.name == "convert_element_type" and source.inputs[0].dtype == value.dtype:
             return inputs[0]
         params = source.original.params
@@ -299,7 +299,7 @@ class _Builder:
 
 
 def _parts(value: _Value, start: int, stop: int) -> list[tuple[_Value, Part]]:
-    """Where these channels of a value come from, through any concatenations and slices."""
+    """Says where these channels of a value come from, through any concatenations and slices."""
     source = value.source
     ranges = source and joined.ranges(source.original, source.outputs.index(value))
     if not (source and ranges):
@@ -318,7 +318,7 @@ def _parts(value: _Value, start: int, stop: int) -> list[tuple[_Value, Part]]:
 
 
 def _as_operand(array: Any, operand: Operand) -> Source:
-    """The very array if it fits, by which `with_stats` knows it."""
+    """Returns the very array if it fits, by which `with_stats` knows it."""
     if isinstance(array, Joined):
         return array
     if isinstance(array, jax.Array) and Operand(array.shape, array.dtype) == operand:
@@ -331,7 +331,7 @@ def _without_units(shape: tuple[int, ...], axes: _Axes) -> _Axes:
 
 
 def _viewed_axes(equation: _Equation, axes: _Axes) -> _Axes | None:
-    """Where the input lies, if the equation only broadcasts it or adds and drops unit axes."""
+    """Places the input, if the equation only broadcasts it or adds and drops unit axes."""
     params = equation.original.params
     if equation.name == "broadcast_in_dim":
         kept = list(params["broadcast_dimensions"])
@@ -351,7 +351,7 @@ def _held_as(dtype: np.dtype) -> np.dtype:
 
 
 def _obstacle(eqn: Any) -> str | None:
-    """Why this equation cannot be a step, if it cannot."""
+    """Says why this equation cannot be a step, if it cannot."""
     name, params, inputs = _name(eqn), eqn.params, [atom.aval for atom in eqn.invars]
     if name not in OPERATIONS:
         return f"it uses {name}, which is not among the elementwise operations of the kernels"

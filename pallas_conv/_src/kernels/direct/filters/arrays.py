@@ -1,4 +1,4 @@
-"""The arrays in global memory, as the filter kernels see them."""
+"""Views the arrays in global memory as the filter kernels see them."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ def as_stored(problem: Problem, images: jax.Array) -> jax.Array:
 
 
 def strides_of(problem: Problem, shape: Shape) -> Shape:
-    """Those of images of this channels-last shape, `as_stored`."""
+    """Returns the strides of images of this channels-last shape, `as_stored`."""
     if not problem.channels_first:
         return views.row_major(shape)
     image, channel, *pixels = views.row_major((shape[0], shape[-1], *shape[1:-1]))
@@ -33,7 +33,7 @@ def y_view(problem: Problem, ref: Any) -> View:
 
 
 def x_view(problem: Problem, ref: Any) -> View:
-    """With its padding, and the zeros of an `lhs_dilation`."""
+    """Views `x` with its padding, and with the zeros of an `lhs_dilation`."""
     view = View(ref, problem.x_shape, strides_of(problem, problem.x_shape))
     axes = (*axes_of(problem), Axis(problem.channels))
 
@@ -53,7 +53,7 @@ def x_view(problem: Problem, ref: Any) -> View:
 
 
 def _padded(mode: PaddingMode, axis: Axis, coordinate: Index) -> Index:
-    """The pixel that is repeated at any coordinate."""
+    """Returns the pixel that is repeated at any coordinate."""
     size = axis.size
     if mode == PaddingMode.EDGE or size == 1 or not axis.is_padded:
         return jnp.clip(coordinate, 0, size - 1)
@@ -64,7 +64,7 @@ def _padded(mode: PaddingMode, axis: Axis, coordinate: Index) -> Index:
 
 
 def w_view(problem: Problem, ref: Any) -> View:
-    """With the axes of `fprop.w_box`. Those of the adjoint are read as they lie."""
+    """Views `w` with the axes of a `w_box`. The adjoint's weights are read as they lie."""
     channels, features, groups = problem.group_channels, problem.group_features, problem.groups
     shape = (channels, groups, *(axis.taps for axis in axes_of(problem)), features)
     *taps, row, _ = views.row_major((1, *ref.shape))

@@ -1,4 +1,4 @@
-"""How a box lies in shared memory, so that a warp's threads read different banks."""
+"""Lays a box out in shared memory, so that a warp's threads read different banks."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from pallas_conv._src.util.integers import cdiv
 
 
 class Planar(NamedTuple):
-    """A box in float32, with a plane for each channel."""
+    """This is a box in float32, with a plane for each channel."""
 
     shape: Shape
     strides: Shape
@@ -29,12 +29,12 @@ class Planar(NamedTuple):
 
 
 def storage(*boxes: Planar) -> Box:
-    """Shared memory that holds any one of these."""
+    """Returns shared memory that holds any one of these."""
     return Box((max(box.size for box in boxes),), (0,), np.dtype(np.float32), None)
 
 
 def every_thread(counts: Shape) -> tuple[np.ndarray, ...]:
-    """`elements.coordinates`, for the planner."""
+    """Returns `elements.coordinates` of all the threads, for the planner."""
     return np.unravel_index(np.minimum(np.arange(THREADS), math.prod(counts) - 1), counts)
 
 
@@ -58,7 +58,7 @@ def planar(box: Shape, readers: Sequence[Any]) -> Planar:
 
 
 def _conflicts(addresses: np.ndarray) -> np.ndarray:
-    """For each row of the threads' addresses, the most in one bank, as a mean over the warps."""
+    """Finds the most addresses in one bank, as a mean over the warps, for each row of threads."""
     warps = np.sort(addresses.reshape(-1, WARP))
     is_new = np.diff(warps, prepend=-1) != 0  # threads with one address share a read
     banks = warps % WARP + WARP * np.arange(len(warps))[:, None]

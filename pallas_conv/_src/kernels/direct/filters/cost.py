@@ -1,4 +1,4 @@
-"""The cost model that the two filter kernels share."""
+"""Holds the cost model that the two filter kernels share."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Coefficients(Section, key="filters"):
 
 
 class Work(NamedTuple):
-    """That of one thread in one CTA."""
+    """This counts what one thread of one CTA does."""
 
     ctas: int
     outputs: Shape
@@ -47,7 +47,7 @@ class Work(NamedTuple):
 
 
 def work_cycles(spec: Spec, work: Work, resident: float) -> float:
-    """The busiest of a multiprocessor's units sets its pace, unless too few CTAs hide the waits."""
+    """The busiest of an SM's units sets its pace, unless too few CTAs hide the waits."""
     problem, coef = spec.problem, spec.coefficients[Coefficients]
     moved = [(box, work.steps) for box in work.loaded] + [(work.outputs, work.stores)]
     moves = sum(times * views.moves(box) for box, times in moved)

@@ -1,4 +1,4 @@
-"""What the filter kernel and its weight gradient share: a tile, its box, and the sliding window.
+"""Defines what both filter kernels share: a tile, its box, and the sliding window.
 
 Positions are (image, plane, row, column), with the channel last if they have one.
 """
@@ -64,7 +64,7 @@ class TileShape:
         return tuple(map(cdiv, self.outputs, self.along(self.run)))
 
     def along(self, count: int) -> Shape:
-        """The shape of so many neighbours along the window's axis."""
+        """Returns the shape of so many neighbours along the window's axis."""
         return tuple(count if axis == self.axis else 1 for axis in range(4))
 
     def grid(self, problem: Problem) -> Shape:
@@ -77,7 +77,7 @@ class TileShape:
         return tuple(map(cdiv, (axis.taps for axis in axes_of(problem)), self.taps))
 
     def unrolled(self, problem: Problem) -> int:
-        """The taps of one window. A longer row of taps takes several, so the code stays short."""
+        """Counts one window's taps. A longer row takes several windows, so the code stays short."""
         taps, dilation = self.taps[self.axis], axes_of(problem)[self.axis].dilation
         most = min(_MAX_UNROLLED // problem.group_features, cdiv(_MAX_SPAN, dilation))
         return cdiv(taps, cdiv(taps, most))
@@ -108,7 +108,7 @@ def _may_overflow(axis: Axis) -> bool:
 
 
 def groups_together(problem: Problem) -> int:
-    """Those that one CTA takes: all that lie side by side in memory."""
+    """Counts the groups that one CTA takes, which are all that lie side by side in memory."""
     return 1 if problem.channels_first else problem.groups
 
 
@@ -123,7 +123,7 @@ def axes_of(problem: Problem) -> tuple[Axis, ...]:
 
 
 def x_position(problem: Problem, output: Sequence[Any], tap: Sequence[Any]) -> list[Any]:
-    """What an output reads with a tap, in the padded input."""
+    """Returns what an output reads with a tap, in the padded input."""
     axes = zip(axes_of(problem), output, tap, strict=True)
     return [i * axis.stride + j * axis.dilation for axis, i, j in axes]
 
@@ -131,7 +131,7 @@ def x_position(problem: Problem, output: Sequence[Any], tap: Sequence[Any]) -> l
 def corners(
     problem: Problem, output: Sequence[Index], tap: Sequence[Index], band: Index
 ) -> tuple[list[Index], list[Index]]:
-    """Where the boxes of a first output and a first tap start, in `x` and in `y`."""
+    """Returns where the boxes of a first output and a first tap start, in `x` and in `y`."""
     axes = zip(x_position(problem, output, tap), axes_of(problem), strict=True)
     in_x = [padded - axis.low for padded, axis in axes]
     return [*in_x, band * problem.group_channels], [*output, band * problem.group_features]
@@ -144,7 +144,7 @@ def scaled(index: Sequence[Any], sizes: Shape) -> list[Any]:
 def reader(
     smem: View, position: Sequence[Index], axis: int
 ) -> Callable[[int, int, int], jax.Array]:
-    """For `slide`: the elements along an axis from a position on. The features share each read."""
+    """Makes `slide`'s `read`, along an axis from a position on. The features share each read."""
     start = views.offset(position, smem.strides)
 
     @functools.cache

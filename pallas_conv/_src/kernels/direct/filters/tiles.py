@@ -1,10 +1,10 @@
-"""The filter kernels' tiles, and how long each would take."""
+"""Lists the windows and blocks from which both filter kernels make their tiles."""
 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from pallas_conv._src.blocks.registers import THREADS
+from pallas_conv._src.blocks.registers import ADDRESS_REGISTERS, THREADS
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm80 import views
 from pallas_conv._src.blocks.sm80.views import Shape
@@ -25,11 +25,11 @@ SUMMARY = "it runs on a sliding window in registers, with the threads along the 
 
 @dataclasses.dataclass(frozen=True)
 class Allocation(kernel.Allocation):
-    resident: int  # CTAs that a multiprocessor holds at one time
+    resident: int  # CTAs that an SM holds at one time
 
 
 def window_choices(problem: Problem) -> Iterator[tuple[int, int]]:
-    """Each axis that is worth sliding along, with each length of a run."""
+    """Lists each axis that is worth sliding along, with each length of a run."""
     axes = axes_of(problem)
     most = max(axis.taps for axis in axes)
     chosen = {i for i in (1, 2) if axes[i].taps == most > 1}
@@ -47,7 +47,7 @@ def window_choices(problem: Problem) -> Iterator[tuple[int, int]]:
 
 
 def blocks(sizes: Sequence[int], most: int, widths: Sequence[int]) -> list[Shape]:
-    """Blocks of up to `most` of these (images, planes, rows, columns), with such widths."""
+    """Lists blocks of up to `most` of these (images, planes, rows, columns), with such widths."""
     images, planes, rows, columns = sizes
     found = set()
     for width in tiling.even_sizes(columns, [min(most, max(1, n)) for n in widths]):
@@ -60,7 +60,7 @@ def blocks(sizes: Sequence[int], most: int, widths: Sequence[int]) -> list[Shape
 
 
 def tap_blocks(problem: Problem) -> Iterator[Shape]:
-    """The whole filter, and then ever smaller parts of it, by halving the longest side."""
+    """Yields the whole filter, and then ever smaller parts of it, by halving the longest side."""
     taps = [axis.taps for axis in problem.axes]
     yield tuple(taps)
     while max(taps) > 1:
@@ -87,7 +87,7 @@ def can_load(boxes: Sequence[Shape]) -> bool:
 
 
 def offsets_fit(problem: Problem, x_box: Shape, y_box: Shape) -> bool:
-    """Whether each box's elements, padding included, lie within an int32 of each other."""
+    """Says whether each box's elements, padding included, lie within an int32 of each other."""
     return all(
         views.offset([n - 1 for n in box], arrays.strides_of(problem, array)) <= MAX_ELEMENTS
         for box, array in ((x_box, problem.x_shape), (y_box, problem.y_shape))
@@ -99,6 +99,6 @@ def allocate_ctas(
 ) -> Allocation | None:
     """A thread holds its sums and a window's inputs, or its loads and any earlier steps' sums."""
     loading = sum(map(views.moves, loaded)) + (sums + 8 if steps > 1 else 0)
-    registers = 24 + max(sums + 16, loading)
+    registers = ADDRESS_REGISTERS + max(sums + 16, loading)
     resident = resident_ctas(spec, sum(box.buffer_bytes(1) for box in buffers), registers)
     return Allocation(ctas, 1, resident) if resident else None

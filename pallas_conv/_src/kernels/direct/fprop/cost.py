@@ -31,7 +31,7 @@ class TileTime(NamedTuple):
 
 
 def min_cycles(spec: Spec, config: Config) -> float:
-    """With every load hidden and free, and the schedulers never waiting."""
+    """Takes every load to be hidden and free, and the schedulers never to wait."""
     coef = spec.coefficients[Direct]
     tile = coef.issue * (mainloop_instructions(spec, config) + epilogue_instructions(spec, config))
     rounds = cdiv(math.prod(tiles.grid(spec.problem, config)), spec.device.sms)
@@ -97,7 +97,7 @@ def epilogue_instructions(spec: Spec, config: Config) -> float:
 
 
 def _line_cuts(problem: Problem, config: Config) -> int:
-    """How often, at worst, a cache line of the output is cut between the phases' CTAs."""
+    """Says how often, at worst, a cache line of the output is cut between the phases' CTAs."""
     if config.tiles_per_cta >= tiles.interleaved_tiles(problem, config):
         return 0
     piece = math.gcd(problem.features, config.features) * problem.out_dtype.itemsize
@@ -105,7 +105,7 @@ def _line_cuts(problem: Problem, config: Config) -> int:
 
 
 def _resident_ctas(spec: Spec, config: Config, allocation: Allocation) -> int:
-    """How many fit on a multiprocessor at one time, by their shared memory and their registers."""
+    """Counts how many fit on an SM at one time, by their shared memory and their registers."""
     if not config.tiles_per_cta:
         return 1
     size = Stages(allocation.stages.boxes[:-1], allocation.stages.count).bytes + _OTHER_BYTES

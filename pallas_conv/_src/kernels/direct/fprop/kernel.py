@@ -1,5 +1,6 @@
-"""The direct kernel's forward pass and input gradient."""
+"""Runs the direct kernel's forward pass and input gradient, on either architecture."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -17,22 +18,11 @@ from pallas_conv._src.blocks.sinks import WorkTiles, in_lanes
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.kernels import nan_fallback, prologues, sinks
+from pallas_conv._src.kernels.direct import architectures, geometry
 from pallas_conv._src.kernels.direct.fprop import cost, tiles
 from pallas_conv._src.kernels.direct.fprop.tiles import Config
-from pallas_conv._src.kernels.direct.geometry import (
-    COLUMN_AXIS,
-    FEATURE_AXIS,
-    SMEM_ORDER,
-    Allocation,
-)
-from pallas_conv._src.kernels.direct.inputs import (
-    CP_ASYNC_BLOCKS,
-    TMA_BLOCKS,
-    Blocks,
-    InputRows,
-    Place,
-    fuses_input_work,
-)
+from pallas_conv._src.kernels.direct.geometry import COLUMN_AXIS, FEATURE_AXIS, SMEM_ORDER
+from pallas_conv._src.kernels.direct.inputs import InputRows, Position, fuses_input_work
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, AnyKernel, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward, unmirror
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
@@ -42,13 +32,11 @@ from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
-_NAME = "direct.fprop."
-
 
 class _Body:
     """An index is a work tile's (image, plane, row, column, phase, feature), and then a step's."""
 
-    def __init__(self, blocks: Blocks, problem: Problem, config: Config) -> None:
+    def __init__(self, blocks: architectures.Blocks, problem: Problem, config: Config) -> None:
         self.blocks, self.problem, self.config = blocks, problem, config
         self.x = InputRows(blocks.copies, problem, config)
         self.taps, self.layout = self.x.taps, self.x.layout
@@ -81,7 +69,7 @@ class _Body:
     def multiply_box(
         self, index: tuple[Index, ...], x_smem: Tile, w_smem: Tile, acc: jax.Array
     ) -> jax.Array:
-        config, place, across = self.config, self.locate(*index), self.taps[-1]
+        config, position, across = self.config, self.locate(*index), self.taps[-1]
 
         def add_tap_row(width: int, loop: Sequence[Index], acc: jax.Array) -> jax.Array:
             tap_row, channel = loop
@@ -90,7 +78,7 @@ class _Body:
             taps = [w_smem.slice((*i, channel, 0), config.lanes, (0, 0, 0, 0, 1)) for i in starts]
             return slide(
                 acc,
-                self.x.row(place, x_smem, tap_row, channel),
+                self.x.row(position, x_smem, tap_row, channel),
                 list(map(self.x.read, taps)),
                 axis=COLUMN_AXIS,
                 stride=across.stride,
@@ -101,7 +89,9 @@ class _Body:
         # so each width that can occur has its own loop, and all but one of them run zero times.
         planes, rows, columns = (
             minimum(phase.taps - block * size, size)
-            for phase, block, size in zip(place.phases, place.taps, config.w_block[:3], strict=True)
+            for phase, block, size in zip(
+                position.phases, position.taps, config.w_block[:3], strict=True
+            )
         )
         widths = {
             min(count - first, config.tap_columns)
@@ -113,19 +103,19 @@ class _Body:
             acc = nested(loops, functools.partial(add_tap_row, width), acc)
         return acc
 
-    def locate(self, *index: Index) -> Place:
+    def locate(self, *index: Index) -> Position:
         image, plane, row, column, phase, feature, *taps, channel = index
         phases = list(map(Taps.phase, self.taps, unravel(phase, self.phase_counts)))
-        return Place(image, (plane, row, column), feature, taps, channel, phases)
+        return Position(image, (plane, row, column), feature, taps, channel, phases)
 
     def w_window(self, w: jax.Array) -> Window:
         blocks, (*_, channels, features) = self.w_blocks, self.config.w_block
 
         def index_map(*index: Index) -> tuple[Index, ...]:
-            place = self.locate(*index)
-            axes = zip(place.phases, place.taps, blocks.counts, blocks.spacings, strict=True)
+            position = self.locate(*index)
+            axes = zip(position.phases, position.taps, blocks.counts, blocks.spacings, strict=True)
             firsts = (phase.first + block * count * by for phase, block, count, by in axes)
-            return (*blocks.starts(firsts), place.channel, place.feature)
+            return (*blocks.starts(firsts), position.channel, position.feature)
 
         spec = pl.BlockSpec((*blocks.elements, channels, features), index_map)
         return Window(self.blocks.copies, align_channels(w), spec, step=(*blocks.spacings, 1, 1))
@@ -169,58 +159,50 @@ def rewrite(spec: Spec) -> Rewrite:
 
 
 def run(
-    blocks: Blocks,
+    blocks: architectures.Blocks,
     spec: Spec,
     config: Config,
-    allocation: Allocation,
+    allocation: geometry.Allocation,
     inputs: Inputs,
     *,
     interpret: bool,
 ) -> Outputs:
     problem, body = spec.problem, _Body(blocks, spec.problem, config)
-    x = Input(
-        functools.partial(body.x.window, body.locate),
-        inputs.lhs,
-        spec.prologues[0].program,
-        inputs.prologue_operands[0],
-        masked=prologues.padded_axes(problem),
-    )
+    window, program = functools.partial(body.x.window, body.locate), spec.prologues[0].program
+    masked = prologues.padded_axes(problem)
+    x = Input(window, inputs.lhs, program, inputs.prologue_operands[0], masked)
     w = body.w_window(inputs.rhs)
     output = body.output(spec, inputs.operands)
     ring = blocks.ring([*x.windows, w], allocation.stages, config.consumers)
     resources = x, w, output, ring
     request = Launch(resources, allocation.ctas, allocation.warpgroups, blocks.copies.capability)
     overwrite = nan_fallback.overwriting(inputs.first_attempt, problem.y_shape)
-    launched = launch_with(body.run, request, _NAME + blocks.name, interpret, overwrite=overwrite)
+    launched = launch_with(
+        body.run, request, f"direct.fprop.{blocks.name}", interpret, overwrite=overwrite
+    )
     return sinks.outputs(spec, output, launched)
 
 
-def _kernel(blocks: Blocks, **choosing: Any) -> AnyKernel:
-    """`choosing` has the fields that choose and cost a configuration."""
-    return Kernel(
-        name=_NAME + blocks.name,
-        revision=1,
-        summary="it runs on a sliding window in registers",
-        passes=FORWARD_AND_DX,
-        signal_axis=2,  # the window slides along a signal
-        rewrite=rewrite,
-        run=functools.partial(run, blocks),
-        fuses_input_work=fuses_input_work,
-        is_nan_fallback=True,
-        **choosing,
-    )
-
-
-SM90 = _kernel(
-    TMA_BLOCKS,
+SM90: AnyKernel = Kernel(
+    name="direct.fprop.sm90",
+    revision=1,
+    summary="it runs on a sliding window in registers",
+    passes=FORWARD_AND_DX,
+    signal_axis=2,  # the window slides along a signal
+    rewrite=rewrite,
+    run=functools.partial(run, architectures.SM90),
+    fuses_input_work=fuses_input_work,
+    is_nan_fallback=True,
     config_type=Config,
     candidates=tiles.candidates,
     allocate=tiles.allocate,
     min_cycles=cost.min_cycles,
     cycles=cost.cycles,
 )
-SM80 = _kernel(
-    CP_ASYNC_BLOCKS,
+SM80 = dataclasses.replace(
+    SM90,
+    name="direct.fprop.sm80",
+    run=functools.partial(run, architectures.SM80),
     config_type=tiles.Sm80Config,
     candidates=tiles.sm80_candidates,
     allocate=tiles.sm80_allocate,

@@ -1,13 +1,14 @@
-"""The direct kernel's tiles: which fit, and how long each would take."""
+"""Lists the direct kernel's tiles, and what each needs of the GPU."""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
+from pallas_conv._src.blocks.registers import ADDRESS_REGISTERS
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles
-from pallas_conv._src.kernels import prologues, sinks, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
+from pallas_conv._src.kernels import sinks, tiling
 from pallas_conv._src.kernels.direct import geometry
 from pallas_conv._src.kernels.direct.geometry import Allocation, TileShape
 from pallas_conv._src.kernels.taps import phase_count, taps_of
@@ -22,7 +23,7 @@ _SM80_SCHEDULES = ((1, 1), (1, 2), (4, 2), (0, 2), (0, 1))
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Config(TileShape):
-    tiles_per_cta: int = 0  # with none, one persistent CTA stays on each multiprocessor
+    tiles_per_cta: int = 0  # with none, one persistent CTA stays on each SM
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -31,21 +32,17 @@ class Sm80Config(Config):
 
 
 def grid(problem: Problem, config: Config) -> tuple[int, ...]:
-    """The work tiles along (image, plane, row, column, phase, feature)."""
+    """Counts the work tiles along (image, plane, row, column, phase, feature)."""
     *pixels, features = config.tiles(problem)
     return (*pixels, phase_count(problem), features)
 
 
 def shapes(spec: Spec, consumers: Iterable[int]) -> Iterator[TileShape]:
-    """Those that can take the spec's fusions."""
+    """Lists the shapes that can take the spec's fusions."""
     # A step's channels divide a group's: past its end lie the next group's, which may hold a NaN.
     divisors = [n for n in range(1, 33) if spec.problem.group_channels % n == 0]
     for shape in geometry.tile_shapes(spec, dict.fromkeys((1, divisors[-1])), consumers):
-        if (
-            tiling.keeps_images_apart(spec, shape.images)
-            and prologues.box_fits(spec.prologues[0], shape.images, shape.features)
-            and prologues.tile_fits(spec.epilogue, shape.features)
-        ):
+        if tiling.takes_fusions(spec, shape.images, shape.features, shape.features):
             yield shape
 
 
@@ -64,7 +61,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
 
 
 def interleaved_tiles(problem: Problem, shape: TileShape) -> int:
-    """The consecutive tiles whose outputs interleave in memory: all the phases of one row."""
+    """Counts the consecutive tiles whose outputs interleave in memory: one row's phases."""
     phases = taps_of(problem)[-1].phases
     return phases * cdiv(problem.features, shape.features) if phases > 1 else 0
 
@@ -115,4 +112,4 @@ def sm80_allocate(spec: Spec, config: Sm80Config) -> resources.Allocation | None
 def _sm80_registers(problem: Problem, config: Sm80Config) -> int:
     """With no limit on them, the compiler loads a whole row before it multiplies."""
     row = min(config.x_columns(problem), config.columns * config.tap_columns)
-    return 2 * (config.columns + row + config.tap_columns) + 24
+    return 2 * (config.columns + row + config.tap_columns) + ADDRESS_REGISTERS

@@ -1,9 +1,10 @@
-"""The weight gradient by a sliding window: the direct kernel with the taps as its outputs.
+"""Runs the weight gradient by a sliding window: the direct kernel with the taps as its outputs.
 
 A row of `dy` plays the weights, and so stride and dilation change places. Each thread keeps the
 taps of two features for its own pixels, and those partials are added afterwards.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -23,20 +24,9 @@ from pallas_conv._src.blocks.sinks import in_lanes
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues
-from pallas_conv._src.kernels.direct.geometry import (
-    COLUMN_AXIS,
-    FEATURE_AXIS,
-    SMEM_ORDER,
-    Allocation,
-)
-from pallas_conv._src.kernels.direct.inputs import (
-    CP_ASYNC_BLOCKS,
-    TMA_BLOCKS,
-    Blocks,
-    InputRows,
-    Place,
-    fuses_input_work,
-)
+from pallas_conv._src.kernels.direct import architectures, geometry
+from pallas_conv._src.kernels.direct.geometry import COLUMN_AXIS, FEATURE_AXIS, SMEM_ORDER
+from pallas_conv._src.kernels.direct.inputs import InputRows, Position, fuses_input_work
 from pallas_conv._src.kernels.direct.wgrad import cost, tiles
 from pallas_conv._src.kernels.direct.wgrad.tiles import Config
 from pallas_conv._src.kernels.kernel import DW, AnyKernel, Inputs, Kernel, Outputs
@@ -48,18 +38,16 @@ from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
 
-_NAME = "direct.wgrad."
-
 
 def rewrite(spec: Spec) -> Rewrite:
     return without_lhs_dilation(spec.problem).then(note_alignment, 1)
 
 
 def run(
-    blocks: Blocks,
+    blocks: architectures.Blocks,
     spec: Spec,
     config: Config,
-    allocation: Allocation,
+    allocation: geometry.Allocation,
     inputs: Inputs,
     *,
     interpret: bool,
@@ -69,32 +57,19 @@ def run(
     steps = config.split_steps(problem)
     padded_rows = round_up(rows.taps, config.tap_rows)
 
-    def locate(split: Index, *index: Index) -> Place:
+    def locate(split: Index, *index: Index) -> Position:
         *taps, channel, feature, step = index
         # The last split may run on past the last image, where there are only zeros.
         image, *pixels = unravel(split * steps + step, (images + steps, *pixel_tiles))
-        return Place(
-            image, pixels, feature, taps, channel, [Phase(0, a.taps, 0) for a in problem.axes]
-        )
+        phases = [Phase(first=0, taps=axis.taps, origin=0) for axis in problem.axes]
+        return Position(image, pixels, feature, taps, channel, phases)
 
     def dy_index(*index: Index) -> tuple[Index, ...]:
-        place = locate(*index)
-        return (place.image, *place.pixels, place.feature)
+        position = locate(*index)
+        return (position.image, *position.pixels, position.feature)
 
     def begin(tile: tuple[Index, ...], consumer: Index) -> list[jax.Array]:
         return [zeros(config.tap_row_block, x.layout)] * config.tap_rows
-
-    def multiply_box(
-        index: tuple[Index, ...], x_smem: Tile, dy_smem: Tile, accs: list[jax.Array]
-    ) -> list[jax.Array]:
-        place = locate(*index)
-        dy = x.read(dy_smem).astype(jnp.float32)
-        weights = [dy[:, column : column + 1] for column in range(config.columns)]
-        spacing = {"stride": columns.dilation, "dilation": columns.stride}
-        return [
-            slide(acc, x.row(place, x_smem, tap_row, 0), weights, axis=COLUMN_AXIS, **spacing)
-            for tap_row, acc in enumerate(accs)
-        ]
 
     def body(x_input: Input, dy_input: Input, output: Output, ring: Any) -> None:
         def step(
@@ -103,7 +78,15 @@ def run(
             first_of_dy = len(x_input.windows)
             x_smem = x_input.after_prologue(index, stage[:first_of_dy])
             dy_smem = dy_input.after_prologue(index, stage[first_of_dy:])
-            return multiply_box(index, x_smem, dy_smem, accs)
+            position, dy = locate(*index), x.read(dy_smem).astype(jnp.float32)
+            weights = [dy[:, column : column + 1] for column in range(config.columns)]
+            spacing = {"stride": columns.dilation, "dilation": columns.stride}
+            return [
+                slide(
+                    acc, x.row(position, x_smem, tap_row, 0), weights, axis=COLUMN_AXIS, **spacing
+                )
+                for tap_row, acc in enumerate(accs)
+            ]
 
         def epilogue(tile: tuple[Index, ...], consumer: Index, accs: list[jax.Array]) -> None:
             split, plane, row_block, column_block, channel, feature = tile
@@ -113,14 +96,12 @@ def run(
                 output.store(index, consumer, acc)
 
         grid, windows = config.grid(problem), [*x_input.windows, *dy_input.windows]
-        blocks.pipeline(
-            ring, windows, grid=grid, steps=[steps], begin=begin, step=step, finish=epilogue
-        )
+        functions = {"begin": begin, "step": step, "finish": epilogue}
+        blocks.pipeline(ring, windows, grid=grid, steps=[steps], **functions)
 
     def dy_window(dy: Source) -> Window:
-        return window_on(
-            blocks.copies, dy, pl.BlockSpec(config.y_block, dy_index), order=SMEM_ORDER
-        )
+        dy_spec = pl.BlockSpec(config.y_block, dy_index)
+        return window_on(blocks.copies, dy, dy_spec, order=SMEM_ORDER)
 
     windows = functools.partial(x.window, locate), dy_window
     runs_on = config.split_k * steps > config.pixel_tiles(problem)
@@ -137,12 +118,12 @@ def run(
         consumers=config.consumers,
         arrangement=in_lanes(x.layout, FEATURE_AXIS),
     )
-    ring = blocks.ring(
-        [each for source in sources for each in source.windows], allocation.stages, config.consumers
-    )
-    resources = *sources, output, ring
+    loads = [window for source in sources for window in source.windows]
+    resources = *sources, output, blocks.ring(loads, allocation.stages, config.consumers)
     request = Launch(resources, allocation.ctas, allocation.warpgroups, blocks.copies.capability)
-    [partials] = output.results(launch_with(body, request, _NAME + blocks.name, interpret))
+    [partials] = output.results(
+        launch_with(body, request, f"direct.wgrad.{blocks.name}", interpret)
+    )
 
     split_axis, thread_axes = 0, (5, 6)
     dw = partials.reshape(*leading, *trailing).sum((split_axis, *thread_axes))
@@ -150,31 +131,25 @@ def run(
     return Outputs(dw.astype(problem.out_dtype))
 
 
-def _kernel(blocks: Blocks, **choosing: Any) -> AnyKernel:
-    """`choosing` has the fields that choose and cost a configuration."""
-    return Kernel(
-        name=_NAME + blocks.name,
-        revision=1,
-        summary="it runs on a sliding window in registers",
-        passes=DW,
-        signal_axis=2,
-        rewrite=rewrite,
-        run=functools.partial(run, blocks),
-        fuses_input_work=fuses_input_work,
-        **choosing,
-    )
-
-
-SM90 = _kernel(
-    TMA_BLOCKS,
+SM90: AnyKernel = Kernel(
+    name="direct.wgrad.sm90",
+    revision=1,
+    summary="it runs on a sliding window in registers",
+    passes=DW,
+    signal_axis=2,
+    rewrite=rewrite,
+    run=functools.partial(run, architectures.SM90),
+    fuses_input_work=fuses_input_work,
     config_type=Config,
     candidates=tiles.candidates,
     allocate=tiles.allocate,
     min_cycles=cost.min_cycles,
     cycles=cost.cycles,
 )
-SM80 = _kernel(
-    CP_ASYNC_BLOCKS,
+SM80 = dataclasses.replace(
+    SM90,
+    name="direct.wgrad.sm80",
+    run=functools.partial(run, architectures.SM80),
     config_type=tiles.Sm80Config,
     candidates=tiles.sm80_candidates,
     allocate=tiles.sm80_allocate,

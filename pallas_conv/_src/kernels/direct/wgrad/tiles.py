@@ -1,13 +1,14 @@
-"""The tiles of the direct weight gradient: which fit, and how long each would take."""
+"""Lists the tiles of the direct weight gradient, and what each needs of the GPU."""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
+from pallas_conv._src.blocks.registers import ADDRESS_REGISTERS
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles
-from pallas_conv._src.kernels import prologues, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
+from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.direct import geometry
 from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation, TileShape
 from pallas_conv._src.spec.dtypes import FLOAT32
@@ -25,11 +26,11 @@ class Config(TileShape):
 
     @property
     def tap_row_block(self) -> tuple[int, ...]:
-        """One row of taps, as every thread holds it."""
+        """Returns one row of taps, as every thread holds it."""
         return (1, self.tap_columns, self.rows, self.images, self.features)
 
     def grid(self, problem: Problem) -> tuple[int, ...]:
-        """The work tiles along (split, tap plane, tap row, tap column, channel, feature)."""
+        """Counts the work tiles along (split, tap plane, tap row, tap column, channel, feature)."""
         return (self.split_k, *self.steps(problem), cdiv(problem.features, self.features))
 
     def pixel_tiles(self, problem: Problem) -> int:
@@ -52,17 +53,16 @@ def candidates(spec: Spec) -> Iterator[Config]:
 
 
 def shapes(spec: Spec, consumers: Iterable[int]) -> Iterator[TileShape]:
-    """Those that can take the spec's prologues, in code that is not too long."""
+    """Lists the shapes that can take the spec's prologues, in code that is not too long."""
     for shape in geometry.tile_shapes(spec, group_channels=[1], consumers=consumers):
-        products = shape.tap_rows * shape.tap_columns * shape.columns
-        if products <= _MAX_PRODUCTS and all(
-            prologues.box_fits(each, shape.images, shape.features) for each in spec.prologues
-        ):
+        is_short = shape.tap_rows * shape.tap_columns * shape.columns <= _MAX_PRODUCTS
+        if is_short and tiling.takes_fusions(spec, shape.images, shape.features, shape.features):
             yield shape
 
 
 def registers(shape: TileShape) -> int:
-    return 2 * (shape.tap_rows * shape.tap_columns + shape.columns) + 48
+    """A thread holds two features of each tap and of a row of `dy`, and addresses two inputs."""
+    return 2 * (shape.tap_rows * shape.tap_columns + shape.columns + ADDRESS_REGISTERS)
 
 
 def split_k_choices(spec: Spec, shape: TileShape, workers: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""A 1×1 convolution of channels-first images, read in place: the weights times each image.
+"""Runs a 1×1 convolution of channels-first images in place, as the weights times each image.
 
 Such a layer is bound by memory, so transposing its arrays would triple its time.
 """
@@ -20,7 +20,7 @@ from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.standalone import matmul
 from pallas_conv._src.util.integers import cdiv
 
-_MIN_TILES = 48  # fewer multiprocessors are slower than transposing for all of them
+_MIN_TILES = 48  # fewer SMs are slower than transposing for all of them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +40,8 @@ def why_not(spec: Spec) -> str | None:
     if problem.computes == "dw":  # each image gives a whole float32 gradient, and they are added
         narrow, wide = sorted((problem.channels, problem.features))
         tiles = problem.batch * math.prod(map(cdiv, (narrow, wide), matmul.TILE))
-        if (
-            tiles < _MIN_TILES
-            or cost.partial_bytes(problem) > tiling.SCRATCH_BYTES
-            or pixels < 8 * narrow
-        ):
+        are_partials_small = cost.partial_bytes(problem) <= tiling.SCRATCH_BYTES
+        if tiles < _MIN_TILES or pixels < 8 * narrow or not are_partials_small:
             return "it takes a weight gradient only of many large images"
     return None
 
@@ -58,20 +55,17 @@ def run(
         x, dy = _matrices(inputs.lhs), _matrices(inputs.rhs)
         flipped = problem.channels > problem.features  # the tile's long side suits the wider
         a, b = (dy, x) if flipped else (x, dy)
-        each = multiply(a, b, transpose_b=True, out_dtype=jnp.float32)
+        each = multiply(a, b, c=None, transposes=(False, True), out_dtype=jnp.float32)
         dw = each.sum(0).T if flipped else each.sum(0)
         return Outputs(dw.astype(problem.out_dtype).reshape(problem.w_shape))
-    y = multiply(
-        inputs.rhs.reshape(inputs.rhs.shape[-2:]),
-        _matrices(inputs.lhs),
-        transpose_a=not problem.mirrored,
-        out_dtype=problem.out_dtype,
-    )
+    w, x = inputs.rhs.reshape(inputs.rhs.shape[-2:]), _matrices(inputs.lhs)
+    transposes = not problem.mirrored, False
+    y = multiply(w, x, c=None, transposes=transposes, out_dtype=problem.out_dtype)
     return Outputs(jnp.moveaxis(y.reshape(*y.shape[:2], *problem.y_shape[1:-1]), 1, -1))
 
 
 def _matrices(images: jax.Array) -> jax.Array:
-    """Each as `channels × pixels`. This transpose undoes the caller's, and XLA drops both."""
+    """Views each image as `channels × pixels`. This undoes the caller's transpose at no cost."""
     return jnp.moveaxis(images, -1, 1).reshape(len(images), images.shape[-1], -1)
 
 

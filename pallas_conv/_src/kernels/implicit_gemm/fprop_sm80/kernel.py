@@ -1,4 +1,4 @@
-"""The implicit GEMM's forward pass and input gradient on `mma.sync`.
+"""Runs the implicit GEMM's forward pass and input gradient on `mma.sync`.
 
     for each work tile:                 # pixels × features of y
         for each stage:                 # a box of x with a halo, and the weights of its taps
@@ -30,7 +30,7 @@ from pallas_conv._src.blocks.sm80.pipeline import Refill, Ring, TileIndex, refil
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.kernels import prologues, sinks
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, rewrites, sm80
-from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import Arrays, Spatial, Step, WorkTile
+from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import Arrays, BoxIndex, Spatial, WorkTile
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80.tiles import Config
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
@@ -95,12 +95,12 @@ class _Body(Arrays):
         return nested(taps, lambda tap, acc: gemm(acc, [operands(tap)]), acc)
 
     def x_matrix(self, x_smem: Tile, tap: Spatial) -> Matrix:
-        """One tap's `pixels × tile_k`."""
+        """Returns one tap's `pixels × tile_k`."""
         matrix = Matrix.of(x_smem).rows(self.first_pixel(tap), self.config.pixels, self.box_row)
         return dataclasses.replace(matrix, run=self.config.images * self.config.columns)
 
     def w_matrix(self, w_smem: Tile, tap: Spatial) -> Matrix:
-        """One tap's `tile_k × features`."""
+        """Returns one tap's `tile_k × features`."""
         _, row, column = self.w_blocks.position(tap)
         *_, rows, _, _ = w_smem.shape
         matrix = Matrix.of(w_smem).rows((row * self.boxes.columns.served + column) * rows, rows)
@@ -112,7 +112,7 @@ class _Body(Arrays):
         if geometry.features_lead(problem) and not problem.mirrored:
             w = w.swapaxes(-3, -1)
 
-        def index_map(work: WorkTile, step: Step) -> tuple[Index, ...]:
+        def index_map(work: WorkTile, step: BoxIndex) -> tuple[Index, ...]:
             axes = zip(work.phases, step.first_tap, self.taps, strict=True)
             starts = blocks.starts(phase.first + tap * taps.spacing for phase, tap, taps in axes)
             if geometry.features_lead(problem):
@@ -127,13 +127,13 @@ class _Body(Arrays):
         *pixels, phase, group, feature = index
         return self.work_tile((*pixels, group, feature), phase, consumer=0)
 
-    def locate(self, index: TileIndex) -> tuple[WorkTile, Step]:
+    def locate(self, index: TileIndex) -> tuple[WorkTile, BoxIndex]:
         work, (k, *boxes) = self.locate_tile(index[: len(self.grid)]), index[len(self.grid) :]
         first_tap = Spatial(*map(geometry.Sharing.first_tap, self.boxes.axes, boxes))
-        return work, Step(work.split * self.steps[0] + k, first_tap)
+        return work, BoxIndex(work.split * self.steps[0] + k, first_tap)
 
-    def taps_served(self, work: WorkTile, step: Step) -> Spatial:
-        """Along each axis. With a stride or with phases, some boxes serve fewer than others."""
+    def taps_served(self, work: WorkTile, step: BoxIndex) -> Spatial:
+        """Counts a box's taps along each axis. With a stride or phases, some boxes serve fewer."""
         counts: list[Index] = []
         for axis, sharing in enumerate(self.boxes.axes):
             boxes, left = self.steps[1 + axis], work.phases[axis].taps - step.first_tap[axis]

@@ -1,4 +1,4 @@
-"""The tiles that the forward kernel on `mma.sync` can take, and how long each would take."""
+"""Lists the tiles of the forward kernel on `mma.sync`, and what each needs of the GPU."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
 from pallas_conv._src.blocks.output import swizzle_for
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import Box, Stages
 from pallas_conv._src.blocks.sm80 import mma
 from pallas_conv._src.kernels import prologues, sinks, tiling
@@ -41,32 +42,28 @@ class Config(geometry.Config):
 
 
 def grid(problem: Problem, config: Config) -> tuple[int, ...]:
-    """The work tiles along (image, plane, row, column, phase, group, feature)."""
+    """Counts the work tiles along (image, plane, row, column, phase, group, feature)."""
     *pixels, groups, features = geometry.grid(problem, config)
     return (*pixels, phase_count(problem), groups, features)
 
 
 def steps(problem: Problem, config: Config) -> tuple[int, ...]:
-    """Those of channels, and then the boxes along each axis, in the phase with the most taps."""
+    """Counts the steps of channels, then the boxes along each axis, in the longest phase."""
     axes = zip(config.boxes(problem).axes, taps_of(problem), strict=True)
     return geometry.split_steps(problem, config), *(each.boxes(taps.most) for each, taps in axes)
 
 
 def candidates(spec: Spec) -> Iterator[Config]:
-    problem, (prologue, _) = spec.problem, spec.prologues
+    problem = spec.problem
     for features, tile_k in itertools.product(_feature_sizes(spec), _tile_ks(problem)):
-        if not prologues.box_fits(prologue, 1, tile_k):
-            continue
         for shape, (halo, tap_rows) in itertools.product(_shapes(spec, features), _halos(problem)):
             tile = Config(features, *shape, tile_k, halo, tap_rows=tap_rows)
-            if tiling.keeps_images_apart(spec, tile.images) and prologues.box_fits(
-                prologue, tile.images, tile_k
-            ):
+            if tiling.takes_fusions(spec, tile.images, tile_k, features):
                 yield from _schedules(spec, tile)
 
 
 def _feature_sizes(spec: Spec) -> list[int]:
-    """If those that fit the features best lie across a seam, the widest that does not."""
+    """Lists the sizes that fit the features best, or else the widest that crosses no seam."""
     sizes = tiling.even_sizes(spec.problem.group_features, (64, 128), multiple=mma.SIDE)
     fits = functools.partial(prologues.tile_fits, spec.epilogue)
     return list(filter(fits, sizes)) or list(filter(fits, (16, 32, 64)))[-1:]
@@ -78,7 +75,7 @@ def _tile_ks(problem: Problem) -> list[int]:
 
 
 def _halos(problem: Problem) -> list[tuple[Halo, int]]:
-    """Each with the rows of taps that a box serves."""
+    """Lists the halos, each with the rows of taps that a box serves."""
     _, rows, columns = geometry.boxes_of(problem, Halo.ROWS_AND_COLUMNS).axes
     halos = [(Halo.NONE, 1)]
     if rows.served > 1:
@@ -90,9 +87,11 @@ def _halos(problem: Problem) -> list[tuple[Halo, int]]:
 
 
 def _shapes(spec: Spec, features: int) -> list[tuple[int, int, int]]:
-    """Each (images, rows, columns) worth a thought."""
+    """Lists each (images, rows, columns) worth a thought."""
     accumulators = _MAX_ACCUMULATORS - spec.epilogue.stat_count * features // 4
-    most = max(MATRIX_ROWS, min(512, accumulators * 128 // features) // MATRIX_ROWS * MATRIX_ROWS)
+    most = max(
+        MATRIX_ROWS, min(512, accumulators * THREADS // features) // MATRIX_ROWS * MATRIX_ROWS
+    )
     sizes = {most, *(size for size in (64, 128, 192, 256) if most // 4 <= size <= most)}
     kinds = (False, True) if tiling.prefers_one_image(spec) else (False,)
     shapes = (_shapes_within(spec.problem, *each) for each in itertools.product(sizes, kinds))
@@ -101,7 +100,7 @@ def _shapes(spec: Spec, features: int) -> list[tuple[int, int, int]]:
 
 @functools.lru_cache(maxsize=1024)
 def _shapes_within(problem: Problem, pixels: int, one_image: bool) -> list[tuple[int, int, int]]:
-    """Those that cover the outputs with the fewest instructions and the smallest halos."""
+    """Lists the shapes that cover the outputs with the fewest instructions and smallest halos."""
     _, height, width = (taps.outputs for taps in taps_of(problem))
     _, down, across = geometry.boxes_of(problem, Halo.ROWS_AND_COLUMNS).axes
     limits, costs = tiling.powers_of_two(pixels), {}

@@ -194,7 +194,7 @@ def _work(spec: Spec, config: Config) -> _Work:
 
 
 def _splits_sectors(problem: Problem, config: Config) -> bool:
-    """Whether two tiles each write a part of the same 32 bytes, which L2 must then merge."""
+    """Says whether two tiles each write a part of the same 32 bytes, which L2 must then merge."""
     pixel_bytes = round_up(problem.group_features * problem.out_dtype.itemsize, ALIGNMENT)
     if pixel_bytes % 32 == 0:
         return False

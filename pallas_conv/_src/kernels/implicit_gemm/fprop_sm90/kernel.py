@@ -1,4 +1,4 @@
-"""The implicit GEMM's forward pass and input gradient on Hopper.
+"""Runs the implicit GEMM's forward pass and input gradient on Hopper.
 
     for each work tile:                 # features × pixels of y
         for each box of x:              # tile_k channels of those pixels, with a halo
@@ -23,17 +23,10 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks import loops
 from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.launch import Launch, launch_with
-from pallas_conv._src.blocks.loops import (
-    Index,
-    ceil_divide,
-    divide,
-    minimum,
-    nested,
-    unravel,
-    where,
-)
+from pallas_conv._src.blocks.loops import Index, divide, minimum, nested
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Layout, Tile
@@ -44,9 +37,14 @@ from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues, sinks
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, rewrites
-from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import Spatial, Step, TileIndex, WorkTile
+from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
+    BoxIndex,
+    Spatial,
+    TileIndex,
+    WorkTile,
+)
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import cost, tiles
-from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.operands import Operands
+from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.arrays import TmaArrays
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.tiles import CONSUMERS, Allocation
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Weights
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
@@ -56,7 +54,7 @@ _MAX_UNROLLED_TAPS = 9
 
 
 class Cursor(NamedTuple):
-    """How many stages of each ring come before. Every role counts them alike, so none need ask."""
+    """This counts each ring's earlier stages. Every role counts them alike, so none need ask."""
 
     x: Index
     w: Index
@@ -69,9 +67,9 @@ class Range(NamedTuple):
 
 @dataclasses.dataclass
 class _Body:
-    """The kernel, inside one CTA."""
+    """This is the kernel, inside one CTA."""
 
-    arrays: Operands
+    arrays: TmaArrays
     helpers: roles.Helpers
     loads_early: bool  # each box is asked for before the weights of the box before it
     input: Input
@@ -118,7 +116,7 @@ class _Body:
                     self.w_ring.release(cursor.w - 1)
                 self.x_ring.release_previous(cursor.x, is_first_tap_of_box)
 
-        def multiply_box(step: Step, carry: tuple[Any, Cursor]) -> tuple[Any, Cursor]:
+        def multiply_box(step: BoxIndex, carry: tuple[Any, Cursor]) -> tuple[Any, Cursor]:
             acc, box = carry
             x_smem = self.x_parts(self.x_ring.wait(box.x, work.consumer))
 
@@ -153,7 +151,7 @@ class _Body:
             self.w_ring.drain(end.w)
 
     def load_work_tile(self, work: WorkTile, start: Cursor) -> None:
-        def load_box(step: Step, cursor: Cursor) -> Cursor:
+        def load_box(step: BoxIndex, cursor: Cursor) -> Cursor:
             def load_tap(tap: Sequence[Index], position: Index) -> Index:
                 self.w_ring.fill(position, self.w_gmem, (work, step, Spatial(*tap)), work.consumer)
                 return position + 1
@@ -169,14 +167,14 @@ class _Body:
         self.for_each_box(work, load_box, start)
 
     def load_box_at(self, position: Index) -> None:
-        """If there is one. Every work tile must have the same boxes."""
+        """Loads the box at this position, if there is one. All work tiles must have like boxes."""
         counts: Any = self.box_counts(self.work_tile(0))
         number, box = divide(position, math.prod(counts))
 
         @pl.when(number < self.schedule.count)
         def _() -> None:
-            work, (k, *first_tap) = self.work_tile(number), unravel(box, counts)
-            step = Step(k, Spatial(*first_tap))
+            work, (k, *first_tap) = self.work_tile(number), loops.unravel(box, counts)
+            step = BoxIndex(k, Spatial(*first_tap))
             self.x_ring.fill(position, self.input.windows, (work, step), work.consumer)
 
     # The transform stage.
@@ -191,7 +189,7 @@ class _Body:
             return tf32_parts(x, tiles.accumulator_type(self.problem).parts, layout)
 
         def visit(work: WorkTile, start: Cursor) -> None:
-            def transform_box(step: Step, position: Index) -> Index:
+            def transform_box(step: BoxIndex, position: Index) -> Index:
                 def transform(loaded: list[Tile], stage: list[Tile]) -> None:
                     self.input.transform((work, step), loaded, self.x_parts(stage), split)
 
@@ -203,7 +201,7 @@ class _Body:
         self.for_each_work_tile(visit)
 
     def x_parts(self, stage: list[Tile]) -> list[Tile]:
-        """A box of `x` and any second part of it, without the prologue's operands."""
+        """Returns a box of `x` and any second part of it, without the prologue's operands."""
         return [stage[0], *stage[len(self.input.windows) :]]
 
     # The loops that every role runs.
@@ -224,36 +222,38 @@ class _Body:
             self.schedule[tile_number], phase, divide(number, CONSUMERS)[1]
         )
 
-    def for_each_box[T](self, work: WorkTile, body: Callable[[Step, T], T], carry: T) -> T:
+    def for_each_box[T](self, work: WorkTile, body: Callable[[BoxIndex, T], T], carry: T) -> T:
         first_k = self.k_range(work).first
 
         def visit(index: Sequence[Index], carry: T) -> T:
             k, *first_tap = index
-            return body(Step(first_k + k, Spatial(*first_tap)), carry)
+            return body(BoxIndex(first_k + k, Spatial(*first_tap)), carry)
 
         return nested(self.box_counts(work), visit, carry)
 
     def k_range(self, work: WorkTile) -> Range:
-        """Its steps of channels. The first splits take one more each, if any are left over."""
+        """Finds its steps of channels. The first splits take one more each, if any are left."""
         each, left_over = divmod(self.k_steps, self.config.split_k)
         if not left_over:
             return Range(work.split * each, each)
         first = work.split * each + minimum(work.split, left_over)
-        return Range(first, where(work.split < left_over, each + 1, each))
+        return Range(first, loops.where(work.split < left_over, each + 1, each))
 
     def box_counts(self, work: WorkTile) -> list[Index]:
-        """The steps of channels, then the boxes along each spatial axis."""
+        """Counts the steps of channels, then the boxes along each spatial axis."""
         axes = zip(work.phases, self.arrays.boxes.axes, strict=True)
         boxes = (minimum(phase.taps, sharing.period) for phase, sharing in axes)
         return [self.k_range(work).length, *boxes]
 
-    def taps_served(self, work: WorkTile, step: Step) -> Spatial:
-        """How many taps one box serves along each axis."""
+    def taps_served(self, work: WorkTile, step: BoxIndex) -> Spatial:
+        """Counts the taps that one box serves along each axis."""
         axes = zip(
             self.arrays.taps, self.arrays.boxes.axes, work.phases, step.first_tap, strict=True
         )
         counts = (
-            ceil_divide(phase.taps - first, sharing.period) if sharing.period < taps.most else 1
+            loops.ceil_divide(phase.taps - first, sharing.period)
+            if sharing.period < taps.most
+            else 1
             for taps, sharing, phase, first in axes
         )
         return Spatial(*counts)
@@ -286,7 +286,7 @@ def _for_each_tap(
 def _launch(
     spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
-    problem, arrays = spec.problem, Operands(spec.problem, config)
+    problem, arrays = spec.problem, TmaArrays(spec.problem, config)
     program, helpers = spec.prologues[0].program, tiles.helpers(spec)
     x = arrays.input(inputs.lhs, allocation.x.boxes[0], program, inputs.prologue_operands[0])
     x_ring = Ring.of(allocation.x, readers=CONSUMERS)

@@ -1,4 +1,4 @@
-"""The tiles that Hopper's forward kernel can take, and what each needs of the GPU."""
+"""Lists the tiles that Hopper's forward kernel can take, and what each needs of the GPU."""
 
 import dataclasses
 import itertools
@@ -6,13 +6,10 @@ import math
 from collections.abc import Iterator
 
 from pallas_conv._src.blocks.input import in_place, input_boxes
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
-from pallas_conv._src.blocks.sm90 import roles, tma, wgmma
-from pallas_conv._src.blocks.sm90.accumulators import (
-    Accumulator,
-    HalvedAccumulator,
-    SplitAccumulator,
-)
+from pallas_conv._src.blocks.sm90 import accumulators, roles, tma, wgmma
+from pallas_conv._src.blocks.sm90.accumulators import Accumulator
 from pallas_conv._src.kernels import kernel, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
@@ -24,6 +21,7 @@ from pallas_conv._src.util.integers import cdiv, round_up
 CONSUMERS = 2
 _X_STAGES = (8, 6, 4, 3, 2)
 _MAX_W_STAGES = 9
+_HELD_BOXES = 1.7  # on average, by the two consumers, if no ring of weights keeps them in step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +32,8 @@ class Allocation(kernel.Allocation):
 
 def accumulator_type(problem: Problem) -> type[Accumulator]:
     if problem.exact_float32:
-        return SplitAccumulator
-    return HalvedAccumulator if problem.traits.has_short_sums else Accumulator
+        return accumulators.SplitAccumulator
+    return accumulators.HalvedAccumulator if problem.traits.has_short_sums else Accumulator
 
 
 def helpers(spec: Spec) -> roles.Helpers:
@@ -46,49 +44,41 @@ def helpers(spec: Spec) -> roles.Helpers:
 
 
 def pixels(problem: Problem, config: Config) -> int:
-    """Those of a tile, and any more that it takes to fill an instruction."""
+    """Counts a tile's pixels, and any more that it takes to fill an instruction."""
     return round_up(config.images * config.rows * config.columns, _pixel_multiple(problem))
 
 
 def product_shape(problem: Problem, config: Config) -> tuple[int, int]:
-    """M and N."""
+    """Returns M and N."""
     count = pixels(problem, config)
     return (count, config.features) if config.swap_ab else (config.features, count)
 
 
 def used_k(problem: Problem, config: Config) -> int:
-    """The channels of a step that are multiplied. Any others are zeros."""
+    """Counts the channels of a step that are multiplied. Any others are zeros."""
     multiple = wgmma.K_BYTES // problem.dtype.itemsize
     return min(config.tile_k, round_up(problem.group_channels, multiple))
 
 
 def w_block(problem: Problem, config: Config) -> tuple[int, ...]:
-    """A stage of weights, as (tap, channel, group, feature)."""
+    """Returns a stage of weights, as (tap, channel, group, feature)."""
     if config.weights == Weights.STREAMED:
         return (1, config.tile_k, 1, config.features)
     *taps, channels, features = problem.w_shape
     if config.weights == Weights.STATIONARY:
         features = config.features
-    return (
-        math.prod(taps),
-        round_up(channels, config.tile_k),
-        1,
-        round_up(features, config.features),
-    )
+    channels, features = round_up(channels, config.tile_k), round_up(features, config.features)
+    return (math.prod(taps), channels, 1, features)
 
 
 def w_box(problem: Problem, config: Config) -> Box:
-    """The same, as it lies in shared memory."""
+    """Returns a stage of weights as it lies in shared memory."""
     taps, channels, _, features = w_block(problem, config)
+    block, width = (taps, channels, 1, features), config.features
     if geometry.features_lead(problem):
         block, width = (taps, features, 1, channels), config.tile_k
     elif channels > tma.MAX_EXTENT:  # whole steps of channels count as taps
-        block, width = (
-            (taps * channels // config.tile_k, config.tile_k, 1, features),
-            config.features,
-        )
-    else:
-        block, width = (taps, channels, 1, features), config.features
+        block = (taps * channels // config.tile_k, config.tile_k, 1, features)
     return Box(block, (0, 1, 2, 3), problem.dtype, tiling.row_bytes(width * problem.dtype.itemsize))
 
 
@@ -100,16 +90,10 @@ def ctas(spec: Spec, config: Config) -> int:
 
 def candidates(spec: Spec) -> Iterator[Config]:
     problem = spec.problem
-    prologue, _ = spec.prologues
     for features, tile_k in itertools.product(_features(problem), _tile_ks(spec)):
-        if not prologues.tile_fits(spec.epilogue, features):
-            continue
         placements = _weight_placements(spec, features, tile_k)
         for images, rows, columns in _pixel_shapes(spec, features):
-            if not (
-                tiling.keeps_images_apart(spec, images)
-                and prologues.box_fits(prologue, images, tile_k)
-            ):
+            if not tiling.takes_fusions(spec, images, tile_k, features):
                 continue
             halos = _halos(problem, images * columns)
             subtiles = _subtile_counts(features, rows, images * columns)
@@ -122,7 +106,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
 
 
 def _features(problem: Problem) -> list[int]:
-    is_float8 = accumulator_type(problem) is HalvedAccumulator
+    is_float8 = problem.traits.has_short_sums
     if problem.group_features > 64 and not is_float8:
         return [64, 128]
     if problem.spreads_nan or is_float8:
@@ -149,17 +133,17 @@ def _pixel_multiple(problem: Problem) -> int:
 
 
 def _max_pixels(spec: Spec, features: int) -> int:
-    """As many as the registers hold, beside those for addresses and the epilogue."""
+    """Counts those that the registers hold, beside the addresses and the epilogue."""
     problem = spec.problem
-    spare = roles.consumer_registers(CONSUMERS, helpers(spec)) - 32
-    in_one_instruction = 2 * (roles.launch_registers(CONSUMERS, helpers(spec)) - 28)
-    held = spare * 128 // (features * accumulator_type(problem).tiles)
-    most = min(256, in_one_instruction, held)
+    spare = roles.consumer_registers(CONSUMERS, helpers(spec)) - wgmma.SPARE_REGISTERS
+    at_once = roles.launch_registers(CONSUMERS, helpers(spec)) - wgmma.OTHER_REGISTERS
+    held = spare * THREADS // (features * accumulator_type(problem).tiles)
+    most = min(wgmma.MAX_N, at_once * THREADS // wgmma.M, held)
     return most - most % _pixel_multiple(problem)
 
 
 def _pixel_shapes(spec: Spec, features: int) -> Iterator[tuple[int, int, int]]:
-    """Each (images, rows, columns) worth a thought."""
+    """Lists each (images, rows, columns) worth a thought."""
     problem, most = spec.problem, _max_pixels(spec, features)
     # A few pixels that only fill up an instruction may be read from beyond the box. But they hold
     # anything, which a checksum would see.
@@ -202,7 +186,7 @@ def _weight_placements(spec: Spec, features: int, tile_k: int) -> list[Weights]:
     problem, placements = spec.problem, [Weights.STREAMED]
     if accumulator_type(problem) is not Accumulator:
         return placements  # with no barrier between taps, those run out of registers
-    tile = Config(features, 1, 1, 1, tile_k, Halo.NONE)
+    tile = Config(features, images=1, rows=1, columns=1, tile_k=tile_k, halo=Halo.NONE)
     if problem.groups == 1:
         placements.append(Weights.RESIDENT)
     if 1 < geometry.weight_tiles(problem, tile) <= spec.device.sms:
@@ -212,16 +196,11 @@ def _weight_placements(spec: Spec, features: int, tile_k: int) -> list[Weights]:
 
 def _weights_fit(spec: Spec, config: Config) -> bool:
     problem, box = spec.problem, w_box(spec.problem, config)
-    channels = w_block(problem, config)[1]
-    if (
-        not geometry.features_lead(problem)
-        and channels > tma.MAX_EXTENT
-        and channels != problem.group_channels
-    ):
-        return False  # only whole steps of channels can count as taps
-    return max(box.block[:-1]) <= tma.MAX_EXTENT and box.buffer_bytes(1) < buffer_room(
-        spec.architecture
-    )
+    channels, room = w_block(problem, config)[1], buffer_room(spec.architecture)
+    count_as_taps = not geometry.features_lead(problem) and channels > tma.MAX_EXTENT
+    if count_as_taps and channels != problem.group_channels:  # only whole steps of channels can
+        return False
+    return max(box.block[:-1]) <= tma.MAX_EXTENT and box.buffer_bytes(1) < room
 
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
@@ -273,10 +252,10 @@ def loads_early(spec: Spec, config: Config, x_stages: int) -> bool:
 
 
 def lookahead(spec: Spec, config: Config, x_stages: int, w_stages: int) -> float:
-    """How many taps before its use a box is asked for."""
+    """Says how many taps before its use a box is asked for."""
     each_step = geometry.boxes_of(spec.problem, config.halo)
     served = each_step.taps / each_step.boxes if each_step.boxes else 1
-    if config.weights != Weights.STREAMED:  # nothing then keeps each consumer from holding a box
-        return (x_stages - 1.7) * served
+    if config.weights != Weights.STREAMED:
+        return (x_stages - _HELD_BOXES) * served
     earlier = served if loads_early(spec, config, x_stages) else 0
     return min(math.floor((x_stages - 1) * served), w_stages - 1 + earlier)

@@ -1,4 +1,4 @@
-"""The weight gradient with `x` and `dy` exchanged, for a layer that has few features.
+"""Runs the weight gradient with `x` and `dy` exchanged, for a layer that has few features.
 
 Features are wgmma's M, which is at least 64, and channels its N, which may be as small as 16.
 """
@@ -25,11 +25,9 @@ def why_not(spec: Spec) -> str | None:
 
 
 def rewrite(spec: Spec) -> Rewrite:
-    problem = spec.problem
-    copy = Copy(
-        "x and dy change places", 2 * math.prod(problem.w_shape) * problem.out_dtype.itemsize
-    )
-    exchanged = dataclasses.replace(exchange_operands(problem), copies=(copy,))
+    moved = 2 * math.prod(spec.problem.w_shape) * spec.problem.out_dtype.itemsize
+    copies = (Copy("x and dy change places", moved),)
+    exchanged = dataclasses.replace(exchange_operands(spec.problem), copies=copies)
     return exchanged.then(rewrites.for_wgrad)
 
 

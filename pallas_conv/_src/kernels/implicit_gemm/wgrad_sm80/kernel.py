@@ -1,4 +1,4 @@
-"""The implicit GEMM's weight gradient on `mma.sync`: `x.T @ dy` for each tap, summed over pixels.
+"""Runs the implicit GEMM's weight gradient on `mma.sync`: `x.T @ dy` for each tap.
 
 One box of `x`, with a halo, serves several taps, whose channels together are the product's rows.
 Split-K spreads the pixels over the GPU, and the partials are added afterwards in a fixed order.
@@ -61,7 +61,7 @@ def run(
         )
 
     sources = arrays.sources(CP_ASYNC, spec, config, tiles.boxes(problem, config), inputs)
-    output = arrays.output(CP_ASYNC, problem, config, consumers=1, arrangement=PIXELS_BY_FEATURES)
+    output = arrays.output(CP_ASYNC, problem, config, PIXELS_BY_FEATURES)
     resources = *sources, output, Ring(allocation.stages)
     request = Launch(resources, allocation.ctas, allocation.warpgroups, CP_ASYNC.capability)
     return arrays.outputs(problem, launch_with(body, request, KERNEL.name, interpret), output)

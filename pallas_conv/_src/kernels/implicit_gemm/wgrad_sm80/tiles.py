@@ -1,4 +1,4 @@
-"""The tiles that the weight gradient on `mma.sync` can take, and how long each would take."""
+"""Lists the tiles of the weight gradient on `mma.sync`, and what each needs of the GPU."""
 
 import dataclasses
 import itertools
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
 from pallas_conv._src.blocks.output import swizzle_for
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import Box, Stages
 from pallas_conv._src.blocks.sm80 import mma
 from pallas_conv._src.kernels import prologues, tiling
@@ -27,7 +28,7 @@ _MAX_ROWS = 9 * MATRIX_ROWS  # each 64 take a register for their address
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Config(wgrad_geometry.Config):
-    """It has one consumer, whose product is `tile_n × features`."""
+    """The kernel has one consumer, whose product is `tile_n × features`."""
 
     stages: int = 2
 
@@ -38,25 +39,20 @@ class Config(wgrad_geometry.Config):
 
 
 def candidates(spec: Spec) -> Iterator[Config]:
-    problem, (x_prologue, dy_prologue) = spec.problem, spec.prologues
-    workers, size = 2 * spec.device.sms, partial_bytes(problem)
-    for (stacked_rows, tap_columns, channels, features), shape in itertools.product(
+    problem, workers, size = spec.problem, 2 * spec.device.sms, partial_bytes(spec.problem)
+    for (stacked_rows, tap_columns, channels, features), (shape, steps) in itertools.product(
         _tiles(spec), pixel_shapes(problem)
     ):
         tile = Config(features, 1, 1, tap_columns, channels, *shape, stacked_rows=stacked_rows)
-        if not (
-            prologues.box_fits(x_prologue, tile.images, channels)
-            and prologues.box_fits(dy_prologue, tile.images, features)
-        ):
+        if not tiling.takes_fusions(spec, tile.images, channels, features):
             continue
-        tiles, steps = math.prod(tile.grid(problem)), math.prod(tile.steps(problem))
-        splits = tiling.split_k_choices(tiles, steps, workers, size)[:4]
+        splits = tiling.split_k_choices(math.prod(tile.grid(problem)), steps, workers, size)[:4]
         for split_k, stages in itertools.product(splits, (2, 3)):
             yield dataclasses.replace(tile, split_k=split_k, stages=stages)
 
 
 def _tiles(spec: Spec) -> Iterator[tuple[int, int, int, int]]:
-    """The rows of taps, columns of taps, channels and features."""
+    """Lists each tile's rows of taps, columns of taps, channels and features."""
     problem, itemsize = spec.problem, spec.problem.dtype.itemsize
     _, rows, columns = problem.axes
     # Taps lie side by side only if each is one swizzle wide.
@@ -72,7 +68,7 @@ def _tiles(spec: Spec) -> Iterator[tuple[int, int, int, int]]:
         all_features.append(max(mma.SIDE, math.gcd(64, seams)))
     for left, features in itertools.product(dict.fromkeys(lefts), set(all_features)):
         height = round_up(math.prod(left), MATRIX_ROWS)
-        if height <= _MAX_ROWS and height * features <= 128 * _MAX_ACCUMULATORS:
+        if height <= _MAX_ROWS and height * features <= THREADS * _MAX_ACCUMULATORS:
             yield *left, features
 
 

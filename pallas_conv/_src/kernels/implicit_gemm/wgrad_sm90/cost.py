@@ -1,4 +1,4 @@
-"""How many cycles Hopper's weight gradient would take with a tile."""
+"""Estimates the cycles of Hopper's weight gradient."""
 
 import math
 from typing import NamedTuple
@@ -8,13 +8,12 @@ from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm90 import roles, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
 from pallas_conv._src.kernels import cost, prologues
+from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import partial_bytes
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90 import tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90.tiles import Allocation, Config
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
-
-_SPARE_REGISTERS = 32  # beside the accumulator
 
 
 class Coefficients(Section, key="wgrad"):
@@ -46,7 +45,7 @@ class StepTime(NamedTuple):
 
 
 def min_cycles(spec: Spec, config: Config) -> float:
-    """With every load hidden and free."""
+    """Takes every load to be hidden and free."""
     return _total(spec, config, step=_multiply_cycles(spec, config))
 
 
@@ -76,7 +75,7 @@ def _total(spec: Spec, config: Config, step: float) -> float:
     waves = cdiv(math.prod(config.grid(problem)), spec.device.sms)
     total = cost.smooth_max(waves * tile, coef.traffic * cost.memory_cycles(spec)) + coef.start
     if config.split_k > 1:
-        partials = config.split_k * tiles.partial_bytes(problem)
+        partials = config.split_k * partial_bytes(problem)
         total += cost.pass_cycles(spec, coef.partial_traffic * partials)
     return total
 
@@ -96,12 +95,12 @@ def _multiply_cycles(spec: Spec, config: Config) -> float:
 def _is_serialised(spec: Spec, config: Config) -> bool:
     """With too few registers to spare, ptxas spills, and runs one product at a time."""
     registers = roles.consumer_registers(config.consumers, tiles.helpers(spec))
-    is_tight = config.features * config.tile_n // THREADS + _SPARE_REGISTERS > registers
+    is_tight = config.features * config.tile_n // THREADS + wgmma.SPARE_REGISTERS > registers
     return is_tight and tiles.accumulator_type(spec.problem) is Accumulator
 
 
 def _awkward_bytes(spec: Spec, x: Box, dy: Box) -> float:
-    """What rows cost beyond their size, if they end in zeros or lie across cache lines."""
+    """Estimates what rows cost beyond their size, if they end in zeros or cross cache lines."""
     problem, coef, total = spec.problem, spec.coefficients[Coefficients], 0.0
     if problem.group_channels < x.block[-1]:
         total += coef.ragged_row * x.rows

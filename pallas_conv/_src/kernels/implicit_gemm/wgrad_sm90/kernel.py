@@ -1,4 +1,4 @@
-"""The implicit GEMM's weight gradient on Hopper: `dy.T @ x` for each tap, summed over pixels.
+"""Runs the implicit GEMM's weight gradient on Hopper: `dy.T @ x` for each tap.
 
 One box of `x`, with a halo, serves several taps: each consumer takes its own row of them, and the
 taps of a row, or else of a column, lie side by side in one instruction. Split-K spreads the pixels
@@ -46,7 +46,7 @@ def run(
     first_of_dy = parts if allocation.transformed else len(sources[0].windows)
 
     def operands(stage: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
-        """A consumer's `features × pixels` of `dy`, and `pixels × (taps × channels)` of `x`."""
+        """Finds a consumer's `features × pixels` of `dy`, and its `pixels × tile_n` of `x`."""
         feature_block, tap_row = divide(consumer, config.tap_rows)
         first_pixel = tap_row * config.stacked_rows * offsets.tap_row
         xs = [Matrix.of(x).rows(first_pixel, config.tile_k, offsets.run) for x in stage[:parts]]
@@ -92,12 +92,9 @@ def run(
         ring = TransformRing.of(allocation.transformed, loaded=Ring.of(loaded), **shared)
     elif helpers != roles.PRODUCER:
         ring = TransformRing.of(loaded, loads=len(loaded.boxes), **shared)
-    output = arrays.output(
-        TMA, problem, config, consumers=config.consumers, arrangement=AS_TRANSPOSED
-    )
-    request = Launch(
-        (*sources, output, ring), allocation.ctas, allocation.warpgroups, TMA.capability
-    )
+    output = arrays.output(TMA, problem, config, AS_TRANSPOSED)
+    resources = *sources, output, ring
+    request = Launch(resources, allocation.ctas, allocation.warpgroups, TMA.capability)
     return arrays.outputs(problem, launch_with(body, request, KERNEL.name, interpret), output)
 
 

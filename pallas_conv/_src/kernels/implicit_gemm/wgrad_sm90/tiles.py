@@ -1,4 +1,4 @@
-"""The tiles that Hopper's weight gradient can take, and what each needs of the GPU."""
+"""Lists the tiles that Hopper's weight gradient can take, and what each needs of the GPU."""
 
 import dataclasses
 import itertools
@@ -6,17 +6,14 @@ import math
 from collections.abc import Iterator
 
 from pallas_conv._src.blocks.input import in_place, input_boxes
+from pallas_conv._src.blocks.registers import ADDRESS_REGISTERS
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
-from pallas_conv._src.blocks.sm90 import roles, tma
+from pallas_conv._src.blocks.sm90 import roles, tma, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator, PromotedAccumulator
 from pallas_conv._src.kernels import kernel, prologues, tiling
+from pallas_conv._src.kernels.implicit_gemm import wgrad_geometry as geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER
-from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import (
-    WIDE,
-    Config,
-    partial_bytes,
-    pixel_shapes,
-)
+from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import WIDE, Config
 from pallas_conv._src.spec.dtypes import BFLOAT16, FLOAT32
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
@@ -37,7 +34,7 @@ def accumulator_type(problem: Problem) -> type[Accumulator]:
 
 
 def parts(problem: Problem) -> int:
-    """The bfloat16 parts that a number is split into. More than one need a transform stage."""
+    """Counts the bfloat16 parts of a number. More than one need a transform stage."""
     return problem.traits.parts + problem.exact_float32
 
 
@@ -50,23 +47,15 @@ def helpers(spec: Spec) -> roles.Helpers:
 
 
 def candidates(spec: Spec) -> Iterator[Config]:
-    problem, sms = spec.problem, spec.device.sms
-    shapes = [
-        (shape, math.prod(Config(1, 1, 1, 1, 1, *shape).steps(problem)))
-        for shape in pixel_shapes(problem)
-    ]
-    x_prologue, dy_prologue = spec.prologues
+    problem, size = spec.problem, geometry.partial_bytes(spec.problem)
+    shapes = geometry.pixel_shapes(problem)
     for tile, stacked_rows in _tiles(spec):
-        one_pixel = Config(*tile, 1, 1, 1, stacked_rows=stacked_rows)
-        count = math.prod(one_pixel.grid(problem))
+        one_pixel = Config(*tile, images=1, rows=1, columns=1, stacked_rows=stacked_rows)
+        count, features = math.prod(one_pixel.grid(problem)), one_pixel.dy_block[-1]
         for shape, steps in shapes:
-            if not (
-                prologues.box_fits(x_prologue, shape[0], one_pixel.channels)
-                and prologues.box_fits(dy_prologue, shape[0], one_pixel.dy_block[-1])
-            ):
-                continue
-            for split_k in tiling.split_k_choices(count, steps, sms, partial_bytes(problem)):
-                yield Config(*tile, *shape, split_k, stacked_rows)
+            if tiling.takes_fusions(spec, shape[0], one_pixel.channels, features):
+                for split_k in tiling.split_k_choices(count, steps, spec.device.sms, size):
+                    yield Config(*tile, *shape, split_k, stacked_rows)
 
 
 def _tiles(spec: Spec) -> Iterator[tuple[tuple[int, int, int, int, int], int]]:
@@ -75,18 +64,20 @@ def _tiles(spec: Spec) -> Iterator[tuple[tuple[int, int, int, int, int], int]]:
         dict.fromkeys(_instruction_widths(spec)), (64, 128), (1, 2, 3), (1, 2, 3, 4)
     ):
         consumers, registers = blocks * tap_rows, stacked_rows * tap_columns * channels // 2
-        wasted = features * blocks - problem.group_features >= 64
+        wasted = features * blocks - problem.group_features >= wgmma.M
         wasted |= stacked_rows * (tap_rows - 1) >= rows.taps
         if consumers > 4 or wasted:
             continue
-        held = registers * features // 64 * accumulator_type(problem).tiles
-        fits = held + 24 <= roles.consumer_registers(consumers, helpers(spec))
-        if fits and registers + 28 <= roles.launch_registers(consumers, helpers(spec)):
+        held = registers * features // wgmma.M * accumulator_type(problem).tiles
+        fits = held + ADDRESS_REGISTERS <= roles.consumer_registers(consumers, helpers(spec))
+        if fits and registers + wgmma.OTHER_REGISTERS <= roles.launch_registers(
+            consumers, helpers(spec)
+        ):
             yield (features, blocks, tap_rows, tap_columns, channels), stacked_rows
 
 
 def _instruction_widths(spec: Spec) -> Iterator[tuple[int, int, int]]:
-    """The rows of taps, columns of taps and channels that one instruction may take."""
+    """Lists the rows of taps, columns of taps and channels that one instruction may take."""
     problem, between_seams = spec.problem, prologues.seam_spacing(spec.prologues[0])
     _, rows, columns = problem.axes
     narrow = max(16, math.gcd(tiling.row_bytes(problem.group_channels * 2) // 2, between_seams))
@@ -95,13 +86,17 @@ def _instruction_widths(spec: Spec) -> Iterator[tuple[int, int, int]]:
         sizes = tiling.even_sizes(problem.group_channels, (128, 192, 256), WIDE)
         yield from ((1, 1, n) for n in sizes)
     if columns.stride == 1:
-        yield from ((1, n, narrow) for n in tiling.even_sizes(columns.taps, [256 // narrow, 3]))
+        yield from (
+            (1, n, narrow) for n in tiling.even_sizes(columns.taps, [wgmma.MAX_N // narrow, 3])
+        )
     if narrow < WIDE and (columns.stride > 1 or columns.taps == 1):
-        yield from ((n, 1, narrow) for n in tiling.even_sizes(rows.taps, [256 // narrow, 4]))
+        yield from (
+            (n, 1, narrow) for n in tiling.even_sizes(rows.taps, [wgmma.MAX_N // narrow, 4])
+        )
 
 
 def stages_in_use(spec: Spec) -> int:
-    """Those of the ring that no load is on its way to."""
+    """Counts the ring's stages that no load is on its way to."""
     return 2 if helpers(spec) == roles.PRODUCER_THAT_TRANSFORMS else 1
 
 

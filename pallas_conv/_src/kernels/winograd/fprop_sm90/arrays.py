@@ -1,4 +1,4 @@
-"""Where the Winograd kernel finds each tile of `x`, `w` and `y`."""
+"""Says where the Winograd kernel finds each tile of `x`, `w` and `y`."""
 
 import functools
 import math
@@ -21,11 +21,11 @@ from pallas_conv._src.kernels.winograd.fprop_sm90.tiles import FEATURES, Config
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
-from pallas_conv._src.standalone.winograd_weights import transform_weights
+from pallas_conv._src.standalone.winograd import transform_weights
 
 
 class WorkTile(NamedTuple):
-    """Its place in the grid. The spatial axes are named as in `tiles.Axes`."""
+    """This is a position in the grid. The spatial axes are named as in `tiles.Axes`."""
 
     image: Index
     outer: Index
@@ -35,8 +35,8 @@ class WorkTile(NamedTuple):
     feature: Index
 
 
-class Step(NamedTuple):
-    """One box of a work tile."""
+class BoxIndex(NamedTuple):
+    """This names one box of a work tile."""
 
     k: Index  # which `tile_k` channels
     outer_tap: Index
@@ -50,10 +50,10 @@ class Arrays:
         self.spatial = functools.partial(config.spatial, problem)
 
     def x_window(self, x: Source, box: Box, parity: int) -> Window:
-        """On the even or the odd inputs along the paired axis."""
+        """Makes the window on the even or the odd inputs along the paired axis."""
         config, outer, across = self.config, self.outer, self.across
 
-        def index_map(work: WorkTile, step: Step) -> tuple[Index, ...]:
+        def index_map(work: WorkTile, step: BoxIndex) -> tuple[Index, ...]:
             starts = self.spatial(
                 work.outer * outer.stride + step.outer_tap * outer.dilation,
                 work.paired * 2 * config.pairs + parity,
@@ -70,7 +70,7 @@ class Arrays:
         return window_on(TMA, x, spec, step=step, order=self.order)
 
     def w_window(self, w: jax.Array, box: Box, sms: int, interpret: bool) -> Window:
-        """On the transformed weights, which a kernel of their own makes first."""
+        """Makes the window on the transformed weights, which a kernel of their own makes first."""
         config, mirrored, taps = self.config, self.problem.mirrored, list(w.shape[:3])
         w = by_group(w, self.problem.groups)
         w = w.reshape(math.prod(taps[: config.axis]), 3, -1, *w.shape[3:])
@@ -79,7 +79,9 @@ class Arrays:
         )
         taps[config.axis] = 4
 
-        def index_map(work: WorkTile, step: Step, product: Index, tap: Index) -> tuple[Index, ...]:
+        def index_map(
+            work: WorkTile, step: BoxIndex, product: Index, tap: Index
+        ) -> tuple[Index, ...]:
             outer, across = step.outer_tap, step.first_tap_across + tap
             if mirrored:
                 outer, across = self.outer.taps - 1 - outer, self.across.taps - 1 - across

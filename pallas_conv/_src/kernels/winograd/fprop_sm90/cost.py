@@ -6,12 +6,8 @@ from typing import NamedTuple
 
 from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.kernels import cost, sinks
-from pallas_conv._src.kernels.winograd.fprop_sm90.tiles import (
-    FEATURES,
-    MAX_WEIGHT_STAGES,
-    Allocation,
-    Config,
-)
+from pallas_conv._src.kernels.winograd.fprop_sm90 import tiles
+from pallas_conv._src.kernels.winograd.fprop_sm90.tiles import Allocation, Config
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
@@ -49,8 +45,8 @@ def min_cycles(spec: Spec, config: Config) -> float:
 
 @functools.lru_cache(maxsize=16)
 def _min_cycles(spec: Spec, tile: tuple[int, int, int, int, int, int, bool]) -> float:
-    """With rings as deep as they can be, and room for them all."""
-    return _cycles(spec, Config(*tile), input_stages=2, weight_stages=MAX_WEIGHT_STAGES)
+    """Takes the rings to be as deep as they can be, with room for them all."""
+    return _cycles(spec, Config(*tile), input_stages=2, weight_stages=tiles.MAX_WEIGHT_STAGES)
 
 
 def cycles(spec: Spec, config: Config, allocation: Allocation) -> float:
@@ -77,7 +73,7 @@ def _cycles(spec: Spec, config: Config, input_stages: int, weight_stages: int) -
 def product_time(spec: Spec, config: Config, input_stages: int, weight_stages: int) -> ProductTime:
     problem, coef = spec.problem, spec.coefficients[Coefficients]
     row_bytes, served = config.tile_k * problem.dtype.itemsize, config.served(problem)
-    rows, weight_rows = config.operand_box(problem).rows, served * config.consumers * FEATURES
+    rows, weight_rows = config.operand_box(problem).rows, served * config.consumers * tiles.FEATURES
     instructions = served * config.consumers * row_bytes // wgmma.K_BYTES
     # The operands are written by TMA, read by the transform, written again, and read by wgmma.
     staged = (3.5 * rows + weight_rows) * row_bytes

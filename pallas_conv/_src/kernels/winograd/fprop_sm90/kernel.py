@@ -1,4 +1,4 @@
-"""The fused Winograd kernel on Hopper.
+"""Runs the fused Winograd kernel on Hopper.
 
 The producer loads weights. The transform stage loads boxes of even and of odd inputs, and turns
 them into each product's operand. The consumers multiply that by their own features. They sweep over
@@ -32,7 +32,7 @@ from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
 from pallas_conv._src.kernels.winograd.fprop_sm90 import cost, tiles
-from pallas_conv._src.kernels.winograd.fprop_sm90.arrays import Arrays, Step, WorkTile
+from pallas_conv._src.kernels.winograd.fprop_sm90.arrays import Arrays, BoxIndex, WorkTile
 from pallas_conv._src.kernels.winograd.fprop_sm90.tiles import FEATURES, Allocation, Config
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
@@ -42,7 +42,7 @@ _SWEEPS = ((1, 2), (0, 3))  # the two products of each
 
 @dataclasses.dataclass
 class _Body:
-    """The kernel, inside one CTA. A box gives an operand for each product of its sweep."""
+    """This is the kernel, inside one CTA. A box gives an operand for each product of its sweep."""
 
     problem: Problem
     config: Config
@@ -76,7 +76,7 @@ class _Body:
             self.output.store((work, consumer), consumer, even, odd)
 
     def sweep(self, consumer: Index, number: Index, accs: list[jax.Array]) -> list[jax.Array]:
-        """The CTA's sweep `number`, which adds one product to each of the two accumulators."""
+        """Runs the CTA's sweep `number`, which adds one product to each of the two accumulators."""
         config, first = self.config, number * 2 * self.boxes_per_sweep
         next_tap = self.problem.axes[config.axes(self.problem).across].dilation * config.images
         pitch = self.box_row if config.halo else SWIZZLE_ROWS
@@ -184,11 +184,11 @@ class _Body:
     def box_count(self) -> jax.Array:
         return self.schedule.count * len(_SWEEPS) * self.boxes_per_sweep
 
-    def locate(self, number: Index) -> tuple[WorkTile, Index, Step]:
-        """The work tile, the sweep and the step of the CTA's box `number`."""
+    def locate(self, number: Index) -> tuple[WorkTile, Index, BoxIndex]:
+        """Returns the work tile, the sweep and the step of the CTA's box `number`."""
         sweeps, box = divide(number, self.boxes_per_sweep)
         tile, sweep = divide(sweeps, len(_SWEEPS))
-        return WorkTile(*self.schedule[tile]), sweep, Step(*unravel(box, self.boxes))
+        return WorkTile(*self.schedule[tile]), sweep, BoxIndex(*unravel(box, self.boxes))
 
 
 def why_not(spec: Spec) -> str | None:
@@ -206,7 +206,7 @@ def why_not(spec: Spec) -> str | None:
 
 
 def fuses_input_work(spec: Spec) -> bool:
-    """Only joins: the transform stage has no time to spare, and sees every input twice."""
+    """Takes only joins: the transform stage has no time to spare, and sees every input twice."""
     return not spec.prologues[0].program.steps and prologues.are_fusable(spec, spec.problem.groups)
 
 

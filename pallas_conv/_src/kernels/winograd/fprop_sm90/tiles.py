@@ -1,4 +1,4 @@
-"""Winograd's tiles: which fit, and how long each would take."""
+"""Lists Winograd's tiles, and what each needs of the GPU."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma
-from pallas_conv._src.kernels import kernel, prologues, sinks, tiling
+from pallas_conv._src.kernels import kernel, sinks, tiling
 from pallas_conv._src.spec.problem import Axis, Problem, span
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
@@ -19,7 +19,7 @@ MAX_WEIGHT_STAGES = 8
 
 
 class Axes(NamedTuple):
-    """Which spatial axis is which, from the outermost in shared memory."""
+    """This says which spatial axis is which, from the outermost in shared memory."""
 
     outer: int
     paired: int  # the transformed one
@@ -55,14 +55,14 @@ class Config:
         return round_up(self.images * self.pairs * self.width, SWIZZLE_ROWS)
 
     def grid(self, problem: Problem) -> tuple[int, ...]:
-        """Of (image, outer, paired, across, group, feature)."""
+        """Counts the work tiles along (image, outer, paired, across, group, feature)."""
         spatial = (problem.axes[i].outputs for i in self.axes(problem))
         sizes = (problem.batch, *spatial, problem.groups, problem.group_features)
         block = (self.images, 1, 2 * self.pairs, self.width, 1, self.consumers * FEATURES)
         return tuple(map(cdiv, sizes, block))
 
     def boxes(self, problem: Problem) -> tuple[int, ...]:
-        """The loop over the boxes of one pass: steps of channels, outer taps and taps across."""
+        """Counts the boxes of one sweep: steps of channels, outer taps and taps across."""
         outer, _, across = (problem.axes[i].taps for i in self.axes(problem))
         return (cdiv(problem.group_channels, self.tile_k), outer, 1 if self.halo else across)
 
@@ -74,7 +74,7 @@ class Config:
         return self.width + span(self.served(problem), dilation) - 1
 
     def operand_box(self, problem: Problem) -> Box:
-        """One product's transformed inputs."""
+        """Returns one product's transformed inputs."""
         rows = round_up(self.pairs * self.box_width(problem) * self.images, SWIZZLE_ROWS)
         return Box((rows, self.tile_k), (0, 1), problem.dtype, self.tile_k * problem.dtype.itemsize)
 
@@ -83,14 +83,14 @@ class Config:
         return (self.images, 1, self.pairs // self.epilogue_subtiles, self.width, 1, FEATURES)
 
     def y_block(self, problem: Problem) -> tuple[int, ...]:
-        """A tile's outputs, along (image, plane, row, column)."""
+        """Returns a tile's outputs, along (image, plane, row, column)."""
         return (self.images, *self.spatial(problem, 1, 2 * self.pairs, self.width))
 
     def smem_order(self, problem: Problem) -> tuple[int, ...]:
         return (*(1 + axis for axis in self.axes(problem)), 0, 4, 5)
 
     def spatial[T](self, problem: Problem, outer: T, paired: T, across: T) -> list[T]:
-        """The three in the arrays' order."""
+        """Puts the three in the arrays' order."""
         by_axis = dict(zip(self.axes(problem), (outer, paired, across), strict=True))
         return [by_axis[axis] for axis in range(3)]
 
@@ -106,14 +106,9 @@ def candidates(spec: Spec) -> Iterator[Config]:
     problem, itemsize = spec.problem, spec.problem.dtype.itemsize
     tile_k = max(64, tiling.row_bytes(problem.group_channels * itemsize)) // itemsize
     consumers = 2 if problem.group_features > FEATURES else 1
-    if not (
-        prologues.box_fits(spec.prologues[0], 1, tile_k)
-        and prologues.tile_fits(spec.epilogue, FEATURES)
-    ):
-        return
     for _, paired, across in axis_choices(problem):
         for images, pairs, width in _shapes(problem.axes[paired], problem.axes[across]):
-            if not tiling.keeps_images_apart(spec, images):
+            if not tiling.takes_fusions(spec, images, tile_k, FEATURES):
                 continue
             halos = [False]
             if images * width == SWIZZLE_ROWS and problem.axes[across].stride == 1:
@@ -125,7 +120,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
 
 
 def _shapes(paired: Axis, across: Axis) -> Iterator[tuple[int, int, int]]:
-    """Each (images, pairs, width) worth a thought."""
+    """Lists each (images, pairs, width) worth a thought."""
     all_pairs = cdiv(paired.outputs, 2)
     for width in tiling.powers_of_two(min(SWIZZLE_ROWS, 2 * across.outputs - 1)):
         for images in {1, SWIZZLE_ROWS // width}:

@@ -1,4 +1,4 @@
-"""The filter kernel's forward pass and input gradient.
+"""Runs the filter kernel's forward pass and input gradient.
 
 A thread has one run of outputs, for all the features of one group.
 """
@@ -23,12 +23,7 @@ from pallas_conv._src.blocks.sm80.views import View
 from pallas_conv._src.kernels.direct.filters import arrays, banks, geometry
 from pallas_conv._src.kernels.direct.filters.fprop import cost, tiles
 from pallas_conv._src.kernels.direct.filters.fprop.tiles import boxes, grid, threads
-from pallas_conv._src.kernels.direct.filters.geometry import (
-    Accumulators,
-    TileShape,
-    axes_of,
-    scaled,
-)
+from pallas_conv._src.kernels.direct.filters.geometry import Accumulators, TileShape, scaled
 from pallas_conv._src.kernels.direct.filters.tiles import SUMMARY, Allocation
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
@@ -37,7 +32,7 @@ from pallas_conv._src.spec.spec import Spec
 
 
 class _Body:
-    """One thread's program."""
+    """This is one thread's program."""
 
     def __init__(
         self, spec: Spec, tile: TileShape, x: Any, w: Any, shared: Buffer, w_shared: Buffer
@@ -76,7 +71,7 @@ class _Body:
 
         So the last box along an axis has shorter loops, and a row may end in a shorter window.
         """
-        problem, tile, axes = self.problem, self.tile, axes_of(self.problem)
+        problem, tile, axes = self.problem, self.tile, geometry.axes_of(self.problem)
         left = [axis.taps - first for axis, first in zip(axes, first_tap, strict=True)]
         counts = list(map(minimum, left, tile.taps))
         width, in_box = tile.unrolled(problem), tile.taps[tile.axis]
@@ -102,7 +97,7 @@ class _Body:
         read = geometry.reader(self.x_smem, position, axis)
         start = views.offset([channel, self.group, *tap], self.w_smem.strides)
         weights = elements.rows(elements.gather(self.w_smem.ref, start, range(taps * len(accs))))
-        along = axes_of(problem)[axis]
+        along = geometry.axes_of(problem)[axis]
         window = functools.partial(slide, axis=0, stride=along.stride, dilation=along.dilation)
         return [
             window(acc, read, weights[feature :: len(accs)]) for feature, acc in enumerate(accs)

@@ -10,19 +10,10 @@ from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.sm80 import views
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels.direct.filters import banks, geometry
+from pallas_conv._src.kernels.direct.filters import tiles as shared
 from pallas_conv._src.kernels.direct.filters.banks import Planar
 from pallas_conv._src.kernels.direct.filters.geometry import TileShape, scaled
-from pallas_conv._src.kernels.direct.filters.tiles import (
-    Allocation,
-    allocate_ctas,
-    blocks,
-    can_load,
-    offsets_fit,
-    runs_in,
-    tap_blocks,
-    tile_of,
-    window_choices,
-)
+from pallas_conv._src.kernels.direct.filters.tiles import Allocation
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
@@ -41,13 +32,13 @@ def threads(problem: Problem, tile: TileShape) -> Shape:
 
 
 def grid(problem: Problem, tile: TileShape) -> Shape:
-    """(image, band, plane, row, column), which is the order of memory."""
+    """Counts the tiles along (image, band, plane, row, column), which is the order of memory."""
     images, *pixels = tile.grid(problem)
     return images, geometry.bands(problem), *pixels
 
 
 def w_box(problem: Problem, tile: TileShape) -> Shape:
-    """(channel, group, 1, tap plane, tap row, tap column, feature)"""
+    """Returns the shape (channel, group, 1, tap plane, tap row, tap column, feature)."""
     groups = geometry.groups_together(problem)
     return problem.group_channels, groups, *tile.taps, problem.group_features
 
@@ -73,11 +64,11 @@ def boxes(problem: Problem, tile: TileShape) -> Boxes:
 
 def candidates(spec: Spec) -> Iterator[TileShape]:
     problem, threads = spec.problem, THREADS // geometry.groups_together(spec.problem)
-    for axis, run in window_choices(problem):
+    for axis, run in shared.window_choices(problem):
         widths = [threads // n for n in (1, 2, 4, 8, 16)]
-        for runs in blocks(runs_in(problem, axis, run), threads, widths):
-            tiles = (tile_of(runs, axis, run, taps) for taps in tap_blocks(problem))
-            fitting = (each for each in tiles if can_load(loaded_boxes(problem, each)))
+        for runs in shared.blocks(shared.runs_in(problem, axis, run), threads, widths):
+            tiles = (shared.tile_of(runs, axis, run, taps) for taps in shared.tap_blocks(problem))
+            fitting = (each for each in tiles if shared.can_load(loaded_boxes(problem, each)))
             yield from itertools.islice(fitting, 1)
 
 
@@ -87,9 +78,9 @@ def loaded_boxes(problem: Problem, tile: TileShape) -> list[Shape]:
 
 def allocate(spec: Spec, tile: TileShape) -> Allocation | None:
     problem, box = spec.problem, boxes(spec.problem, tile)
-    if not offsets_fit(problem, box.x.shape, box.y.shape):
+    if not shared.offsets_fit(problem, box.x.shape, box.y.shape):
         return None
     sums = tile.run * problem.group_features
     buffers = banks.storage(box.x, box.y), banks.storage(box.w)
     ctas, steps = math.prod(grid(problem, tile)), math.prod(tile.tap_grid(problem))
-    return allocate_ctas(spec, ctas, buffers, loaded_boxes(problem, tile), steps, sums)
+    return shared.allocate_ctas(spec, ctas, buffers, loaded_boxes(problem, tile), steps, sums)

@@ -1,4 +1,4 @@
-"""The filter kernel's weight gradient: the same window, with taps as outputs and `dy` as weights.
+"""Runs the filter kernel's weight gradient, with the taps as outputs and `dy` as weights.
 
 A thread has one window of taps, for one channel and its group's features. Threads with the same
 taps share out a tile's columns. Each stores its own partials, which XLA adds in a fixed order.

@@ -11,19 +11,10 @@ from pallas_conv._src.blocks.registers import THREADS, WARP
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.direct.filters import banks, geometry
+from pallas_conv._src.kernels.direct.filters import tiles as shared
 from pallas_conv._src.kernels.direct.filters.banks import Planar
 from pallas_conv._src.kernels.direct.filters.geometry import COLUMN_AXIS, TileShape, scaled
-from pallas_conv._src.kernels.direct.filters.tiles import (
-    Allocation,
-    allocate_ctas,
-    blocks,
-    can_load,
-    offsets_fit,
-    runs_in,
-    tap_blocks,
-    tile_of,
-    window_choices,
-)
+from pallas_conv._src.kernels.direct.filters.tiles import Allocation
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
@@ -42,7 +33,7 @@ class Config(TileShape):
         return groups, problem.group_channels, *self.windows(problem), self.lanes
 
     def loops(self) -> Shape:
-        """Over one thread's runs."""
+        """Returns the lengths of the loops over one thread's runs."""
         *outer, columns = self.runs
         return *outer, columns // self.lanes
 
@@ -64,7 +55,7 @@ class Boxes(NamedTuple):
 def positions(
     problem: Problem, config: Config, thread: Sequence[Any], loop: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:
-    """Where one of a thread's runs starts, in the boxes of `x` and of `dy`."""
+    """Returns where one of a thread's runs starts, in the boxes of `x` and of `dy`."""
     group, channel, *window, lane = thread
     *outer, column = loop
     output = scaled([*outer, column * config.lanes + lane], config.along(config.run))
@@ -73,7 +64,7 @@ def positions(
 
 
 def x_box(problem: Problem, config: Config) -> Shape:
-    """For whole windows. The sums of taps past the filter's end are dropped."""
+    """Returns the box for whole windows. The sums of taps past the filter's end are dropped."""
     taps = scaled(config.windows(problem), config.along(config.unrolled(problem)))
     return config.x_box(problem, tuple(taps))
 
@@ -86,8 +77,8 @@ def boxes(problem: Problem, config: Config) -> Boxes:
 
 def candidates(spec: Spec) -> Iterator[Config]:
     problem = spec.problem
-    for axis, run in window_choices(problem):
-        fitting = (list(_tiles(problem, axis, run, taps)) for taps in tap_blocks(problem))
+    for axis, run in shared.window_choices(problem):
+        fitting = (list(_tiles(problem, axis, run, taps)) for taps in shared.tap_blocks(problem))
         for config in itertools.chain(*itertools.islice(filter(None, fitting), 2)):
             tiles, steps = math.prod(config.ctas(problem)), math.prod(config.grid(problem))
             size = 4 * math.prod(config.partials(problem))
@@ -96,9 +87,9 @@ def candidates(spec: Spec) -> Iterator[Config]:
 
 
 def _tiles(problem: Problem, axis: int, run: int, taps: Shape) -> Iterator[Config]:
-    """Those that fit, with as many lanes as these taps leave threads for."""
-    one_run = Config(*tile_of((1,) * 4, axis, run, taps).fields, lanes=1)
-    *outer, columns = runs_in(problem, axis, run)
+    """Lists the tiles that fit, with as many lanes as these taps leave threads for."""
+    one_run = Config(*shared.tile_of((1,) * 4, axis, run, taps).fields, lanes=1)
+    *outer, columns = shared.runs_in(problem, axis, run)
     spare = THREADS // math.prod(one_run.threads(problem))
     # Windows along one row would meet in the same banks, so each needs a warp of its own.
     if spare < (WARP if axis == COLUMN_AXIS and one_run.windows(problem)[axis] > 1 else 1):
@@ -107,10 +98,10 @@ def _tiles(problem: Problem, axis: int, run: int, taps: Shape) -> Iterator[Confi
     for outputs in (1024, 2048, 4096):
         most = max(1, outputs // (math.prod(one_run.y_box(problem)) * lanes))
         widths = [most, *(n // lanes for n in (WARP, 2 * WARP))]
-        for *block, width in blocks([*outer, cdiv(columns, lanes)], most, widths):
-            tile = tile_of((*block, width * lanes), axis, run, taps)
+        for *block, width in shared.blocks([*outer, cdiv(columns, lanes)], most, widths):
+            tile = shared.tile_of((*block, width * lanes), axis, run, taps)
             config = Config(*tile.fields, lanes)
-            if can_load(loaded_boxes(problem, config)):
+            if shared.can_load(loaded_boxes(problem, config)):
                 yield config
 
 
@@ -120,11 +111,11 @@ def loaded_boxes(problem: Problem, config: Config) -> list[Shape]:
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     problem, box = spec.problem, boxes(spec.problem, config)
-    if not offsets_fit(problem, box.x.shape, box.dy.shape):
+    if not shared.offsets_fit(problem, box.x.shape, box.dy.shape):
         return None
     if math.prod(config.partials(problem)) > MAX_ELEMENTS:
         return None
     sums = config.unrolled(problem) * problem.group_features
     buffers = banks.storage(box.x), banks.storage(box.dy)
     ctas, steps = math.prod(config.ctas(problem)), config.split_steps(problem)
-    return allocate_ctas(spec, ctas, buffers, loaded_boxes(problem, config), steps, sums)
+    return shared.allocate_ctas(spec, ctas, buffers, loaded_boxes(problem, config), steps, sums)

@@ -1,4 +1,4 @@
-"""Where Hopper's forward kernel finds the operands of each product."""
+"""Says where Hopper's forward kernel finds the operands of each product."""
 
 import math
 
@@ -11,34 +11,28 @@ from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Tile
 from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.kernels.implicit_gemm import geometry
-from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
-    Arrays,
-    Spatial,
-    Step,
-    TileIndex,
-    WorkTile,
-)
+from pallas_conv._src.kernels.implicit_gemm import fprop_arrays, geometry
+from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import BoxIndex, Spatial, WorkTile
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import tiles
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo, Weights
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.spec.problem import Problem
 
 
-class Operands(Arrays):
+class TmaArrays(fprop_arrays.Arrays):
     def __init__(self, problem: Problem, config: Config) -> None:
         super().__init__(TMA, problem, config, tiles.used_k(problem, config))
         self._features_lead = geometry.features_lead(problem)
 
     def x_matrix(self, x_smem: Tile, tap: Spatial) -> Matrix:
-        """One tap's `pixels × tile_k`."""
+        """Returns one tap's `pixels × tile_k`."""
         problem, config = self.problem, self.config
         pitch = self.box_row if config.halo == Halo.ROWS_AND_COLUMNS else SWIZZLE_ROWS
         matrix = Matrix.of(x_smem).rows(self.first_pixel(tap), tiles.pixels(problem, config), pitch)
         return matrix.columns(0, self.used_k)
 
     def w_windows(self, w: jax.Array, box: Box) -> list[Window]:
-        """One for each part of the weights."""
+        """Makes a window for each part of the weights."""
         problem = self.problem
         w = by_group(w.reshape(-1, *w.shape[-2:]), problem.groups)  # (tap, channel, group, feature)
         if self._features_lead and not problem.mirrored:
@@ -52,8 +46,8 @@ class Operands(Arrays):
         spec = pl.BlockSpec(box.block, self._w_index if streams else self._resident_w_index)
         return [Window(TMA, align_channels(part), spec, swizzle=box.swizzle) for part in parts]
 
-    def w_matrix(self, w_smem: Tile, work: WorkTile, step: Step, tap: Spatial) -> Matrix:
-        """One tap's `features × tile_k`, from a stage of just that or of all that stays."""
+    def w_matrix(self, w_smem: Tile, work: WorkTile, step: BoxIndex, tap: Spatial) -> Matrix:
+        """Finds one tap's `features × tile_k`, in a stage of just that or of all that stays."""
         config = self.config
         number: Index = 0
         k: Index = 0
@@ -71,8 +65,8 @@ class Operands(Arrays):
         matrix = matrix.rows(number * tap_channels + k * used_k, used_k)
         return matrix.columns(feature * config.features, config.features).T
 
-    def _tap_number(self, work: WorkTile, step: Step, tap: Spatial) -> Index:
-        """Its place among all the filter's taps."""
+    def _tap_number(self, work: WorkTile, step: BoxIndex, tap: Spatial) -> Index:
+        """Returns a tap's position among all the filter's taps."""
         counts = self.problem.w_shape[:3]
         number: Index = 0
         for axis, (phase, sharing) in enumerate(zip(work.phases, self.boxes.axes, strict=True)):
@@ -80,11 +74,11 @@ class Operands(Arrays):
             number = number * counts[axis] + phase.first + in_phase * self.taps[axis].spacing
         return math.prod(counts) - 1 - number if self.problem.mirrored else number
 
-    def _w_index(self, work: WorkTile, step: Step, tap: Spatial) -> tuple[Index, ...]:
+    def _w_index(self, work: WorkTile, step: BoxIndex, tap: Spatial) -> tuple[Index, ...]:
         number = self._tap_number(work, step, tap)
         return self._as_w_lies(number, step.k, work.tile.group, work.tile.feature)
 
-    def _resident_w_index(self, tile: TileIndex) -> tuple[Index, ...]:
+    def _resident_w_index(self, tile: fprop_arrays.TileIndex) -> tuple[Index, ...]:
         if self.config.weights == Weights.STATIONARY:
             return self._as_w_lies(0, 0, tile.group, tile.feature)
         return (0, 0, 0, 0)
