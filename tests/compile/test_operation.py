@@ -10,7 +10,7 @@ import pytest
 import pallas_conv
 from pallas_conv._src.compile import lowering, operation
 from pallas_conv._src.kernels import registry
-from pallas_conv._src.kernels.kernel import Allocation, BaseKernel
+from pallas_conv._src.kernels.kernel import Allocation, Kernel
 from pallas_conv._src.planner import plan
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import timing
@@ -42,7 +42,7 @@ class Rules(plan.Rules):
 
 # Plain JAX stands for the kernels, and the lowered text tells them apart.
 DOUBLINGS = {"add": lambda x: x + x, "subtract": lambda x: x - jnp.negative(x)}
-KERNEL = BaseKernel(
+KERNEL = Kernel(
     name="direct.double.sm90",
     revision=1,
     summary="it doubles",

@@ -181,7 +181,7 @@ FUSIONS = {  # the first six are the entries of tuning_v2.json
     "stats": fused(epilogue=Elementwise(stats=Elementwise())),
     "stats_per_image": fused(epilogue=Elementwise(stats=Elementwise(), stats_per_image=True)),
     "upsampling": fused(problem=layer((8, 28, 28, 64), 64, upsampling=2)),
-    "shared_prologue": fused(Prologue(BIAS, PARTS, readers=2)),
+    "shared_prologue": fused(Prologue(BIAS, PARTS, users=2)),
     "joined_prologue": fused(Prologue(BIAS, PARTS)),
     "prologue": fused(Prologue(BIAS)),
     "prologue_per_image": fused(Prologue(adding(Operand((8, 1, 1, 64), F32)))),
@@ -495,7 +495,7 @@ def test_autotune_races_a_prologue_inside_and_outside_the_kernel(monkeypatch):
 
 
 def test_a_prologue_that_layers_share_counts_for_its_share(monkeypatch):
-    spec = fused(Prologue(BIAS, PARTS, readers=4), problem=layer((1, 4, 4, 64), 16))
+    spec = fused(Prologue(BIAS, PARTS, users=4), problem=layer((1, 4, 4, 64), 16))
     variants = {bool(each.separate_inputs): each for each in search.ranked(spec, [GEMM])}
     run = Workload.run
     monkeypatch.setattr(Workload, "run", lambda self, plan, *rest: run(self, Plan(spec), *rest))

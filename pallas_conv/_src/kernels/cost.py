@@ -154,7 +154,7 @@ def input_work_cycles(spec: Spec, work: InputWork) -> float:
         if name in work:
             traffic = 2 * math.prod(shape) * problem.dtype.itemsize
             traffic += sum(operand.bytes for operand in prologue.program.operands)
-            total += pass_cycles(spec, factor * traffic) / prologue.readers
+            total += pass_cycles(spec, factor * traffic) / prologue.users
     if "operands" in work:
         joined = (operand for operand in spec.epilogue.operands if operand.parts)
         total += sum(pass_cycles(spec, factor * 2 * operand.bytes) for operand in joined)

@@ -13,7 +13,7 @@ from pallas_conv._src.blocks import chunks, pointwise
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.schedule import Schedule
-from pallas_conv._src.kernels.kernel import Allocation, BaseKernel
+from pallas_conv._src.kernels.kernel import Allocation, Kernel
 from pallas_conv._src.spec.foreach import ForeachSpec
 
 
@@ -56,7 +56,7 @@ def run(
     return [result.reshape(job[0].shape) for result, job in zip(results, jobs, strict=True)]
 
 
-KERNEL = BaseKernel[ForeachSpec, Config, Allocation](
+KERNEL = Kernel[ForeachSpec, Config, Allocation](
     name="direct.foreach.sm80",
     revision=1,
     summary="one launch does the work on all the arrays",

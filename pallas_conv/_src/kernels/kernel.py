@@ -46,7 +46,7 @@ class Run[C, A](Protocol):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class BaseKernel[S, C, A: Allocation]:
+class Kernel[S, C, A: Allocation]:
     """A kernel of any operation, whose specs have the type `S`.
 
     A configuration, `C`, is a frozen dataclass of decisions.
@@ -82,7 +82,7 @@ class BaseKernel[S, C, A: Allocation]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Kernel[C, A: Allocation](BaseKernel[Spec, C, A]):
+class ConvKernel[C, A: Allocation](Kernel[Spec, C, A]):
     """A convolution's kernel: one algorithm, for some of the passes, on one architecture.
 
     `why_not` and `rewrite` get the caller's spec with three spatial axes. The other functions get
@@ -103,5 +103,5 @@ class Kernel[C, A: Allocation](BaseKernel[Spec, C, A]):
         return isinstance(spec, Spec) and spec.problem.computes in self.passes
 
 
-type AnyBaseKernel = BaseKernel[Any, Any, Any]
-type AnyKernel = Kernel[Any, Any]
+type AnyKernel = Kernel[Any, Any, Any]
+type AnyConvKernel = ConvKernel[Any, Any]

@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from pallas_conv._src.kernels.kernel import AnyBaseKernel, AnyKernel, Kernel
+from pallas_conv._src.kernels.kernel import AnyConvKernel, AnyKernel, ConvKernel
 from pallas_conv._src.util.warnings import warn
 
 # Of two plans with the same estimate, the planner takes that of the earlier kernel.
@@ -24,7 +24,7 @@ _PATHS = (
     "foreach:KERNEL",
 )
 
-KERNELS: tuple[AnyBaseKernel, ...] = ()
+KERNELS: tuple[AnyKernel, ...] = ()
 why_off: str | None = None
 
 
@@ -41,4 +41,6 @@ try:
 except (ImportError, AttributeError) as error:
     turn_off(error)
 
-CONV_KERNELS: tuple[AnyKernel, ...] = tuple(each for each in KERNELS if isinstance(each, Kernel))
+CONV_KERNELS: tuple[AnyConvKernel, ...] = tuple(
+    each for each in KERNELS if isinstance(each, ConvKernel)
+)

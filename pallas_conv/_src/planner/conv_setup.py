@@ -8,7 +8,7 @@ from typing import Any
 
 from pallas_conv._src.kernels import cost, unfitted
 from pallas_conv._src.kernels.algorithms import ALGORITHMS
-from pallas_conv._src.kernels.kernel import AnyKernel, Inputs, Outputs
+from pallas_conv._src.kernels.kernel import AnyConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.rewrites import dilation, padding, rewrite, unread, upsampling
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
 from pallas_conv._src.planner.inputs import types
@@ -30,9 +30,9 @@ class ConvSetup(Setup):
     """The `outer` rewrite leads from `original` to `fused`, and `rewrite` from there to `spec`."""
 
     original: Spec
-    kernel: AnyKernel
+    kernel: AnyConvKernel
 
-    def __init__(self, original: Spec, kernel: AnyKernel, variant: Variant) -> None:
+    def __init__(self, original: Spec, kernel: AnyConvKernel, variant: Variant) -> None:
         super().__init__(original, kernel, variant)
         self._rest = original.without(self.separate_inputs)
         if self.separate_stats:
@@ -154,7 +154,7 @@ def _reshaped(operands: Sequence[Source], program: Elementwise) -> list[Source]:
     return [operand.reshape(kind.shape) for operand, kind in pairs]
 
 
-def _outer_rewrite(problem: Problem, kernel: AnyKernel) -> Rewrite:
+def _outer_rewrite(problem: Problem, kernel: AnyConvKernel) -> Rewrite:
     """Returns the rewrite around all of a plan's launches, which a NaN fallback shares."""
     if problem.padding_mode != PaddingMode.ZEROS:
         if kernel.takes_padding_modes and _pads_in_place(problem):

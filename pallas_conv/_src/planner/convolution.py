@@ -74,7 +74,7 @@ class _ConvRules(Rules[Spec]):
         subject: dict[str, Any] = {"problem": spec.problem, "epilogue": epilogue}
         if any(spec.prologues):
             subject["prologues"] = [
-                {"parts": each.parts, **_described(each.program), "readers": each.readers}
+                {"parts": each.parts, **_described(each.program), "readers": each.users}
                 for each in spec.prologues
             ]
         return subject

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pallas_conv._src.kernels import registry
 from pallas_conv._src.kernels.algorithms import ALGORITHMS
-from pallas_conv._src.kernels.kernel import AnyBaseKernel
+from pallas_conv._src.kernels.kernel import AnyKernel
 from pallas_conv._src.spec.prologue import NO_WORK, InputWork
 
 
@@ -19,7 +19,7 @@ class Plan:
     """What runs an operation: a kernel with its configuration, or XLA."""
 
     spec: Any
-    kernel: AnyBaseKernel | None = None  # None stands for XLA
+    kernel: AnyKernel | None = None  # None stands for XLA
     config: Any = None
     separate_stats: bool = False  # XLA makes the epilogue's stats, after the kernel
     separate_inputs: InputWork = NO_WORK  # XLA does this work before the kernel
@@ -79,7 +79,7 @@ class Variant(NamedTuple):
 class Setup:
     """One variant of an operation, as one kernel is given it. This class gives it unchanged."""
 
-    def __init__(self, original: Any, kernel: AnyBaseKernel, variant: Variant) -> None:
+    def __init__(self, original: Any, kernel: AnyKernel, variant: Variant) -> None:
         self.original, self.kernel, self.variant = original, kernel, variant
         self.separate_stats, self.separate_inputs = variant
         self.handicap = ALGORITHMS[kernel.algorithm].handicap
@@ -165,7 +165,7 @@ def rules_for(spec: Any) -> Rules[Any]:
     return RULES.get(type(spec)) or Rules()
 
 
-def kernels_for(spec: Any, algorithm: str | None = None) -> list[AnyBaseKernel]:
+def kernels_for(spec: Any, algorithm: str | None = None) -> list[AnyKernel]:
     """Returns the kernels for a spec's operation and device, of one algorithm or of all."""
     architecture = spec.device.architecture
     return [
@@ -178,9 +178,7 @@ def kernels_for(spec: Any, algorithm: str | None = None) -> list[AnyBaseKernel]:
 
 
 @functools.lru_cache(maxsize=4096)
-def setup(
-    spec: Any, kernel: AnyBaseKernel, separate_stats: bool, separate_inputs: InputWork
-) -> Setup:
+def setup(spec: Any, kernel: AnyKernel, separate_stats: bool, separate_inputs: InputWork) -> Setup:
     return rules_for(spec).setup_type(spec, kernel, Variant(separate_stats, separate_inputs))
 
 

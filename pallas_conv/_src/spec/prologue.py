@@ -18,7 +18,7 @@ class Prologue:
 
     program: Elementwise = dataclasses.field(default_factory=Elementwise)  # of a float32 input
     parts: Parts = ()  # if the input is joined
-    readers: int = 1  # the layers that would share the result, were it stored
+    users: int = 1  # the layers that would share the result, were it stored
     max_is_relu: bool = False  # whose slope at zero is not that of `max`
 
     def __bool__(self) -> bool:

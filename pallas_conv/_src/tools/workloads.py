@@ -99,9 +99,9 @@ class _Convolution(Workload):
             )
 
         for index, prologue in enumerate(self.call.prologues):
-            if prologue.readers > 1:
+            if prologue.users > 1:
                 side = ("lhs", "rhs")[index]
-                yield SharedPrologue(side, prologue.readers, functools.partial(alone, index))
+                yield SharedPrologue(side, prologue.users, functools.partial(alone, index))
 
 
 class _Pool(Workload):

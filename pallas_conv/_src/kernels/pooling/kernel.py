@@ -18,7 +18,7 @@ from pallas_conv._src.blocks.shared import Buffer, Tile, read_only, reshaped
 from pallas_conv._src.blocks.sm90.ring import Ring
 from pallas_conv._src.blocks.sm90.window import TMA
 from pallas_conv._src.blocks.window import Window, align_channels
-from pallas_conv._src.kernels.kernel import Allocation, BaseKernel
+from pallas_conv._src.kernels.kernel import Allocation, Kernel
 from pallas_conv._src.kernels.pooling import arithmetic, cost, geometry, tiles
 from pallas_conv._src.kernels.pooling.geometry import Config, Tiling
 from pallas_conv._src.spec.pooling import PoolSpec
@@ -100,7 +100,7 @@ def _pixels(tiling: Tiling, box: Tile) -> Tile:
     return whole.slice((0, 0, 0, tiling.skipped, 0), tiling.block)
 
 
-KERNEL = BaseKernel[PoolSpec, Config, Allocation](
+KERNEL = Kernel[PoolSpec, Config, Allocation](
     name="direct.pool.sm90",
     revision=1,
     summary="it runs on a sliding window in registers",

@@ -12,7 +12,14 @@ import jax.numpy as jnp
 
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.implicit_gemm.channels_first_sm90 import cost
-from pallas_conv._src.kernels.kernel import DW, FORWARD_AND_DX, Allocation, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.kernel import (
+    DW,
+    FORWARD_AND_DX,
+    Allocation,
+    ConvKernel,
+    Inputs,
+    Outputs,
+)
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
 from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import Axis, channel_multiple
@@ -69,7 +76,7 @@ def _matrices(images: jax.Array) -> jax.Array:
     return jnp.moveaxis(images, -1, 1).reshape(len(images), images.shape[-1], -1)
 
 
-KERNEL: Kernel[Config, Allocation] = Kernel(
+KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.channels_first.sm90",
     revision=1,
     summary="it runs on tensor cores",

@@ -33,7 +33,7 @@ from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, rewr
 from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import Arrays, BoxIndex, Spatial, WorkTile
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm80.tiles import Config
-from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.resources_sm80 import Allocation
 from pallas_conv._src.kernels.rewrites.groups import by_group
 from pallas_conv._src.kernels.taps import WeightBlocks
@@ -157,7 +157,7 @@ def _launch(
     return sinks.outputs(spec, output, launch_with(body.run, request, KERNEL.name, interpret))
 
 
-KERNEL: Kernel[Config, Allocation] = Kernel(
+KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.fprop.sm80",
     revision=1,
     summary="it runs on tensor cores",

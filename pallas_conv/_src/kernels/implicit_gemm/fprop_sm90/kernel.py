@@ -47,7 +47,7 @@ from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.arrays import TmaArrays
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.tiles import CONSUMERS, Allocation
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Weights
-from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, ConvKernel, Inputs, Outputs
 from pallas_conv._src.spec.spec import Spec
 
 _MAX_UNROLLED_TAPS = 9
@@ -309,7 +309,7 @@ def _launch(
     return sinks.outputs(spec, output, launched)
 
 
-KERNEL: Kernel[Config, Allocation] = Kernel(
+KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.fprop.sm90",
     revision=1,
     summary="it runs on tensor cores",

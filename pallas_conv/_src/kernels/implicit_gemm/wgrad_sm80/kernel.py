@@ -22,7 +22,7 @@ from pallas_conv._src.kernels.implicit_gemm import wgrad_arrays as arrays
 from pallas_conv._src.kernels.implicit_gemm.wgrad_arrays import WorkTile
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm80 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm80.tiles import Config
-from pallas_conv._src.kernels.kernel import DW, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.kernel import DW, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.resources_sm80 import Allocation
 from pallas_conv._src.spec.spec import Spec
 
@@ -67,7 +67,7 @@ def run(
     return arrays.outputs(problem, launch_with(body, request, KERNEL.name, interpret), output)
 
 
-KERNEL: Kernel[Config, Allocation] = Kernel(
+KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.wgrad.sm80",
     revision=1,
     summary="it runs on tensor cores",

@@ -32,7 +32,7 @@ from pallas_conv._src.kernels.implicit_gemm import wgrad_arrays as arrays
 from pallas_conv._src.kernels.implicit_gemm.wgrad_arrays import WorkTile
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90.tiles import Allocation, Config
-from pallas_conv._src.kernels.kernel import DW, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.kernel import DW, ConvKernel, Inputs, Outputs
 from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.spec.spec import Spec
 
@@ -121,7 +121,7 @@ def why_not(spec: Spec) -> str | None:
     return None
 
 
-KERNEL: Kernel[Config, Allocation] = Kernel(
+KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.wgrad.sm90",
     revision=1,
     summary="it runs on tensor cores",

@@ -26,7 +26,7 @@ from pallas_conv._src.blocks.sm90.gemm import accumulator, as_accumulator, gemm,
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues, sinks
-from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.groups import by_group
@@ -236,7 +236,7 @@ def run(
     return sinks.outputs(spec, output, launched)
 
 
-KERNEL: Kernel[Config, Allocation] = Kernel(
+KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="winograd.fprop.sm90",
     revision=1,
     summary="it runs on tensor cores, with two thirds of the products",

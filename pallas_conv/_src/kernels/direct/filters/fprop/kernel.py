@@ -25,7 +25,7 @@ from pallas_conv._src.kernels.direct.filters.fprop import cost, tiles
 from pallas_conv._src.kernels.direct.filters.fprop.tiles import boxes, grid, threads
 from pallas_conv._src.kernels.direct.filters.geometry import Accumulators, TileShape, scaled
 from pallas_conv._src.kernels.direct.filters.tiles import SUMMARY, Allocation
-from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
 from pallas_conv._src.kernels.rewrites.rewrite import unit_axes_first
 from pallas_conv._src.spec.spec import Spec
@@ -140,7 +140,7 @@ def run(
     return Outputs(y, saved)
 
 
-KERNEL: Kernel[TileShape, Allocation] = Kernel(
+KERNEL: ConvKernel[TileShape, Allocation] = ConvKernel(
     name="direct.filter_fprop.sm80",
     revision=1,
     summary=SUMMARY,

@@ -26,7 +26,7 @@ from pallas_conv._src.kernels.direct.filters.geometry import Accumulators, axes_
 from pallas_conv._src.kernels.direct.filters.tiles import SUMMARY, Allocation
 from pallas_conv._src.kernels.direct.filters.wgrad import cost, tiles
 from pallas_conv._src.kernels.direct.filters.wgrad.tiles import Config, boxes, positions
-from pallas_conv._src.kernels.kernel import DW, Inputs, Kernel, Outputs
+from pallas_conv._src.kernels.kernel import DW, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.rewrites.rewrite import unit_axes_first
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
@@ -108,7 +108,7 @@ def _reduce(problem: Problem, config: Config, partials: jax.Array) -> jax.Array:
     return lax.slice(sums, (0,) * sums.ndim, problem.w_shape)
 
 
-KERNEL: Kernel[Config, Allocation] = Kernel(
+KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="direct.filter_wgrad.sm80",
     revision=1,
     summary=SUMMARY,
