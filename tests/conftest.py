@@ -18,7 +18,7 @@ os.environ["PALLAS_CONV_CACHE_DIR"] = str(pathlib.Path(__file__).parent)
 
 import pytest
 
-pytest.register_assert_rewrite("calls", "harness", "plans", "problems")
+pytest.register_assert_rewrite("calls", "harness", "input_work", "launches", "plans", "problems")
 
 # After one of these, every later call of the process fails too.
 _LOST_GPU = ("ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "LAUNCH_FAILED")

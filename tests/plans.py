@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import problems
-from absl.testing import parameterized
 from problems import BF16, F16, F32, I32
 
 from pallas_conv._src.blocks.shared import Stages
@@ -177,10 +176,6 @@ def check_layer(problem, how, fused=PLAIN):
     check(plan_for(problem, how, fused, arrays), fused, *problems.inputs(problem, rng), arrays)
 
 
-def named(cases):
-    return parameterized.named_parameters((name, *case) for name, case in cases.items())
-
-
 def call_of(plan):
     """A channels-last call that the plan could run."""
     problem, rank = plan.spec.problem, len(plan.spec.problem.axes) + 2
@@ -189,3 +184,17 @@ def call_of(plan):
     dtypes = problem.acc_dtype, problem.out_dtype
     fusions = {"epilogue": plan.spec.epilogue, "prologues": plan.spec.prologues}
     return Call(problem, layout, None, *dtypes, None, plan.algorithm, False, **fusions)
+
+
+def with_stats(problem):
+    """A residual, a bias and a ReLU, and then a batch norm's two sums."""
+
+    def traced(skip, bias):
+        acc = jax.ShapeDtypeStruct(problem.result_shape, F32)
+        functions = lambda y: jax.nn.relu(y + bias + skip), lambda y: [y, y * y]
+        programs = [elementwise.from_jaxpr(jax.make_jaxpr(fn)(acc)) for fn in functions]
+        found.append(elementwise.tracing.with_stats(*programs[0], *programs[1])[0])
+
+    found, shapes = [], (problem.result_shape, problem.result_shape[-1:])
+    jax.eval_shape(traced, *(jax.ShapeDtypeStruct(shape, problem.out_dtype) for shape in shapes))
+    return spec_of(problem, found[0])

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from absl.testing import parameterized
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from problems import BF16, F16, F32
@@ -85,43 +84,44 @@ def test_tiles_slice_repeat_gather_and_take_pointwise_functions():
     harness.assert_exact(harness.run(call, x), expected.reshape(24, 64), BF16)
 
 
-class GemmTest(parameterized.TestCase):
-    @parameterized.parameters(
-        (BF16, False, False), (F16, True, False), (BF16, True, True), (F32, False, True)
-    )
-    def test_sums_products_and_slices_the_result(self, dtype, transpose_a, transpose_b):
-        a, b = integers(dtype, (128, 64), (64, 64))
+@pytest.mark.parametrize(
+    ("dtype", "transpose_a", "transpose_b"),
+    [(BF16, False, False), (F16, True, False), (BF16, True, True), (F32, False, True)],
+)
+def test_gemm_sums_products_and_slices_the_result(dtype, transpose_a, transpose_b):
+    a, b = integers(dtype, (128, 64), (64, 64))
 
-        def body(a, b, out):
-            a = Matrix.of(a).T if transpose_a else Matrix.of(a)
-            b = Matrix.of(b).T if transpose_b else Matrix.of(b)
-            acc = blocks.gemm(blocks.accumulator(128, 64), a, b)
-            sums = blocks.gemm_result(blocks.gemm(acc, a, b))
-            Matrix.of(out).write(sums[64:, 8:40], blocks.MATRIX_LAYOUT)
+    def body(a, b, out):
+        a = Matrix.of(a).T if transpose_a else Matrix.of(a)
+        b = Matrix.of(b).T if transpose_b else Matrix.of(b)
+        acc = blocks.gemm(blocks.accumulator(128, 64), a, b)
+        sums = blocks.gemm_result(blocks.gemm(acc, a, b))
+        Matrix.of(out).write(sums[64:, 8:40], blocks.MATRIX_LAYOUT)
 
-        def call(a, b, interpret):
-            windows = [Window(a, WHOLE, swizzle=128), Window(b, WHOLE, swizzle=64)]
-            return once(body, windows, output((64, 32), swizzle=128), interpret=interpret)
+    def call(a, b, interpret):
+        windows = [Window(a, WHOLE, swizzle=128), Window(b, WHOLE, swizzle=64)]
+        return once(body, windows, output((64, 32), swizzle=128), interpret=interpret)
 
-        result = harness.run(call, a.T if transpose_a else a, b.T if transpose_b else b)
-        harness.assert_exact(result, 2 * (np.float64(a) @ np.float64(b))[64:, 8:40], F32)
+    result = harness.run(call, a.T if transpose_a else a, b.T if transpose_b else b)
+    harness.assert_exact(result, 2 * (np.float64(a) @ np.float64(b))[64:, 8:40], F32)
 
-    def test_operands_are_any_rows_and_repeat(self):
-        a, b = integers(BF16, (16, 128), (40, 32))
 
-        def body(a, b, out):
-            left = Matrix.of(a).columns(64, 64).T
-            right = Matrix.of(b).rows(3, 16, pitch=11).repeated(2, shift=5)
-            sums = blocks.gemm_result(blocks.gemm(blocks.accumulator(64, 64), left, right))
-            Matrix.of(out).T.write(sums)
+def test_gemms_operands_are_any_rows_and_repeat():
+    a, b = integers(BF16, (16, 128), (40, 32))
 
-        def call(a, b, interpret):
-            windows = [Window(a, WHOLE, swizzle=128), Window(b, WHOLE, swizzle=64)]
-            return once(body, windows, output((64, 64), swizzle=128), interpret=interpret)
+    def body(a, b, out):
+        left = Matrix.of(a).columns(64, 64).T
+        right = Matrix.of(b).rows(3, 16, pitch=11).repeated(2, shift=5)
+        sums = blocks.gemm_result(blocks.gemm(blocks.accumulator(64, 64), left, right))
+        Matrix.of(out).T.write(sums)
 
-        rows = np.r_[3:11, 14:22]
-        expected = np.float64(a[:, 64:].T) @ np.float64(np.hstack([b[rows], b[rows + 5]]))
-        harness.assert_exact(harness.run(call, a, b), expected.T, F32)
+    def call(a, b, interpret):
+        windows = [Window(a, WHOLE, swizzle=128), Window(b, WHOLE, swizzle=64)]
+        return once(body, windows, output((64, 64), swizzle=128), interpret=interpret)
+
+    rows = np.r_[3:11, 14:22]
+    expected = np.float64(a[:, 64:].T) @ np.float64(np.hstack([b[rows], b[rows + 5]]))
+    harness.assert_exact(harness.run(call, a, b), expected.T, F32)
 
 
 def depthwise(x, w, *, stride, dilation, consumers, interpret):

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import problems
 import pytest
-from absl.testing import parameterized
 from plans import (
     BROADCAST,
     DIRECT,
@@ -25,7 +24,6 @@ from plans import (
     check,
     check_layer,
     kernel,
-    named,
     plan_for,
     ranked,
     several,
@@ -503,51 +501,62 @@ def check_locality(problem, how, specials, fused=PLAIN):
         check(plan_for(problem, how, fused, arrays), fused, a, b, arrays)
 
 
+NAN_TILES = {
+    # Each step is wider than a group, and each tile holds both images and both sides.
+    "gemm": (
+        layer((2, 21, 24), 80, groups=2, **CAUSAL),
+        gemm(64, (2, 11, 1), 16, Halo.ROWS),
+    ),
+    "merged": (
+        layer((2, 21, 24), 16, groups=2, **CAUSAL),
+        gemm(64, (2, 12, 1), 32, Halo.ROWS),
+    ),
+    "direct": (
+        layer((2, 21, 12), 8, groups=4, **CAUSAL),
+        sliding((2, 16, 8), 11, (1, 3), channels=3),
+    ),
+}
+
+
 @pytest.mark.slow
 @pytest.mark.ragged
-class LocalityTest(parameterized.TestCase):
-    @named(
-        {
-            # Each step is wider than a group, and each tile holds both images and both sides.
-            "gemm": (
-                layer((2, 21, 24), 80, groups=2, **CAUSAL),
-                gemm(64, (2, 11, 1), 16, Halo.ROWS),
-            ),
-            "merged": (
-                layer((2, 21, 24), 16, groups=2, **CAUSAL),
-                gemm(64, (2, 12, 1), 32, Halo.ROWS),
-            ),
-            "direct": (
-                layer((2, 21, 12), 8, groups=4, **CAUSAL),
-                sliding((2, 16, 8), 11, (1, 3), channels=3),
-            ),
-        }
-    )
-    def test_a_nan_reaches_only_the_outputs_that_read_it(self, problem, config):
-        x, w = problems.inputs(problem, np.random.default_rng(0))
-        x[1, 8, problem.group_channels] = x[0, 20, problem.group_channels - 1] = np.nan
-        self.assertEqual(
-            np.isnan(problems.expected(problem, x, w)).sum(), 5 * problem.group_features
-        )
-        check(plan_for(problem, config, PLAIN, []), PLAIN, x, w, [])
+@pytest.mark.parametrize("name", NAN_TILES)
+def test_a_nan_reaches_only_the_outputs_that_read_it(name):
+    problem, config = NAN_TILES[name]
+    x, w = problems.inputs(problem, np.random.default_rng(0))
+    x[1, 8, problem.group_channels] = x[0, 20, problem.group_channels - 1] = np.nan
+    assert np.isnan(problems.expected(problem, x, w)).sum() == 5 * problem.group_features
+    check(plan_for(problem, config, PLAIN, []), PLAIN, x, w, [])
 
-    def test_winograd_keeps_a_nan_from_the_other_output_of_its_pair(self):
-        check_locality(layer((2, 12, 8), 8, padding=(2, 0)), WINOGRAD, [np.nan])
 
-    @parameterized.parameters(BF16, F32)
-    def test_a_stem_reads_no_pixel_past_its_last_tap(self, dtype):
-        problem = layer((2, 3, 20, 3), 64, taps=[1, 7], stride=[1, 2], dtype=dtype)
-        check_locality(problem, GEMM, [np.nan])
+@pytest.mark.slow
+@pytest.mark.ragged
+def test_winograd_keeps_a_nan_from_the_other_output_of_its_pair():
+    check_locality(layer((2, 12, 8), 8, padding=(2, 0)), WINOGRAD, [np.nan])
 
-    def test_merged_groups_keep_an_infinity_apart_in_the_input_gradient(self):
-        check_locality(layer((2, 9, 16), 16, "dx", groups=4, taps=2), GEMM, [np.inf, -np.inf])
 
-    @parameterized.parameters(GEMM, DIRECT)
-    def test_a_nan_stays_in_its_channel_of_the_weight_gradient(self, algorithm):
-        problem = layer((2, 21, 16), 6, "dw", groups=2, **CAUSAL)
-        x, dy = problems.inputs(problem, np.random.default_rng(0))
-        x[1, 8, 8] = dy[0, 20, 2] = np.nan
-        check(plan_for(problem, algorithm, PLAIN, []), PLAIN, x, dy, [])
+@pytest.mark.slow
+@pytest.mark.ragged
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_a_stem_reads_no_pixel_past_its_last_tap(dtype):
+    problem = layer((2, 3, 20, 3), 64, taps=[1, 7], stride=[1, 2], dtype=dtype)
+    check_locality(problem, GEMM, [np.nan])
+
+
+@pytest.mark.slow
+@pytest.mark.ragged
+def test_merged_groups_keep_an_infinity_apart_in_the_input_gradient():
+    check_locality(layer((2, 9, 16), 16, "dx", groups=4, taps=2), GEMM, [np.inf, -np.inf])
+
+
+@pytest.mark.slow
+@pytest.mark.ragged
+@pytest.mark.parametrize("algorithm", [GEMM, DIRECT])
+def test_a_nan_stays_in_its_channel_of_the_weight_gradient(algorithm):
+    problem = layer((2, 21, 16), 6, "dw", groups=2, **CAUSAL)
+    x, dy = problems.inputs(problem, np.random.default_rng(0))
+    x[1, 8, 8] = dy[0, 20, 2] = np.nan
+    check(plan_for(problem, algorithm, PLAIN, []), PLAIN, x, dy, [])
 
 
 def check_repeats(problem, how, tolerance, repeats):
@@ -607,20 +616,23 @@ def test_large_layer(name):
     check_layer(*LARGE[name])
 
 
-@pytest.mark.gpu  # on the class, because `parameterized` drops a method's marks
-class LargeTest(parameterized.TestCase):
-    @parameterized.parameters("resnext_y", "resnext_dx")
-    def test_merged_groups_keep_nans_and_infinities_apart(self, name):
-        problem, how, fused = LARGE[name]
-        check_locality(problem, how, [np.nan, np.inf, -np.inf], fused)
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["resnext_y", "resnext_dx"])
+def test_merged_groups_keep_nans_and_infinities_apart(name):
+    problem, how, fused = LARGE[name]
+    check_locality(problem, how, [np.nan, np.inf, -np.inf], fused)
 
-    @parameterized.parameters("winograd_planes_y", "winograd_rows_dx")
-    def test_winograd_keeps_nans_local(self, name):
-        check_locality(*LARGE[name][:2], [np.nan])
 
-    @parameterized.parameters(GEMM, WINOGRAD, DIRECT)
-    def test_channels_first(self, algorithm):
-        check_channels_first((4, 72, 29, 30), 40, algorithm)
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["winograd_planes_y", "winograd_rows_dx"])
+def test_winograd_keeps_nans_local(name):
+    check_locality(*LARGE[name][:2], [np.nan])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algorithm", [GEMM, WINOGRAD, DIRECT])
+def test_large_channels_first(algorithm):
+    check_channels_first((4, 72, 29, 30), 40, algorithm)
 
 
 @pytest.mark.gpu

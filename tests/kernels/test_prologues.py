@@ -1,139 +1,30 @@
 """Work on a kernel's inputs, inside it: elementwise programs, and joins along the channels."""
 
-import dataclasses
-
 import harness
-import numpy as np
-import problems
 import pytest
 from harness import on_gpu
+from input_work import (
+    ACTIVATION,
+    GAIN,
+    GRADIENT,
+    NORM,
+    NOTHING,
+    SKIP,
+    THREE,
+    TWO,
+    WIDE,
+    Case,
+    Work,
+    all_of,
+)
 from plans import (
-    CHANNEL,
     DIRECT,
-    FULL,
     GEMM,
-    IMAGE,
-    SCALAR,
     WINOGRAD,
-    Fused,
-    call_of,
-    skip_if_only_on_hopper,
-    spec_of,
-    target_for,
 )
 from problems import F16, F32, layer
 
-from pallas_conv._src.planner import inputs, search
-from pallas_conv._src.primitive.run import run
-from pallas_conv._src.spec.joined import Joined, Part
-from pallas_conv._src.spec.prologue import Prologue
-
-
-@dataclasses.dataclass(frozen=True)
-class Work:
-    """A function as in `Fused`. `parts` are the input's, and `others` a whole operand's."""
-
-    fn: object = lambda xp, x: [x]
-    kinds: tuple = ()
-    parts: tuple = ()
-    others: tuple = ()
-
-    def joined(self, *parts, others=()):
-        return dataclasses.replace(self, parts=parts, others=others)
-
-    def draw(self, shape, dtype, rng):
-        """Its program, that program's operands, and its function in NumPy."""
-        fused = Fused(self.fn, [(dtype if kind == FULL else F32, kind) for kind in self.kinds])
-        arrays = fused.arrays(shape, rng)
-        program = fused.program(shape, arrays)  # which reads the arrays in their order
-        kinds = [
-            dataclasses.replace(kind, parts=self.others if kind.shape == shape else ())
-            for kind in program.operands
-        ]
-        values = [
-            in_parts(array.reshape(kind.shape), kind.parts)
-            for array, kind in zip(arrays, kinds, strict=True)
-        ]
-        program = dataclasses.replace(program, operands=tuple(kinds))
-        return program, values, lambda x: self.fn(np, np.float64(x), *map(np.float64, arrays))[0]
-
-
-def in_parts(array, parts):
-    """Arrays that hold it, and NaN in the channels that are not to be read."""
-    if not parts:
-        return array
-    arrays, first = [], 0
-    for part in parts:
-        arrays.append(np.full((*array.shape[:-1], part.channels), np.nan, array.dtype))
-        arrays[-1][..., part.start : part.stop] = array[..., first : first + part.size]
-        first += part.size
-    return Joined(tuple(arrays), parts)
-
-
-def all_of(channels):
-    return Part(channels, 0, channels)
-
-
-# None of these maps zero to zero, so padding that was not put back would show.
-NOTHING = Work()
-ACTIVATION = Work(lambda xp, x: [xp.maximum(x, -1) + 1])
-NORM = Work(lambda xp, x, scale, shift: [xp.maximum(x * scale + shift, -2) + 1], (IMAGE, CHANNEL))
-GAIN = Work(lambda xp, x, gain, shift: [x * gain + shift + 1], (SCALAR, CHANNEL))
-GRADIENT = Work(
-    lambda xp, dy, y, scale, x: [xp.where(y > 0, dy, 0) * scale - x + 1], (FULL, CHANNEL, FULL)
-)
-RESIDUAL = Work(lambda xp, y, skip: [y + skip], (FULL,))
-TWO = (all_of(64), Part(56, 16, 40))
-THREE = (Part(96, 32, 96), all_of(32), all_of(32))
-WIDE = (Part(96, 32, 96), all_of(64))  # its seam is one between tiles of features too
-
-
-@dataclasses.dataclass
-class Case:
-    problem: object
-    algorithm: str
-    lhs: Work = NOTHING
-    rhs: Work = NOTHING
-    after: Work = NOTHING
-    kernel: str = ""
-    decisions: dict = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self):
-        problem, rng = self.problem, np.random.default_rng(0)
-        sides = [harness.integers(rng, shape, problem.dtype) for shape in problem.input_shapes]
-        prologues, sources, operands, values = [], [], [], []
-        for work, array in zip((self.lhs, self.rhs), sides, strict=True):
-            program, own, function = work.draw(array.shape, problem.dtype, rng)
-            prologues.append(Prologue(program, work.parts))
-            sources.append(in_parts(array, work.parts))
-            operands.append(own)
-            values.append(function(array))
-        epilogue, own, function = self.after.draw(problem.result_shape, problem.dtype, rng)
-        self.spec = spec_of(problem, epilogue).replace(prologues=tuple(prologues))
-        self.arrays = inputs.flat(inputs.Inputs(*sources, own, operands))
-        self.expected = function(problems.expected(problem, *values))
-
-    def plans(self, sms):
-        """Those in which the kernel does all the work."""
-        skip_if_only_on_hopper(self.problem, self.algorithm, self.kernel)
-        if "weights" in self.decisions:
-            harness.needs_hopper()
-        spec = self.spec.replace(device=dataclasses.replace(target_for(self.kernel), sms=sms))
-        return [
-            plan
-            for plan in search.ranked(spec, [self.algorithm])
-            if not plan.separate_inputs
-            and self.kernel in plan.kernel.name
-            and self.decisions.items() <= plan.decisions.items()
-        ]
-
-    def check(self, plan):
-        def call(*arrays, interpret):
-            return run(plan.replace(interpret=interpret), ["cuda"], call_of(plan), *arrays)
-
-        print(self.problem, plan)  # pytest shows it if the test fails
-        [result] = harness.run(call, *self.arrays)
-        harness.assert_exact(result, self.expected, self.problem.out_dtype)
+from pallas_conv._src.planner import search
 
 
 def case(*arguments, kernel="", rhs=NOTHING, after=NOTHING, **decisions):
@@ -153,7 +44,7 @@ SMALL = {
     "upsampled": case(layer((2, 4, 4, 16), 16, upsampling=2), GEMM, NORM),
     "joined": case(layer((2, 5, 6, 88), 16), GEMM, NORM.joined(*TWO)),
     "joined_residual": case(
-        layer((2, 5, 6, 16), 88, taps=1), GEMM, NOTHING, after=RESIDUAL.joined(others=TWO)
+        layer((2, 5, 6, 16), 88, taps=1), GEMM, NOTHING, after=SKIP.joined(others=TWO)
     ),
     "winograd_joined": case(layer((2, 4, 6, 88), 16), WINOGRAD, NOTHING.joined(*TWO)),
     "dw": case(layer((3, 5, 7, 24), 72, "dw"), GEMM, NORM, rhs=GRADIENT, kernel="wgrad."),
@@ -190,7 +81,7 @@ LARGE = {
     "joined": case(layer((4, 20, 20, 128), 64), GEMM, NORM.joined(*THREE)),
     "joined_operand": case(layer((4, 20, 20, 64), 128, "dx"), GEMM, GRADIENT.joined(others=THREE)),
     "joined_residual": case(
-        layer((4, 20, 20, 64), 128), GEMM, NOTHING, after=RESIDUAL.joined(others=WIDE)
+        layer((4, 20, 20, 64), 128), GEMM, NOTHING, after=SKIP.joined(others=WIDE)
     ),
     "winograd_joined": case(layer((4, 20, 20, 128), 64), WINOGRAD, NOTHING.joined(*WIDE)),
     "dw": case(layer((5, 27, 29, 136), 72, "dw"), GEMM, NORM),

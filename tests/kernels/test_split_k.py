@@ -8,6 +8,8 @@ import numpy as np
 import problems
 import pytest
 from harness import on_gpu
+from input_work import GRADIENT, NORM, NOTHING, SKIP, THREE, TWO, Case
+from launches import check_launches
 from plans import (
     BROADCAST,
     GEMM,
@@ -22,11 +24,9 @@ from plans import (
     plan_for,
     ranked,
     spec_of,
+    with_stats,
 )
 from problems import F8, F16, F32, I8, I32, layer
-from test_hardware import check_launches, with_stats
-from test_prologues import GRADIENT, NORM, NOTHING, THREE, TWO, Case
-from test_prologues import RESIDUAL as SKIP
 
 from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from absl.testing import parameterized
 from harness import on_gpu
 from problems import BF16, F8, F16, F32, I8, I32
 
@@ -64,60 +63,77 @@ def scale_and_add(xp, x, scale, other):
     return x * scale + other
 
 
-@pytest.mark.ragged
-class SmallTest(parameterized.TestCase):
-    @parameterized.named_parameters(
-        ("ragged_copy", (3, 37, 101), None, BF16),
-        ("one_number", (), None, F32, relu),
-        ("binary_copy", (70, 67), None, I32, add, ((70, 67), I32)),
-        ("channels_last", (2, 67, 5, 14), (0, 2, -1, 1), F16, relu),
-        ("transpose_and_promote", (70, 9), (1, 0), I32, scale_and_add, ((70,), F32), ((9, 1), F16)),
-        ("bytes", (2, 19, 70), (0, 2, 1), I8),
-        ("rows_stay_whole", (3, 1, 5, 2, 12), (3, 1, 2, 0, 4), F32, add, ((5, 1, 12), BF16)),
-    )
-    def test_copy_and_reorder(self, *case):
-        check_reorder(*case)
+SMALL = {
+    "ragged_copy": ((3, 37, 101), None, BF16),
+    "one_number": ((), None, F32, relu),
+    "binary_copy": ((70, 67), None, I32, add, ((70, 67), I32)),
+    "channels_last": ((2, 67, 5, 14), (0, 2, -1, 1), F16, relu),
+    "transpose_and_promote": ((70, 9), (1, 0), I32, scale_and_add, ((70,), F32), ((9, 1), F16)),
+    "bytes": ((2, 19, 70), (0, 2, 1), I8),
+    "rows_stay_whole": ((3, 1, 5, 2, 12), (3, 1, 2, 0, 4), F32, add, ((5, 1, 12), BF16)),
+}
 
-    @parameterized.parameters(
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", SMALL)
+def test_copy_and_reorder(name):
+    check_reorder(*SMALL[name])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    "case",
+    [
         (130, 70, 20, False, False, BF16, None, None),
         (9, 330, 67, True, False, F16, F32, None),
         (1, 17, 260, False, True, BF16, F16, F32),
         (70, 8, 9, True, True, F16, None, BF16),
-    )
-    def test_matmul(self, *case):
-        check_matmul(*case)
+    ],
+)
+def test_matmul(case):
+    check_matmul(*case)
 
-    @parameterized.parameters(((3, 61, 67), BF16), ((), I32))
-    def test_fill_zero(self, shape, dtype):
-        check_fill_zero(shape, dtype)
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 61, 67), BF16), ((), I32)])
+def test_fill_zero(shape, dtype):
+    check_fill_zero(shape, dtype)
 
 
 @pytest.mark.gpu
-class LargeTest(parameterized.TestCase):
-    @parameterized.product(
-        [
-            {"shape": (4099, 2051), "axes": None},
-            {"shape": (9, 130, 57, 56), "axes": (0, 2, 3, 1)},
-            {"shape": (5, 6, 7, 8, 9, 10, 24), "axes": (5, 3, 1, 4, 2, 0, 6)},
-        ],
-        dtype=[BF16, F16, F32, I32, I8, F8],
-    )
-    def test_copy_and_reorder(self, shape, axes, dtype):
-        check_reorder(shape, axes, dtype)
+@pytest.mark.parametrize("dtype", [BF16, F16, F32, I32, I8, F8], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((4099, 2051), None),
+        ((9, 130, 57, 56), (0, 2, 3, 1)),
+        ((5, 6, 7, 8, 9, 10, 24), (5, 3, 1, 4, 2, 0, 6)),
+    ],
+)
+def test_large_copy_and_reorder(shape, axes, dtype):
+    check_reorder(shape, axes, dtype)
 
-    @parameterized.parameters(BF16, F32)
-    def test_reorder_with_operands(self, dtype):
-        others = ((200,), F32), ((9, 57, 56, 200), dtype)
-        check_reorder((9, 200, 57, 56), (0, 2, 3, 1), dtype, scale_and_add, *others)
 
-    @parameterized.product(a=[False, True], b=[False, True], c=[None, BF16, F32])
-    def test_matmul(self, a, b, c):
-        check_matmul(2500, 1001, 2100, a, b, BF16, c, None)
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_large_reorder_with_operands(dtype):
+    others = ((200,), F32), ((9, 57, 56, 200), dtype)
+    check_reorder((9, 200, 57, 56), (0, 2, 3, 1), dtype, scale_and_add, *others)
 
-    @parameterized.parameters(BF16, F32)
-    def test_fill_zero(self, dtype):
-        jnp.ones((4096, 2051), dtype).block_until_ready()  # leaves memory that is not zero
-        check_fill_zero((4096, 2051), dtype)
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("a", [False, True])
+@pytest.mark.parametrize("b", [False, True])
+@pytest.mark.parametrize("c", [None, BF16, F32], ids=str)
+def test_large_matmul(a, b, c):
+    check_matmul(2500, 1001, 2100, a, b, BF16, c, None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_large_fill_zero(dtype):
+    jnp.ones((4096, 2051), dtype).block_until_ready()  # leaves memory that is not zero
+    check_fill_zero((4096, 2051), dtype)
 
 
 @pytest.mark.gpu

@@ -151,9 +151,8 @@ def launch_with(
     if interpret:
         run = functools.partial(interpreter.call, run)
         if overwrite:
-            return tuple(
-                lax.cond(overwrite.needed, run, lambda *_: list(overwrite.outputs), *arrays)
-            )
+            kept = list(overwrite.outputs)
+            return tuple(lax.cond(overwrite.needed, run, lambda *_: kept, *arrays))
         return tuple(run(*arrays))
     if overwrite:
 

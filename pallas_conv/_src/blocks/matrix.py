@@ -1,6 +1,7 @@
 """Views tiles in shared memory as matrices, for the tensor cores and for the epilogue."""
 
 import dataclasses
+import operator
 from typing import Any, Self
 
 import jax
@@ -140,10 +141,8 @@ class Matrix:
         blocks = self.row_count // SWIZZLE_ROWS, cdiv(self.column_count, width)
         shape = (*blocks, SWIZZLE_ROWS, width)
         strides = (self.pitch * width, box.part_size, width, 1)
-        order = (1, 0, 3, 2) if self.transposed else range(4)
-        return StridedView(
-            self.slot.ref, offset, tuple(shape[i] for i in order), tuple(strides[i] for i in order)
-        )
+        order = operator.itemgetter(*((1, 0, 3, 2) if self.transposed else range(4)))
+        return StridedView(self.slot.ref, offset, order(shape), order(strides))
 
     def _aligned_box(self) -> Box:
         box, first = self.slot.box, self.first_row

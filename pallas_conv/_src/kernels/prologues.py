@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from pallas_conv._src.blocks.input import Input
+from pallas_conv._src.blocks.input import Input, in_place, input_boxes
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import cost
@@ -12,7 +12,7 @@ from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.elementwise import Elementwise, Operand
-from pallas_conv._src.spec.joined import Parts, Source, seams
+from pallas_conv._src.spec.joined import Source, seams
 from pallas_conv._src.spec.problem import Problem, channel_multiple
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
@@ -61,15 +61,11 @@ def _is_aligned(array: Operand, groups: int) -> bool:
     return not any(n % channel_multiple(array.dtype) for n in (array.shape[-1] // groups, *edges))
 
 
-def _parts(prologue: Prologue) -> Iterator[Parts]:
-    yield prologue.parts
-    yield from (operand.parts for operand in prologue.program.operands)
-
-
 @functools.lru_cache(maxsize=256)
 def seam_spacing(prologue: Prologue) -> int:
     """No box may lie across a seam, so its channels must divide this. It is 0 with no seam."""
-    return math.gcd(*(seam for parts in _parts(prologue) for seam in seams(parts)))
+    arrays = prologue.parts, *(operand.parts for operand in prologue.program.operands)
+    return math.gcd(*(seam for parts in arrays for seam in seams(parts)))
 
 
 def has_image_vectors(program: Elementwise) -> bool:
@@ -94,6 +90,12 @@ def padded_axes(problem: Problem) -> list[int]:
     """Lists the axes of `x` along which an output reads padding."""
     axes = enumerate(problem.axes, start=1)
     return [i for i, axis in axes if axis.low > 0 or axis.exact_high(axis.outputs) > 0]
+
+
+def loaded_boxes(spec: Spec, boxes: Sequence[Box]) -> tuple[Box, ...]:
+    """Lists what arrives for a box of the first input, or of each, to be rewritten in place."""
+    pairs = zip(boxes, (prologue.program for prologue in spec.prologues), strict=False)
+    return sum((input_boxes(in_place(box, program), program) for box, program in pairs), ())
 
 
 def wgrad_inputs(

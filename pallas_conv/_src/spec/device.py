@@ -19,6 +19,7 @@ _DATA = Path(__file__).with_name("data")
 _TABLES = tomllib.loads((_DATA / "cards.toml").read_text("utf-8"))
 _VARIABLE = "PALLAS_CONV_DEVICE"
 _LATER_NAMESAKES = {"ADA", "BLACKWELL", "PRO"}  # an RTX 6000 with one of these is no Turing card
+_BRANDS = {"NVIDIA", "GEFORCE", "TESLA", "QUADRO", "JETSON"}
 _ACHIEVED_BANDWIDTH = 0.9  # of the published one, as by a large copy on an H100
 
 
@@ -295,6 +296,4 @@ def _listed(name: str) -> _Listed | None:
 
 def _words(name: str) -> list[str]:
     words = re.findall(r"RTX|GTX|[A-Z0-9]+", name.upper())
-    return [
-        word for word in words if word not in ("NVIDIA", "GEFORCE", "TESLA", "QUADRO", "JETSON")
-    ]
+    return [word for word in words if word not in _BRANDS]

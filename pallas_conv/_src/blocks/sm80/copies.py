@@ -65,9 +65,8 @@ class _CpAsync(Copies):
         if interpreting():
             plgpu.barrier_wait(barriers.at[barrier])
         else:
-            _instructions(
-                f"cp.async.wait_group {later_groups};" if later_groups else "cp.async.wait_all;"
-            )
+            wait = f"wait_group {later_groups}" if later_groups else "wait_all"
+            _instructions(f"cp.async.{wait};")
         self.sync()
 
     def wait_for_stores(self) -> None:

@@ -143,10 +143,9 @@ def _lower_scatter(
 def _pointers(ref: Any, start: Any, offsets: Sequence[int]) -> Iterator[ir.Value]:
     kind = ref.type.element_type
     first = gpu_utils.getelementptr(gpu_utils.memref_ptr(ref), _scalars(start), kind)
+    word = ir.IntegerType.get_signless(32)
     for offset in offsets:
-        yield gpu_utils.getelementptr(
-            first, [mgpu.c(offset, ir.IntegerType.get_signless(32))], kind
-        )
+        yield gpu_utils.getelementptr(first, [mgpu.c(offset, word)], kind)
 
 
 def _address(pointer: ir.Value) -> ir.Value:

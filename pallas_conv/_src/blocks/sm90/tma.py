@@ -44,12 +44,11 @@ class TensorMap(mgpu.MemRefTransform):
         """Applies the rules of `cuTensorMapEncodeTiled`. A driver that refuses aborts."""
         row = self.box[-1] * itemsize
         *outer, inner = (stride * itemsize for stride in self.strides)
+        fits = all(0 < size <= MAX_EXTENT for size in self.box)
         rules = {
             f"up to {MAX_RANK} axes": len(self.box) <= MAX_RANK,
             "extents of 1 to 2³²": all(0 < extent <= 2**32 for extent in self.extents),
-            f"a box of 1 to {MAX_EXTENT} along each axis": all(
-                0 < n <= MAX_EXTENT for n in self.box
-            ),
+            f"a box of 1 to {MAX_EXTENT} along each axis": fits,
             f"rows that are a multiple of {ALIGNMENT} bytes": row % ALIGNMENT == 0,
             "rows no wider than the swizzle": row <= (self.swizzle or row),
             "a contiguous last axis": inner == itemsize,

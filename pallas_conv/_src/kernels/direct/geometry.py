@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.registers import LANES
 from pallas_conv._src.blocks.shared import Box, Stages
 from pallas_conv._src.blocks.sm90 import tma
@@ -12,7 +11,6 @@ from pallas_conv._src.blocks.sm90.ring import MAX_BARRIERS
 from pallas_conv._src.kernels import kernel, tiling
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem, channel_multiple, span
-from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
 
@@ -117,10 +115,6 @@ def tile_shapes(
         yield TileShape(*lane, width, 1, min(width, columns.most), channels, consumer_count)
     one_each = dict.fromkeys(("columns", "tap_rows", "tap_columns", "group_channels"), 1)
     yield TileShape(LANES // narrowest, 1, narrowest, **one_each, consumers=consumer_count)
-
-
-def loaded_boxes(box: Box, prologue: Prologue) -> tuple[Box, ...]:
-    return input_boxes(in_place(box, prologue.program), prologue.program)
 
 
 def deepest_ring(shape: TileShape, boxes: Sequence[Box], room: int) -> Stages | None:

@@ -11,7 +11,7 @@ from pallas_conv._src.blocks.sm80 import elements, views
 from pallas_conv._src.blocks.sm80.elements import Masks
 from pallas_conv._src.blocks.sm80.views import Shape, View
 from pallas_conv._src.kernels.direct.filters.geometry import axes_of
-from pallas_conv._src.spec.problem import Axis, PaddingMode, Problem
+from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis, PaddingMode, Problem
 from pallas_conv._src.util.integers import round_up
 
 
@@ -50,6 +50,11 @@ def x_view(problem: Problem, ref: Any) -> View:
     if any(axis.lhs_dilation > 1 for axis in axes):
         return view._replace(source=dilated)
     return view
+
+
+def padding_may_overflow(problem: Problem) -> bool:
+    reach = max(axis.size + abs(axis.low) + abs(axis.high) for axis in problem.axes)
+    return problem.padding_mode != PaddingMode.ZEROS and 4 * reach > MAX_ELEMENTS
 
 
 def _padded(mode: PaddingMode, axis: Axis, coordinate: Index) -> Index:

@@ -5,7 +5,6 @@ Positions are (image, plane, row, column), with the channel last if they have on
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,22 +13,12 @@ import jax
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.sm80 import elements, views
 from pallas_conv._src.blocks.sm80.views import Shape, View
-from pallas_conv._src.spec.problem import (
-    FEW_CHANNELS,
-    MAX_ELEMENTS,
-    Axis,
-    PaddingMode,
-    Problem,
-    span,
-)
-from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.spec.problem import Axis, Problem, span
 from pallas_conv._src.util.integers import cdiv
 
 type Accumulators = list[jax.Array]  # a register tile for each of a group's features
 
 COLUMN_AXIS = 3
-_MIN_PLANE = 256  # pixels of a channel, if there are many channels
-_MAX_STRIDE = 4  # a box also holds the pixels that a stride skips, or an lhs_dilation's zeros
 _MAX_UNROLLED = 32  # taps, times the features
 _MAX_SPAN = 64  # of those taps. A larger dilation leaves them no input to share
 
@@ -45,11 +34,6 @@ class TileShape:
     tap_planes: int  # one box serves so many taps
     tap_rows: int
     tap_columns: int
-
-    @property
-    def fields(self) -> tuple[int, int, int, int, int, int, int, int, int]:
-        outputs = self.images, self.planes, self.rows, self.columns
-        return *outputs, self.axis, self.run, self.tap_planes, self.tap_rows, self.tap_columns
 
     @property
     def outputs(self) -> Shape:
@@ -86,25 +70,6 @@ class TileShape:
         axes = zip(axes_of(problem), self.outputs, taps, strict=True)
         sizes = (span(n, axis.stride) + span(k, axis.dilation) - 1 for axis, n, k in axes)
         return (*sizes, groups_together(problem) * problem.group_channels)
-
-
-def why_not(spec: Spec) -> str | None:
-    problem = spec.problem
-    has_planes = math.prod(problem.y_shape[1:-1]) >= _MIN_PLANE
-    groups = groups_together(problem) if has_planes else problem.groups
-    if groups * max(problem.group_channels, problem.group_features) > FEW_CHANNELS:
-        return f"it takes at most {FEW_CHANNELS} channels and features"
-    if problem.padding_mode != PaddingMode.ZEROS and any(map(_may_overflow, problem.axes)):
-        return "an axis is too long for its padding to be computed"
-    if problem.traits.is_quantised:
-        return f"it does not take {problem.dtype}"
-    if any(max(axis.lhs_dilation, axis.stride) > _MAX_STRIDE for axis in problem.axes):
-        return f"it takes no stride or lhs_dilation over {_MAX_STRIDE}"
-    return "it makes no stats" if spec.epilogue.stats else None
-
-
-def _may_overflow(axis: Axis) -> bool:
-    return 4 * (axis.size + abs(axis.low) + abs(axis.high)) > MAX_ELEMENTS
 
 
 def groups_together(problem: Problem) -> int:

@@ -9,10 +9,10 @@ from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm80 import views
 from pallas_conv._src.blocks.sm80.views import Shape
 from pallas_conv._src.kernels import kernel, tiling
-from pallas_conv._src.kernels.direct.filters import arrays
+from pallas_conv._src.kernels.direct.filters import arrays, geometry
 from pallas_conv._src.kernels.direct.filters.geometry import COLUMN_AXIS, TileShape, axes_of
 from pallas_conv._src.kernels.resources_sm80 import resident_ctas
-from pallas_conv._src.spec.problem import MAX_ELEMENTS, Problem, span
+from pallas_conv._src.spec.problem import FEW_CHANNELS, MAX_ELEMENTS, Problem, span
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
 
@@ -20,12 +20,29 @@ _RUNS = (4, 8, 16, 32)
 _ODD_RUNS = (3, 7, 15, 23)  # threads that lie so far apart along a row read different banks
 _MAX_SUMS = 48  # of a thread
 _MAX_LOADS = 96  # of a thread in one step, each of which takes a register
+_MIN_PLANE = 256  # pixels of a channel, if there are many channels
+_MAX_STRIDE = 4  # a box also holds the pixels that a stride skips, or an lhs_dilation's zeros
 SUMMARY = "it runs on a sliding window in registers, with the threads along the row"
 
 
 @dataclasses.dataclass(frozen=True)
 class Allocation(kernel.Allocation):
     resident: int  # CTAs that an SM holds at one time
+
+
+def why_not(spec: Spec) -> str | None:
+    problem = spec.problem
+    has_planes = math.prod(problem.y_shape[1:-1]) >= _MIN_PLANE
+    groups = geometry.groups_together(problem) if has_planes else problem.groups
+    if groups * max(problem.group_channels, problem.group_features) > FEW_CHANNELS:
+        return f"it takes at most {FEW_CHANNELS} channels and features"
+    if arrays.padding_may_overflow(problem):
+        return "an axis is too long for its padding to be computed"
+    if problem.traits.is_quantised:
+        return f"it does not take {problem.dtype}"
+    if any(max(axis.lhs_dilation, axis.stride) > _MAX_STRIDE for axis in problem.axes):
+        return f"it takes no stride or lhs_dilation over {_MAX_STRIDE}"
+    return "it makes no stats" if spec.epilogue.stats else None
 
 
 def window_choices(problem: Problem) -> Iterator[tuple[int, int]]:

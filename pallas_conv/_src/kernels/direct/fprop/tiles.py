@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pallas_conv._src.blocks.registers import ADDRESS_REGISTERS
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles
+from pallas_conv._src.kernels import prologues, sinks, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
-from pallas_conv._src.kernels import sinks, tiling
 from pallas_conv._src.kernels.direct import geometry
 from pallas_conv._src.kernels.direct.geometry import Allocation, TileShape
 from pallas_conv._src.kernels.taps import phase_count, taps_of
@@ -83,7 +83,7 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
 
 def stage_boxes(spec: Spec, config: Config) -> tuple[Box, ...]:
     w = Box(config.w_block, (0, 1, 2, 3, 4), spec.problem.dtype, None)
-    return *geometry.loaded_boxes(config.x_box(spec.problem), spec.prologues[0]), w
+    return *prologues.loaded_boxes(spec, [config.x_box(spec.problem)]), w
 
 
 def output_bytes(spec: Spec, config: Config) -> int:

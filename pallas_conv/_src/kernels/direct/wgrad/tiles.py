@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pallas_conv._src.blocks.registers import ADDRESS_REGISTERS
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles
+from pallas_conv._src.kernels import prologues, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources
-from pallas_conv._src.kernels import tiling
 from pallas_conv._src.kernels.direct import geometry
 from pallas_conv._src.kernels.direct.geometry import SMEM_ORDER, Allocation, TileShape
 from pallas_conv._src.spec.dtypes import FLOAT32
@@ -72,17 +72,12 @@ def split_k_choices(spec: Spec, shape: TileShape, workers: int) -> list[int]:
 
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
-    problem = spec.problem
+    problem, loaded = spec.problem, prologues.loaded_boxes(spec, boxes(spec.problem, config))
     room = buffer_room(spec.architecture) - staging_bytes(config)
-    if not (stages := geometry.deepest_ring(config, stage_boxes(spec, config), room)):
+    if not (stages := geometry.deepest_ring(config, loaded, room)):
         return None
     ctas = min(spec.device.sms, math.prod(config.grid(problem)))
     return Allocation(ctas, roles.warpgroups(config.consumers), stages)
-
-
-def stage_boxes(spec: Spec, config: Config) -> tuple[Box, ...]:
-    x, dy = map(geometry.loaded_boxes, boxes(spec.problem, config), spec.prologues)
-    return x + dy
 
 
 def staging_bytes(config: Config) -> int:
@@ -111,7 +106,7 @@ def sm80_candidates(spec: Spec) -> Iterator[Sm80Config]:
 def sm80_allocate(spec: Spec, config: Sm80Config) -> resources.Allocation | None:
     return resources.allocate(
         spec,
-        Stages(stage_boxes(spec, config), config.stages),
+        Stages(prologues.loaded_boxes(spec, boxes(spec.problem, config)), config.stages),
         staging_bytes(config),
         registers(config),
         math.prod(config.grid(spec.problem)),

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
 from pallas_conv._src.blocks.output import swizzle_for
 from pallas_conv._src.blocks.registers import THREADS
@@ -143,10 +142,9 @@ def _schedules(spec: Spec, tile: Config) -> Iterator[Config]:
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
     spec = fprop_split_k.launched(spec, config)
-    problem, program = spec.problem, spec.prologues[0].program
-    row_bytes = config.tile_k * problem.dtype.itemsize
+    problem, row_bytes = spec.problem, config.tile_k * spec.problem.dtype.itemsize
     x = Box(geometry.x_block(problem, config), SMEM_ORDER, problem.dtype, row_bytes)
-    boxes = (*input_boxes(in_place(x, program), program), _w_box(problem, config))
+    boxes = (*prologues.loaded_boxes(spec, [x]), _w_box(problem, config))
     return resources.allocate(
         spec,
         Stages(boxes, config.stages),

@@ -218,9 +218,8 @@ class _Body:
 
     def work_tile(self, number: Index) -> WorkTile:
         tile_number, phase = divide(number, self.phase_count)
-        return self.arrays.work_tile(
-            self.schedule[tile_number], phase, divide(number, CONSUMERS)[1]
-        )
+        tile = self.schedule[tile_number]
+        return self.arrays.work_tile(tile, phase, consumer=divide(number, CONSUMERS)[1])
 
     def for_each_box[T](self, work: WorkTile, body: Callable[[BoxIndex, T], T], carry: T) -> T:
         first_k = self.k_range(work).first
@@ -247,9 +246,8 @@ class _Body:
 
     def taps_served(self, work: WorkTile, step: BoxIndex) -> Spatial:
         """Counts the taps that one box serves along each axis."""
-        axes = zip(
-            self.arrays.taps, self.arrays.boxes.axes, work.phases, step.first_tap, strict=True
-        )
+        arrays = self.arrays
+        axes = zip(arrays.taps, arrays.boxes.axes, work.phases, step.first_tap, strict=True)
         counts = (
             loops.ceil_divide(phase.taps - first, sharing.period)
             if sharing.period < taps.most

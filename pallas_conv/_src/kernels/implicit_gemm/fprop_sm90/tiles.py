@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import accumulators, roles, tma, wgmma
@@ -211,9 +210,8 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     if max(x_block) > tma.MAX_EXTENT:
         return None
     x = Box(x_block, SMEM_ORDER, problem.dtype, config.tile_k * problem.dtype.itemsize)
-    program = spec.prologues[0].program
-    x = in_place(x, program)
-    x_boxes = input_boxes(x, program) + (x,) * (parts - 1)
+    x_boxes = prologues.loaded_boxes(spec, [x])
+    x_boxes += x_boxes[:1] * (parts - 1)
     w = w_box(problem, config)
     room = buffer_room(spec.architecture) - sinks.smem_bytes(spec, config.subtile_block, CONSUMERS)
 

@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from pallas_conv._src.blocks.input import in_place, input_boxes
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
 from pallas_conv._src.blocks.output import swizzle_for
 from pallas_conv._src.blocks.registers import THREADS
@@ -80,12 +79,10 @@ def boxes(problem: Problem, config: Config) -> tuple[Box, Box]:
 
 
 def allocate(spec: Spec, config: Config) -> Allocation | None:
-    problem, loaded = spec.problem, list[Box]()
-    for box, prologue in zip(boxes(problem, config), spec.prologues, strict=True):
-        loaded += input_boxes(in_place(box, prologue.program), prologue.program)
+    problem = spec.problem
     return resources.allocate(
         spec,
-        Stages(tuple(loaded), config.stages),
+        Stages(prologues.loaded_boxes(spec, boxes(problem, config)), config.stages),
         subtile_box(problem, config).buffer_bytes(1),
         registers(config.tile_n, config.features),
         math.prod(config.grid(problem)),

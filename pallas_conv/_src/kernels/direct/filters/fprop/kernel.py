@@ -24,7 +24,7 @@ from pallas_conv._src.kernels.direct.filters import arrays, banks, geometry
 from pallas_conv._src.kernels.direct.filters.fprop import cost, tiles
 from pallas_conv._src.kernels.direct.filters.fprop.tiles import boxes, grid, threads
 from pallas_conv._src.kernels.direct.filters.geometry import Accumulators, TileShape, scaled
-from pallas_conv._src.kernels.direct.filters.tiles import SUMMARY, Allocation
+from pallas_conv._src.kernels.direct.filters.tiles import SUMMARY, Allocation, why_not
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
 from pallas_conv._src.kernels.rewrites.rewrite import unit_axes_first
@@ -147,7 +147,7 @@ KERNEL: ConvKernel[TileShape, Allocation] = ConvKernel(
     passes=FORWARD_AND_DX,
     signal_axis=2,
     config_type=TileShape,
-    why_not=geometry.why_not,
+    why_not=why_not,
     rewrite=lambda spec: unit_axes_first(spec.problem).then(as_forward),
     candidates=tiles.candidates,
     allocate=tiles.allocate,

@@ -23,7 +23,7 @@ from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
 from pallas_conv._src.blocks.sm80.elements import LAYOUT
 from pallas_conv._src.kernels.direct.filters import arrays, banks, geometry
 from pallas_conv._src.kernels.direct.filters.geometry import Accumulators, axes_of, scaled
-from pallas_conv._src.kernels.direct.filters.tiles import SUMMARY, Allocation
+from pallas_conv._src.kernels.direct.filters.tiles import SUMMARY, Allocation, why_not
 from pallas_conv._src.kernels.direct.filters.wgrad import cost, tiles
 from pallas_conv._src.kernels.direct.filters.wgrad.tiles import Config, boxes, positions
 from pallas_conv._src.kernels.kernel import DW, ConvKernel, Inputs, Outputs
@@ -115,7 +115,7 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     passes=DW,
     signal_axis=2,
     config_type=Config,
-    why_not=geometry.why_not,
+    why_not=why_not,
     rewrite=lambda spec: unit_axes_first(spec.problem),
     candidates=lambda spec: dict.fromkeys(tiles.candidates(spec)),
     allocate=tiles.allocate,

@@ -88,7 +88,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
 
 def _tiles(problem: Problem, axis: int, run: int, taps: Shape) -> Iterator[Config]:
     """Lists the tiles that fit, with as many lanes as these taps leave threads for."""
-    one_run = Config(*shared.tile_of((1,) * 4, axis, run, taps).fields, lanes=1)
+    one_run = Config(**dataclasses.asdict(shared.tile_of((1,) * 4, axis, run, taps)), lanes=1)
     *outer, columns = shared.runs_in(problem, axis, run)
     spare = THREADS // math.prod(one_run.threads(problem))
     # Windows along one row would meet in the same banks, so each needs a warp of its own.
@@ -100,7 +100,7 @@ def _tiles(problem: Problem, axis: int, run: int, taps: Shape) -> Iterator[Confi
         widths = [most, *(n // lanes for n in (WARP, 2 * WARP))]
         for *block, width in shared.blocks([*outer, cdiv(columns, lanes)], most, widths):
             tile = shared.tile_of((*block, width * lanes), axis, run, taps)
-            config = Config(*tile.fields, lanes)
+            config = Config(**dataclasses.asdict(tile), lanes=lanes)
             if shared.can_load(loaded_boxes(problem, config)):
                 yield config
 
