@@ -47,6 +47,7 @@ _REDUCTIONS = (
 )
 
 
+@functools.lru_cache(maxsize=256)
 def _wanted(spec: Spec) -> list[_Kind]:
     return [kind for kind in _REDUCTIONS if kind.is_wanted(spec)]
 
@@ -97,6 +98,7 @@ def cycles(spec: Spec, tile: Sequence[int]) -> float:
     return sum(kind.cycles(spec, tile) for kind in _wanted(spec))
 
 
-def instructions(spec: Spec, tile: Sequence[int]) -> float:
+@functools.lru_cache(maxsize=1024)
+def instructions(spec: Spec, tile: tuple[int, ...]) -> float:
     """Counts roughly those of the epilogue and the sinks, for each output of such a tile."""
     return cost.epilogue_instructions(spec, tile[0], bool(tiling.ragged_axes(spec.problem, tile)))

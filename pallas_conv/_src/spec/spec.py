@@ -26,7 +26,7 @@ class Spec:
         assert self.device.architecture is not None
         return self.device.architecture
 
-    @property
+    @functools.cached_property
     def coefficients(self) -> CostCoefficients:
         return self.device.coefficients
 

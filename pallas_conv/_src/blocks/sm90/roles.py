@@ -1,5 +1,6 @@
 """Specialises warps: each warpgroup has one role, and the registers that the role needs."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -27,6 +28,7 @@ def launch_registers(consumers: int, helpers: Helpers = PRODUCER) -> int:
     return SM_REGISTERS // warpgroups(consumers, helpers) // 8 * 8
 
 
+@functools.cache
 def consumer_registers(consumers: int, helpers: Helpers = PRODUCER) -> int:
     """Returns how many registers the helpers leave to each thread of a consumer."""
     spare = launch_registers(consumers, helpers) * warpgroups(consumers, helpers) - sum(helpers)
