@@ -29,9 +29,9 @@ class Coefficients(Section, key="prologue"):
     instructions: float  # for each cycle that a warpgroup alone would take
 
 
-def are_fusable(spec: Spec, groups: int) -> bool:
-    """Answers for a kernel that cuts its arrays' channels into so many groups."""
-    problem = spec.problem
+def are_fusable(spec: Spec, groups: int | None = None) -> bool:
+    """Answers for a kernel that cuts its arrays' channels into `groups`, or the problem's."""
+    problem, groups = spec.problem, groups or spec.problem.groups
     if problem.dtype not in FLOATS:
         return False
     for prologue, shape in zip(spec.prologues, problem.input_shapes, strict=True):

@@ -23,13 +23,7 @@ from pallas_conv._src.kernels.direct.fprop import cost, tiles
 from pallas_conv._src.kernels.direct.fprop.tiles import Config
 from pallas_conv._src.kernels.direct.geometry import COLUMN_AXIS, FEATURE_AXIS, SMEM_ORDER
 from pallas_conv._src.kernels.direct.inputs import InputRows, Position, fuses_input_work
-from pallas_conv._src.kernels.kernel import (
-    FORWARD_AND_DX,
-    AnyConvKernel,
-    ConvKernel,
-    Inputs,
-    Outputs,
-)
+from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward, unmirror
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
@@ -189,7 +183,7 @@ def run(
     return sinks.outputs(spec, output, launched)
 
 
-SM90: AnyConvKernel = ConvKernel(
+SM90: ConvKernel[Any, Any] = ConvKernel(
     name="direct.fprop.sm90",
     revision=1,
     summary="it runs on a sliding window in registers",

@@ -29,7 +29,7 @@ from pallas_conv._src.kernels.direct.geometry import COLUMN_AXIS, FEATURE_AXIS, 
 from pallas_conv._src.kernels.direct.inputs import InputRows, Position, fuses_input_work
 from pallas_conv._src.kernels.direct.wgrad import cost, tiles
 from pallas_conv._src.kernels.direct.wgrad.tiles import Config
-from pallas_conv._src.kernels.kernel import DW, AnyConvKernel, ConvKernel, Inputs, Outputs
+from pallas_conv._src.kernels.kernel import DW, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import without_lhs_dilation
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
@@ -131,7 +131,7 @@ def run(
     return Outputs(dw.astype(problem.out_dtype))
 
 
-SM90: AnyConvKernel = ConvKernel(
+SM90: ConvKernel[Any, Any] = ConvKernel(
     name="direct.wgrad.sm90",
     revision=1,
     summary="it runs on a sliding window in registers",

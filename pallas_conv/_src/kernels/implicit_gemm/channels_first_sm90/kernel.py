@@ -10,16 +10,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-from pallas_conv._src.kernels import tiling
+from pallas_conv._src.kernels import kernel, tiling
 from pallas_conv._src.kernels.implicit_gemm.channels_first_sm90 import cost
-from pallas_conv._src.kernels.kernel import (
-    DW,
-    FORWARD_AND_DX,
-    Allocation,
-    ConvKernel,
-    Inputs,
-    Outputs,
-)
+from pallas_conv._src.kernels.kernel import Allocation, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward
 from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import Axis, channel_multiple
@@ -80,7 +73,7 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.channels_first.sm90",
     revision=1,
     summary="it runs on tensor cores",
-    passes=FORWARD_AND_DX | DW,
+    passes=kernel.FORWARD_AND_DX | kernel.DW,
     signal_axis=2,
     config_type=Config,
     why_not=why_not,

@@ -171,6 +171,6 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     min_cycles=cost.min_cycles,
     cycles=cost.cycles,
     run=functools.partial(fprop_split_k.run, _launch),
-    fuses_input_work=lambda spec: prologues.are_fusable(spec, spec.problem.groups),
+    fuses_input_work=prologues.are_fusable,
     implied={"weights": geometry.Weights.STREAMED, "split_k": 1},
 )

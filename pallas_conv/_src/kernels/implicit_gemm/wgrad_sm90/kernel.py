@@ -135,5 +135,5 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     min_cycles=cost.min_cycles,
     cycles=cost.cycles,
     run=run,
-    fuses_input_work=lambda spec: prologues.are_fusable(spec, spec.problem.groups),
+    fuses_input_work=prologues.are_fusable,
 )

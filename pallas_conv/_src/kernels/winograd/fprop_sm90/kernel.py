@@ -207,7 +207,7 @@ def why_not(spec: Spec) -> str | None:
 
 def fuses_input_work(spec: Spec) -> bool:
     """Takes only joins: the transform stage has no time to spare, and sees every input twice."""
-    return not spec.prologues[0].program.steps and prologues.are_fusable(spec, spec.problem.groups)
+    return not spec.prologues[0].program.steps and prologues.are_fusable(spec)
 
 
 def rewrite(spec: Spec) -> Rewrite:
