@@ -11,91 +11,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from comparisons import (
+    assert_close,
+    assert_same,
+    count,
+    equations,
+    fused,
+    passes,
+    plans_of,
+    with_gradients,
+)
 from jax import lax
-from jax.extend import core
+from nestings import NESTINGS
+from small_layers import (
+    NCHW,
+    NHWC,
+    W_FIRST,
+    X_FIRST,
+    B,
+    W,
+    X,
+    conv,
+    halves_its_gradient,
+    layer,
+    normal,
+)
 
 from pallas_conv import accelerate, conv_general_dilated, explain
 
-NHWC, NCHW = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-X, W, B = normal(2, 6, 5, 8), normal(3, 3, 8, 8) / 8, normal(8)
-X_FIRST, W_FIRST = X.transpose(0, 3, 1, 2), W.transpose(3, 2, 0, 1)
-
-
-@pytest.fixture(autouse=True)
-def exact_float32():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
-def conv(x, w, padding="SAME", layout=NHWC):
-    return lax.conv_general_dilated(x, w, (1, 1), padding, dimension_numbers=layout)
-
-
-def layer(x, w, b):
-    return jax.nn.relu(conv(x, w) + b)
-
-
-def plans_of(fn, *args):
-    plans = explain(fn, *args, device="H100")
-    assert not any("jax.lax" in plan.reason for plan in plans), plans
-    return plans
-
-
-def fused(fn, *args):
-    return [plan._fused for plan in plans_of(accelerate(fn), *args)]
-
-
-def passes(fn, *args):
-    return sorted(plan._problem.computes for plan in plans_of(fn, *args))
-
-
-def equations(jaxpr):
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
-
-
-def count(name, fn, *args):
-    return sum(eqn.primitive.name == name for eqn in equations(jax.make_jaxpr(fn)(*args)))
-
-
-def assert_close(results, expected):
-    assert jax.tree.structure(results) == jax.tree.structure(expected)
-    for result, wanted in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
-        scale = np.abs(wanted).max(initial=0)
-        np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-5 * scale, strict=True)
-
-
-def with_gradients(fn):
-    def both(*args):
-        results, pull_back = jax.vjp(fn, *args)
-        return results, pull_back(jax.tree.map(jnp.cos, results))
-
-    return both
-
-
-def assert_same(fn, *args, orders=("inside", "outside")):
-    """In its results and its gradients, with `accelerate` inside and outside the derivative."""
-    expected = jax.jit(with_gradients(fn))(*args)
-    ours = {"inside": with_gradients(accelerate(fn)), "outside": accelerate(with_gradients(fn))}
-    for order in orders:
-        plans_of(ours[order], *args)
-        assert_close(jax.jit(ours[order])(*args), expected)
-
-
-@jax.custom_vjp
-def halves_its_gradient(y):
-    return jnp.tanh(y)
-
-
-halves_its_gradient.defvjp(lambda y: (jnp.tanh(y), None), lambda _, g: (g / 2,))
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 
 @jax.custom_jvp
@@ -317,41 +261,6 @@ def test_channels_first_layers_are_transposed_once_at_each_end(batch):
     assert transposed == [args[0].shape, W_FIRST.shape, (batch, 3, 5, 8)]
     assert fused(fn, *args)[0] == "bias, relu"
     assert_same(fn, *args)
-
-
-def _custom_vjp(x, w, b):
-    f = jax.custom_vjp(layer)
-    f.defvjp(lambda *a: (layer(*a), a), lambda a, g: jax.vjp(layer, *a)[1](3 * g))
-    return f(x, w, b)
-
-
-def _custom_jvp(x, w, b):
-    f = jax.custom_jvp(layer)
-    f.defjvp(lambda a, t: (layer(*a), 3 * conv(t[0], a[1]) + conv(a[0], t[1]) + t[2]))
-    return f(x, w, b)
-
-
-def _shard_map(x, w, b):
-    mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,))
-    specs = {"in_specs": (jax.P("i"), jax.P(), jax.P()), "out_specs": jax.P("i")}
-    return jax.shard_map(lambda *a: lax.psum(1, "i") * layer(*a), mesh=mesh, **specs)(x, w, b)
-
-
-def _scan(x, w, b):
-    closes_over_an_array = jax.jit(lambda x: layer(x, w, b) * B)
-    return lax.scan(lambda x, _: (closes_over_an_array(x), x.sum()), x, length=2)
-
-
-NESTINGS = {
-    "jit": lambda x, w, b: jax.jit(jax.nn.relu)(jax.jit(conv)(x, w) + b),
-    "scan": _scan,
-    "cond": lambda *a: lax.cond(a[0].sum() > 0, layer, lambda *a: layer(*a) * 2, *a),
-    "checkpoint": jax.checkpoint(layer),
-    "vmap": lambda x, w, b: jax.vmap(lambda x: layer(x[None], w, b)[0])(x),
-    "custom_vjp": _custom_vjp,
-    "custom_jvp": _custom_jvp,
-    "shard_map": _shard_map,
-}
 
 
 @pytest.mark.parametrize("name", NESTINGS)

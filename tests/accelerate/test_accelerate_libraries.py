@@ -8,25 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_accelerate import (
-    X,
-    assert_close,
-    assert_same,
-    count,
-    exact_float32,  # noqa: F401
-    fused,
-    normal,
-    passes,
-    plans_of,
-)
+from comparisons import assert_close, assert_same, count, fused, passes, plans_of
+from small_layers import X, variables_of
 
 import pallas_conv
 from pallas_conv import accelerate, explain
 
-
-def variables_of(model, *args):
-    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), *args))
-    return jax.tree.map(lambda leaf: np.abs(normal(*leaf.shape)) / 4, shapes)
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 
 class LinenBlock(nn.Module):

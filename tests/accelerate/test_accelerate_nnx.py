@@ -8,16 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from test_accelerate import (
-    X,
-    assert_close,
-    exact_float32,  # noqa: F401
-    normal,
-    passes,
-    plans_of,
-)
+from comparisons import assert_close, passes, plans_of
+from small_layers import X, normal
 
 from pallas_conv import accelerate, conv_general_dilated
+
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 # NNX uses private parts of jax, so it can lag behind the newest. CI runs these on the oldest too.
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)

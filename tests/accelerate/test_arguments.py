@@ -7,25 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from comparisons import assert_close, counted
 from jax import lax
-from test_accelerate import B, W, X, assert_close, conv, exact_float32, layer
+from small_layers import B, W, X, conv, layer
 
 from pallas_conv import accelerate
 
-__all__ = ["exact_float32"]
-pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
-
-
-def counted(fn):
-    """`fn` accelerated, and a list that grows each time it is traced."""
-    traces = []
-
-    @functools.wraps(fn)
-    def counting(*args, **kwargs):
-        traces.append(None)
-        return fn(*args, **kwargs)
-
-    return accelerate(counting), traces
+pytestmark = [
+    pytest.mark.usefixtures("exact_float32"),
+    pytest.mark.filterwarnings("error:pallas_conv"),
+]
 
 
 TRACEABLE = {

@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from comparisons import assert_close, plans_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_accelerate import B, W, X, assert_close, conv, exact_float32, layer, plans_of
+from small_layers import B, W, X, conv, layer
 
 from pallas_conv import accelerate
-from pallas_conv._src.accelerate import pads
-from pallas_conv._src.accelerate.program import Program
+from pallas_conv._src.accelerate.graph import Graph
+from pallas_conv._src.accelerate.patterns import pads
 
-__all__ = ["exact_float32"]
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 
 def repeated(step):
@@ -167,8 +168,7 @@ def test_a_long_signal_takes_no_memory_to_trace(name):
 
 
 def pad_of(fn, size):
-    flat = Program(jax.make_jaxpr(fn)(jnp.zeros(size)))
-    return pads.find(flat, flat.outputs[0])
+    return pads.with_own_pixels(*Graph.trace(fn, jnp.zeros(size)).outputs)
 
 
 def indices_of(pad, size):

@@ -7,25 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_accelerate import (
-    NCHW,
-    W_FIRST,
-    X_FIRST,
-    B,
-    W,
-    X,
-    assert_same,
-    conv,
-    exact_float32,
-    normal,
-    plans_of,
-    with_gradients,
-)
-from test_reshapes import CHANNELS_LAST
+from comparisons import assert_same, plans_of, with_gradients
+from norms import CHANNELS_LAST
+from small_layers import NCHW, W_FIRST, X_FIRST, B, W, X, conv, normal
 
 from pallas_conv import accelerate
 
-__all__ = ["exact_float32"]
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 
 def prologues(fn, *args):

@@ -7,34 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from comparisons import assert_close, assert_same, fused, passes, plans_of, with_gradients
 from jax import lax
 from jax.experimental import checkify, jet
-from test_accelerate import (
-    NCHW,
-    NESTINGS,
-    W_FIRST,
-    X_FIRST,
-    B,
-    W,
-    X,
-    assert_close,
-    assert_same,
-    conv,
-    exact_float32,
-    fused,
-    halves_its_gradient,
-    layer,
-    passes,
-    plans_of,
-    with_gradients,
-)
+from nestings import NESTINGS
+from small_layers import NCHW, W_FIRST, X_FIRST, B, W, X, conv, halves_its_gradient, layer
 
 import pallas_conv
 from pallas_conv import accelerate
 from pallas_conv._src.api.arguments import ACTIVATIONS
 from pallas_conv._src.tools.explain import convolutions
 
-__all__ = ["exact_float32"]
+pytestmark = pytest.mark.usefixtures("exact_float32")
+
 
 # Each sum is 2049 or 32 times that, which float16 rounds down to 2048 and up to infinity.
 OBSERVERS = {

@@ -16,13 +16,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_accelerate import B, W, X, assert_close, conv, exact_float32, layer, passes
-from test_arguments import counted
+from comparisons import assert_close, counted, passes
+from small_layers import B, W, X, conv, layer
 
 from pallas_conv import accelerate
 
-__all__ = ["exact_float32"]
-pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
+pytestmark = [
+    pytest.mark.usefixtures("exact_float32"),
+    pytest.mark.filterwarnings("error:pallas_conv"),
+]
 
 
 class Plain:

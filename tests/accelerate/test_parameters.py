@@ -12,9 +12,9 @@ from jax import lax
 from jax.experimental import checkify
 
 import pallas_conv
-from pallas_conv._src.accelerate import parameters
+from pallas_conv._src.accelerate import parameters, passes
 from pallas_conv._src.jax_compat import jaxprs
-from pallas_conv._src.planner import choose
+from pallas_conv._src.planner import choose, profit
 from pallas_conv._src.primitive import foreach
 from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
 from pallas_conv._src.spec.foreach import ForeachSpec
@@ -53,7 +53,7 @@ def launches(fn, *args):
 def assert_as_ungathered(transform, *args):
     ours = transform(pallas_conv.accelerate(model))(*args)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parameters, "gather", lambda jaxpr, interpret: jaxpr)
+        patch.setattr(passes, "PASSES", [p for p in passes.PASSES if p is not parameters.gather])
         theirs = transform(pallas_conv.accelerate(model))(*args)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         a, b = np.float32(a), np.float32(b)
@@ -102,7 +102,7 @@ def test_weights_that_a_program_closes_over_are_left_for_xla_to_fold():
 
 def test_a_launch_holds_only_so_much_memory(monkeypatch):
     monkeypatch.setattr(parameters, "_MAX_BYTES", 4 * 3 * 8 * 16 * 2)
-    monkeypatch.setattr(parameters, "_MIN_JOBS", 2)
+    monkeypatch.setattr(profit, "_MIN_JOBS", 2)
     assert launches(pallas_conv.accelerate(model), LAYERS, X) == [4, 5, 6]
 
 

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from comparisons import assert_close
 from jax import lax
 from jax.experimental import checkify, jet
-from test_accelerate import assert_close, normal
+from small_layers import normal
 from transformations import integers
 
 from pallas_conv import accelerate, explain

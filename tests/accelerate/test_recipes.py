@@ -10,16 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from comparisons import assert_close, passes, plans_of
 from flax.training.train_state import TrainState
-from test_accelerate import X, assert_close, exact_float32, passes, plans_of
+from small_layers import X
 
 from pallas_conv import accelerate
 
 # Neither is on every GPU machine.
 hk, keras = map(pytest.importorskip, ("haiku", "keras"))
 
-__all__ = ["exact_float32"]
-pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
+pytestmark = [
+    pytest.mark.usefixtures("exact_float32"),
+    pytest.mark.filterwarnings("error:pallas_conv"),
+]
 
 
 def test_a_train_state_traces_once_and_learns_as_under_jit():

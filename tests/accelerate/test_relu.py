@@ -5,14 +5,15 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from comparisons import assert_close, with_gradients
 from jax.extend import core
-from test_accelerate import W, X, assert_close, conv, exact_float32, with_gradients
+from small_layers import W, X, conv
 
 import pallas_conv
 from pallas_conv import accelerate
 from pallas_conv._src.api import rules
 
-__all__ = ["exact_float32"]
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 
 @pytest.fixture(params=[False, True], ids=["usual", "custom_jvp3"], autouse=True)

@@ -2,104 +2,40 @@
 
 import functools
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from comparisons import assert_close, assert_same, fused, with_gradients
+from graphs import laid_out
 from jax import lax
-from test_accelerate import (
-    NCHW,
-    W_FIRST,
-    X_FIRST,
-    B,
-    W,
-    X,
-    assert_close,
-    assert_same,
-    conv,
-    exact_float32,
-    fused,
-    layer,
-    normal,
-    with_gradients,
+from norms import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    keras_norm,
 )
+from small_layers import NCHW, W_FIRST, X_FIRST, B, W, X, conv, layer, normal
 
 from pallas_conv import accelerate
-from pallas_conv._src.accelerate import layout
-from pallas_conv._src.accelerate.options import Options
-from pallas_conv._src.accelerate.program import Program
-from pallas_conv._src.accelerate.view import View
-from pallas_conv._src.jax_compat import jaxprs
-from pallas_conv._src.spec.elementwise import tracing
+from pallas_conv._src.accelerate.layout.view import View
 
-__all__ = ["exact_float32"]
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 
-def laid_out(fn, *args):
-    """The program that the first pass makes."""
-    jaxpr = jax.make_jaxpr(fn)(*args)
-    return jax.make_jaxpr(lambda *a: layout.evaluate(jaxpr, a, Options(), jaxprs.bind))(*args)
-
-
-def obstacles(jaxpr, shape):
+def obstacles(graph, shape):
     """What is done to large arrays, but for what a kernel on images of this shape can do."""
     found = []
-    for eqn in Program(jaxpr).eqns:
-        name, avals = eqn.primitive.name, [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-        large = {aval.shape for aval in avals if aval.size > shape[0] * shape[-1]}
-        if "call" in eqn.params or not large or avals[0].size == W.size:
+    for node in graph.nodes:
+        values = (*node.inputs, *node.outputs)
+        large = {value.shape for value in values if value.size > shape[0] * shape[-1]}
+        if node.is_layer or not large or values[0].size == W.size:
             continue
-        is_sum = name == "reduce_sum" and eqn.params["axes"] in ((1, 2), (0, 1, 2))
-        if large != {shape} or not (
-            is_sum or tracing.is_elementwise(eqn) or name == "broadcast_in_dim"
-        ):
-            found.append(name)
+        is_sum = node.name == "reduce_sum" and node.params["axes"] in ((1, 2), (0, 1, 2))
+        is_fusable = is_sum or node.is_elementwise or node.name == "broadcast_in_dim"
+        if large != {shape} or not is_fusable:
+            found.append(node.name)
     return found
-
-
-def flax_norm(module):
-    return lambda y, b: module.apply({"params": {"scale": b, "bias": b}}, y)
-
-
-def haiku_norm(y, b):
-    hk = pytest.importorskip("haiku")
-    network = hk.without_apply_rng(hk.transform(lambda y: hk.GroupNorm(2)(y)))
-    return network.apply({"group_norm": {"scale": b, "offset": b}}, y)
-
-
-def keras_norm(y, b, groups=2):
-    norm = pytest.importorskip("keras").layers.GroupNormalization(groups)
-    with jax.ensure_compile_time_eval():
-        norm.build(y.shape)
-    return norm.stateless_call([b, b], [], y)[0]
-
-
-def equinox_norm(y, b):
-    norm = eqx.tree_at(lambda norm: (norm.weight, norm.bias), eqx.nn.GroupNorm(2, 8), (b, b))
-    return jax.vmap(norm)(y)
-
-
-def flattened_norm(y, b):
-    return jax.nn.standardize(y.reshape(len(y), 2, -1)).reshape(y.shape) * b[:, None, None]
-
-
-def squeeze_excite(y, b):
-    pixels = y.reshape(len(y), -1, y.shape[-1])
-    return (pixels * jax.nn.sigmoid(pixels.mean(1, keepdims=True) * b)).reshape(y.shape)
-
-
-CHANNELS_LAST = {
-    "flax": flax_norm(nn.GroupNorm(2)),
-    "flax_one_group": flax_norm(nn.GroupNorm(1)),
-    "flax_instance": flax_norm(nn.InstanceNorm()),
-    "haiku": haiku_norm,
-    "keras": keras_norm,
-    "keras_instance": functools.partial(keras_norm, groups=-1),
-    "squeeze_excite": squeeze_excite,
-}
-CHANNELS_FIRST = {"equinox": equinox_norm, "flattened": flattened_norm}
 
 
 @pytest.mark.parametrize("name", [*CHANNELS_LAST, *CHANNELS_FIRST])
@@ -128,8 +64,8 @@ def test_a_norm_of_an_argument_takes_the_shape_of_the_layer_after_it():
 
 
 def test_reshapes_far_from_any_layer_stay_as_they_are():
-    flat = Program(laid_out(lambda x, w, b: (conv(x, w), keras_norm(x, b)), X, W, B))
-    assert (1, 2, 4) in [eqn.params.get("axes") for eqn in flat.eqns]
+    graph = laid_out(lambda x, w, b: (conv(x, w), keras_norm(x, b)), X, W, B)
+    assert (1, 2, 4) in [node.params.get("axes") for node in graph.nodes]
 
 
 def test_a_16_bit_sum_over_a_group_is_rounded_once():
@@ -150,10 +86,10 @@ def test_vmap_of_a_function_that_takes_a_batch_fuses():
 
     fn, args = jax.vmap(network, (0, None, None)), (normal(3, *X.shape), W, B)
     assert fused(jax.vmap(layer, (0, None, None)), *args) == ["bias, relu"]
-    flat = Program(laid_out(fn, *args))
-    large = [eqn for eqn in flat.eqns if eqn.outvars[0].aval.size > 6 * 8]
-    assert [eqn.outvars for eqn in large if eqn.outvars[0].aval.ndim != 4] == [flat.outputs]
-    assert "pad" not in [eqn.primitive.name for eqn in large]
+    graph = laid_out(fn, *args)
+    large = [node for node in graph.nodes if node.output.size > 6 * 8]
+    assert [node.output for node in large if node.output.ndim != 4] == graph.outputs
+    assert "pad" not in [node.name for node in large]
     assert_same(fn, *args)
 
 

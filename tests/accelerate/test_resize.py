@@ -6,28 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from comparisons import assert_close, assert_same, count, plans_of, with_gradients
 from jax import lax
-from test_accelerate import (
-    NCHW,
-    NHWC,
-    W_FIRST,
-    X_FIRST,
-    B,
-    W,
-    X,
-    assert_close,
-    assert_same,
-    conv,
-    count,
-    exact_float32,
-    normal,
-    plans_of,
-    with_gradients,
-)
+from small_layers import NCHW, NHWC, W_FIRST, X_FIRST, B, W, X, conv, normal
 
 from pallas_conv import accelerate
 
-__all__ = ["exact_float32"]
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 
 def resized(x, rows=2, columns=3):

@@ -7,25 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from comparisons import assert_close, assert_same, count, passes, plans_of, with_gradients
 from jax.scipy import signal
 from jax.scipy.sparse import linalg
-from test_accelerate import (
-    X_FIRST,
-    W,
-    X,
-    assert_close,
-    assert_same,
-    conv,
-    count,
-    exact_float32,  # noqa: F401
-    normal,
-    passes,
-    plans_of,
-    with_gradients,
-)
-from test_accelerate_libraries import variables_of
+from small_layers import X_FIRST, W, X, conv, normal, variables_of
 
 from pallas_conv import accelerate
+
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 FILTERS = {  # a function, and the shapes of its arguments
     "convolve": (jnp.convolve, (40,), (6,)),

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import problems
 import pytest
+from comparisons import assert_close, assert_same, fused
 from harness import on_gpu
 from plans import DIRECT, GEMM, WINOGRAD, call_of, ranked, several, target_for
 from problems import BF16, F32, layer
-from test_accelerate import B, W, X, assert_close, assert_same, conv, exact_float32, fused, normal
+from small_layers import B, W, X, conv, normal
 
 from pallas_conv import accelerate, explain
 from pallas_conv._src.kernels import tiling
@@ -21,7 +22,7 @@ from pallas_conv._src.spec import elementwise
 from pallas_conv._src.spec.elementwise.moments import Moments
 from pallas_conv._src.tools.explain import convolutions
 
-__all__ = ["exact_float32"]
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 
 def result_of(xp, y, skip, scale):

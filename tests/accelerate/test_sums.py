@@ -6,52 +6,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_accelerate import (
-    NCHW,
-    W_FIRST,
-    X_FIRST,
-    B,
-    W,
-    X,
-    assert_close,
-    assert_same,
-    conv,
-    exact_float32,
-    fused,
-    normal,
-    plans_of,
-    with_gradients,
-)
-from test_reshapes import CHANNELS_LAST, equinox_norm, laid_out
+from comparisons import assert_close, assert_same, fused, plans_of, with_gradients
+from graphs import before
+from norms import CHANNELS_LAST, equinox_norm
+from small_layers import NCHW, W_FIRST, X_FIRST, B, W, X, conv, normal
 
 import pallas_conv
 from pallas_conv import accelerate
-from pallas_conv._src.accelerate import sums
-from pallas_conv._src.accelerate.moments import is_moments
-from pallas_conv._src.accelerate.program import Program, variables
-from pallas_conv._src.accelerate.sums.pixels import PixelSum, PixelSums
+from pallas_conv._src.accelerate import fusion
+from pallas_conv._src.accelerate.graph import MOMENTS
+from pallas_conv._src.accelerate.reductions.pixels import pixel_sums
 
-__all__ = ["exact_float32"]
+pytestmark = pytest.mark.usefixtures("exact_float32")
 
 
 def sums_of(fn, *args, fast_math=False):
     """For each sum or set of moments: its channels, and whether it waits for another."""
-    flat = Program(sums.simplify(laid_out(fn, *args), fast_math))
-    found = PixelSums(flat).found
-    found += [PixelSum(*eqn.invars, *eqn.outvars, True) for eqn in filter(is_moments, flat.eqns)]
-    results, waiting = {each.result for each in found}, set()
-    for eqn in flat.eqns:
-        if "call" in eqn.params:
-            waiting, results = set(), {r for r in results if is_after(flat, r, eqn)}
-        elif (results | waiting) & set(variables(eqn.invars)):
-            waiting.update(eqn.outvars)
-        for each in found:
-            if each.result in eqn.outvars:
-                yield each.term.aval.shape[-1], each.term in waiting
-
-
-def is_after(flat, var, eqn):
-    return flat.place(flat.producer(var)) > flat.place(eqn)
+    graph = before(fusion.fuse, fn, *args, fast_math=fast_math)
+    sums, waiting = {each.node for each in pixel_sums(graph)}, set()
+    for node in graph.nodes:
+        is_sum, waits = node in sums or node.name == MOMENTS, not waiting.isdisjoint(node.inputs)
+        if node.is_layer:
+            waiting = set()
+        elif is_sum or waits:
+            waiting.update(node.outputs)
+        if is_sum:
+            yield node.inputs[0].shape[-1], waits
 
 
 def bfloat16(*arrays):
@@ -192,8 +172,8 @@ def test_a_bias_before_a_max_pool_sums_the_smaller_gradient(window, padding, pix
         y, pull_back = jax.vjp(pooled, b)
         return pull_back(normal(*y.shape) * x[0, 0, 0, 0])
 
-    flat = Program(sums.simplify(laid_out(gradient, X, W, B)))
-    summed = [eqn.invars[0].aval.shape for eqn in flat.eqns if eqn.primitive.name == "reduce_sum"]
+    graph = before(fusion.fuse, gradient, X, W, B)
+    summed = [node.inputs[0].shape for node in graph.nodes if node.name == "reduce_sum"]
     assert summed[0][1:3] == pixels
     assert_close(accelerate(gradient)(X, W, B), jax.jit(gradient)(X, W, B))
 

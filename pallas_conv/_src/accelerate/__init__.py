@@ -1,9 +1,7 @@
-"""Moves a traced function's convolutions, and the elementwise work after them, onto the primitive.
+"""A small compiler, which moves a function's layers and the work around them onto the kernels.
 
-`jit` handles the caller's arguments and `rewrite` the nested jaxprs. Each jaxpr takes
-three passes: `layout` makes its convolutions channels-last, `sums` simplifies the sums over their
-pixels, and `chains` fuses the work around them. One that pools takes a fourth, `pools`. In the
-outermost jaxpr, `parameters` gathers the work on the weights before `chains` runs.
+`jit/` traces the caller's function, `graph/` holds the trace, and `passes.py` lists the rewrites.
+docs/architecture.md follows one program through them.
 """
 
 from pallas_conv._src.accelerate.jit.function import accelerate

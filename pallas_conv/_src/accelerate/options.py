@@ -1,4 +1,4 @@
-"""What a caller of `accelerate` asked for."""
+"""What every pass is told, beside its graph."""
 
 import dataclasses
 
@@ -7,3 +7,5 @@ import dataclasses
 class Options:
     interpret: bool = False
     fast_math: bool = False  # a rewrite may lose accuracy
+    # The arguments are whole buffers that XLA cannot fold, as those of the outermost function are.
+    has_parameters: bool = False

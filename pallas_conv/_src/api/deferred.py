@@ -28,18 +28,18 @@ _CONVERT = "convert_element_type"
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Deferred:
-    """`jaxpr(*arrays)`. So many `readers` would share the result, were it stored."""
+    """It stands for `jaxpr(*arrays)`. So many `users` would share that, were it stored."""
 
     arrays: Sequence[Any]
     jaxpr: Any = dataclasses.field(metadata={"static": True})
-    readers: int = dataclasses.field(metadata={"static": True})
+    users: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, fn: Callable[..., jax.Array], *arrays: Any, readers: int = 1) -> Self:
-        """What `fn` closes over joins the arrays, or it would get no gradient."""
+    def of(cls, fn: Callable[..., jax.Array], *arrays: Any, users: int = 1) -> Self:
+        """Traces `fn`. What that closes over joins the arrays, or it would get no gradient."""
         traced = jax.make_jaxpr(fn)(*arrays)
         jaxpr = traced.replace(constvars=[], invars=[*traced.constvars, *traced.invars])
-        return cls([*traced.consts, *arrays], jaxpr, readers)
+        return cls([*traced.consts, *arrays], jaxpr, users)
 
     def compute(self) -> jax.Array:
         return self.compute_from(*self.arrays)
@@ -54,7 +54,7 @@ class Deferred:
 
     @property
     def keeps_its_derivative(self) -> bool:
-        """Whether it still has that as a `Prologue`, which is only arithmetic."""
+        """Whether its derivative stays the same in a `Prologue`, which is only arithmetic."""
         if rules.has_own_derivative(self.jaxpr) or rules.has_forward_rule(self.jaxpr):
             return False
         return self.max_is_relu or not any(map(rules.is_relu, jaxprs.equations(self.jaxpr)))
@@ -68,7 +68,7 @@ def computed(value: Input) -> jax.Array:
 
 
 def example(value: Input) -> Any:
-    """Something of its type, which says how it lies on the mesh."""
+    """Returns something of its type, which says how it lies on the mesh."""
     if not isinstance(value, Deferred):
         return value
     [aval] = value.jaxpr.out_avals
@@ -79,7 +79,7 @@ def example(value: Input) -> Any:
 
 
 def varying_like(value: Input, *others: jax.Array) -> Input:
-    """The same input, if it already varies over every mesh axis that the others do."""
+    """Returns the input, made to vary over every mesh axis that the others do."""
     if not isinstance(value, Deferred):
         return mesh_types.varying_alike(value, *others)[0]
     missing = mesh_types.varying_axes(*others) - mesh_types.varying_axes(example(value))
@@ -89,16 +89,16 @@ def varying_like(value: Input, *others: jax.Array) -> Input:
     def varying(*arrays: Any) -> jax.Array:
         return lax.pcast(value.compute_from(*arrays), tuple(missing), to="varying")
 
-    return Deferred.of(varying, *value.arrays, readers=value.readers)
+    return Deferred.of(varying, *value.arrays, users=value.users)
 
 
-def noting(call: Call, obstacle: str | None) -> Call:
-    """The call, with a reason for `explain` why work on its input is not fused. The first stays."""
-    return dataclasses.replace(call, prologue_stopped_by=call.prologue_stopped_by or obstacle)
+def noting(call: Call, reason: str | None) -> Call:
+    """Notes for `explain` why work on the call's input is not fused. An earlier reason stays."""
+    return dataclasses.replace(call, prologue_stopped_by=call.prologue_stopped_by or reason)
 
 
 def bind(call: Call, lhs: Input, rhs: Input, operands: Sequence[Source] = ()) -> list[jax.Array]:
-    """The primitive, with each deferred input as its prologue if it can be one."""
+    """Binds the primitive, with each deferred input as its prologue if it can be one."""
     prologues, sources, prologue_operands = [], [], []
     for value in (lhs, rhs):
         found = None
@@ -125,7 +125,7 @@ def bind(call: Call, lhs: Input, rhs: Input, operands: Sequence[Source] = ()) ->
 def with_tangent(
     value: Deferred, tangents: Sequence[jax.Array | None], may_defer: bool
 ) -> tuple[Input, jax.Array | None]:
-    """The input as a derivative may use it, and its tangent. `None` stands for zero."""
+    """Returns the input as a derivative may use it, and its tangent. `None` stands for zero."""
     moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
 
     def compute(*moved: jax.Array) -> jax.Array:
@@ -144,7 +144,7 @@ def with_tangent(
 def _as_prologue(
     value: Deferred, excess_precision: bool
 ) -> tuple[Prologue, Source, Sequence[Source]]:
-    """It is traced as a program of operands alone. One of those then becomes its input."""
+    """Traces the value as a program of operands alone, and makes one of those its input."""
     [aval] = value.jaxpr.out_avals
     if aval.dtype not in FLOATS:
         raise NotFusableError(f"it gives {aval.dtype}, which no prologue does")
@@ -161,12 +161,12 @@ def _as_prologue(
         own = without_roundings(own, aval.dtype, input_is_rounded=True, result_is_observed=False)
     if len(program.steps) == 1:  # it only joins
         own = Elementwise()
-    prologue = Prologue(own, program.operands[number].parts, value.readers, value.max_is_relu)
+    prologue = Prologue(own, program.operands[number].parts, value.users, value.max_is_relu)
     return prologue or Prologue(), arrays[number], arrays[:number] + arrays[number + 1 :]
 
 
 def _with_input(program: Elementwise, number: int) -> Elementwise:
-    """The program that takes this operand as its value 0."""
+    """Returns the program that takes this operand as its value 0."""
 
     def moved(step: Step) -> Step:
         if step.operation != "operand" or int(step.detail) < number:

@@ -62,7 +62,7 @@ def run(
 def fuse(
     call: Call, x: Input, w: jax.Array, terms: Arrays, activate: Callable[..., jax.Array]
 ) -> jax.Array:
-    """As `run`, in one kernel with float32 sums. It raises `NotFusableError` if it cannot."""
+    """Does what `run` does in one kernel with float32 sums, or raises `NotFusableError`."""
     x = deferred.varying_like(x, w, *terms)
     traced = elementwise.to_jaxpr(activate, _sums(call, x))
     if (wider := deferred.varying_like(x, *traced.consts)) is not x:
@@ -84,7 +84,7 @@ def fuse_several(
     per_image: bool,
     ends_in_moments: bool,
 ) -> list[jax.Array]:
-    """Each result of `activate`. Then, in one array, the stats of any `terms(first_result)`.
+    """Returns each result of `activate`, and then any sums of `terms(first_result)` in one array.
 
     The caller supplies the derivative. JAX may forget it, so it must be that of the arithmetic.
     """
@@ -121,7 +121,7 @@ def _layer(
     terms: Arrays,
     closed_over: Arrays,
 ) -> list[jax.Array]:
-    """One kernel. It gives the result, and the pre-activation too if it `saves`."""
+    """Binds one kernel, which gives the result, and the pre-activation too if it `saves`."""
     taylor.resume_jet()
 
     def finish(sums: jax.Array) -> list[jax.Array]:
@@ -192,7 +192,7 @@ def _layer_jvp(call: Call, activation: Any, saves: bool, primals: Any, tangents:
 def _tangent(
     activation: Any, primals: Arrays, tangents: Sequence[jax.Array | None]
 ) -> jax.Array | None:
-    """The tangent of the activation's result. `None` stands for zero."""
+    """Returns the tangent of the activation's result. `None` stands for zero."""
     moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
     if not moving or not jnp.issubdtype(activation.out_avals[0].dtype, jnp.floating):
         return None
@@ -206,7 +206,7 @@ def _tangent(
 
 
 def _value_under_derivative(activation: Any, moving: Sequence[bool]) -> Any:
-    """The jaxpr of what the activation returns when its `moving` arguments are differentiated."""
+    """Traces what the activation returns when its `moving` arguments are differentiated."""
     indices = [i for i, moves in enumerate(moving) if moves]
 
     def value(*args: jax.Array) -> jax.Array:

@@ -12,17 +12,19 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 
-from pallas_conv._src.accelerate import rewrite
+from pallas_conv._src.accelerate import passes
 from pallas_conv._src.accelerate.jit import constants, retracing, tracing
 from pallas_conv._src.accelerate.jit.call import Call
 from pallas_conv._src.accelerate.jit.contents import Entry
 from pallas_conv._src.accelerate.jit.outputs import Outputs
 from pallas_conv._src.accelerate.jit.tracing import Convention
 from pallas_conv._src.accelerate.options import Options
+
+# It picks what to call of a jitted function: the function itself, or its `trace`.
+type Stage[T] = Callable[[jax.stages.Wrapped], Callable[..., T]]
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -48,7 +50,7 @@ class Cache:
         # The latest first, by the hash of a call's entries. They live as long as their programs.
         self._guesses: dict[int, list[weakref.ref[Convention]]] = {}
 
-    def run(self, call: Call, stage: Callable[[Any], Any]) -> tuple[Any, Convention]:
+    def run[T](self, call: Call, stage: Stage[T]) -> tuple[T, Convention]:
         """Applies `stage(jitted)` to the call's inputs, and returns that and their convention."""
         key = hash(tuple(call.contents.entries))
         guesses = [guess for ref in self._guesses.get(key, ()) if (guess := ref())]
@@ -67,13 +69,13 @@ class Cache:
             self._guesses[key] = list(map(weakref.ref, (convention, *others)))
         return result, convention
 
-    def _run(
+    def _run[T](
         self,
         call: Call,
-        stage: Callable[[Any], Any],
+        stage: Stage[T],
         convention: Convention,
         trace: tracing.Trace | None,
-    ) -> Any:
+    ) -> T:
         inputs = convention.inputs(call)
         # A search that is cut short may end elsewhere once a number has become an array.
         may_be_cut_short = convention.constants and len(call.optional) > constants.MAX_EXACT
@@ -89,21 +91,20 @@ class Cache:
         finally:
             request.trace = None
 
-    def _new_jit(self, donated: tuple[int, ...]) -> Any:
+    def _new_jit(self, donated: tuple[int, ...]) -> jax.stages.Wrapped:
         options = self._options
 
-        def accelerated(request: _Request, *inputs: Any) -> Outputs:
+        def accelerated(request: _Request, *inputs: jax.Array) -> Outputs:
             if (trace := request.trace) is None:
                 raise _NoProgramError
-            has_parameters = not request.closes_over_weights
-            results = rewrite.evaluate(trace.jaxpr, options, *inputs, has_parameters=has_parameters)
-            return trace.out_tree.unflatten(results)
+            own = dataclasses.replace(options, has_parameters=not request.closes_over_weights)
+            return trace.out_tree.unflatten(passes.evaluate(trace.jaxpr, own, *inputs))
 
         return jax.jit(accelerated, static_argnums=0, donate_argnums=[i + 1 for i in donated])
 
 
-def _closes_over_weights(inputs: list[Any]) -> bool:
-    """Whether the caller's own trace has weights as constants. XLA folds the work on those."""
+def _closes_over_weights(inputs: list[object]) -> bool:
+    """Returns whether the caller's trace has weights as constants, whose work XLA folds."""
     if not any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, inputs))):
         return False
     return any(getattr(x, "ndim", 0) > 2 for x in inputs if not isinstance(x, jax.core.Tracer))

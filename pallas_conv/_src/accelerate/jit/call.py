@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from pallas_conv._src.accelerate.jit import nnx
 from pallas_conv._src.accelerate.jit.contents import Contents, nnx_types
 from pallas_conv._src.util.pytrees import is_array
+
+type Function = Callable[..., object]
 
 _NUMBERS = (int, float, complex)  # a bool has only two values, so it stays a constant
 
@@ -28,7 +31,7 @@ class Call:
       contents: what the static leaves and the pytrees' static fields hold.
     """
 
-    def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, fn: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self.whole = fn, args, kwargs
         self.leaves, self.tree = flatten(self.whole)
         self.static: list[int] = []
@@ -79,7 +82,7 @@ class Call:
         return numbers
 
     def _read_pytree(
-        self, contents: Contents, name: Callable[[int], str], trees: Iterable[tuple[str, Any]]
+        self, contents: Contents, name: Callable[[int], str], trees: Iterable[tuple[str, PyTreeDef]]
     ) -> None:
         for i in self.static:
             if i < self.tree.num_leaves:
@@ -88,7 +91,10 @@ class Call:
             contents.read_structure(tree_name, tree)
 
     def _read_nnx(
-        self, contents: Contents, name: Callable[[int], str], graphs: Iterable[tuple[str, Any]]
+        self,
+        contents: Contents,
+        name: Callable[[int], str],
+        graphs: Iterable[tuple[str, nnx.Graph]],
     ) -> None:
         for i in self.static:
             if i >= self._nnx_start:
@@ -103,7 +109,7 @@ class Call:
         untraced = constants.union(self.static)
         return [i for i in range(len(self.leaves)) if i not in untraced]
 
-    def copy_with(self, values: Mapping[int, Any]) -> tuple["Call", list[Any]]:
+    def copy_with(self, values: Mapping[int, object]) -> tuple["Call", list[object]]:
         """Returns the call with these values in place of some leaves, and with new NNX objects.
 
         It also returns what the copy has in place of each of `contents.objects`.
@@ -114,7 +120,7 @@ class Call:
         if self.graph:
             originals += self.graph.roots
             copies += self.graph.copy(leaves[self._nnx_start :])
-        memo: dict[int, Any] = {}
+        memo: dict[int, object] = {}
         if any(map(operator.is_not, originals, copies)):
             memo = self.contents.shared() | dict(zip(map(id, originals), copies, strict=True))
             static = self.contents.closures.deepcopy((leaves[i] for i in self.static), memo)
@@ -161,7 +167,7 @@ class Call:
             for path, _ in jax.tree.leaves_with_path(argument, lambda x: isinstance(x, types))
         ]
 
-    def _argument_trees(self) -> Iterator[tuple[str, Any]]:
+    def _argument_trees(self) -> Iterator[tuple[str, PyTreeDef]]:
         fn, args, kwargs = self.tree.children()
         names = (name for name, _ in self._arguments())
         return zip(names, (fn, *args.children(), *kwargs.children()), strict=True)
@@ -172,7 +178,7 @@ class Call:
         self._read_pytree(contents, self._pytree_names.__getitem__, ())
         return [(name, nnx.Graph([root])) for name, root in contents.nnx_objects]
 
-    def _arguments(self) -> Iterator[tuple[str, Any]]:
+    def _arguments(self) -> Iterator[tuple[str, object]]:
         """Yields the function and each argument with its name, in the order of the leaves."""
         fn, args, kwargs = self.whole
         try:
@@ -186,13 +192,13 @@ class Call:
         yield from ((name, kwargs[name]) for name in sorted(kwargs))
 
 
-def flatten(tree: Any, *leaf_types: type) -> tuple[list[Any], Any]:
+def flatten(tree: object, *leaf_types: type) -> tuple[list[Any], PyTreeDef]:
     """Flattens a pytree. NNX's objects stay whole, since a pytree loses what they share."""
     types = (*leaf_types, *nnx_types())
     return jax.tree.flatten(tree, (lambda node: isinstance(node, types)) if types else None)
 
 
-def is_traceable_number(leaf: Any) -> bool:
+def is_traceable_number(leaf: object) -> bool:
     if type(leaf) is int:  # `jit` raises for one that its integers cannot hold
         limit = 2**63 if jax.config.jax_enable_x64 else 2**31  # type: ignore[attr-defined]
         return -limit <= leaf < limit

@@ -8,7 +8,6 @@ import copy
 import functools
 import types
 from collections.abc import Container, Iterable, Iterator
-from typing import Any
 
 _EMPTY = types.CellType()
 
@@ -19,7 +18,7 @@ class Closures:
     def __init__(self) -> None:
         self._cells: dict[types.FunctionType, list[int]] = {}  # by their indices: those that lead
 
-    def find(self, item: Any, targets: Container[int]) -> Iterator[Any]:
+    def find(self, item: object, targets: Container[int]) -> Iterator[object]:
         """Yields the objects with these ids that `item` leads to, and notes the way to them.
 
         A function that was searched before stands for its objects.
@@ -37,7 +36,7 @@ class Closures:
         elif type(item) is types.FunctionType and self._cells[item]:
             yield item
 
-    def deepcopy(self, items: Iterable[Any], memo: dict[int, Any]) -> list[Any]:
+    def deepcopy(self, items: Iterable[object], memo: dict[int, object]) -> list[object]:
         """Returns copies of the items, in which those functions lead to copies too."""
         pairs = []
         for function, leading in self._cells.items():

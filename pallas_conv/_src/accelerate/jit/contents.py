@@ -16,11 +16,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from pallas_conv._src.accelerate.jit.closures import Closures
 from pallas_conv._src.util.pytrees import JAX_ARRAYS
 
-type Entry = tuple[str, Hashable]  # a name such as `config.scale`, and what is there
+type Named = tuple[str, object]  # an object, after a name such as `config.scale`
+type Entry = tuple[str, Hashable]  # such a name, and a key for what is there
 
 ATOMS = frozenset({type(None), bool, int, str, bytes, types.FunctionType})
 _MAPPINGS = (dict, types.MappingProxyType)
@@ -38,10 +40,10 @@ class RefusedError(TypeError):
     """An argument has changes that cannot be followed."""
 
 
-class Same:
+class Same[T]:
     """A key that is equal only for the very same object."""
 
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: T) -> None:
         self.item = item
 
     def __hash__(self) -> int:
@@ -58,7 +60,7 @@ class _Bytes:
     long as its own is unchanged.
     """
 
-    def __init__(self, buffer: Any) -> None:
+    def __init__(self, buffer: Buffer) -> None:
         self._buffer, self._digest = buffer, _digest(buffer)
 
     def __hash__(self) -> int:
@@ -98,28 +100,28 @@ class Contents:
 
     def __init__(self, skips_caches: bool = False) -> None:
         self.entries: list[Entry] = []
-        self.arrays: list[tuple[str, Any]] = []  # each with its name, like the next three
-        self.nnx_objects: list[tuple[str, Any]] = []
-        self.keras_objects: list[tuple[str, Any]] = []
-        self.buffers: list[tuple[str, Any]] = []
+        self.arrays: list[Named] = []
+        self.nnx_objects: list[Named] = []
+        self.keras_objects: list[Named] = []
+        self.buffers: list[tuple[str, Buffer]] = []
         self.refusals: list[str] = []
-        self.objects: list[Any] = []  # those that have parts, in the order that they were met
+        self.objects: list[object] = []  # those that have parts, in the order that they were met
         self.closures = Closures()
-        self._read: list[Any] = []
+        self._read: list[object] = []
         self._seen: dict[tuple[int, bool], int] = {}  # by id, and whether the place is fixed
         self._to_copy: set[int] = set()  # with those being read, since a part may point back
         self._skips_caches = skips_caches
 
-    def shared(self) -> dict[int, Any]:
+    def shared(self) -> dict[int, object]:
         """Returns, by id, the objects that a copy can share with the original."""
         return {id(item): item for item in self._read if id(item) not in self._to_copy}
 
-    def skip(self, item: Any) -> None:
+    def skip(self, item: object) -> None:
         """Leaves an object unread, for a copy to have another in its place."""
         self._seen[id(item), False] = -1
         self._to_copy.add(id(item))
 
-    def read_structure(self, name: str, tree: Any) -> None:
+    def read_structure(self, name: str, tree: PyTreeDef) -> None:
         """Reads a `PyTreeDef`, whose own equality misses a change inside a static field."""
         fields: list[Any] = []
         tree.walk(lambda _, data: fields.append(data), bool, range(tree.num_leaves))
@@ -135,7 +137,7 @@ class Contents:
 
     def read(self, name: str, item: Any, is_fixed: bool = False) -> bool:
         """Reads an object, and returns whether a copy must have another in its place."""
-        cls: Any = type(item)  # it is in each key: 1, 1.0 and True are equal, but trace apart
+        cls: type = type(item)  # it is in each key: 1, 1.0 and True are equal, but trace apart
         if cls in ATOMS:
             self.entries.append((name, (cls, item)))
             return cls is types.FunctionType and not is_fixed and self._read_closure(name, item)
@@ -176,14 +178,14 @@ class Contents:
         self.entries.append((name, (cls, key)))
         return False
 
-    def _read_closure(self, name: str, function: Any) -> bool:
+    def _read_closure(self, name: str, function: object) -> bool:
         found = list(self.closures.find(function, self._to_copy)) if self._to_copy else []
         if found:  # the key tells which objects they are
             places = {id(item): i for i, item in enumerate(self._read)}
             self.entries += ((name, places.get(id(item))) for item in found)
         return bool(found)
 
-    def _read_once(self, name: str, item: Any, kind: _Kind, is_fixed: bool) -> bool:
+    def _read_once(self, name: str, item: object, kind: _Kind, is_fixed: bool) -> bool:
         if (number := self._seen.get((id(item), is_fixed))) is not None:
             self.entries.append((name, number))
             return not is_fixed and id(item) in self._to_copy
@@ -208,7 +210,7 @@ class Contents:
         self.entries.append((name, Same(item if is_same else type(item))))
         return must_copy
 
-    def _parts(self, item: Any, kind: _Kind) -> Iterator[tuple[str, Any, bool]]:
+    def _parts(self, item: Any, kind: _Kind) -> Iterator[tuple[str, object, bool]]:
         """Yields each part after the end of its name, and whether its place is fixed."""
         match kind:
             case _Kind.NAMESPACE:
@@ -234,7 +236,7 @@ class Contents:
                 if type(item) not in (tuple, list, dict):
                     yield from self._attributes(item)
 
-    def _attributes(self, item: Any) -> Iterator[tuple[str, Any, bool]]:
+    def _attributes(self, item: object) -> Iterator[tuple[str, object, bool]]:
         state = object.__getstate__(item)
         for group in state if isinstance(state, tuple) else (state,):  # its dict, and its slots
             for name, value in (group or {}).items():
@@ -282,8 +284,8 @@ def _kind(cls: type) -> _Kind:
     return _Kind.VALUE if is_code else _Kind.HIDDEN
 
 
-def is_keras(item: Any) -> bool:
-    cls: Any = type(item)
+def is_keras(item: object) -> bool:
+    cls: type = type(item)
     return _kind(cls) is _Kind.KERAS
 
 
@@ -300,7 +302,7 @@ def _is_inert(cls: type) -> bool:
 
 
 def _has_native_state(cls: type) -> bool:
-    """Whether its objects are larger than their attributes explain, as those written in C are."""
+    """Returns whether its objects are larger than their attributes explain, as C's are."""
     return any(
         base.__basicsize__ > base.__base__.__basicsize__ and "__slots__" not in vars(base)
         for base in cls.__mro__
@@ -308,7 +310,7 @@ def _has_native_state(cls: type) -> bool:
     )
 
 
-def _elements(item: Any) -> Iterator[tuple[str, Any, bool]]:
+def _elements(item: object) -> Iterator[tuple[str, object, bool]]:
     if isinstance(item, _MAPPINGS):
         for key, value in item.items():
             if type(key) is not str:
@@ -324,7 +326,7 @@ def _elements(item: Any) -> Iterator[tuple[str, Any, bool]]:
         yield "()", item(), True
 
 
-def _settings(namespace: type | types.ModuleType) -> Iterator[tuple[str, Any]]:
+def _settings(namespace: type | types.ModuleType) -> Iterator[tuple[str, object]]:
     """Yields the attributes of a user's class or module, but not the packages that it imports."""
     for holder in namespace.__mro__ if isinstance(namespace, type) else [namespace]:
         if (package := _package(holder)) in _LIBRARIES:
@@ -335,26 +337,26 @@ def _settings(namespace: type | types.ModuleType) -> Iterator[tuple[str, Any]]:
                 yield name, value
 
 
-def _is_list_of_names(field: Any) -> bool:
+def _is_list_of_names(field: object) -> bool:
     return type(field) is list and all(type(key) is str for key in field)
 
 
-def _is_installed_module(value: Any) -> bool:
+def _is_installed_module(value: object) -> bool:
     return isinstance(value, types.ModuleType) and "-packages" in str(vars(value).get("__file__"))
 
 
-def _has_identity(item: Any) -> bool:
+def _has_identity(item: object) -> bool:
     return type(item).__eq__ is object.__eq__ and not isinstance(item, functools.partial)
 
 
-def _is_cache(item: Any, name: str) -> bool:
-    """Whether an attribute is declared as a cache, which merely reading an object may fill."""
+def _is_cache(item: object, name: str) -> bool:
+    """Returns whether an attribute is declared as a cache, which reading an object may fill."""
     if name.startswith("_") and name.endswith("cache"):  # as in OmegaConf's configs
         return True
     return isinstance(getattr(type(item), name, None), functools.cached_property)
 
 
-def _digest(buffer: Any) -> Hashable:
+def _digest(buffer: Buffer) -> Hashable:
     array = np.asarray(buffer)
     return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
 
@@ -364,7 +366,7 @@ def _package(holder: type | types.ModuleType) -> str:
     return str(name).partition(".")[0]
 
 
-def _is_hashable(item: Any) -> bool:
+def _is_hashable(item: object) -> bool:
     try:
         hash(item)
     except TypeError:

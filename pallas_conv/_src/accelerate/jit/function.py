@@ -43,7 +43,7 @@ def accelerate[**P, R](
     if not isinstance(fast_math, bool | np.bool_):
         raise TypeError(f"fast_math must be True or False; got {fast_math!r}")
     options = Options(bool(interpret), bool(fast_math))
-    model: Any = fn
+    model = fn
     if isinstance(fn, types.MethodType) and not jax.tree_util.all_leaves([fn.__self__]):
         model = jax.tree_util.Partial(fn.__func__, fn.__self__)
     accelerated = Accelerated[P, R](Cache(options), model)
@@ -66,23 +66,23 @@ class Accelerated[**P, R]:
         outputs, _ = self._cache.run(call, lambda jitted: jitted)
         return outputs.finish(call)
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+    def trace(self, /, *args: object, **kwargs: object) -> jax.stages.Traced:
         """Traces the function. A `jax.ShapeDtypeStruct` can stand for an array."""
         call = Call(self._fn, args, kwargs)
         traced, convention = self._cache.run(call, lambda jitted: jitted.trace)
         return stages.Traced(traced, stages.Signature(call, convention))
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The same as `trace(*args, **kwargs).lower()`."""
         return self.trace(*args, **kwargs).lower()
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         """It can decorate a method, as a plain function can."""
         return self if instance is None else types.MethodType(self, instance)
 
-    def tree_flatten(self) -> tuple[tuple[Any], Any]:
+    def tree_flatten(self) -> tuple[tuple[Callable[P, R]], Cache]:
         return (self._fn,), self._cache
 
     @classmethod
-    def tree_unflatten(cls, cache: Cache, children: tuple[Any]) -> Self:
+    def tree_unflatten(cls, cache: Cache, children: tuple[Callable[P, R]]) -> Self:
         return cls(cache, *children)

@@ -6,12 +6,19 @@ import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
 
 from pallas_conv._src.accelerate.jit.contents import Same
+
+# Keras is no dependency, so its types have only names here.
+type Layer = Any
+type Variable = Any
+type Scope = Any
+type Method = Callable[..., object]
 
 _MASKING = "keras.src.backend.common.masking"
 
@@ -26,14 +33,14 @@ _record: contextvars.ContextVar["Record | None"] = contextvars.ContextVar("recor
 class Record:
     """What a function did with Keras. Each dict is keyed by the id of a variable or a layer."""
 
-    variables: dict[int, Any] = dataclasses.field(default_factory=dict)  # read or assigned
-    assigned: dict[int, Any] = dataclasses.field(default_factory=dict)  # their new values
-    outermost_layers: list[Any] = dataclasses.field(default_factory=list)
-    layers: dict[int, Any] = dataclasses.field(default_factory=dict)  # with those inside them
-    losses: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
-    _earlier_losses: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+    variables: dict[int, Variable] = dataclasses.field(default_factory=dict)  # read or assigned
+    assigned: dict[int, jax.Array] = dataclasses.field(default_factory=dict)  # their new values
+    outermost_layers: list[Layer] = dataclasses.field(default_factory=list)
+    layers: dict[int, Layer] = dataclasses.field(default_factory=dict)  # with those inside them
+    losses: dict[int, list[jax.Array]] = dataclasses.field(default_factory=dict)
+    _earlier_losses: dict[int, list[jax.Array]] = dataclasses.field(default_factory=dict)
 
-    def add_layer(self, layer: Any) -> None:
+    def add_layer(self, layer: Layer) -> None:
         if id(layer) not in self.layers:
             self.outermost_layers.append(layer)
             for inner in layer._flatten_layers():
@@ -51,15 +58,19 @@ class Record:
 class Changes:
     """The values that a function leaves in Keras's objects."""
 
-    values: list[Any]
-    losses: list[list[Any]]
-    masks: dict[int, Any]  # by the index of the result's array that has it
-    variables: tuple[Any, ...] = dataclasses.field(metadata={"static": True})  # one for each value
-    layers: tuple[Any, ...] = dataclasses.field(metadata={"static": True})  # one for each list
-    called: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    values: list[jax.Array]
+    losses: list[list[jax.Array]]
+    masks: dict[int, jax.Array]  # by the index of the result's array that has it
+    variables: tuple[Same[Variable], ...] = dataclasses.field(
+        metadata={"static": True}
+    )  # one for each value
+    layers: tuple[Same[Layer], ...] = dataclasses.field(
+        metadata={"static": True}
+    )  # one for each list
+    called: tuple[Same[Layer], ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, record: Record, results: Sequence[Any]) -> "Changes":
+    def of(cls, record: Record, results: Sequence[object]) -> "Changes":
         return cls(
             values=list(record.assigned.values()),
             losses=list(record.losses.values()),
@@ -69,7 +80,7 @@ class Changes:
             called=tuple(map(Same, record.outermost_layers)),
         )
 
-    def apply(self, results: Sequence[Any]) -> None:
+    def apply(self, results: Sequence[object]) -> None:
         set_masks(results, self.masks)
         for variable, value in zip(self.variables, self.values, strict=True):
             variable.item.assign(value)
@@ -80,19 +91,19 @@ class Changes:
             layer.item.add_loss(losses)
 
 
-def masks_of(arrays: Iterable[tuple[int, Any]]) -> dict[int, Any]:
+def masks_of(arrays: Iterable[tuple[int, object]]) -> dict[int, jax.Array]:
     """Returns, by each array's number, the masks that layers such as `Masking` have attached."""
     get = sys.modules[_MASKING].get_keras_mask
     return {i: mask for i, array in arrays if (mask := get(array)) is not None}
 
 
-def set_masks(arrays: Sequence[Any] | Mapping[int, Any], masks: dict[int, Any]) -> None:
+def set_masks(arrays: Sequence[object] | Mapping[int, object], masks: dict[int, jax.Array]) -> None:
     for i, mask in masks.items():
         sys.modules[_MASKING].set_keras_mask(arrays[i], mask)
 
 
 @contextlib.contextmanager
-def recording(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[Record]:
+def recording(variables: Sequence[Variable], values: Sequence[object]) -> Iterator[Record]:
     """Inside, these variables have these values, and nothing reaches any variable or layer."""
     record = Record()
     keras: Any = sys.modules.get("keras")
@@ -120,23 +131,23 @@ def recording(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[Recor
 
 
 @functools.cache
-def _scope_class(keras: Any) -> type:
-    class Scope(keras.StatelessScope):  # type: ignore[misc]
-        def __init__(self, pairs: list[tuple[Any, Any]], record: Record) -> None:
+def _scope_class(keras: ModuleType) -> type:
+    class RecordingScope(keras.StatelessScope):  # type: ignore[name-defined]
+        def __init__(self, pairs: list[tuple[Variable, jax.Array]], record: Record) -> None:
             super().__init__(pairs, collect_losses=True, initialize_variables=False)
             self.record = record
 
-        def get_current_value(self, variable: Any) -> Any:
+        def get_current_value(self, variable: Variable) -> jax.Array | None:
             self.record.variables[id(variable)] = variable
             return self.state_mapping.get(id(variable), variable._value)
 
-        def add_update(self, update: tuple[Any, Any]) -> None:
+        def add_update(self, update: tuple[Variable, jax.Array]) -> None:
             variable, value = update
             self.record.variables[id(variable)] = variable
             self.record.assigned[id(variable)] = value
             super().add_update(update)
 
-    return Scope
+    return RecordingScope
 
 
 class _Patch:
@@ -145,10 +156,10 @@ class _Patch:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._traces = 0
-        self._originals: tuple[Any, ...] = ()
+        self._originals: tuple[Method, ...] = ()
 
     @contextlib.contextmanager
-    def applied(self, keras: Any) -> Iterator[None]:
+    def applied(self, keras: ModuleType) -> Iterator[None]:
         scope, layer = keras.StatelessScope, keras.Layer
         with self._lock:
             if not self._traces:
@@ -168,10 +179,12 @@ class _Patch:
 _patch = _Patch()
 
 
-def _reading_outer_scope(original: Any, our_scope: Any) -> Any:
-    """A scope inside ours would read a variable that it lacks from the variable itself."""
+def _reading_outer_scope(
+    original: Callable[..., jax.Array | None], our_scope: type[Scope]
+) -> Method:
+    """Makes a scope inside ours ask ours for a variable that it lacks, and not the variable."""
 
-    def get_current_value(scope: Any, variable: Any) -> Any:
+    def get_current_value(scope: Scope, variable: Variable) -> jax.Array | None:
         if (value := original(scope, variable)) is not None:
             return value
         while scope is not None and not isinstance(scope, our_scope):
@@ -181,10 +194,10 @@ def _reading_outer_scope(original: Any, our_scope: Any) -> Any:
     return get_current_value
 
 
-def _recording_layer(original: Any) -> Any:
-    """Both `__call__` and `stateless_call` ask for the context before they run a layer."""
+def _recording_layer(original: Method) -> Method:
+    """Records each layer that runs: `__call__` and `stateless_call` ask for its context first."""
 
-    def _get_call_context(layer: Any) -> Any:
+    def _get_call_context(layer: Layer) -> object:
         if record := _record.get():
             record.add_layer(layer)
         return original(layer)

@@ -2,11 +2,11 @@
 
 import operator
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-from pallas_conv._src.accelerate.jit.contents import ATOMS, Contents, is_keras
+from pallas_conv._src.accelerate.jit.contents import ATOMS, Contents, Named, is_keras
 
 # Keras changes these attributes as a model is called or fitted, and no layer's result reads them.
 _RECORDS = {
@@ -29,19 +29,19 @@ class Settings:
     A model has thousands, so they are found once, and each call only looks at what is in them.
     """
 
-    def __init__(self, objects: Iterable[tuple[str, Any]] = ()) -> None:
-        self._seen: dict[int, Any] = {}
-        self._variables: list[Any] = []
-        self._attributes: list[tuple[str, dict[str, Any], list[str]]] = []
-        self._containers: list[tuple[str, Any]] = []
-        self._others: list[tuple[str, Any]] = []  # a user's own objects
+    def __init__(self, objects: Iterable[Named] = ()) -> None:
+        self._seen: dict[int, object] = {}
+        self._variables: list[object] = []
+        self._attributes: list[tuple[str, dict[str, object], list[str]]] = []
+        self._containers: list[tuple[str, Collection[object]]] = []
+        self._others: list[Named] = []  # a user's own objects
         waiting = list(objects)
         while waiting:
             waiting += self._add(*waiting.pop())
         self._ids = frozenset(self._seen)
-        self._views = [held.values() for _, held, _ in self._attributes]
+        self._views: list[Collection[object]] = [held.values() for _, held, _ in self._attributes]
         self._views += [view for _, view in self._containers]
-        self._last: tuple[list[Any], _Values | None] = [], None
+        self._last: tuple[list[object], _Values | None] = [], None
 
     def __hash__(self) -> int:
         return hash(self._ids)
@@ -49,7 +49,7 @@ class Settings:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and self._ids == other._ids
 
-    def _add(self, name: str, item: Any) -> Sequence[tuple[str, Any]]:
+    def _add(self, name: str, item: Any) -> Sequence[Named]:
         """Notes an object's places, and returns its parts."""
         if type(item) in _BY_VALUE or id(item) in self._seen:
             return []
@@ -119,7 +119,7 @@ class Settings:
 class _Values:
     """A key of many objects, which compares plain ones by value and the others by identity."""
 
-    def __init__(self, values: list[Any]) -> None:
+    def __init__(self, values: list[object]) -> None:
         self._values = values  # so that no other object gets one of their ids
         self._key = _tokens(values)
         self._hash = hash(self._key)
@@ -131,7 +131,7 @@ class _Values:
         return isinstance(other, _Values) and self._key == other._key
 
 
-def _tokens(values: Iterable[Any]) -> tuple[Hashable, ...]:
+def _tokens(values: Iterable[object]) -> tuple[Hashable, ...]:
     return tuple(
         [x if type(x) in _BY_VALUE else _tokens(x) if type(x) is tuple else id(x) for x in values]
     )

@@ -3,45 +3,48 @@
 import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
 
 from pallas_conv._src.util.pytrees import Split
 
+type Flat = tuple[Any, list[object]]  # some objects, as NNX's `GraphDef` and their values
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Changes:
-    """What a function did to some objects. A graph here is a `GraphDef` and its values."""
+    """What a function did to some objects."""
 
-    values: dict[int, Any]  # those that variables were given, by the variable's index
-    graph: Any  # the objects afterwards, or `None` if only those values changed
-    returned: Any  # the graph of the objects in the result
+    values: dict[int, object]  # those that variables were given, by the variable's index
+    graph: Flat | None  # the objects afterwards, or `None` if only those values changed
+    returned: Flat  # the objects in the result
 
 
 class Graph:
     """Some NNX objects, flattened together so that what they share stays shared."""
 
-    def __init__(self, roots: list[Any]) -> None:
+    def __init__(self, roots: list[object]) -> None:
         self.roots = roots
         self._indices = _graphlib().RefMap()
         self._graphdef, values = _flatten(roots, ref_index=self._indices)
-        self.tree: Any
+        self.tree: jax.tree_util.PyTreeDef
         self.leaves, self.tree = jax.tree.flatten((self._graphdef, values))
 
-    def static_attributes(self) -> Iterator[tuple[Any, Any]]:
+    def static_attributes(self) -> Iterator[tuple[object, object]]:
         """Yields the name and value of each attribute that is no data, at any depth."""
         static = _graphlib().Static
         for name, attribute in self._graphdef.attributes:
             if type(attribute) is static and not str(name).startswith("_pytree__"):
                 yield name, attribute.value
 
-    def copy(self, leaves: Sequence[Any]) -> list[Any]:
+    def copy(self, leaves: Sequence[object]) -> list[object]:
         """Returns new objects in place of the roots, with these leaves."""
         return _graphlib().unflatten(*self.tree.unflatten(leaves))
 
-    def changes(self, returned: list[Any]) -> Split:
+    def changes(self, returned: list[object]) -> Split:
         """Returns what has changed since the roots were flattened, with a result's objects."""
         indices = {"ref_index": _graphlib().RefMap(), "ref_outer_index": self._indices}
         graph, returned_graph = _flatten(self.roots, **indices), _flatten(returned, **indices)
@@ -60,7 +63,7 @@ class Graph:
                 return Split.of(_Changes(new_values, None, returned_graph))
         return Split.of(_Changes({}, graph, returned_graph))
 
-    def apply(self, split: Split) -> list[Any]:
+    def apply(self, split: Split) -> list[object]:
         """Makes the `changes` that a copy had, and returns the result's objects."""
         changes: _Changes = split.join()
         old = dict(enumerate(self._indices))
@@ -75,15 +78,15 @@ class Graph:
         return _graphlib().unflatten(*changes.returned, **objects)
 
 
-def _graphlib() -> Any:
+def _graphlib() -> ModuleType:
     return sys.modules["flax.nnx"].graphlib
 
 
-def _flatten(roots: list[Any], **indices: Any) -> tuple[Any, list[Any]]:
+def _flatten(roots: list[object], **indices: object) -> Flat:
     return _graphlib().flatten(roots, with_paths=False, graph=True, **indices)
 
 
-def _identity(value: Any) -> tuple[Any, list[int]]:
-    """Tells whether a value was replaced. It may be a pytree, which can change in place."""
+def _identity(value: object) -> tuple[object, list[int]]:
+    """Returns a key that changes if a value is replaced, or is a pytree that changes in place."""
     leaves, tree = jax.tree.flatten(value)
     return tree, list(map(id, leaves))

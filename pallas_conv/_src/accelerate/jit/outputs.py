@@ -3,14 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 
 from pallas_conv._src.accelerate.jit import keras, nnx
 from pallas_conv._src.accelerate.jit.call import Call, flatten
 from pallas_conv._src.accelerate.jit.contents import Contents
-from pallas_conv._src.util.pytrees import Rest, is_array
+from pallas_conv._src.util.pytrees import Rest, Split, is_array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class Template:
     rest: Rest
     # Placeholders for the arrays in its objects, its NNX objects, and the arguments' objects.
     holes: list[object]
-    shared: dict[int, Any]  # by id: what every call's result can share
+    shared: dict[int, object]  # by id: what every call's result can share
 
 
 @jax.tree_util.register_dataclass
@@ -28,14 +28,16 @@ class Template:
 class Outputs:
     """A pytree whose leaves are all the arrays that leave a call."""
 
-    arrays: list[Any]  # the result's leaves
-    held_arrays: list[Any]  # those in the result's other objects
-    nnx_changes: Any
+    arrays: list[jax.Array]  # the result's leaves
+    held_arrays: list[object]  # those in the result's other objects
+    nnx_changes: Split | None
     keras_changes: keras.Changes
     template: Template = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, result: Any, call: Call, objects: Sequence[Any], record: keras.Record) -> Self:
+    def of(
+        cls, result: object, call: Call, objects: Sequence[object], record: keras.Record
+    ) -> Self:
         """Takes a traced call's result apart.
 
         `objects` are those of the arguments. If the result holds one, a later call must get back
@@ -61,12 +63,12 @@ class Outputs:
         return cls(
             arrays=arrays,
             held_arrays=held_arrays,
-            nnx_changes=graph and graph.changes(nnx_objects),
+            nnx_changes=graph.changes(nnx_objects) if graph else None,
             keras_changes=keras.Changes.of(record, arrays),
             template=Template(Rest(tree, others), holes, shared),
         )
 
-    def finish(self, call: Call) -> Any:
+    def finish(self, call: Call) -> object:
         """Makes the changes in this call's objects, and returns its result."""
         self.keras_changes.apply(self.arrays)
         nnx_objects = []

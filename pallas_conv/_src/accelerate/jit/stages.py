@@ -15,6 +15,8 @@ from pallas_conv._src.accelerate.jit.outputs import Outputs
 from pallas_conv._src.accelerate.jit.tracing import Convention
 from pallas_conv._src.util.pytrees import Rest
 
+type Arguments = tuple[tuple[object, ...], dict[str, object]]
+
 
 class Signature:
     """What a stage was traced for. It holds none of the arguments' arrays."""
@@ -38,7 +40,7 @@ class Signature:
             "Only what is traced may change. Lower it again, or call the function itself"
         )
 
-    def arguments(self, inputs: list[Any]) -> tuple[Any, Any]:
+    def arguments(self, inputs: list[object]) -> Arguments:
         """Returns `(args, kwargs)`, with these in place of the program's inputs."""
         keras_count = len(self.convention.keras_variables)
         leaves = iter(inputs[keras_count:])
@@ -55,11 +57,11 @@ class _Stage:
         return getattr(self._flat, name)
 
     @property
-    def args_info(self) -> Any:
+    def args_info(self) -> Arguments:
         return self._signature.arguments(list(self._flat.args_info[0]))
 
     @property
-    def out_tree(self) -> Any:
+    def out_tree(self) -> jax.tree_util.PyTreeDef:
         tree = self._flat.out_tree
         outputs: Outputs = tree.unflatten(range(tree.num_leaves))
         rest = outputs.template.rest
@@ -69,17 +71,17 @@ class _Stage:
 
 
 class Traced(_Stage, jax.stages.Traced):  # type: ignore[misc]
-    def lower(self, **options: Any) -> "Lowered":
+    def lower(self, **options: object) -> "Lowered":
         return Lowered(self._flat.lower(**options), self._signature)
 
 
 class Lowered(_Stage, jax.stages.Lowered):  # type: ignore[misc, override]
-    def compile(self, *args: Any, **options: Any) -> "Compiled":
+    def compile(self, *args: object, **options: object) -> "Compiled":
         return Compiled(self._flat.compile(*args, **options), self._signature)
 
 
 class Compiled(_Stage, jax.stages.Compiled):  # type: ignore[misc, override]
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """It takes all the function's arguments, and those that are constants must be the same."""
         call = Call(self._signature.fn, args, kwargs)
         self._signature.check(call)

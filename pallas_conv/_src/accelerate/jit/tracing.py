@@ -4,19 +4,20 @@ import dataclasses
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.tree_util import PyTreeDef
 
 from pallas_conv._src.accelerate.jit import constants, keras, nnx
-from pallas_conv._src.accelerate.jit.call import Call, flatten, is_traceable_number
+from pallas_conv._src.accelerate.jit.call import Call, Function, flatten, is_traceable_number
 from pallas_conv._src.accelerate.jit.contents import (
     Contents,
     Entry,
+    Named,
     RefusedError,
     Same,
     changed_names,
@@ -33,16 +34,16 @@ class Convention:
 
     constants: frozenset[int]  # the positions of the optional leaves that are not traced
     donated: tuple[int, ...]  # the indices of the program's inputs
-    keras_variables: tuple[Any, ...] = dataclasses.field(compare=False)
+    keras_variables: tuple[keras.Variable, ...] = dataclasses.field(compare=False)
     keras_ids: tuple[int, ...]  # of those variables, whose own equality is elementwise
     keras_settings: Settings
     reads_masks: bool  # whether Keras's layers run, which read the masks on their inputs
 
-    def inputs(self, call: Call) -> list[Any]:
+    def inputs(self, call: Call) -> list[object]:
         masks = self._masks(call).values()
         return [*_inputs(call, self.constants, self.keras_variables), *masks]
 
-    def _masks(self, call: Call) -> dict[int, Any]:
+    def _masks(self, call: Call) -> dict[int, jax.Array]:
         return _masks(call, self.constants) if self.reads_masks else {}
 
     def key(self, call: Call) -> tuple[Entry, ...]:
@@ -62,8 +63,8 @@ class Convention:
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    jaxpr: Any
-    out_tree: Any  # of its `Outputs`
+    jaxpr: core.Jaxpr
+    out_tree: PyTreeDef  # of its `Outputs`
     convention: Convention
 
 
@@ -71,8 +72,8 @@ class Trace:
 class _Run:
     """One run of the function."""
 
-    jaxpr: Any
-    out_tree: Any
+    jaxpr: core.Jaxpr
+    out_tree: PyTreeDef
     keras_record: keras.Record
     kept: list[int]  # the inputs that NNX's objects still hold afterwards
 
@@ -100,7 +101,7 @@ def trace(call: Call) -> Trace:
     return Trace(run.jaxpr, run.out_tree, convention)
 
 
-def jaxpr_of(fn: Any, args: Any, kwargs: Any) -> Any:
+def jaxpr_of(fn: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> core.Jaxpr:
     """Traces a call with all its numbers as constants. Nothing is kept, so nothing is refused.
 
     The jaxpr's results include the call's changes to NNX's and Keras's objects.
@@ -112,8 +113,8 @@ def jaxpr_of(fn: Any, args: Any, kwargs: Any) -> Any:
 def _run(
     call: Call,
     constants: frozenset[int],
-    keras_variables: Sequence[Any] = (),
-    keras_masks: dict[int, Any] | None = None,
+    keras_variables: Sequence[keras.Variable] = (),
+    keras_masks: dict[int, jax.Array] | None = None,
     may_change_arguments: bool = False,
 ) -> _Run:
     """Runs the function, with NumPy's bools in place of Python's if it takes one for an array.
@@ -137,17 +138,17 @@ def _run(
 def _run_once(
     call: Call,
     constants: frozenset[int],
-    keras_variables: Sequence[Any],
-    keras_masks: dict[int, Any],
+    keras_variables: Sequence[keras.Variable],
+    keras_masks: dict[int, jax.Array],
     may_change_arguments: bool,
-    replaced: dict[int, Any],
+    replaced: Mapping[int, object],
 ) -> _Run:
     records: list[keras.Record] = []
     kept: list[int] = []
 
-    def as_written(inputs: list[Any], masks: dict[int, Any]) -> Outputs:
+    def as_written(inputs: list[object], masks: dict[int, jax.Array]) -> Outputs:
         keras_values, leaves = inputs[: len(keras_variables)], inputs[len(keras_variables) :]
-        values = replaced | dict(zip(call.traced_positions(constants), leaves, strict=True))
+        values = dict(replaced) | dict(zip(call.traced_positions(constants), leaves, strict=True))
         copy, objects = call.copy_with(values)
         keras.set_masks(values, masks)
         fn, args, kwargs = copy.whole
@@ -169,7 +170,7 @@ def _run_once(
     return _Run(jaxpr, jax.tree.structure(types), records[0], kept)
 
 
-def _with_arrays_for_numbers(result: Any, call: Call) -> Any:
+def _with_arrays_for_numbers(result: object, call: Call) -> object:
     """Returns a result as `jit` does, but for the call's own constants, which the next may need.
 
     Equinox's `jit` returns every number as it is.
@@ -184,12 +185,14 @@ def _with_arrays_for_numbers(result: Any, call: Call) -> Any:
     )
 
 
-def _inputs(call: Call, constants: frozenset[int], keras_variables: Sequence[Any]) -> list[Any]:
+def _inputs(
+    call: Call, constants: frozenset[int], keras_variables: Sequence[keras.Variable]
+) -> list[object]:
     values = [variable.value for variable in keras_variables]
     return values + [call.leaves[i] for i in call.traced_positions(constants)]
 
 
-def _masks(call: Call, constants: frozenset[int]) -> dict[int, Any]:
+def _masks(call: Call, constants: frozenset[int]) -> dict[int, jax.Array]:
     """Returns Keras's masks on the traced leaves, by position. They are the last inputs."""
     return keras.masks_of((i, call.leaves[i]) for i in call.traced_positions(constants))
 
@@ -228,12 +231,12 @@ def _has_old_copy(array: np.ndarray) -> bool:
         return seen.tobytes() != array.astype(seen.dtype).tobytes()
 
 
-def _keras_settings(arguments: list[tuple[str, Any]], record: keras.Record) -> Settings:
+def _keras_settings(arguments: list[Named], record: keras.Record) -> Settings:
     used = (*record.outermost_layers, *record.variables.values())
     return Settings([*arguments, *((item.name, item) for item in used)])
 
 
-def _donated_inputs(jaxpr: Any) -> Iterator[int]:
+def _donated_inputs(jaxpr: core.Jaxpr) -> Iterator[int]:
     """Yields the inputs that a jitted function donates. As under `jit`, an inner one does not."""
     if [eqn.primitive for eqn in jaxpr.eqns] != [core.primitives.jit_p]:
         return

@@ -1,0 +1,62 @@
+"""Which of a graph's values will be in memory, and which XLA computes as it reads them."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Self
+
+from pallas_conv._src.accelerate.graph import Graph, Node, Value
+from pallas_conv._src.accelerate.patterns import joins
+
+# What these read and write is stored. Each of our own primitives, and Pallas's, is named so.
+_KERNELS = ("pallas_", "dot_general", "conv_general_dilated", "scan", "while", "cond")
+_WINDOWS = ("reduce_window", "select_and_scatter")  # only what these write is
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """The decisions so far. A round adds to its own copy, and returns that."""
+
+    stored_joins: frozenset[Value]
+    assigned: set[Node]  # layers, and the steps that lead from each to its result
+    fused: set[Value]  # layers' inputs that are computed by their users' prologues
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        return cls(joins.too_deep(graph), assigned=set(), fused=set())
+
+    def with_fused(self, fused: Iterable[Value]) -> Self:
+        """Returns a copy in which these inputs are fused, and no others."""
+        return type(self)(self.stored_joins, set(self.assigned), set(fused))
+
+    def free_producer(self, value: Value) -> Node | None:
+        """Returns the value's producer, unless that is assigned to a region."""
+        return None if value.producer in self.assigned else value.producer
+
+    def is_materialised(self, value: Value) -> bool:
+        """Returns whether it is an argument or an output, or a kernel writes it or reads it."""
+        while node := self.free_producer(value):
+            if (
+                node.eqn.primitive.name.startswith(_KERNELS + _WINDOWS)
+                or value in self.stored_joins
+            ):
+                return True
+            if value not in self.fused and (value.is_output or any(map(_is_kernel, value.users))):
+                return True
+            if node.name != "reshape" or node.params["dimensions"] or node.inputs[0].is_literal:
+                return False
+            value = node.inputs[0]  # which lies in the same buffer
+        return True
+
+    def can_load(self, value: Value) -> bool:
+        """Returns whether a kernel can read a value without a pass that stores it."""
+        return self.is_materialised(value) or joins.is_join(value)
+
+    def joins_of(self, value: Value) -> list[Node]:
+        """Returns the nodes by which a kernel reads a value from its parts, unless it is stored."""
+        if not (value.producer and joins.is_join(value)) or self.is_materialised(value):
+            return []
+        return [value.producer, *(n for part in value.producer.inputs for n in self.joins_of(part))]
+
+
+def _is_kernel(node: Node) -> bool:
+    return node.eqn.primitive.name.startswith(_KERNELS)

@@ -1,0 +1,135 @@
+"""Finds the work on a layer's input that its kernel can do, so that the input is never stored."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+from pallas_conv._src.accelerate.fusion import budget
+from pallas_conv._src.accelerate.fusion.legality import (
+    COMPARISONS,
+    full_size_source,
+    images_of,
+    view_of,
+)
+from pallas_conv._src.accelerate.fusion.memory import Memory
+from pallas_conv._src.accelerate.fusion.region import Input, Region, Stop
+from pallas_conv._src.accelerate.graph import Access, Graph, Slice, Value, backward_slice
+from pallas_conv._src.accelerate.patterns import joins
+from pallas_conv._src.planner import profit
+
+_SHARED_LEVELS = 4  # of values with several users, behind which a slice still looks for one array
+
+
+def candidates(graph: Graph) -> list[Value]:
+    """Returns the layers' inputs that nothing else needs."""
+    return list(filter(_only_layers_need, _inputs(graph)))
+
+
+def find(graph: Graph, memory: Memory) -> tuple[dict[Value, Input], Memory]:
+    """Decides how the layers get each of their inputs."""
+    found, memory = {}, memory.with_fused(())
+    # Each may go on from what is stored for earlier ones. Any may read a join, so those come first.
+    for value in sorted(_inputs(graph), key=lambda value: not joins.is_join(value)):
+        memory.fused.add(value)
+        found[value] = _input(value, memory)
+        if not found[value].prologue:
+            memory.fused.remove(value)
+    return found, memory
+
+
+def attach(region: Region, found: Mapping[Value, Input], stored: Collection[Value]) -> Region:
+    """Returns the region with its prologues, but for inputs that other regions have `stored`."""
+    inputs = []
+    for each in region.inputs:
+        if each.value in stored:
+            inputs.append(Input(each.value, Stop("another layer stores it", is_expected=True)))
+        elif each.value in images_of(region.anchor):
+            inputs.append(found[each.value])
+        else:
+            inputs.append(each)
+    return dataclasses.replace(region, inputs=inputs)
+
+
+def _inputs(graph: Graph) -> list[Value]:
+    return list(dict.fromkeys(value for node in graph.nodes for value in images_of(node)))
+
+
+def _only_layers_need(value: Value) -> bool:
+    """Returns whether only layers read it, apart from masks, which they compute again."""
+    return not value.is_output and all(
+        user.name in COMPARISONS or value in images_of(user) for user in value.users
+    )
+
+
+def _input(value: Value, memory: Memory) -> Input:
+    if reason := _why_no_pass_is_saved(value, memory):
+        return Input(value, Stop(reason, is_expected=True))
+    found = _best_slice(value, memory)
+    layers = [user.call.problem for user in value.users if value in images_of(user)]
+    elements = None if joins.is_join(value) else value.size
+    reason = _why_illegal(value, found, memory) or profit.why_store_input(
+        layers, len(found.loads), elements
+    )
+    if reason:
+        return Input(value, Stop(reason))
+    nodes = {*found.nodes, *(node for load in found.loads for node in memory.joins_of(load))}
+    stop = Stop("it starts from stored arrays", is_expected=True)
+    return Input(value, stop, frozenset(nodes), len(layers))
+
+
+def _why_no_pass_is_saved(value: Value, memory: Memory) -> str | None:
+    if not (node := memory.free_producer(value)):
+        return "it is in memory anyway"
+    if not (value.is_float and value.has_static_shape and value.size > value.shape[-1]):
+        return "it is not an image of floats with a known size"
+    if joins.is_join(value):
+        return None
+    if not node.is_elementwise:
+        return f"it comes from {node.name}"
+    return None if _only_layers_need(value) else "other operations read it too"
+
+
+def _best_slice(value: Value, memory: Memory) -> Slice:
+    """Goes back to what is stored anyway, unless that takes more loads than stopping earlier."""
+    deep = _slice(value, memory, levels=None)
+    shallow = _slice(value, memory, _SHARED_LEVELS)
+    is_no_worse = len(deep.loads) <= len(shallow.loads) and not _why_illegal(value, deep, memory)
+    return deep if is_no_worse else shallow
+
+
+def _slice(wanted: Value, memory: Memory, levels: int | None) -> Slice:
+    """Returns the slice back to what is stored.
+
+    With `levels` it also stops at a value that has other users and follows from several arrays,
+    which XLA had better store.
+    """
+
+    def access(value: Value) -> Access:
+        if not full_size_source(value, wanted.shape):
+            is_view = memory.free_producer(value) and view_of(value)
+            return Access.RECOMPUTE if is_view else Access.LOAD_SMALL
+        if memory.can_load(value) or not _can_recompute(value):
+            return Access.LOAD
+        is_shared = value.is_output or len(set(value.users)) > 1
+        if levels is None or not is_shared or value is wanted:
+            return Access.RECOMPUTE
+        if levels == 0 or len(_slice(value, memory, levels - 1).loads) > 1:
+            return Access.LOAD
+        return Access.RECOMPUTE
+
+    return backward_slice([wanted], access, budget.PROLOGUE.nodes, budget.PROLOGUE.loads)
+
+
+def _can_recompute(value: Value) -> bool:
+    return value.producer is not None and (value.producer.is_step or view_of(value) is not None)
+
+
+def _why_illegal(value: Value, found: Slice, memory: Memory) -> str | None:
+    if reason := budget.PROLOGUE.why_not(found.nodes, found.loads, "input"):
+        return reason
+    for load in sorted(found.loads, key=lambda load: (str(load.aval), load.position)):
+        if (node := load.producer) and not (memory.can_load(load) or _can_recompute(load)):
+            # XLA would do all the rest in the pass that runs this node.
+            return node.why_no_step or f"it uses {node.title}, which no kernel does"
+        if load.dtype != value.dtype:
+            return f"it reads {load.dtype}"
+    return None

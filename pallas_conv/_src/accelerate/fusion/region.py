@@ -1,0 +1,99 @@
+"""A region is the part of a graph that becomes one launch."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+from typing import Self
+
+from pallas_conv._src.accelerate.graph import Access, Node, Value, backward_slice, printer
+
+
+@dataclasses.dataclass(frozen=True)
+class Stop:
+    """Why a region grew no further on one side."""
+
+    reason: str  # a clause, such as "it has a custom_vjp"
+    is_expected: bool = False  # nothing was left to fuse, so `explain` does not mention it
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """One of an anchor's inputs, and the prologue that computes it."""
+
+    value: Value
+    stop: Stop
+    prologue: frozenset[Node] = frozenset()  # empty if the kernel loads the value as it is
+    users: int = 1  # the layers that each run this prologue
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """A sink that writes a full-size value."""
+
+    value: Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduce:
+    """A sink that sums over the pixels, or takes their moments."""
+
+    value: Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """A layer, the work on its inputs, the work on its result, and what it writes.
+
+    A node may be in several regions, and stay in the graph too, since each computes it again.
+    """
+
+    anchor: Node
+    inputs: Sequence[Input]
+    epilogue: frozenset[Node]
+    sinks: Sequence[Store | Reduce]  # the stores come first, and all others follow from the first
+    stop: Stop
+
+    @classmethod
+    def of(cls, anchor: Node) -> Self:
+        """Returns the region of a layer with nothing fused."""
+        loaded = Stop("it takes no prologue", is_expected=True)
+        inputs = [Input(value, loaded) for value in anchor.inputs]
+        stop = Stop("it takes no epilogue", is_expected=True)
+        return cls(anchor, inputs, frozenset(), [Store(anchor.output)], stop)
+
+    @property
+    def result(self) -> Value:
+        return self.sinks[0].value
+
+    @property
+    def last(self) -> Node:
+        """The node that gives its result. The launch takes this node's place."""
+        assert self.result.producer is not None
+        return self.result.producer
+
+    @property
+    def loads(self) -> list[Value]:
+        """The values that its epilogue reads, beside the anchor's result."""
+        loads = loads_of([sink.value for sink in self.sinks], self.epilogue)
+        return [value for value in loads if value is not self.anchor.output]
+
+    def __str__(self) -> str:
+        lines = [f"region of {printer.name(self.anchor.output)}"]
+        for each in self.inputs:
+            work = f"computed by {_names(each.prologue)}" if each.prologue else "loaded"
+            lines.append(f"  input {printer.name(each.value)}: {work}; {each.stop.reason}")
+        lines.append(f"  epilogue: {_names(self.epilogue) or 'none'}; {self.stop.reason}")
+        sinks = (f"{type(sink).__name__}({printer.name(sink.value)})" for sink in self.sinks)
+        return "\n".join([*lines, f"  sinks: {' '.join(sinks)}"])
+
+
+def loads_of(wanted: Iterable[Value], nodes: Collection[Node]) -> Sequence[Value]:
+    """Returns what these nodes must be given, to compute the wanted values."""
+
+    def access(value: Value) -> Access:
+        return Access.RECOMPUTE if value.producer in nodes else Access.LOAD_SMALL
+
+    return backward_slice(wanted, access).small_loads
+
+
+def _names(nodes: Iterable[Node]) -> str:
+    return " ".join(f"%{position}" for position in sorted(node.position for node in nodes))

@@ -1,0 +1,76 @@
+"""Runs a pad, a slice, a concatenation or pooling in a layer's layout.
+
+Each works in any layout once its parameters, which speak of axes, are rearranged to match.
+"""
+
+from collections.abc import Sequence
+
+from pallas_conv._src.accelerate.graph import Node
+from pallas_conv._src.accelerate.layout import factors
+from pallas_conv._src.accelerate.layout.factors import Factors
+from pallas_conv._src.accelerate.layout.view import View, leader_of
+
+OPERATIONS = frozenset(
+    {"pad", "slice", "rev", "concatenate", "split"}
+    | {"reduce_window_sum", "reduce_window_max", "reduce_window_min"}
+    | {"select_and_scatter_add", "select_and_gather_add"}
+)
+# The parameters that have an entry for each axis, and the entry that leaves its axis alone.
+_NEUTRAL: dict[str, object] = {
+    "padding_config": (0, 0, 0),
+    "start_indices": 0,
+    "limit_indices": None,  # the axis's length
+    "strides": 1,
+    "padding": (0, 0),
+    "window_dimensions": 1,
+    "window_strides": 1,
+    "base_dilation": 1,
+    "window_dilation": 1,
+}
+
+
+def run(node: Node, inputs: Sequence[View]) -> list[View] | None:
+    """Returns the node's results, unless none of its inputs has a layer's layout."""
+    if not (leader := leader_of(inputs)) or not (leader := leader.intact()):
+        return None
+    layout = _layout(leader, _touched_axes(node))
+    changes: dict[str, object] = {}
+    for key, setting in node.params.items():
+        if key in _NEUTRAL and setting is not None:
+            changes[key] = tuple(
+                setting[each] if isinstance(each, int) else _neutral(key, *factors.shape_of([each]))
+                for each in layout
+            )
+        elif key == "dimensions":
+            changes[key] = tuple(sorted(map(layout.index, map(int, setting))))
+        elif key in ("axis", "dimension"):
+            changes[key] = layout.index(int(setting))
+    arrays = [view.arranged(layout) if view.shape else view.value() for view in inputs]
+    return [
+        View.laid_out(array, layout, value.shape, leads=True, origin=node)
+        for array, value in zip(node.bind(arrays, **changes), node.outputs, strict=True)
+    ]
+
+
+def _layout(leader: View, touched: set[int]) -> list[int | Factors]:
+    """Returns the leader's own layout, such as `vmap`'s merged batch, if the node allows that."""
+    alone = {each[0].axis for each in leader.axes if len(each) == 1}
+    if not touched <= alone:
+        return list(leader.order)
+    return [each[0].axis if each and each[0].axis in touched else each for each in leader.axes]
+
+
+def _touched_axes(node: Node) -> set[int]:
+    touched, shape = set[int](), node.inputs[0].shape
+    for key, setting in node.params.items():
+        if key in _NEUTRAL and setting is not None:
+            touched |= {i for i, entry in enumerate(setting) if entry != _neutral(key, shape[i])}
+        elif key == "dimensions":
+            touched |= set(map(int, setting))
+        elif key in ("axis", "dimension"):
+            touched.add(int(setting))
+    return touched
+
+
+def _neutral(key: str, length: int) -> object:
+    return length if key == "limit_indices" else _NEUTRAL[key]

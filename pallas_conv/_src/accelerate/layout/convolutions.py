@@ -1,0 +1,204 @@
+"""Turns lax's convolution into a channels-last layer, which takes over upsampling and pads."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_conv._src.accelerate.graph import Node, Value
+from pallas_conv._src.accelerate.layout import factors
+from pallas_conv._src.accelerate.layout.view import View
+from pallas_conv._src.accelerate.options import Options
+from pallas_conv._src.accelerate.patterns import gradients
+from pallas_conv._src.api import equations
+from pallas_conv._src.jax_compat import mesh_types
+from pallas_conv._src.kernels.rewrites import padding, upsampling
+from pallas_conv._src.planner import profit
+from pallas_conv._src.primitive import primitive
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec.problem import Axis, PaddingMode
+
+
+@dataclasses.dataclass(frozen=True)
+class _Weights:
+    """A layer's weights, and how to bring them into the primitive's layout."""
+
+    view: View
+    arrange: Callable[[View], jax.Array]
+
+    @property
+    def precision(self) -> np.dtype:
+        """The dtype that they were last converted from, or else their own."""
+        return jax.typeof(self.view.uncast().array).dtype
+
+    def given_to(self, call: Call) -> jax.Array:
+        """Returns the array. Upsampling folds into float32 weights before they are rounded."""
+        folds_first = call.problem.is_upsampled and self.precision == jnp.float32
+        return self.arrange(self.view.uncast() if folds_first else self.view)
+
+
+def can_replace(node: Node) -> bool:
+    """Returns whether this is a convolution of lax's that the primitive can stand for."""
+    if node.name != "conv_general_dilated" or node.inputs[0].dtype != node.inputs[1].dtype:
+        return False
+    return node.params["batch_group_count"] == 1 or gradients.may_be_gradient(node)
+
+
+def image_order(convolution: Node) -> tuple[int, ...]:
+    """Returns the axes of the first input, in the order of channels-last."""
+    first, second, *pixels = map(int, convolution.params["dimension_numbers"].lhs_spec)
+    if gradients.is_weight_gradient(convolution):
+        return (second, *pixels, first)
+    return (first, *pixels, second)
+
+
+def replace(node: Node, view_of: Callable[[Value], View], options: Options) -> View:
+    """Binds the primitive in the convolution's place, and returns its result."""
+    call = equations.describe(node.eqn, "auto", options.interpret)
+    call = dataclasses.replace(call, fast_math=options.fast_math)
+    lhs, rhs = map(view_of, node.inputs)
+    if gradients.is_weight_gradient(node):
+        channels, features, *taps = call.layout.out_spec
+        order = (*taps, channels, features)
+        call, x, dy = _weight_gradient(call, node, lhs, rhs)
+        return View.of(_bind(_channels_last(call, order), x, dy), order, origin=node)
+
+    order, summed = call.order("y"), None
+    if unflipped := gradients.weights_of_input_gradient(node):
+        call, image, weights = _input_gradient(call, lhs, view_of(unflipped))
+        summed = functools.partial(_summed_dx, node, _channels_last(call, order), image, weights)
+    else:
+        weights = _Weights(rhs, functools.partial(View.arranged, layout=call.order("w")))
+        call, image = _image(call, lhs, image_order(node), weights.precision)
+    result = _bind(_channels_last(call, order), image, weights.given_to(call))
+    return View.of(result, order, leads=True, summed=summed, origin=node)
+
+
+def _bind(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    return primitive.bind(call, lhs, rhs)[0]
+
+
+def _channels_last(call: Call, order: Sequence[int]) -> Call:
+    """Returns the call on channels-last arrays. Its result has the old axes in this order."""
+    rank = len(order)
+    if sharding := call.out_sharding:
+        axes = mesh_types.mesh_axes(sharding, rank)
+        partitions = mesh_types.spec([axes[axis] for axis in order]).partitions
+        sharding = sharding.update(spec=sharding.spec.update(partitions=partitions))
+    image, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
+    layout = lax.ConvDimensionNumbers(image, filters, image)
+    return dataclasses.replace(call, layout=layout, out_sharding=sharding)
+
+
+def _summed_dx(
+    node: Node, call: Call, dy: jax.Array, weights: _Weights, counts: Sequence[int]
+) -> jax.Array | None:
+    if (upsampled := _with_upsampling(call, counts, weights.precision)) is None:
+        return None
+    with node.context():
+        return _bind(upsampled, dy, weights.given_to(upsampled))
+
+
+def _weight_gradient(
+    call: Call, node: Node, lhs: View, rhs: View
+) -> tuple[Call, jax.Array, jax.Array]:
+    """Returns the call as `dw` of the forward layer, with its `x` and `dy`."""
+    (channels, *_), (features, dy_images, *outputs), _ = call.layout
+    axes = [
+        _with_outputs(
+            dataclasses.replace(a, taps=a.outputs, stride=a.dilation, dilation=a.stride), a.taps
+        )
+        for a in call.problem.axes
+    ]
+    count = node.params["feature_group_count"]  # of gradients that `vmap` has joined
+    call = call.with_problem(
+        computes="dw",
+        axes=tuple(axes),
+        batch=rhs.shape[dy_images],
+        channels=lhs.shape[channels] * count,
+    )
+    call, x = _image(call, lhs, image_order(node), call.problem.dtype)
+    if count != 1:
+        x = jnp.moveaxis(x.reshape(count, -1, *x.shape[1:]), 0, -2).reshape(call.problem.x_shape)
+    return call, x, rhs.arranged((dy_images, *outputs, features))
+
+
+def _input_gradient(call: Call, lhs: View, weights: View) -> tuple[Call, jax.Array, _Weights]:
+    """Returns the call as `dx` of the forward layer, with its `dy` and its weights."""
+    problem, (channels, features, *taps) = call.problem, call.layout.rhs_spec
+    axes = [_with_outputs(axis.adjoint(), axis.size) for axis in problem.axes]
+    dy = lhs.arranged(call.order("x"))
+    call = call.with_problem(
+        computes="dx", axes=tuple(axes), channels=problem.features, features=problem.channels
+    )
+
+    def arrange(view: View) -> jax.Array:
+        w = view.arranged((*taps, channels, features))
+        if problem.groups == 1:
+            return w
+        # lax moved the groups to the other axis, and XLA cancels the two moves.
+        w = w.reshape(*w.shape[:-2], problem.groups, -1, w.shape[-1]).swapaxes(-3, -2)
+        return w.reshape(call.problem.w_shape)
+
+    return call, dy, _Weights(weights, arrange)
+
+
+def _with_outputs(axis: Axis, count: int) -> Axis:
+    """Sets the high padding for so many outputs. It crops only where it must."""
+    exact = axis.exact_high(count)
+    return dataclasses.replace(axis, high=max(exact, min(0, exact + axis.stride - 1)))
+
+
+def _image(call: Call, x: View, order: Sequence[int], weights: np.dtype) -> tuple[Call, jax.Array]:
+    """Returns `x` in this order, from before any upsampling or pad that the returned call does."""
+    repeats = [count if axis in order[1:-1] else 1 for axis, count in enumerate(x.repeats)]
+    if upsampled := _with_upsampling(call, [repeats[axis] for axis in order[1:-1]], weights):
+        return upsampled, x.unrepeated(repeats).arranged(order)
+    return _with_padding(call, x, order) or (call, x.arranged(order))
+
+
+def _with_upsampling(call: Call, counts: Sequence[int], weights: np.dtype) -> Call | None:
+    """Returns the call on an `x` whose pixels are yet to be repeated, if it can fold that."""
+    if max(counts, default=1) == 1:
+        return None
+    axes = tuple(
+        dataclasses.replace(axis, size=axis.size // count, upsampling=count)
+        for axis, count in zip(call.problem.axes, counts, strict=True)
+    )
+    call = call.with_problem(axes=axes)
+    is_accurate = call.fast_math or not upsampling.loses_accuracy(call.problem, weights)
+    is_legal = is_accurate and not upsampling.why_not(call.problem)
+    return call if is_legal and profit.is_worth_folding_upsampling(call.problem) else None
+
+
+def _with_padding(call: Call, x: View, order: Sequence[int]) -> tuple[Call, jax.Array] | None:
+    """Returns the call with what was put around the pixels as its padding, if it can take that."""
+    if x.unpadded is None or any(axis.lhs_dilation != 1 for axis in call.problem.axes):
+        return None
+    array, edges, mode = x.unpadded
+    if mode != PaddingMode.ZEROS and not _takes_padding_mode(call):
+        return None
+    pixels = {factors.of_axis(axis, x.shape): axis for axis in order[1:-1]}
+    padded = {each: pair for each, pair in zip(x.axes, edges, strict=True) if any(pair)}
+    if not padded.keys() <= pixels.keys():
+        return None
+
+    added = {pixels[each]: pair for each, pair in padded.items()}
+    shape, axes = list(x.shape), []
+    for index, axis in zip(order[1:-1], call.problem.axes, strict=True):
+        low, high = added.get(index, (0, 0))
+        shape[index] -= low + high
+        low, high = axis.low + low, axis.high + high
+        axes.append(dataclasses.replace(axis, size=shape[index], low=low, high=high))
+    inner = View.laid_out(array, [pixels[a] if a in padded else a for a in x.axes], shape)
+    return call.with_problem(axes=tuple(axes), padding_mode=mode), inner.arranged(order)
+
+
+def _takes_padding_mode(call: Call) -> bool:
+    if not padding.may_need_no_copy(call.problem) or call.out_sharding:
+        return False
+    return not any(axis.is_padded for axis in call.problem.axes)  # a problem has only one mode

@@ -1,0 +1,165 @@
+"""Runs a graph on views: each node takes the layout of a layer that it reads, if it can."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+import jax
+from jax import lax
+
+from pallas_conv._src.accelerate.graph import Graph, Node, Value
+from pallas_conv._src.accelerate.layout import axiswise, convolutions, elementwise, reductions
+from pallas_conv._src.accelerate.layout.factors import Factors
+from pallas_conv._src.accelerate.layout.upstream import Upstream
+from pallas_conv._src.accelerate.layout.view import Unpadded, View
+from pallas_conv._src.accelerate.options import Options
+from pallas_conv._src.accelerate.patterns import pads, resize, staged_reductions
+
+_RELABELS = ("transpose", "broadcast_in_dim", "squeeze", "reshape")
+
+
+def propagate(options: Options, graph: Graph, arguments: Iterable[View]) -> list[View]:
+    """Returns the views of the graph's outputs."""
+    state = _Propagation(graph, options)
+    state.write(graph.arguments, arguments)
+    for node in graph.nodes:
+        with node.context():
+            state.write(node.outputs, state.apply(node))
+    return list(map(state.read, graph.outputs))
+
+
+class _Propagation:
+    """The view of each value so far."""
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._options, self._upstream = options, Upstream(graph)
+        self._views: dict[Value, View] = {}
+
+    def read(self, value: Value) -> View:
+        if value not in self._views:
+            self.write([value], [View.of(value.array)])
+        return self._views[value]
+
+    def write(self, values: Iterable[Value], views: Iterable[View]) -> None:
+        for value, view in zip(values, views, strict=True):
+            view = self._upstream.in_layout_of_its_layer(value, view)
+            if view.summed and value.use_count > 1:  # its `dx` would run twice
+                view = dataclasses.replace(view, summed=None)
+            self._views[value] = view
+
+    def apply(self, node: Node) -> list[View]:
+        if convolutions.can_replace(node):
+            return [convolutions.replace(node, self.read, self._options)]
+
+        inputs, results = list(map(self.read, node.inputs)), None
+        idle = _idle_sharding(node)
+        if idle or not (node.params.get("sharding") or node.params.get("out_sharding")):
+            results = self._relabelled(node, inputs) or self._in_layout(node, inputs, idle)
+        if results is None:
+            results = list(map(View.of, node.bind([view.value() for view in inputs], **idle)))
+
+        if pad := self._pad(node):
+            return [_noting_pad(results[0], self.read(pad.source), pad)]
+        if node.name == "convert_element_type":
+            return [_noting_cast(node, inputs[0], results[0], idle)]
+        return results
+
+    def _relabelled(self, node: Node, inputs: list[View]) -> list[View] | None:
+        """Returns the result of a node that computes nothing, as another view of its input."""
+        params = node.params
+        if node.name == "gather" and self._is_near_a_layer(inputs[0], node.output):
+            found = resize.repeated_axis(node)
+            return [inputs[0].repeated(*found)] if found else None
+        if node.name not in _RELABELS or len(inputs) != 1:
+            return None
+        [view], shape = inputs, node.output.shape
+        if node.name == "broadcast_in_dim":
+            return [view.moved(dict(enumerate(map(int, params["broadcast_dimensions"]))), shape)]
+        if node.name != "squeeze" and (
+            order := params.get("permutation", params.get("dimensions"))
+        ):
+            view = view.transposed(order)
+        result = view.with_unit_axes(shape)
+        if result is None and self._is_near_a_layer(view, node.output):
+            result = view.reshaped(shape)
+        return [result] if result else None
+
+    def _is_near_a_layer(self, source: View, result: Value) -> bool:
+        return (source.leads and len(source.axes) > 2) or result in self._upstream.reaching
+
+    def _in_layout(
+        self, node: Node, inputs: list[View], idle: dict[str, None]
+    ) -> list[View] | None:
+        """Runs the node in the layout of a layer that it reads, if it can."""
+        if node.name in reductions.OPERATIONS:
+            source, axes = staged_reductions.merged(node)
+            return reductions.run(node, reductions.OPERATIONS[node.name], self.read(source), axes)
+        if node.name == "scatter-add" and inputs[2].leads:
+            return _sum_of_repeats(node, inputs[2])
+        if node.name in axiswise.OPERATIONS:
+            return axiswise.run(node, inputs)
+        reaches_a_layer = any(value in self._upstream.reaching for value in node.outputs)
+        if (reaches_a_layer or any(view.leads for view in inputs)) and node.is_elementwise:
+            run_rule = functools.partial(propagate, self._options)
+            return elementwise.run(node, inputs, lambda arrays: node.bind(arrays, **idle), run_rule)
+        return None
+
+    def _pad(self, node: Node) -> pads.Pad | None:
+        if node.name == "concatenate" and node.output in self._upstream.reaching:
+            return pads.with_own_pixels(node.output)
+        return pads.with_zeros(node.output) if node.name == "pad" else None
+
+
+def _idle_sharding(node: Node) -> dict[str, None]:
+    """Returns the change of parameters that drops a sharding with no explicit mesh axis.
+
+    A gradient's casts and reshapes name such a one, which would tie them to their layout.
+    """
+    if node.name not in (*_RELABELS, "convert_element_type", "reduce_sum"):
+        return {}
+    key = "sharding" if "sharding" in node.params else "out_sharding"
+    mesh = getattr(node.params.get(key), "mesh", None)
+    is_idle = isinstance(mesh, jax.sharding.AbstractMesh) and not mesh.explicit_axes
+    return {key: None} if is_idle else {}
+
+
+def _sum_of_repeats(scatter: Node, updates: View) -> list[View] | None:
+    """Runs the gradient of nearest upsampling as a sum over each run of repeated pixels."""
+    if (found := resize.repeated_axis(scatter)) is None:
+        return None
+    (axis, count), shape = found, scatter.output.shape
+    runs = updates.reshaped((*shape[: axis + 1], count, *shape[axis + 1 :]))
+    return reductions.run(scatter, lax.reduce_sum, runs, [axis + 1]) if runs else None
+
+
+def _noting_pad(padded: View, source: View, pad: pads.Pad) -> View:
+    """Notes the pad's source, in the same layout, so that a layer can read that instead."""
+    layout: list[int | Factors] = []
+    edges = []
+    for each in padded.axes:
+        pair = pad.edges[each[0].axis] if each else (0, 0)
+        layout.append(each[0].axis if any(pair) else each)
+        edges.append(pair)
+    return dataclasses.replace(padded, unpadded=Unpadded(source.arranged(layout), edges, pad.mode))
+
+
+def _noting_cast(cast: Node, source: View, result: View, idle: dict[str, None]) -> View:
+    """Carries a pad's source through the cast, and notes the floats that the result comes from."""
+    if source.unpadded and (idle or cast.params["sharding"] is None):
+        [padded], [inner] = (cast.bind([a], **idle) for a in (source.array, source.unpadded.array))
+        unpadded = source.unpadded._replace(array=inner)
+        result = dataclasses.replace(source, array=padded, unpadded=unpadded)
+    return dataclasses.replace(result, before_cast=_before_cast(cast, source, result))
+
+
+def _before_cast(cast: Node, source: View, result: View) -> jax.Array | None:
+    """Returns the floats that a result's bits come from, into which upsampling may fold."""
+    [before], after = cast.inputs, cast.output
+    if not (before.is_float and after.is_float) or source.axes != result.axes:
+        return None
+    if source.before_cast is not None and source.before_cast.dtype.itemsize < 4:
+        return source.before_cast
+    rounds = after.dtype.itemsize < before.dtype.itemsize
+    if rounds and any(user.is_elementwise for user in after.users):
+        return None  # they could tell the rounding, as `w - w.astype(bfloat16)` does
+    return source.array if before.shape else None

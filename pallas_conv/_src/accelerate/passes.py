@@ -1,0 +1,77 @@
+"""Lists the passes, and runs them on a function."""
+
+import contextlib
+import dataclasses
+import gc
+import logging
+from collections.abc import Callable, Iterator
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from pallas_conv._src.accelerate import fusion, layout, nested, ordering, parameters, pools
+from pallas_conv._src.accelerate.graph import Graph, Value
+from pallas_conv._src.accelerate.options import Options
+from pallas_conv._src.accelerate.patterns import relu
+from pallas_conv._src.accelerate.reductions import duplicates, joins, linear, maxima, variances
+
+type Pass = Callable[[Graph, Options], Graph]
+
+_logger = logging.getLogger(__name__)
+
+
+def rewrite_nested(graph: Graph, options: Options) -> Graph:
+    """Runs all the passes on each loop, branch or derivative rule that has work for them."""
+    inner = dataclasses.replace(options, has_parameters=False)
+    return nested.rewrite(graph, options, lambda jaxpr, *arrays: evaluate(jaxpr, inner, *arrays))
+
+
+PASSES: tuple[Pass, ...] = (
+    rewrite_nested,
+    relu.mask_by_result,
+    layout.make_channels_last,
+    maxima.sum_before_pools,
+    duplicates.merge,
+    linear.expand_sums,
+    variances.use_moments,
+    joins.sum_each_part,
+    duplicates.merge,
+    parameters.gather,
+    ordering.finish_weight_gradients_first,
+    fusion.fuse,
+    pools.use_kernels,
+)
+
+
+def evaluate(jaxpr: core.Jaxpr, options: Options, *arrays: jax.Array) -> list[jax.Array]:
+    """Returns the results of a jaxpr on these arguments, as the rewritten graph computes them."""
+    with _garbage_collection_paused():
+        graph = original = Graph.of(jaxpr)
+        _logger.debug("as traced:\n%s", graph)
+        for each in PASSES:
+            if (rewritten := each(graph, options)) is not graph:
+                _logger.debug("after %s:\n%s", each.__name__, rewritten)
+            graph = rewritten
+        return list(map(_as_weak_as, original.outputs, graph.run(*arrays)))
+
+
+@contextlib.contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """Keeps Python from searching the graphs for garbage, which would add half to the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _as_weak_as(original: Value, array: jax.Array) -> jax.Array:
+    """Restores a weak type, which decides later dtypes and which a fused layer's result lacks."""
+    if not getattr(original.aval, "weak_type", False) or jax.typeof(array).weak_type:
+        return array
+    return lax.convert_element_type_p.bind(
+        array, new_dtype=original.dtype, weak_type=True, sharding=None
+    )

@@ -1,0 +1,92 @@
+"""Recognises max and average pooling, and their gradients, in lax's operations on windows."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+
+from pallas_conv._src.accelerate.graph import Node, Value
+from pallas_conv._src.primitive.pooling.call import PoolCall
+from pallas_conv._src.spec.pooling import MAX_TAPS
+from pallas_conv._src.spec.problem import Axis
+
+OPERATIONS = frozenset({"reduce_window_max", "reduce_window_sum", "select_and_scatter_add"})
+
+
+class Pool(NamedTuple):
+    call: PoolCall
+    source: Value  # `x` or `dy`
+    result: Value
+    x: Value | None = None  # of a maximum, whose gradient needs it too
+
+
+def find(node: Node, interpret: bool) -> Pool | None:
+    """Returns the pool that has this node at its heart, if there is one."""
+    if node.name not in OPERATIONS or not (axes := _axes(node)):
+        return None
+    source, result = node.inputs[0], node.output
+    call = PoolCall("max", "y", axes, result.dtype, interpret)
+    if node.name == "reduce_window_max":
+        return Pool(call, source, result, x=source)
+    if node.name == "select_and_scatter_add":
+        return Pool(dataclasses.replace(call, computes="dx"), source, result, x=node.inputs[1])
+    call = dataclasses.replace(call, operation="sum")
+    return _sum_gradient(call, source, result) or _sum(call, source, result)
+
+
+def _axes(node: Node) -> tuple[Axis, ...] | None:
+    params, sizes = node.params, node.inputs[-1].shape
+    taps, strides, padding = (
+        params["window_dimensions"],
+        params["window_strides"],
+        params["padding"],
+    )
+    numbers = [*sizes, *taps, *strides, *(edge for edges in padding for edge in edges)]
+    if (
+        any(map(jax.export.is_symbolic_dim, numbers))
+        or any(
+            not v.is_float or v.aval.weak_type or not v.size for v in (*node.inputs, node.output)
+        )
+        or {*params.get("base_dilation", ()), *params.get("window_dilation", ())} - {1}
+        or params.get("select_prim", jax.lax.ge_p) is not jax.lax.ge_p
+    ):
+        return None
+    return tuple(
+        Axis(size, int(count), int(stride), low=int(low), high=int(high))
+        for size, count, stride, (low, high) in zip(sizes, taps, strides, padding, strict=True)
+    )
+
+
+def _sum(call: PoolCall, x: Value, y: Value) -> Pool:
+    """Returns the sum, or the average if it is only divided."""
+    if y.use_count == 1 and y.users and (divisor := _divisor(y.users[0])):
+        return Pool(dataclasses.replace(call, divisor=divisor), x, y.users[0].output)
+    return Pool(call, x, y)
+
+
+def _sum_gradient(call: PoolCall, spread: Value, dx: Value) -> Pool | None:
+    """Recognises that lax spreads `dy` out with zeros, and sums its windows at a stride of 1."""
+    pad = spread.made_by("pad")
+    if not pad or not pad.inputs[1].is_zero or any(a != Axis(a.size, a.taps) for a in call.axes):
+        return None
+    dy, config = pad.inputs[0], pad.params["padding_config"]
+    if not dy.has_static_shape:
+        return None
+    axes = []
+    for back, outputs, (low, _, interior) in zip(call.axes, dy.shape, config, strict=True):
+        axis = Axis(back.outputs, back.taps, int(interior) + 1, low=back.taps - 1 - int(low))
+        axes.append(dataclasses.replace(axis, high=max(0, axis.exact_high(outputs))))
+    call = dataclasses.replace(call, computes="dx", axes=tuple(axes))
+    if call.y_shape != dy.shape:
+        return None
+    if dy.producer and (divisor := _divisor(dy.producer)):
+        return Pool(dataclasses.replace(call, divisor=divisor), dy.producer.inputs[0], dx)
+    return Pool(call, dy, dx)
+
+
+def _divisor(node: Node) -> float | None:
+    """Returns the count that this node divides an array by, if it does."""
+    if node.name != "div" or not node.inputs[1].is_literal or node.inputs[1].shape:
+        return None
+    count = float(node.inputs[1].array)
+    return count if 1 <= count <= MAX_TAPS else None
