@@ -31,7 +31,7 @@ def name(value: Value) -> str:
         index = f".{node.outputs.index(value)}" if len(node.outputs) > 1 else ""
         return f"%{node.position}{index}"
     if value.constant is None:
-        return "argument"
+        return "(an argument)"
     is_number = value.is_literal and value.is_float and not value.shape
     return f"{float(value.array):g}" if is_number else "constant"
 
@@ -40,6 +40,7 @@ def _operation(node: Node) -> str:
     if node.is_layer:
         return f"{node.name}[{node.call.problem.computes}]"
     if node.is_call:
-        return f"{node.name}[{' '.join(sorted(node.nested_names))}]"
+        inner = node.nested_names & {"pallas_conv"} or node.nested_names - {"jit"}
+        return f"{node.name}[{' '.join(sorted(inner))}]"
     details = [f"{key}={node.params[key]}" for key in _SHORT_PARAMETERS if key in node.params]
     return f"{node.name}[{' '.join(details)}]" if details else node.name
