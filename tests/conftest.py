@@ -31,6 +31,7 @@ def pytest_addoption(parser):
         "--one-in", type=int, default=1, help="runs only one in so many of a test's cases"
     )
     parser.addoption("--offset", type=int, default=0, help="which of those; any number will do")
+    parser.addoption("--record", action="store_true", help="writes the models' plans anew")
 
 
 def pytest_configure(config):
@@ -125,3 +126,11 @@ def never_xla(monkeypatch):
     choose._modelled.cache_clear()
     yield
     choose._modelled.cache_clear()
+
+
+@pytest.fixture
+def exact_float32():
+    import jax
+
+    with jax.default_matmul_precision("highest"):
+        yield
