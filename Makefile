@@ -22,7 +22,7 @@ RUNTIME := $(VENV)/.runtime-$(OPTIONS)
 DEMO := $(VENV)/.demo-$(OPTIONS)
 DEV := $(VENV)/.dev-$(OPTIONS)
 
-.PHONY: demo test offline sweep programs memcheck lint benchmark models resnet18 train
+.PHONY: demo test offline sweep programs memcheck lint benchmark models resnet18 train manual
 
 demo: $(RUNTIME)
 	$(BIN)/python -m pallas_conv
@@ -73,6 +73,11 @@ resnet18: $(DEMO)
 
 train: $(DEMO)
 	$(BIN)/python -m benchmarks.train $(ARGS)
+
+# Measures the manual's figures anew, which needs a Hopper GPU, and writes them into its pages.
+manual: $(DEMO)
+	$(BIN)/python -m benchmarks.manual measure --restart $(ARGS)
+	$(BIN)/python -m benchmarks.manual write
 
 $(DEMO): EXTRA := demo
 $(DEV): EXTRA := dev

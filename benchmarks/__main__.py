@@ -1,8 +1,6 @@
 """`python -m benchmarks`: checks and times convolution layers beside XLA."""
 
 import argparse
-import dataclasses
-import functools
 import os
 import sys
 import tempfile
@@ -12,11 +10,12 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.common import processes, table
+from benchmarks.common import table
 from benchmarks.common.turns import Turns
 from benchmarks.layers import chart, flags, measure, report
 from benchmarks.layers.cases import Layer
-from benchmarks.layers.results import Results, Row
+from benchmarks.layers.results import Results
+from benchmarks.layers.run import as_they_finish
 
 
 def list_layers(layers: Sequence[Layer]) -> str:
@@ -38,26 +37,13 @@ def run(layers: Sequence[Layer], args: argparse.Namespace) -> Results:
         options = measure.Options(
             args.passes, args.algorithm, args.interpret, args.torch, turns, args.xla_seconds
         )
-        work = functools.partial(measure.measure, options=options)
-        crashed = functools.partial(_crashed, options)
-        finished = processes.as_they_finish(work, layers, args.jobs, crashed)
-        for number, rows in enumerate(finished, start=1):
+        for number, rows in enumerate(as_they_finish(layers, options, args.jobs), start=1):
             results.rows = sorted(results.rows + rows, key=lambda row: order.index(row.layer))
             results.save(args.out / "layers.json")  # a run that is cut short keeps what it has
             position = f"[{number}/{len(layers)}, {time.perf_counter() - start:.0f} s]"
             for row in rows:
                 print(position, report.progress(row), file=sys.stderr, flush=True)
     return results
-
-
-def _crashed(options: measure.Options, layer: Layer, why: str) -> list[Row]:
-    if options.torch:  # which may be to blame
-        options = dataclasses.replace(options, torch=False)
-        work = functools.partial(measure.measure, options=options)
-        rows = processes.apart(work, layer, functools.partial(_crashed, options))
-        return [dataclasses.replace(row, torch_failure=why) for row in rows]
-    rows = measure.empty_rows(layer, options.passes)
-    return [dataclasses.replace(row, failure=why) for row in rows]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """Times the pooling kernel and XLA on the same arrays: `python -m benchmarks.pooling`."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from jax import lax
 from scipy import optimize  # type: ignore[import-untyped]
 
+from benchmarks.common.turns import Turns
 from pallas_conv._src.compile.operation import plan_for
 from pallas_conv._src.kernels.pooling import cost
 from pallas_conv._src.planner import search
@@ -89,12 +91,14 @@ def functions(call: PoolCall, chosen: Sequence[Plan]) -> list[Callable[..., Any]
     return [jax.jit(lambda *arrays: xla.run(call, *arrays)[:1]), *map(jax.jit, ours)]
 
 
-def measure(call: PoolCall) -> Timed:
-    chosen, arrays = plans(call), jax.jit(arguments, static_argnums=0)(call)
+def measure(call: PoolCall, chosen: Sequence[Plan], turns: Turns | None = None) -> Timed:
+    """Checks and times the plans beside XLA. With `turns`, the timing waits for a free GPU."""
+    arrays = jax.jit(arguments, static_argnums=0)(call)
     theirs, *ours = functions(call, chosen)
     if not all(jnp.array_equal(each(*arrays)[0], theirs(*arrays)[0]) for each in ours):
         raise RuntimeError(f"the kernel and XLA disagree on {call}")
-    on_xla, *on_kernels = kernel_microseconds([theirs, *ours], *arrays)
+    with turns.take(turns.count) if turns else contextlib.nullcontext():
+        on_xla, *on_kernels = kernel_microseconds([theirs, *ours], *arrays)
     return Timed(call, on_xla, dict(zip(chosen, on_kernels, strict=True)))
 
 
@@ -123,13 +127,18 @@ def fit(timed: Sequence[Timed], coefficients: CostCoefficients) -> CostCoefficie
     return with_logs(optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.1).x, 3)
 
 
+def takes_the_kernel(call: PoolCall) -> bool:
+    """Returns whether the planner prefers the kernel to XLA."""
+    return plan_for(call, device.H100).kernel is not None
+
+
 def row(timed: Timed) -> str:
     call, ours = timed.call, next(iter(timed.kernels.values()))
     axis, shape = call.axes[1], "×".join(map(str, call.x_shape))
     return (
         f"{call.dtype!s:9} {shape:18} {axis.taps}/{axis.stride} {call.operation} {call.computes:13}"
         f" XLA {timed.xla:7.1f} µs, kernel {ours:6.1f} µs, {timed.xla / ours:5.2f}×;"
-        f" the planner takes {'the kernel' if plan_for(call, device.H100).kernel else 'XLA'}"
+        f" the planner takes {'the kernel' if takes_the_kernel(call) else 'XLA'}"
     )
 
 
@@ -141,7 +150,7 @@ def main() -> None:
         parser.exit(1, "this needs a Hopper GPU\n")
     timed = []
     for call in calls():
-        timed.append(measure(call))
+        timed.append(measure(call, plans(call)))
         print(row(timed[-1]), flush=True)
     if options.fit:
         fit(timed, device.SM90.coefficients).save(device.SM90.folder / "rates.json")
