@@ -2,7 +2,6 @@
 
 import harness
 import pytest
-from absl.testing import parameterized
 
 from benchmarks.layers import cases, passes
 
@@ -14,12 +13,14 @@ def distinct_passes(layer):
 
 
 @pytest.mark.slow
-class LoweringTest(parameterized.TestCase):
-    @parameterized.named_parameters(
-        (f"{layer.name}_{name}", layer, name)
+@pytest.mark.parametrize(
+    ("layer", "name"),
+    [
+        pytest.param(layer, name, id=f"{layer.name}_{name}")
         for layer in cases.load()
         for name in distinct_passes(layer)
-    )
-    def test_lowers_to_a_pallas_kernel(self, layer, name):
-        call = passes.our_call(layer, name, "pallas")
-        harness.assert_lowers_to_a_kernel(call, passes.operand_shapes(layer))
+    ],
+)
+def test_lowers_to_a_pallas_kernel(layer, name):
+    call = passes.our_call(layer, name, "pallas")
+    harness.assert_lowers_to_a_kernel(call, passes.operand_shapes(layer))

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from absl.testing import parameterized
 
 import pallas_conv
 from benchmarks import __main__ as command
@@ -39,22 +38,28 @@ def custom_layer(text):
     return layer
 
 
-class LayersTest(parameterized.TestCase):
-    @parameterized.parameters(
+@pytest.mark.parametrize(
+    ("patterns", "count"),
+    [
         (["*"], 51),
         (["filter"], 12),
         (["depthwise"], 9),
         (["vae_*"], 4),
         (["grouped", "resnext_*", "vit_patch16"], 4),
-    )
-    def test_selection(self, patterns, count):
-        self.assertLen(cases.select(patterns), count)
+    ],
+)
+def test_selection(patterns, count):
+    assert len(cases.select(patterns)) == count
 
-    def test_the_filters_are_listed_but_run_only_if_chosen(self):
-        self.assertLen(flags.parse([])[1], 39)
-        self.assertLen(flags.parse(["--list"])[1], 51)
 
-    @parameterized.parameters(
+def test_the_filters_are_listed_but_run_only_if_chosen():
+    assert len(flags.parse([])[1]) == 39
+    assert len(flags.parse(["--list"])[1]) == 51
+
+
+@pytest.mark.parametrize(
+    ("name", "pass_name", "microseconds"),
+    [
         ("resnet50_56x64", "forward", 36.3),  # bound by arithmetic
         ("resnet50_56x64", "fused", 50.6),  # with the residual, by memory
         ("resnet50_down_56x128", "dx", 42.2),
@@ -65,38 +70,44 @@ class LayersTest(parameterized.TestCase):
         ("f32_highest_28x128", "forward", 217.6),
         ("psf_512_k21", "forward", 123.3),  # on CUDA cores
         ("istft_k1024_s256", "forward", 103.0),
-    )
-    def test_limit(self, name, pass_name, microseconds):
-        (layer,) = cases.select([name])
-        self.assertAlmostEqual(limit.microseconds(layer, pass_name), microseconds, places=1)
+    ],
+)
+def test_limit(name, pass_name, microseconds):
+    (layer,) = cases.select([name])
+    assert limit.microseconds(layer, pass_name) == pytest.approx(microseconds, abs=0.05)
 
-    @parameterized.parameters(
+
+@pytest.mark.parametrize(
+    ("text", "y_shape"),
+    [
         ("--input 2,9,6 --features 9 --groups 3 --stride 2 --padding 3:0", (2, 5, 9)),
         ("--input 2,7,6,4 --kernel 3,2 --dilation 1,2 --padding=-1:2,0", (2, 6, 4, 4)),
         ("--input 1,4,5,3 --kernel 4 --lhs-dilation 2 --features 6 --groups 3", (1, 7, 9, 6)),
         ("--input 1,5,2 --lhs-dilation 3 --stride 2", (1, 7, 2)),
         ("--input 1,3,4,5,2 --groups 2", (1, 3, 4, 5, 2)),
+    ],
+)
+def test_the_check_agrees_with_numpy(text, y_shape):
+    layer = custom_layer(f"{text} --dtype float32")
+    operands = passes.Operands(
+        *(np.rint(2 * normal(*operand.shape)) for operand in passes.operand_shapes(layer))
     )
-    def test_the_check_agrees_with_numpy(self, text, y_shape):
-        layer = custom_layer(f"{text} --dtype float32")
-        operands = passes.Operands(
-            *(np.rint(2 * normal(*operand.shape)) for operand in passes.operand_shapes(layer))
-        )
-        x, w, _, dy = operands
-        options = ("stride", "padding", "dilation", "lhs_dilation", "groups")
-        options = {name: getattr(layer, name) for name in options}
-        expected = reference.conv(x, w, **options), *reference.gradients(x, w, dy, **options)
-        self.assertEqual(dy.shape, y_shape)
-        for name, values in zip(("forward", "dx", "dw"), expected, strict=True):
-            actual = jax.jit(functools.partial(check.expected, layer, name))(operands)
-            np.testing.assert_allclose(actual, values, atol=1e-5)
+    x, w, _, dy = operands
+    options = ("stride", "padding", "dilation", "lhs_dilation", "groups")
+    options = {name: getattr(layer, name) for name in options}
+    expected = reference.conv(x, w, **options), *reference.gradients(x, w, dy, **options)
+    assert dy.shape == y_shape
+    for name, values in zip(("forward", "dx", "dw"), expected, strict=True):
+        actual = jax.jit(functools.partial(check.expected, layer, name))(operands)
+        np.testing.assert_allclose(actual, values, atol=1e-5)
 
-    @parameterized.parameters("dx", "dw")
-    def test_a_gradient_pass_is_one_convolution(self, name):
-        layer = custom_layer("--input 1,6,6,8 --stride 2")
-        for call in passes.our_call(layer, name, "xla"), passes.xla_call(layer, name):
-            text = jax.jit(call).lower(passes.operand_shapes(layer)).as_text()
-            self.assertEqual(text.count("stablehlo.convolution"), 1)
+
+@pytest.mark.parametrize("name", ["dx", "dw"])
+def test_a_gradient_pass_is_one_convolution(name):
+    layer = custom_layer("--input 1,6,6,8 --stride 2")
+    for call in passes.our_call(layer, name, "xla"), passes.xla_call(layer, name):
+        text = jax.jit(call).lower(passes.operand_shapes(layer)).as_text()
+        assert text.count("stablehlo.convolution") == 1
 
 
 @pytest.mark.parametrize(

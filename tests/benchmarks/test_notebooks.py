@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from test_resnet18 import CLASSES, random_weights
+from resnet_weights import CLASSES, random_weights
 
 from colab.run import code_cells, run
 
