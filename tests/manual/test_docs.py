@@ -1,8 +1,10 @@
-"""The manual's examples run, and it names every block."""
+"""The manual's examples run and print what it shows, and it names every block."""
 
 import importlib
+import itertools
 import pathlib
 import re
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +18,20 @@ from pallas_conv._src.spec import device
 ROOT = pathlib.Path(__file__).parents[2]
 
 
+class Example(NamedTuple):
+    code: str
+    printed: str | None  # the block of text that comes next, with no heading between them
+
+
 def examples(page):
     """Its Python, but for the signatures of the public functions."""
-    found = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    return [code for code in found if code.partition("(")[0] not in pallas_conv.__all__]
+    pattern = r"^```(\w*)\n(.*?)^```|^#"  # a heading counts as a block of no language
+    found = re.findall(pattern, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [
+        Example(code, text if next_language == "text" else None)
+        for (language, code), (next_language, text) in itertools.pairwise([*found, ("", "")])
+        if language == "python" and code.partition("(")[0] not in pallas_conv.__all__
+    ]
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
@@ -39,12 +51,24 @@ def has_nnx():
     [p if p.name == "arguments.md" else pytest.param(p, marks=pytest.mark.slow) for p in PAGES],
     ids=lambda page: page.name,
 )
-def test_examples_run(page):
-    source = "\n".join(code for code in examples(page) if "nnx" not in code or has_nnx())
-    if device.current().hopper:
-        source = source.replace("interpret = True", "interpret = False")
+def test_examples_run_and_print_what_the_page_shows(page, capsys):
     names = {"__name__": __name__, "jax": jax, "jnp": jnp, "np": np, "pallas_conv": pallas_conv}
-    exec(compile(source, f"the examples of {page.name}", "exec"), names)
+    for number, (code, shown) in enumerate(examples(page), start=1):
+        if "nnx" in code and not has_nnx():
+            continue
+        if device.current().hopper:
+            code = code.replace("interpret = True", "interpret = False")
+        exec(compile(code, f"example {number} of {page.name}", "exec"), names)
+        printed = capsys.readouterr().out
+        if shown is not None:
+            assert printed == shown
+
+
+def test_a_block_of_text_belongs_to_the_example_before_it(tmp_path):
+    page = tmp_path / "page.md"
+    code, text = "```python\n# a comment\n```\n", "```text\nshown\n```\n"
+    page.write_text(f"{code}\nIt prints:\n\n{text}{code}\n## A heading\n\n{text}")
+    assert examples(page) == [("# a comment\n", "shown\n"), ("# a comment\n", None)]
 
 
 def test_every_public_block_is_documented():
