@@ -1,7 +1,7 @@
 """Makes a layer's `dx` wait for its `dw`, which XLA could put off while it keeps `x` and `dy`.
 
     dw = conv(x, dy)           dw = conv(x, dy)
-                          →    w, dw = barrier(w, dw)
+                          →    w, _ = barrier(w, dw)
     dx = conv(dy, w)           dx = conv(dy, w)
 
 It is `w` that waits, because `dy` may never be stored.
@@ -33,11 +33,11 @@ def _is_weight_gradient(node: Node) -> bool:
 
 
 def _barrier(layer: Node, weight_gradient: Node) -> Replacement:
-    values = [layer.inputs[1], weight_gradient.output]
+    w, dw = layer.inputs[1], weight_gradient.output
     return Replacement.traced(
         layer,
-        values,
-        lambda read: lax.optimization_barrier(list(map(read, values))),
-        outputs=values,
+        [w, dw],
+        lambda read: lax.optimization_barrier([read(w), read(dw)])[:1],
+        outputs=[w],
         named_after=weight_gradient,
     )
