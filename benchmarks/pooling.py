@@ -44,7 +44,7 @@ CASES = (  # the shape, the window's side, the stride, the padding and the dtype
     ((64, 128, 128, 3), 2, 2, "VALID", "float32"),
     ((4, 32, 56, 56, 64), 3, 2, "SAME", "bfloat16"),
 )
-PASSES = (("max", "y"), ("max", "y_and_winners"), ("max", "dx"), ("sum", "y"), ("sum", "dx"))
+PASSES = (("max", "y"), ("max", "y_and_argmax"), ("max", "dx"), ("sum", "y"), ("sum", "dx"))
 
 
 class Timed(NamedTuple):
@@ -82,7 +82,7 @@ def arguments(call: PoolCall) -> list[jax.Array]:
         return [x]
     if call.operation == "sum":
         return [dy]
-    return [dy, x, xla.run(dataclasses.replace(call, computes="y_and_winners"), x)[1]]
+    return [dy, x, xla.run(dataclasses.replace(call, computes="y_and_argmax"), x)[1]]
 
 
 def functions(call: PoolCall, chosen: Sequence[Plan]) -> list[Callable[..., Any]]:

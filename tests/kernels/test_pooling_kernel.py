@@ -20,7 +20,7 @@ def call_of(operation, dtype, batch, axes, channels):
     """Each of the `axes` is a size, taps, a stride and two paddings."""
     pooled = (Axis(size, taps, stride, 1, low, high) for size, taps, stride, low, high in axes)
     whole = (Axis(batch), *pooled, Axis(channels))
-    computes = "y_and_winners" if operation == "max" else "y"
+    computes = "y_and_argmax" if operation == "max" else "y"
     return PoolCall(operation, computes, whole, jnp.dtype(dtype), interpret=False)
 
 

@@ -59,7 +59,7 @@ def _sharing_argmax(x: Value, maxima: dict[Node, Pool]) -> list[Replacement]:
     argmax = Value(y.aval.update(dtype=ARGMAX_DTYPE))
 
     def forward(read: Read) -> list[jax.Array]:
-        return primitive.bind(call, read(x), computes="y_and_winners")
+        return primitive.bind(call, read(x), computes="y_and_argmax")
 
     def backward(node: Node, dy: Value) -> Replacement:
         def compute(read: Read) -> list[jax.Array]:

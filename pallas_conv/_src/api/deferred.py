@@ -158,7 +158,7 @@ def _as_prologue(
 
     own = _with_input(program, number)
     if excess_precision:
-        own = without_roundings(own, aval.dtype, input_is_rounded=True, result_is_observed=False)
+        own = without_roundings(own, aval.dtype, input_is_rounded=True, result_is_sensitive=False)
     if len(program.steps) == 1:  # it only joins
         own = Elementwise()
     prologue = Prologue(own, program.operands[number].parts, value.users, value.max_is_relu)

@@ -42,7 +42,7 @@ def run(
         for term in terms
     ]
     if isinstance(x, Deferred):
-        call = deferred.noting(call, elementwise.tracing.last_obstacle(x.jaxpr))
+        call = deferred.noting(call, elementwise.tracing.why_not_fusable(x.jaxpr))
         if x.jaxpr.effects:  # which must happen once, and a derivative would repeat them
             call, x = deferred.noting(call, "it has side effects"), x.compute()
     if call.acc_dtype != jnp.float32:  # only XLA can run it, and XLA does its own fusing
@@ -92,7 +92,7 @@ def fuse_several(
     results, summed = (jax.make_jaxpr(fn)(_sums(call, x)) for fn in (activate, terms))
     if rules.has_own_derivative(results) or rules.has_own_derivative(summed):
         raise elementwise.NotFusableError("it has a stop_gradient or a custom_vjp")
-    program, operands = _program(call, results, is_observed=call.result_is_observed)
+    program, operands = _program(call, results, is_sensitive=call.result_is_sensitive)
     if summed.out_avals:
         result_is_narrow = call.problem.out_dtype == call.final_dtype
         stats = _program(call, summed, input_is_rounded=result_is_narrow)
@@ -103,11 +103,11 @@ def fuse_several(
 
 
 def _program(
-    call: Call, jaxpr: Any, *, input_is_rounded: bool = False, is_observed: bool = False
+    call: Call, jaxpr: Any, *, input_is_rounded: bool = False, is_sensitive: bool = False
 ) -> tuple[elementwise.Elementwise, Sequence[Source]]:
     program, operands = elementwise.from_jaxpr(jaxpr, joins=call.excess_precision)
     if call.excess_precision:
-        program = without_roundings(program, call.final_dtype, input_is_rounded, is_observed)
+        program = without_roundings(program, call.final_dtype, input_is_rounded, is_sensitive)
     return program, operands
 
 
@@ -130,7 +130,7 @@ def _layer(
         return [*core.jaxpr_as_fun(activation)(*closed_over, z), *saved]
 
     traced = jax.make_jaxpr(finish)(_sums(call, x))
-    program, operands = _program(call, traced, is_observed=call.result_is_observed)
+    program, operands = _program(call, traced, is_sensitive=call.result_is_sensitive)
     return deferred.bind(dataclasses.replace(call, epilogue=program), x, w, operands)
 
 

@@ -45,7 +45,7 @@ class Call:
     unfused: str | None = None  # why the activation is not in the epilogue, if it is not
     own_derivative: bool = False  # the activation's derivative is not that of its arithmetic
     excess_precision: bool = False  # the epilogue may skip its roundings to `final_dtype`
-    result_is_observed: bool = False  # but not its result's: what reads that could tell
+    result_is_sensitive: bool = False  # but not its result's: what reads that could tell
     fast_math: bool = False  # "auto" may take a plan that is less accurate than XLA
     # Why `accelerate` fused no more. Layers that differ only in this share their kernel.
     stopped_by: str | None = dataclasses.field(default=None, compare=False)
@@ -169,7 +169,7 @@ class Call:
             unfused=None,
             own_derivative=False,
             excess_precision=False,
-            result_is_observed=False,
+            result_is_sensitive=False,
             stopped_by=None,
             prologue_stopped_by=None,
         )

@@ -25,7 +25,7 @@ class Pooling:
     """
 
     operation: Operation
-    computes: Literal["y", "y_and_winners", "dx", "dy"]  # "dy" is a maximum's tangent
+    computes: Literal["y", "y_and_argmax", "dx", "dy"]  # "dy" is a maximum's tangent
     batch: int
     axes: tuple[Axis, ...]  # planes, rows and columns
     channels: int
@@ -70,7 +70,7 @@ class PoolSpec:
         """The passes that gain only together: one stores the argmax, and the other reads it."""
         if not self.pooling.has_argmax:
             return [self]
-        forward = dataclasses.replace(self.pooling, computes="y_and_winners")
+        forward = dataclasses.replace(self.pooling, computes="y_and_argmax")
         backward = dataclasses.replace(self.pooling, computes="dx")
         return [dataclasses.replace(self, pooling=each) for each in (forward, backward)]
 

@@ -137,7 +137,7 @@ class _Pool(Workload):
             return [beside_y(y), *(one_pass("dx", dy, x, *argmax) if has_argmax else ())]
         if not has_argmax:
             return [beside_x(*one_pass("dx", beside_y(dy)))]
-        y, *argmax = one_pass("y_and_winners", x)
+        y, *argmax = one_pass("y_and_argmax", x)
         return [y, beside_x(*one_pass("dx", beside_y(dy), x, *argmax))]
 
 

@@ -185,7 +185,7 @@ class _Outline:
             self.call.with_problem(out_dtype=self.epilogue.outputs[0].dtype),
             acc_dtype=np.dtype(np.float32),
             excess_precision=True,
-            result_is_observed=self.is_sensitive,
+            result_is_sensitive=self.is_sensitive,
         )
 
 

@@ -34,4 +34,4 @@ def _can_tell(eqn: core.JaxprEqn) -> bool:
         return False
     if after in FLOATS and after.itemsize > before.itemsize:  # as a norm widens it
         return False
-    return roundings.observes(eqn.primitive.name, before, after)
+    return roundings.can_tell(eqn.primitive.name, before, after)

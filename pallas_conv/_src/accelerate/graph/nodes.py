@@ -148,7 +148,7 @@ class Node:
         # Inside a layer's `custom_jvp` it would be linearised, and `vmap` cannot batch that.
         if "custom_vjp_call" in (self.name, *self.nested_names):
             return "it has a custom_vjp"
-        return tracing.obstacle(self.eqn)
+        return tracing.why_not_a_step(self.eqn)
 
     @property
     def is_step(self) -> bool:

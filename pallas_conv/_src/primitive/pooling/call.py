@@ -17,7 +17,7 @@ class PoolCall:
 
         computes        max                      sum
         y               x → y                    x → y
-        y_and_winners   x → y, argmax
+        y_and_argmax    x → y, argmax
         dx              dy, x, argmax → dx       dy → dx
         dy              dx, x, argmax → dy
 
@@ -25,7 +25,7 @@ class PoolCall:
     """
 
     operation: Operation
-    computes: Literal["y", "y_and_winners", "dx", "dy"]
+    computes: Literal["y", "y_and_argmax", "dx", "dy"]
     axes: tuple[Axis, ...]  # one for each dimension of `x`
     dtype: np.dtype
     interpret: bool

@@ -23,7 +23,7 @@ def bind(call: PoolCall, *arrays: jax.Array, **changes: Any) -> list[jax.Array]:
 @pool_p.def_abstract_eval
 def _result_types(first: Any, *rest: Any, call: PoolCall) -> list[Any]:
     result = first.update(shape=call.result_shape, weak_type=False)
-    if call.computes == "y_and_winners":
+    if call.computes == "y_and_argmax":
         return [result, result.update(dtype=ARGMAX_DTYPE)]
     return [result]
 

@@ -24,7 +24,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: PoolCal
         return results, list(map(_zero_tangent, results))
     if call.operation == "sum" or call.computes in ("dx", "dy"):
         return bind(call, *primals), bind(call, tangent, *rest)
-    y, argmax = bind(call, first, computes="y_and_winners")
+    y, argmax = bind(call, first, computes="y_and_argmax")
     [dy] = bind(call, tangent, first, argmax, computes="dy")
     return ([y], [dy]) if call.computes == "y" else ([y, argmax], [dy, _zero_tangent(argmax)])
 

@@ -17,13 +17,13 @@ _DISCONTINUOUS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "sign", "roun
 
 
 def without_roundings(
-    program: Elementwise, dtype: np.dtype, input_is_rounded: bool, result_is_observed: bool
+    program: Elementwise, dtype: np.dtype, input_is_rounded: bool, result_is_sensitive: bool
 ) -> Elementwise:
-    """Puts float32 in place of `dtype`, but for what the program loads, stores and observes.
+    """Puts float32 in place of `dtype`, but for what the program loads, stores or can tell.
 
     If the program's float32 `input_is_rounded` to `dtype` already, it need not be rounded again.
     """
-    observed = _observed(program, result_is_observed)
+    sensitive = _sensitive(program, result_is_sensitive)
     steps: list[Step] = []
     positions = [0]  # of each of the program's values
 
@@ -37,14 +37,14 @@ def without_roundings(
         return len(steps)
 
     for number, step in enumerate(program.steps, start=1):
-        wanted = FLOAT32 if step.dtype == dtype and number not in observed else step.dtype
+        wanted = FLOAT32 if step.dtype == dtype and number not in sensitive else step.dtype
         inputs = [positions[i] for i in step.inputs]
         if step.operation == _CONVERT:
             is_exact = input_is_rounded and inputs == [0] and step.dtype == dtype
             positions.append(0 if is_exact else converted(inputs[0], wanted))
             continue
-        # An operation's inputs have one precision: the model's if it observes them, else float32.
-        as_written = number in observed or step.operation in _DISCONTINUOUS
+        # An operation's inputs have one precision: the model's if it can tell, else float32.
+        as_written = number in sensitive or step.operation in _DISCONTINUOUS
         for i, source in enumerate(step.inputs):
             if _dtype_of(program, source) == dtype:
                 inputs[i] = converted(inputs[i], dtype if as_written else FLOAT32)
@@ -59,19 +59,19 @@ def without_roundings(
     return Elementwise(program.operands, tuple(steps), saved)
 
 
-def observes(operation: str, input_dtype: np.dtype, dtype: np.dtype) -> bool:
+def can_tell(operation: str, input_dtype: np.dtype, dtype: np.dtype) -> bool:
     """Says whether an operation can tell how its input was rounded."""
     return operation in _DISCONTINUOUS or (operation == _CONVERT and input_dtype != dtype)
 
 
-def _observed(program: Elementwise, result_is_observed: bool) -> set[int]:
+def _sensitive(program: Elementwise, result_is_sensitive: bool) -> set[int]:
     """Finds the values whose roundings the program can see, and all that they are computed from."""
-    observed = {len(program.steps), *program.saved} if result_is_observed else set()
+    sensitive = {len(program.steps), *program.saved} if result_is_sensitive else set()
     for number, step in reversed(list(enumerate(program.steps, start=1))):
         dtypes = (_dtype_of(program, source) for source in step.inputs)
-        if number in observed or any(observes(step.operation, d, step.dtype) for d in dtypes):
-            observed.update(step.inputs)
-    return observed
+        if number in sensitive or any(can_tell(step.operation, d, step.dtype) for d in dtypes):
+            sensitive.update(step.inputs)
+    return sensitive
 
 
 def _dtype_of(program: Elementwise, value: int) -> np.dtype:

@@ -138,15 +138,15 @@ def is_elementwise(eqn: Any) -> bool:
     )
 
 
-def obstacle(eqn: Any) -> str | None:
+def why_not_a_step(eqn: Any) -> str | None:
     """Says why an equation that `is_elementwise` cannot be part of a program, if it cannot."""
     if _name(eqn) in OPERATIONS:
-        return _obstacle(eqn)
+        return _why_not_an_operation(eqn)
     inner = [eqn for callee in jaxprs.callees(eqn) for eqn in callee.eqns]
-    return next(filter(None, map(obstacle, inner)), None)
+    return next(filter(None, map(why_not_a_step, inner)), None)
 
 
-def last_obstacle(jaxpr: Any) -> str | None:
+def why_not_fusable(jaxpr: Any) -> str | None:
     """Names the last thing that a jaxpr does to its last argument and that no program can do."""
     *others, source = (_Value(aval.shape, aval.dtype) for aval in jaxpr.in_avals)
     source.on_accumulator = True
@@ -160,7 +160,7 @@ def last_obstacle(jaxpr: Any) -> str | None:
         is_view = _viewed_axes(equation, _without_units(shape, (*range(len(shape)),))) is not None
         if is_view or (shape and joined.ranges(equation.original, 0)):
             continue
-        if reason := _obstacle(equation.original):
+        if reason := _why_not_an_operation(equation.original):
             return reason
     return None
 
@@ -265,7 +265,7 @@ class _Builder:
             return 0
         if (viewed := _viewed_axes(source, axes)) is not None:
             return self.position(source.inputs[0], viewed, depth)
-        if reason := _obstacle(source.original):
+        if reason := _why_not_an_operation(source.original):
             if value.on_accumulator:
                 raise NotFusableError(reason)
             return self._load(value, axes)
@@ -350,7 +350,7 @@ def _held_as(dtype: np.dtype) -> np.dtype:
     return INT32 if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4 else dtype
 
 
-def _obstacle(eqn: Any) -> str | None:
+def _why_not_an_operation(eqn: Any) -> str | None:
     """Says why this equation cannot be a step, if it cannot."""
     name, params, inputs = _name(eqn), eqn.params, [atom.aval for atom in eqn.invars]
     if name not in OPERATIONS:
