@@ -85,13 +85,11 @@ def _in_one_tile(place: str, function: Function, *arrays: jax.Array) -> jax.stag
         [(eqn, _)] = convolutions(layer, *arrays)
         return eqn.params["call"]
 
-    plans = choose.by_estimate(
-        primitive.spec_of(call_of(lambda y: y), device.H100), "implicit_gemm"
-    )
+    plans = choose.by_estimate(call_of(lambda y: y).spec(device.H100), "implicit_gemm")
     fused = (each for each in plans if not each.separate_inputs)
     usual = next(each for each in fused if math.prod(each.config.y_block[:4]) == _PIXELS)
     call = call_of(function)
-    plan = usual.replace(spec=primitive.spec_of(call, device.H100))
+    plan = usual.replace(spec=call.spec(device.H100))
     return jax.jit(functools.partial(run, plan, ["cuda"], call)).lower(*arrays).compile()
 
 

@@ -17,7 +17,6 @@ from benchmarks.survey import cases, measure
 from benchmarks.survey.cases import Case
 from pallas_conv._src.planner import choose
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive import primitive
 from pallas_conv._src.spec import device
 
 _OVER_HOPPER = "all, over Hopper's kernels"
@@ -37,7 +36,7 @@ def entrants(card: str, case: Case) -> list[Plan]:
     plans = [
         choose.plan(hopper, "auto", interpret=True),
         choose.modelled(own, "auto", may_fall_back=False),  # the shipped table has Hopper's tiles
-        choose.plan(primitive.spec_of(case.call, device.named(card)), "auto", interpret=True),
+        choose.plan(case.call.spec(device.named(card)), "auto", interpret=True),
     ]
     return [Plan(hopper), *(plan.replace(interpret=False) for plan in plans)]
 

@@ -12,6 +12,9 @@ from problems import BF16, F16, F32, I32
 
 from pallas_conv._src.blocks.shared import Stages
 from pallas_conv._src.kernels import registry
+from pallas_conv._src.kernels.direct.fprop import tiles as direct_fprop
+from pallas_conv._src.kernels.direct.wgrad import tiles as direct_wgrad
+from pallas_conv._src.kernels.implicit_gemm import geometry, wgrad_geometry
 from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.planner import search
 from pallas_conv._src.planner.plan import Plan
@@ -124,6 +127,14 @@ def several(count):
     return count > 1
 
 
+KERNEL_OF = {  # each type of config that a test spells out
+    geometry.Config: "implicit_gemm.fprop.sm90",
+    wgrad_geometry.Config: "implicit_gemm.wgrad.sm90",
+    direct_fprop.Config: "direct.fprop.sm90",
+    direct_wgrad.Config: "direct.wgrad.sm90",
+}
+
+
 def plan_for(problem, how, fused, arrays, sms=SMS):
     """`how` is a config, or an algorithm or a `Having` whose best config is taken."""
     program = fused.program(problem.result_shape, arrays)
@@ -132,7 +143,7 @@ def plan_for(problem, how, fused, arrays, sms=SMS):
     if isinstance(how, Having):
         return (how.plans(problem, program, sms=2) or how.plans(problem, program, sms=6))[0]
     # Two CTAs and two stages on the GPU too, so that each takes several tiles and its rings wrap.
-    found = next(each for each in registry.CONV_KERNELS if each.config_type is type(how))
+    found = next(each for each in registry.CONV_KERNELS if each.name == KERNEL_OF[type(how)])
     sms, target = 2, target_for(found.name)
     if not target.architecture.takes(found.name):
         harness.needs_hopper()

@@ -15,7 +15,6 @@ import jax
 import pallas_conv
 from benchmarks.layers import cases, passes
 from benchmarks.layers.cases import Layer
-from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.dtypes import FLOATS
@@ -55,7 +54,7 @@ class Case:
         if self.kernels != "sm90":
             architecture = _with_kernels(target.architecture, self.kernels)
             target = dataclasses.replace(target, architecture=architecture)
-        return primitive.spec_of(self.call, target)
+        return self.call.spec(target)
 
     @classmethod
     def of(cls, name: str, eqn: Any) -> Self:

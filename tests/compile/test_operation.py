@@ -23,6 +23,9 @@ class Call:
     algorithm: str = "auto"
     interpret: bool = False
 
+    def spec(self, target):
+        return Spec(target)
+
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
@@ -44,13 +47,10 @@ class Rules(plan.Rules):
 DOUBLINGS = {"add": lambda x: x + x, "subtract": lambda x: x - jnp.negative(x)}
 KERNEL = Kernel(
     name="direct.double.sm90",
-    revision=1,
     summary="it doubles",
     spec_type=Spec,
-    config_type=Config,
     candidates=lambda spec: map(Config, DOUBLINGS),
     allocate=lambda spec, config: Allocation(ctas=1, warpgroups=1),
-    min_cycles=lambda spec, config: 0,
     cycles=lambda spec, config, allocation: 1 if config.formula == "add" else 2,
     run=lambda spec, config, allocation, inputs, interpret: [DOUBLINGS[config.formula](*inputs)],
 )
@@ -69,7 +69,7 @@ def double(monkeypatch, tmp_path, never_xla):
     monkeypatch.setitem(operation.OPERATIONS, Call, None)  # so that it is removed afterwards
     primitive = operation.new_primitive("double")
     primitive.def_abstract_eval(lambda x, call: [x])
-    lowering.register(operation.Operation(primitive, Call, lambda call, target: Spec(target), run))
+    lowering.register(operation.Operation(primitive, Call, run))
     return lambda x: primitive.bind(x, call=Call())[0]
 
 

@@ -20,9 +20,10 @@ from problems import BF16, F16, F32, layer
 
 import pallas_conv
 from pallas_conv._src.kernels.kernel import Outputs
-from pallas_conv._src.planner import choose, execute, format_1, inputs, search, stored, tuning
+from pallas_conv._src.planner import choose, format_1, inputs, search, stored, tuning
 from pallas_conv._src.planner.entries import key_of
 from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.primitive import run as running
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
 from pallas_conv._src.spec.joined import Part
@@ -445,8 +446,8 @@ def test_autotune_keeps_the_fastest_that_is_right(monkeypatch, capsys):
     def twice(x, w):
         return pallas_conv.conv(pallas_conv.conv(x, w, activation=jnp.log), w, activation=jnp.log)
 
-    real_run = execute.run
-    monkeypatch.setattr(execute, "run", run)
+    real_run = running.run_kernel
+    monkeypatch.setattr(running, "run_kernel", run)
     monkeypatch.setattr(timing, "kernel_microseconds", microseconds)
     monkeypatch.delenv("PALLAS_CONV_DEVICE", raising=False)
     monkeypatch.setattr(device, "current", lambda platform=None: GPU)
@@ -479,7 +480,7 @@ def test_autotune_races_a_prologue_inside_and_outside_the_kernel(monkeypatch):
         return pallas_conv.conv(x, w, prologue=lambda v: jnp.log(v * gain))
 
     ran = []
-    monkeypatch.setattr(execute, "run", run)
+    monkeypatch.setattr(running, "run_kernel", run)
     monkeypatch.setattr(timing, "kernel_microseconds", lambda each, *_: [9, *range(1, len(each))])
     monkeypatch.delenv("PALLAS_CONV_DEVICE", raising=False)
     monkeypatch.setattr(device, "current", lambda platform=None: GPU)

@@ -22,9 +22,8 @@ from transformations import assert_close, normal, with_gradients
 import pallas_conv
 from pallas_conv._src.compile import cache
 from pallas_conv._src.kernels.kernel import Outputs
-from pallas_conv._src.planner import execute
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive.run import run as run_by
+from pallas_conv._src.primitive import run as running
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import reference
 
@@ -91,12 +90,14 @@ def launches(monkeypatch):
         call = call_of(plan)
         if plan.separate_stats:
             call = dataclasses.replace(call, epilogue=call.epilogue.without_stats())
-        results = run_by(Plan(plan.spec), ["cpu"], call, inputs.lhs, inputs.rhs, *inputs.operands)
+        results = running.run(
+            Plan(plan.spec), ["cpu"], call, inputs.lhs, inputs.rhs, *inputs.operands
+        )
         stats = results.pop() if call.epilogue.stats else None
         return Outputs(results[0], results[1:], stats)
 
     problems = []
-    monkeypatch.setattr(execute, "run", run)
+    monkeypatch.setattr(running, "run_kernel", run)
     monkeypatch.setattr(cache, "_modules", {})  # or an earlier test's would not be listed
     monkeypatch.setattr(device, "current", lambda platform=None: device.H100)
     return problems

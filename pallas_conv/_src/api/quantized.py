@@ -24,9 +24,9 @@ from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.primitive import long_sums, primitive, taylor
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import elementwise
+from pallas_conv._src.spec.dtypes import FLOAT32, INT32
 from pallas_conv._src.spec.problem import Axis, Problem
 
-_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 _QUANTISED = tuple(np.dtype(name) for name in ("int8", "uint8", "int16", "uint16", "int32"))
 
 # A NumPy array if its value is known while tracing, else a JAX array, or None if it has no effect.
@@ -94,7 +94,7 @@ def quantized_conv(
     w_zero = _zero_point("w_zero_point", w_zero_point, w.dtype, channels)
     if inverse is None and not (isinstance(out_zero_point, int) and out_zero_point == 0):
         raise ValueError("out_zero_point needs out_scale: without it the result holds real values")
-    out_dtype = _INT32 if inverse is None else final_dtype
+    out_dtype = INT32 if inverse is None else final_dtype
     out_zero = _zero_point("out_zero_point", out_zero_point, out_dtype, channels)
     arrays = x, w, bias, residual, scale, inverse, x_zero, w_zero, out_zero
     options = stride, padding, dilation, groups, precision, out_sharding, algorithm, interpret
@@ -119,21 +119,21 @@ def _convolve(
     """Convolves with checked scales and zero points. `options` are those of `channels_last`."""
     like_x = mesh_types.stand_in(w, w.shape, x.dtype, mesh_types.explicit_sharding(jax.typeof(w)))
     call = conv.channels_last(x, like_x, *options)
-    call = dataclasses.replace(call, acc_dtype=_INT32, final_dtype=final_dtype)
+    call = dataclasses.replace(call, acc_dtype=INT32, final_dtype=final_dtype)
     activate = arguments.activation(activation)
     offset, real_terms = _terms(bias, residual, call.problem.y_shape)
 
     def real_values(sums: jax.Array) -> jax.Array:
-        terms = (term.astype(_FLOAT32) for term in real_terms)
-        return functools.reduce(jnp.add, terms, sums.astype(_FLOAT32) * scale)
+        terms = (term.astype(FLOAT32) for term in real_terms)
+        return functools.reduce(jnp.add, terms, sums.astype(FLOAT32) * scale)
 
     def finish(real: jax.Array) -> jax.Array:
-        real = arguments.activation_result(activate(real)).astype(_FLOAT32)
+        real = arguments.activation_result(activate(real)).astype(FLOAT32)
         if inverse is None:
             return real
         steps, limits = jnp.round(real * inverse), np.iinfo(final_dtype)
-        steps = steps if out_zero is None else steps + out_zero.astype(_FLOAT32)
-        return jnp.clip(steps, float(limits.min), float(limits.max)).astype(_INT32)
+        steps = steps if out_zero is None else steps + out_zero.astype(FLOAT32)
+        return jnp.clip(steps, float(limits.min), float(limits.max)).astype(INT32)
 
     is_signed = x.dtype == w.dtype == np.int8 and x_zero is None and w_zero is None
     largest_product = None if is_signed else long_sums.UNSIGNED_PRODUCT
@@ -141,12 +141,12 @@ def _convolve(
 
         def piece(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
             call, x, correct = _without_zero_points(call, x, w, x_zero, w_zero, None)
-            return _run(call, x, w, lambda sums: correct(sums).astype(_FLOAT32))
+            return _run(call, x, w, lambda sums: correct(sums).astype(FLOAT32))
 
         call = dataclasses.replace(call, unfused="the sums are too long for int32")
-        in_floats = call.with_problem(out_dtype=_FLOAT32)
+        in_floats = call.with_problem(out_dtype=FLOAT32)
         sums = long_sums.in_pieces(piece, in_floats, x, w, largest_product)
-        sums = sums if offset is None else sums + offset.astype(_FLOAT32)
+        sums = sums if offset is None else sums + offset.astype(FLOAT32)
         return finish(real_values(sums)).astype(final_dtype)
 
     call, x, correct = _without_zero_points(call, x, w, x_zero, w_zero, offset)
@@ -157,7 +157,7 @@ def _convolve(
     try:
         return _run(call.with_problem(out_dtype=final_dtype), x, w, lambda s: finish(dequantise(s)))
     except elementwise.NotFusableError as error:
-        call = dataclasses.replace(call.with_problem(out_dtype=_FLOAT32), unfused=str(error))
+        call = dataclasses.replace(call.with_problem(out_dtype=FLOAT32), unfused=str(error))
     return finish(_run(call, x, w, dequantise)).astype(final_dtype)
 
 
@@ -181,7 +181,7 @@ def _without_zero_points(
 
 def _run(call: Call, x: jax.Array, w: jax.Array, fn: Callable[..., jax.Array]) -> jax.Array:
     x, w = mesh_types.varying_alike(x, w)
-    sums = mesh_types.stand_in(x, call.problem.y_shape, _INT32, call.out_sharding)
+    sums = mesh_types.stand_in(x, call.problem.y_shape, INT32, call.out_sharding)
     program, operands = elementwise.from_jaxpr(elementwise.to_jaxpr(fn, sums))
     return _bind(dataclasses.replace(call, epilogue=program), x, w, *operands)
 
@@ -207,7 +207,7 @@ def _is_padded(axis: Axis) -> bool:
 def _padding_is_cheaper(problem: Problem) -> bool:
     """Says whether a padded copy of `x` is smaller than a correction for each pixel of an image."""
     pixels = math.prod(axis.outputs for axis in problem.axes if _is_padded(axis))
-    excess = _INT32.itemsize * pixels * problem.features - math.prod(problem.x_shape)
+    excess = INT32.itemsize * pixels * problem.features - math.prod(problem.x_shape)
     return any(map(_is_padded, problem.axes)) and (jax.export.is_symbolic_dim(excess) or excess > 0)
 
 
@@ -225,21 +225,21 @@ def _pad(problem: Problem, x: jax.Array, value: jax.Array) -> jax.Array:
 
 def _weight_sums(problem: Problem, w: jax.Array, zero: Parameter) -> jax.Array:
     """Returns Σ (w − zero) over the taps inside the input. An unpadded axis has size one."""
-    sums = (w.astype(_INT32) - (np.int32(0) if zero is None else zero)).sum(-2, dtype=_INT32)
+    sums = (w.astype(INT32) - (np.int32(0) if zero is None else zero)).sum(-2, dtype=INT32)
     for i, axis in enumerate(problem.axes):
         sums = jnp.moveaxis(sums, i, -1)[..., None, :]
         if _is_padded(axis):
             read = np.arange(axis.outputs)[:, None] * axis.stride - axis.low
             read = read + np.arange(axis.taps) * axis.dilation
             sums = jnp.where((read >= 0) & (read < axis.size), sums, 0)
-        sums = jnp.moveaxis(sums.sum(-1, dtype=_INT32), -1, i)
+        sums = jnp.moveaxis(sums.sum(-1, dtype=INT32), -1, i)
     return sums[None]
 
 
 def _window_sums(problem: Problem, x: jax.Array) -> jax.Array:
     """Returns Σ x over what each output reads."""
     grouped = x.reshape(*x.shape[:-1], problem.groups, problem.group_channels)
-    sums = _pad(problem, grouped.sum(-1, dtype=_INT32), jnp.int32(0))
+    sums = _pad(problem, grouped.sum(-1, dtype=INT32), jnp.int32(0))
     taps, strides, dilations = (
         (1, *(getattr(axis, name) for axis in problem.axes), 1)
         for name in ("taps", "stride", "dilation")
@@ -256,7 +256,7 @@ def _bytes(name: str, value: Any) -> jax.Array:
 
 
 def _out_dtype(value: Any, x_dtype: np.dtype, quantised: bool) -> np.dtype:
-    dtype = arguments.out_dtype(value, x_dtype if quantised else _FLOAT32)
+    dtype = arguments.out_dtype(value, x_dtype if quantised else FLOAT32)
     if quantised and dtype not in _QUANTISED:
         names = ", ".join(map(str, _QUANTISED))
         raise TypeError(f"with out_scale, out_dtype must be one of {names}; got {dtype}")
@@ -275,10 +275,10 @@ def _terms(
     for name, value in (("bias", bias), ("residual", residual)):
         if value is None:
             continue
-        term = lax.broadcast_to_rank(arguments.addend(name, value, shape, _FLOAT32), len(shape))
+        term = lax.broadcast_to_rank(arguments.addend(name, value, shape, FLOAT32), len(shape))
         if jnp.issubdtype(term.dtype, jnp.floating):
             real.append(term)
-        elif name == "bias" and term.dtype == _INT32:
+        elif name == "bias" and term.dtype == INT32:
             offset = term
         else:
             other = "or int32 in the units of the sums" if name == "bias" else "so dequantise it"
@@ -290,7 +290,7 @@ def _scale(name: str, value: Any, channels: Shape | None = None) -> Parameter:
     scale = _parameter(name, value, channels)
     if jnp.issubdtype(scale.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be real; got {scale.dtype}")
-    scale = scale.astype(_FLOAT32)
+    scale = scale.astype(FLOAT32)
     if isinstance(scale, np.ndarray) and not np.all((scale > 0) & np.isfinite(scale)):
         raise ValueError(f"{name} must be positive and finite; got {value}")
     return scale
@@ -303,7 +303,7 @@ def _zero_point(name: str, value: Any, dtype: np.dtype, channels: Shape | None =
         raise TypeError(f"{name} must be an integer; got {zero.dtype}")
     if isinstance(zero, np.ndarray) and np.any((zero < limits.min) | (zero > limits.max)):
         raise ValueError(f"{name} must be a {dtype}, {limits.min} to {limits.max}; got {value}")
-    return None if isinstance(zero, np.ndarray) and not zero.any() else zero.astype(_INT32)
+    return None if isinstance(zero, np.ndarray) and not zero.any() else zero.astype(INT32)
 
 
 def _parameter(name: str, value: Any, channels: Shape | None) -> Parameter:

@@ -10,7 +10,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -21,6 +20,7 @@ from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from pallas_conv._src.jax_compat import private
 from pallas_conv._src.jax_compat.private import gpu_callbacks, race_detection, thread_map
+from pallas_conv._src.jax_compat.settings import out_of_context
 
 type _Programs = dict[Jaxpr, jax.stages.Compiled]  # a warpgroup's code, compiled for the host
 
@@ -39,20 +39,15 @@ def call(kernel: Callable[..., Any], *inputs: jax.Array) -> Sequence[jax.Array]:
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
     jaxpr, outputs = jax.make_jaxpr(kernel, return_shape=True)(*types)
     programs: _Programs = {}  # which last as long as the caller's own program
+    # JAX keeps effects by thread. A kernel must not wait for its caller's, nor leave it any.
     run = functools.partial(
-        _in_a_thread, _run_on_host, jax.jit(jaxpr_as_fun(jaxpr)), programs, _detects_races()
+        out_of_context, _run_on_host, jax.jit(jaxpr_as_fun(jaxpr)), programs, _detects_races()
     )
     return jax.pure_callback(run, list(outputs), *inputs, vmap_method="sequential")
 
 
 def _detects_races() -> bool:
     return os.environ.get("PALLAS_CONV_DETECT_RACES", "0") != "0"
-
-
-def _in_a_thread(function: Callable[..., Any], *args: Any) -> Any:
-    """JAX keeps effects by thread. A kernel must not wait for its caller's, nor leave it any."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *args).result()
 
 
 def _run_on_host(

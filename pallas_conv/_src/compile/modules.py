@@ -6,8 +6,7 @@ So a plan that fails halfway leaves nothing behind in the program, and a module 
 import dataclasses
 import io
 import re
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -18,7 +17,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from pallas_conv._src.compile.operation import AnyCall, operation_of
-from pallas_conv._src.jax_compat.settings import kernel_settings
+from pallas_conv._src.jax_compat.settings import kernel_settings, out_of_context
 from pallas_conv._src.planner import choose, stored
 from pallas_conv._src.planner.entries import Choice
 from pallas_conv._src.planner.plan import Plan
@@ -52,12 +51,12 @@ class Request:
             tuple((aval.shape, np.dtype(aval.dtype)) for aval in avals),
             parameters.for_export,
             parameters.export_ignore_forward_compatibility,
-            _out_of_context(_options),
+            out_of_context(_options),
         )
 
     @property
     def spec(self) -> Any:
-        return operation_of(self.call).spec(self.call, self.device)
+        return self.call.spec(self.device)
 
     def plan(self) -> Plan:
         return choose.plan(self.spec, self.call.algorithm, tuned=self.tuned)
@@ -65,7 +64,7 @@ class Request:
 
 def build(request: Request, plan: Plan | None = None) -> bytes:
     """Returns the module of the planner's choice, or of another `plan`."""
-    return _out_of_context(lambda: _lower(request, plan or request.plan()))
+    return out_of_context(lambda: _lower(request, plan or request.plan()))
 
 
 def call(ctx: Any, module: bytes, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -106,13 +105,3 @@ def _lower(request: Request, plan: Plan) -> bytes:
 def _options() -> tuple[tuple[str, Any], ...]:
     values = jax.config.values
     return tuple((name, values[name]) for name in _OPTIONS)
-
-
-def _out_of_context[T](function: Callable[[], T]) -> T:
-    """Calls a function in a new thread, which has none of JAX's meshes, traces or settings."""
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            future = thread.submit(function)
-        except RuntimeError:  # Python starts none once the main thread has ended
-            return function()
-        return future.result()

@@ -22,12 +22,14 @@ class AnyCall(Protocol):
     @property
     def interpret(self) -> bool: ...
 
+    def spec(self, target: Device) -> Any:
+        """Returns what the planner sees."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Operation[C: AnyCall]:
     primitive: core.Primitive
     call_type: type[C]
-    spec: Callable[[C, Device], Any]  # gives what the planner sees
     run: Callable[..., list[jax.Array]]  # (plan, platforms, call, *arrays), on a kernel or on XLA
     # Drops what makes no difference to one device's code, so that more calls share a module.
     essential: Callable[[C], C] = lambda call: call
@@ -79,7 +81,7 @@ def spec_for(call: AnyCall, target: Device) -> Any:
             f"algorithm={call.algorithm!r} cannot run this convolution: {target.why_no_kernel}. "
             "Pass interpret=True to run them anywhere, or algorithm='auto'"
         )
-    return operation_of(call).spec(call, target)
+    return call.spec(target)
 
 
 def plan_for(call: AnyCall, target: Device) -> Plan:

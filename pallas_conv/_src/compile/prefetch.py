@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pallas_conv._src.compile import cache, modules, precompile, workers
 from pallas_conv._src.compile.modules import Request
-from pallas_conv._src.compile.operation import call_in, operation_of
+from pallas_conv._src.compile.operation import call_in
 from pallas_conv._src.jax_compat import jaxprs, private
 from pallas_conv._src.planner import choose
 from pallas_conv._src.spec import device as devices
@@ -85,7 +85,7 @@ def _requests(program: Any, module_context: Any, target: devices.Device) -> Iter
         bodies = [body for eqn in maps for body in jaxprs.callees(eqn)]
     eqns = {call: eqn for eqn in jaxprs.equations(*bodies) if (call := call_in(eqn))}
     for call, eqn in eqns.items():
-        spec = operation_of(call).spec(call, target)
+        spec = call.spec(target)
         if not call.interpret and choose.may_take_kernel(spec, call.algorithm):
             avals = [var.aval for var in eqn.invars]
             yield Request.of(call, spec, avals, module_context.lowering_parameters)

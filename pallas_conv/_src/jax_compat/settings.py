@@ -2,7 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 
@@ -22,3 +24,13 @@ def kernel_settings() -> Iterator[None]:
 def tf32_is_off() -> bool:
     """Says whether NVIDIA's switch forbids TF32, whatever precision a program asks for."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
+
+
+def out_of_context[T](function: Callable[..., T], *args: Any) -> T:
+    """Calls a function in a new thread, without JAX's meshes, traces, settings or effects."""
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            future = thread.submit(function, *args)
+        except RuntimeError:  # Python starts none once the main thread has ended
+            return function(*args)
+        return future.result()

@@ -44,7 +44,7 @@ class Sm80(Section, key="sm80"):
     float32_fragment: float
     move: float
     step: float
-    gemm_finish: float  # for each of `cost.epilogue_instructions`, like the next
+    gemm_finish: float  # for each of `sinks.instructions`, like the next
     direct_finish: float
     stat: float
     issue: float  # cycles for each instruction
@@ -109,28 +109,18 @@ def pass_cycles(spec: Spec, traffic: float) -> float:
     return coef.pass_start + coef.pass_traffic * traffic / spec.coefficients.physical.memory_bytes
 
 
-@functools.lru_cache(maxsize=256)
-def epilogue_instructions(spec: Spec, images: int, is_ragged: bool) -> float:
-    """Counts roughly the instructions for each output of a tile of so many images."""
-    epilogue, coef = spec.epilogue, spec.coefficients[Common]
-    plain, slow = step_counts(_all_steps(epilogue), "epilogue")
-    plain += epilogue.stat_count
-    if is_ragged and epilogue.stats:  # each term is masked
-        plain += epilogue.stat_count + 1
-    operands = coef.operand * tiles_read(epilogue, images)
-    return coef.store + coef.step * plain + coef.slow_step * slow + operands
-
-
-@functools.lru_cache(maxsize=256)
 def unrolling_penalty(epilogue: Elementwise, outputs: int) -> float:
     """Returns how much slower an epilogue runs, unrolled over so many outputs of each thread."""
-    plain, slow = step_counts(_all_steps(epilogue), "epilogue")
+    plain, slow = epilogue_steps(epilogue)
     instructions = outputs * (plain + _SIGMOID_INSTRUCTIONS * slow)
     return _UNCACHED_SLOWDOWN if instructions > _CACHED_INSTRUCTIONS else 1
 
 
-def _all_steps(epilogue: Elementwise) -> list[Step]:
-    return [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
+@functools.lru_cache(maxsize=256)
+def epilogue_steps(epilogue: Elementwise) -> tuple[int, float]:
+    """Returns the `step_counts` of an epilogue, together with its stats."""
+    steps = [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
+    return step_counts(steps, "epilogue")
 
 
 def step_counts(steps: Sequence[Step], side: Literal["prologue", "epilogue"]) -> tuple[int, float]:

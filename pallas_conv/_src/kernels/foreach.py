@@ -58,13 +58,10 @@ def run(
 
 KERNEL = Kernel[ForeachSpec, Config, Allocation](
     name="direct.foreach.sm80",
-    revision=1,
     summary="one launch does the work on all the arrays",
     spec_type=ForeachSpec,
-    config_type=Config,
     candidates=lambda spec: [Config()],
     allocate=allocate,
-    min_cycles=lambda spec, config: 0,
     cycles=lambda spec, config, allocation: 0,  # it is ranked against nothing
     run=run,
 )

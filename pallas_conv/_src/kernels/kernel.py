@@ -53,14 +53,13 @@ class Kernel[S, C, A: Allocation]:
     """
 
     name: str  # "<algorithm>.<variant>.<architecture>", in plans, tuning files and profiles
-    revision: int  # goes up when a stored configuration no longer means what it did
+    revision: int = 1  # goes up when a stored configuration no longer means what it did
     summary: str  # for `explain`
     spec_type: type
-    config_type: type[C]
     candidates: Callable[[S], Iterable[C]]
     allocate: Callable[[S, C], A | None]  # None if it does not fit
-    # Never more than `cycles`, and quicker: a search allocates only what could still win.
-    min_cycles: Callable[[S, C], float]
+    # A quick lower bound on `cycles`, so that a search allocates only what could still win.
+    min_cycles: Callable[[S, C], float] = lambda spec, config: 0
     cycles: Callable[[S, C, A], float]
     run: Callable[..., Any]  # (spec, config, allocation, inputs, *, interpret)
     why_not: Callable[[S], str | None] = lambda spec: None
@@ -91,7 +90,8 @@ class ConvKernel[C, A: Allocation](Kernel[Spec, C, A]):
 
     spec_type: type = Spec
     passes: frozenset[str]
-    signal_axis: int  # which of the three spatial axes a 1-D signal takes
+    # A 1-D signal takes this spatial axis. Along the last, windows slide and taps go side by side.
+    signal_axis: int = 2
     rewrite: Callable[[Spec], Rewrite]
     run: Run[C, A]
     fuses_input_work: Callable[[Spec], bool] = lambda spec: False  # all that the spec has

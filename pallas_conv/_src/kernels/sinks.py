@@ -101,4 +101,10 @@ def cycles(spec: Spec, tile: Sequence[int]) -> float:
 @functools.lru_cache(maxsize=1024)
 def instructions(spec: Spec, tile: tuple[int, ...]) -> float:
     """Counts roughly those of the epilogue and the sinks, for each output of such a tile."""
-    return cost.epilogue_instructions(spec, tile[0], bool(tiling.ragged_axes(spec.problem, tile)))
+    epilogue, coef = spec.epilogue, spec.coefficients[cost.Common]
+    plain, slow = cost.epilogue_steps(epilogue)
+    plain += epilogue.stat_count
+    if epilogue.stats and tiling.ragged_axes(spec.problem, tile):  # each term is masked
+        plain += epilogue.stat_count + 1
+    operands = coef.operand * cost.tiles_read(epilogue, images=tile[0])
+    return coef.store + coef.step * plain + coef.slow_step * slow + operands

@@ -113,16 +113,13 @@ class ConvSetup(Setup):
         return types(self.fused)
 
     def around(self, run: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
-        spec, rewrite = self.spec, self.rewrite
-        lhs, rhs = rewrite.inputs(inputs.lhs, inputs.rhs)
-        prologue_operands = [
-            () if source is None else _reshaped(inputs.prologue_operands[source], prologue.program)
-            for source, prologue in zip(rewrite.sources, spec.prologues, strict=True)
-        ]
-        operands = _reshaped(inputs.operands, spec.epilogue)
-        outputs = run(Inputs(lhs, rhs, operands, prologue_operands, inputs.first_attempt))
-        saved = list(map(rewrite.result, outputs.saved))
-        return outputs._replace(result=rewrite.result(outputs.result), saved=saved)
+        def with_reshaped_operands(own: Inputs) -> Outputs:
+            programs = [prologue.program for prologue in self.spec.prologues]
+            of_prologues = list(map(_reshaped, own.prologue_operands, programs))
+            operands = _reshaped(own.operands, self.spec.epilogue)
+            return run(own._replace(operands=operands, prologue_operands=of_prologues))
+
+        return through(self.rewrite, with_reshaped_operands, inputs)
 
     @functools.cached_property
     def summary(self) -> str:
@@ -147,6 +144,15 @@ class ConvSetup(Setup):
     @property
     def _is_transposed(self) -> bool:
         return self.original.problem.channels_first and not self.kernel.reads_channels_first
+
+
+def through(rewrite: Rewrite, run: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
+    """Runs a rewrite's problem on the caller's inputs, and returns the caller's outputs."""
+    lhs, rhs = rewrite.inputs(inputs.lhs, inputs.rhs)
+    kept = [() if i is None else inputs.prologue_operands[i] for i in rewrite.sources]
+    outputs = run(inputs._replace(lhs=lhs, rhs=rhs, prologue_operands=kept))
+    saved = list(map(rewrite.result, outputs.saved))
+    return outputs._replace(result=rewrite.result(outputs.result), saved=saved)
 
 
 def _reshaped(operands: Sequence[Source], program: Elementwise) -> list[Source]:

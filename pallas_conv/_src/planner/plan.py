@@ -136,7 +136,8 @@ class Rules[S]:
 
     def why_no_plan(self, spec: S, algorithm: str) -> str:
         """Returns the reason that a search found nothing."""
-        return "no tile fits"
+        reasons = (kernel.why_not(spec) for kernel in kernels_for(spec))
+        return next(filter(None, reasons), "no tile fits")
 
     def why_xla_is_faster(self, spec: S, best: Plan | None) -> str | None:
         """Returns the reason to prefer XLA to the `best` plan or, before a search, to any plan."""

@@ -30,9 +30,6 @@ class _PoolRules(Rules[PoolSpec]):
                 return "an array has 2³¹ elements or more"
         return None
 
-    def why_no_plan(self, spec: PoolSpec, algorithm: str) -> str:
-        return "its window is too large for a tile"
-
     def why_xla_is_faster(self, spec: PoolSpec, best: Plan | None) -> str | None:
         if all(axis.outputs == 1 for axis in spec.pooling.axes if axis.taps > 1):
             return "it has one window, which is a plain reduction"

@@ -126,11 +126,8 @@ def cycles(spec: Spec) -> float:
 
 def _product_cycles(spec: Spec) -> float:
     """Returns the time of one multiply-add on one SM."""
-    problem, rate, physical = (
-        spec.problem,
-        spec.coefficients[Coefficients],
-        spec.coefficients.physical,
-    )
+    problem, rate = spec.problem, spec.coefficients[Coefficients]
+    physical = spec.coefficients.physical
     is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
     if _has_few_channels(problem):
         slack = rate.small_filter if _is_small_filter(problem) else rate.few_channels

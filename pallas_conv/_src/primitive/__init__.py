@@ -1,6 +1,6 @@
 """The JAX primitives. Importing their rules registers them."""
 
-from pallas_conv._src.primitive import batching, checks, derivatives, foreach, lowering, taylor
-from pallas_conv._src.primitive.pooling import rules as pool_rules
+from pallas_conv._src.primitive import batching, derivatives, foreach, lowering, plain_rules
+from pallas_conv._src.primitive.pooling import primitive as pool_rules
 
-__all__ = ["batching", "checks", "derivatives", "foreach", "lowering", "pool_rules", "taylor"]
+__all__ = ["batching", "derivatives", "foreach", "lowering", "plain_rules", "pool_rules"]

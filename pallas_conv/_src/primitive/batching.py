@@ -87,7 +87,8 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
     )
     grows_batch = call.roles[1] == "w" and lhs_is_mapped and not rhs_is_mapped
     if (call.input_work or call.epilogue.stats) and (spread or not grows_batch):
-        return jax.vmap(functools.partial(_apart, call), tuple(dims))(*args), [0] * results
+        apart = functools.partial(primitive.bind_apart, call)
+        return jax.vmap(apart, tuple(dims))(*args), [0] * results
     if not lhs_is_mapped and not rhs_is_mapped:
         return _map_epilogue(call, args, dims), [0] * results
 
@@ -127,14 +128,6 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
             stats = call.epilogue.add_up(stats, axis=2)
         unfolded.append(stats.swapaxes(0, 1))
     return unfolded, [fold.axis] * stored + [0] * (results - stored)
-
-
-def _apart(call: Call, *arrays: jax.Array) -> list[jax.Array]:
-    """Runs the call with its input work and its stats in plain JAX."""
-    call, rest = call.with_separate_inputs(arrays)
-    if call.epilogue.stats:
-        return call.with_separate_stats(primitive.bind, *rest)
-    return primitive.bind(call, *rest)
 
 
 def _fold_input(fold: _Fold, array: jax.Array, dim: int | None, count: int) -> jax.Array:

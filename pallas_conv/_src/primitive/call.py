@@ -14,10 +14,12 @@ from pallas_conv._src.jax_compat.settings import tf32_is_off
 from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.planner import inputs
 from pallas_conv._src.spec import prologue
+from pallas_conv._src.spec.device import Device
 from pallas_conv._src.spec.elementwise import Elementwise, Step
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork, Prologues
+from pallas_conv._src.spec.spec import Spec
 
 # The three arrays of a convolution. A gradient has the role of the array whose shape it has.
 type Role = Literal["x", "w", "y"]
@@ -83,6 +85,12 @@ class Call:
     def input_work(self) -> InputWork:
         return prologue.input_work(self.prologues, self.epilogue)
 
+    def spec(self, target: Device) -> Spec:
+        first = (0, *range(2, len(self.problem.axes) + 2), 1)
+        channels_first = self.order("x") == self.order("y") == first
+        problem = dataclasses.replace(self.problem, channels_first=channels_first)
+        return Spec(problem, self.epilogue, target, self.prologues, self.fast_math)
+
     def inputs(self, arrays: Sequence[Any]) -> Inputs:
         """Returns the primitive's arguments by name."""
         return inputs.named(self.prologues, self.epilogue, arrays)
@@ -101,9 +109,13 @@ class Call:
         """The dtype of the convolution's derivative: a 16-bit layer's has 16 bits, as in lax."""
         return self.problem.dtype if self.final_dtype == self.problem.dtype else self.acc_dtype
 
+    def dimensions(self, role: Role) -> Sequence[int]:
+        """Returns an array's entry in `layout`: its outer, its inner and its spatial dimensions."""
+        return self.layout["xwy".index(role)]
+
     def order(self, role: Role) -> tuple[int, ...]:
         """Returns the transpose that takes an array from the caller's layout to the problem's."""
-        outer, inner, *spatial = self.layout["xwy".index(role)]
+        outer, inner, *spatial = self.dimensions(role)
         return (*spatial, inner, outer) if role == "w" else (outer, *spatial, inner)
 
     def shape(self, role: Role) -> tuple[int, ...]:

@@ -43,11 +43,8 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -
             "conv instead, or use jax 0.12"
         )
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
-    return jax.jvp(
-        functools.partial(unfused, call, primals, moving),
-        [primals[i] for i in moving],
-        [tangents[i] for i in moving],
-    )
+    plain = _unfused_in(call, primals, moving)
+    return jax.jvp(plain, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[jax.Array | None]:
@@ -60,7 +57,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call) -> list[jax.Ar
     elif _is_linear_in_weights(call, cotangents[0], args, linear):
         results = [_weight_gradient(call, cotangents[0], args)]
     else:  # `jax.linear_transpose` of a convolution with a linear epilogue
-        plain = functools.partial(unfused, call, args, linear)
+        plain = _unfused_in(call, args, linear)
         results = jax.linear_transpose(plain, *(args[i].aval for i in linear))(cotangents)
     return [dict(zip(linear, results, strict=True)).get(i) for i in range(len(args))]
 
@@ -97,11 +94,13 @@ def _weight_gradient(call: Call, cotangent: jax.Array, args: Sequence[Any]) -> j
     return dw.astype(named.rhs.aval.dtype)
 
 
-def unfused(
-    call: Call, args: Sequence[Any], indices: Sequence[int], *replacements: jax.Array
-) -> list[jax.Array]:
-    """Runs the call as a convolution within plain JAX, with some of its arguments replaced."""
-    arrays = jaxprs.replaced(args, indices, replacements)
+def _unfused_in(call: Call, args: Sequence[Any], indices: Sequence[int]) -> Callable[..., Any]:
+    """Returns the `unfused` call as a function of only the arguments at these indices."""
+    return lambda *moving: unfused(call, *jaxprs.replaced(args, indices, moving))
+
+
+def unfused(call: Call, *arrays: jax.Array) -> list[jax.Array]:
+    """Runs the call as a bare convolution within plain JAX."""
     call, (a, b, *operands) = call.with_separate_inputs(arrays)
     if call.epilogue.stats:
         return call.with_separate_stats(primitive.bind, a, b, *operands)

@@ -98,4 +98,4 @@ ad.primitive_jvps[foreach_p] = _jvp
 pe.custom_partial_eval_rules[foreach_p] = _partly_known
 batching.fancy_primitive_batchers[foreach_p] = _batch
 plain_rules.register(foreach_p, ForeachCall.on_xla)
-lowering.register(Operation(foreach_p, ForeachCall, ForeachCall.spec, _run))
+lowering.register(Operation(foreach_p, ForeachCall, _run))

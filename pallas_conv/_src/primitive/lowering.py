@@ -21,17 +21,9 @@ def _lower_sharded(ctx: Any, call: Call, spec: Spec, *arrays: Any) -> Any:
     plan = choose.plan(spec, call.algorithm, call.interpret)
     if not plan.kernel and sharding.xla_splits_well(ctx, call):
         return lowering.inline(ctx, plan, call, *arrays)
-    if call.input_work:  # XLA knows how to split it
-        return mlir.lower_fun(functools.partial(_with_separate_inputs, call))(ctx, *arrays)
-    if call.epilogue.stats:  # XLA knows how to sum over the shards
-        separate = functools.partial(call.with_separate_stats, primitive.bind)
-        return mlir.lower_fun(separate)(ctx, *arrays)
+    if call.input_work or call.epilogue.stats:  # XLA knows how to split these, and sum over shards
+        return mlir.lower_fun(functools.partial(primitive.bind_apart, call))(ctx, *arrays)
     return sharding.lower(ctx, call, *arrays)
-
-
-def _with_separate_inputs(call: Call, *arrays: Any) -> Any:
-    rest, inputs = call.with_separate_inputs(arrays)
-    return primitive.bind(rest, *inputs)
 
 
 def _essential(call: Call) -> Call:
@@ -40,6 +32,4 @@ def _essential(call: Call) -> Call:
     )
 
 
-lowering.register(
-    Operation(primitive.conv_p, Call, primitive.spec_of, run, _essential, _lower_sharded)
-)
+lowering.register(Operation(primitive.conv_p, Call, run, _essential, _lower_sharded))

@@ -18,7 +18,6 @@ from pallas_conv._src.planner import inputs
 from pallas_conv._src.primitive import long_sums
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.spec import Spec
 
 conv_p = new_primitive("pallas_conv")
 
@@ -35,11 +34,10 @@ def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[j
     return conv_p.bind(*arrays, call=call.on_mesh_of(arrays))
 
 
-def spec_of(call: Call, target: device.Device) -> Spec:
-    first = (0, *range(2, len(call.problem.axes) + 2), 1)
-    channels_first = call.order("x") == call.order("y") == first
-    problem = dataclasses.replace(call.problem, channels_first=channels_first)
-    return Spec(problem, call.epilogue, target, call.prologues, call.fast_math)
+def bind_apart(call: Call, *arrays: jax.Array) -> list[jax.Array]:
+    """Applies the primitive with the call's input work and its stats in plain JAX."""
+    call, rest = call.with_separate_inputs(arrays)
+    return call.with_separate_stats(bind, *rest) if call.epilogue.stats else bind(call, *rest)
 
 
 @conv_p.def_abstract_eval

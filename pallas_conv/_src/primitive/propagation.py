@@ -16,7 +16,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from pallas_conv._src.compile import lowering
-from pallas_conv._src.compile.operation import OPERATIONS, AnyCall, operation_of
+from pallas_conv._src.compile.operation import OPERATIONS, AnyCall
 from pallas_conv._src.jax_compat import private
 from pallas_conv._src.jax_compat.mesh_types import MeshAxes
 from pallas_conv._src.planner.plan import Plan
@@ -78,7 +78,7 @@ def _lower_with_probes(
     probes: list[tuple[Call, Role]], ctx: Any, *arrays: Any, call: AnyCall
 ) -> Any:
     """Lowers any operation to XLA, and a convolution with a probe on each of its images."""
-    plan = Plan(operation_of(call).spec(call, device.UNKNOWN_GPU))
+    plan = Plan(call.spec(device.UNKNOWN_GPU))
     results = lowering.inline(ctx, plan, call, *arrays)
     if isinstance(call, Call):
         for role, image in images_among(call, arrays, results[0]):

@@ -1,5 +1,6 @@
 """Runs a call by a plan, on one device."""
 
+import dataclasses
 import functools
 from collections.abc import Collection
 
@@ -7,12 +8,14 @@ import jax
 import numpy as np
 
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
-from pallas_conv._src.planner import execute
-from pallas_conv._src.planner.conv_setup import ConvSetup
-from pallas_conv._src.planner.plan import Plan
+from pallas_conv._src.planner import dry_run, search
+from pallas_conv._src.planner.conv_setup import through
+from pallas_conv._src.planner.plan import Plan, setups
 from pallas_conv._src.primitive import xla
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import joined
+
+_FALLBACK_COLUMNS = 2  # the NaN fallback's code is unrolled over its columns
 
 
 def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) -> list[jax.Array]:
@@ -37,11 +40,26 @@ def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) 
 
 def run_rewritten(plan: Plan, inputs: Inputs) -> Outputs:
     """Runs the kernel inside the plan's outer rewrite."""
-    setup: ConvSetup = plan.setup
-    outer = setup.outer
-    operands = () if setup.separate_epilogue else inputs.operands
-    prologue_operands = [() if i is None else inputs.prologue_operands[i] for i in outer.sources]
-    rewritten = Inputs(*outer.inputs(inputs.lhs, inputs.rhs), operands, prologue_operands)
-    outputs = execute.run(plan, rewritten)
-    saved = list(map(outer.result, outputs.saved))
-    return outputs._replace(result=outer.result(outputs.result), saved=saved)
+    if plan.setup.separate_epilogue:
+        inputs = inputs._replace(operands=())
+    return through(plan.setup.outer, functools.partial(run_kernel, plan), inputs)
+
+
+def run_kernel(plan: Plan, inputs: Inputs) -> Outputs:
+    """Launches the kernel on the inputs of `plan.setup.fused`, and then any NaN fallback."""
+    outputs = plan.launch(inputs)
+    if outputs.met_nan is None:
+        return outputs
+    return _nan_fallback(plan).launch(inputs._replace(first_attempt=outputs))
+
+
+def _nan_fallback(plan: Plan) -> Plan:
+    """Returns a plan that is quick to compile and to skip, since it almost never has work to do."""
+    able = (each for each in setups(plan.setup.fused) if each.kernel.is_nan_fallback)
+    plans = (each for each in search.ranked_among(able) if not each.config.tiles_per_cta)
+    return next(dry_run.safely_encoded(map(_narrowed, plans))).replace(interpret=plan.interpret)
+
+
+def _narrowed(plan: Plan) -> Plan:
+    columns = min(plan.config.columns, _FALLBACK_COLUMNS)
+    return plan.replace(config=dataclasses.replace(plan.config, columns=columns))

@@ -153,7 +153,7 @@ class _Split:
 
 def _dimensions(call: Call, role: Role) -> dict[str, int]:
     """Returns the dimension in which an array has each part that can be split."""
-    outer, inner = call.layout["xwy".index(role)][:2]
+    outer, inner = call.dimensions(role)[:2]
     if role == "w":
         return {"features": outer}
     if role == "x" and call.problem.groups == 1:

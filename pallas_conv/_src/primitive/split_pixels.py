@@ -36,14 +36,10 @@ def find_in_types(call: Call, arguments: Sequence[Any], result: Any) -> Image | 
 
 def _first_split(call: Call, images: Sequence[Image]) -> Image | None:
     for image in images:
-        _, _, *pixels = _layout(call, image.role)
+        _, _, *pixels = call.dimensions(image.role)
         if any(image.axes[dimension] for dimension in pixels):
             return image
     return None
-
-
-def _layout(call: Call, role: Role) -> Sequence[int]:
-    return call.layout["xwy".index(role)]
 
 
 def lower(ctx: Any, call: Call, spec: Spec, image: Image, *arrays: Any) -> Any:
@@ -72,13 +68,13 @@ def _without_replicas(
         return call.with_separate_stats(rest, *arrays)
 
     mesh = jax.sharding.get_abstract_mesh()
-    batch, _, *pixels = (image.axes[i] for i in _layout(call, image.role))
+    batch, _, *pixels = (image.axes[i] for i in call.dimensions(image.role))
     hidden = {*mesh.explicit_axes, *mesh.auto_axes}.difference(batch, *pixels)
 
     def pinned(role: Role, array: jax.Array) -> jax.Array:
         if role == "w":
             return lax.with_sharding_constraint(array, jax.P())
-        axes = dict(zip(_layout(call, role), (batch, (), *pixels), strict=True))
+        axes = dict(zip(call.dimensions(role), (batch, (), *pixels), strict=True))
         return lax.with_sharding_constraint(array, mesh_types.spec([axes[i] for i in sorted(axes)]))
 
     def convolve(a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:

@@ -68,7 +68,7 @@ def _layer(eqn: Any, target: device.Device) -> _Layer | None:
     operation = operation_of(call_in(eqn))
     call = operation.essential(call_in(eqn))
     # This reads no other process's entries, so that the job can still take what it finds.
-    spec = operation.spec(call, target)
+    spec = call.spec(target)
     if call.interpret or not (
         choose.may_take_kernel(spec, call.algorithm) and stored.is_tunable(spec)
     ):

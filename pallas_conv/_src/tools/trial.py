@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_conv._src.compile.operation import AnyCall, operation_of
+from pallas_conv._src.compile.operation import AnyCall
 from pallas_conv._src.planner import dry_run, search, stored
 from pallas_conv._src.planner.plan import Plan, setups
 from pallas_conv._src.spec import device
@@ -70,7 +70,7 @@ class Trial:
     def __init__(self, call: AnyCall, types: Sequence[Any]) -> None:
         self._workload, self._programs = workload_of(call, types), dict[Plan, Any]()
         self._types = self._workload.types
-        on_xla = Plan(operation_of(call).spec(call, device.UNKNOWN_GPU))
+        on_xla = Plan(call.spec(device.UNKNOWN_GPU))
         results = jax.eval_shape(self._function(on_xla), *self._types)
         self._agree = _compiled(functools.partial(_agree, self._workload), results, results)
         periods = list(self._workload.periods(exact=False))

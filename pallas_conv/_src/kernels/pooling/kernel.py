@@ -11,7 +11,7 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks.launch import launch
+from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.schedule import Schedule
 from pallas_conv._src.blocks.shared import Buffer, Tile, read_only, reshaped
@@ -62,17 +62,11 @@ def run(
         for tiling, array in zip(loaded, arrays, strict=True)
     ]
     outputs = [_window(t, jax.ShapeDtypeStruct(_joined_shape(t), t.dtype)) for t in stored]
-    results = launch(
-        kernel,
-        inputs,
-        Ring(*(window.box for window in inputs), slots=1),
-        outputs,
-        [Buffer(window.box) for window in outputs],
-        blocks=allocation.ctas,
-        warpgroups=allocation.warpgroups,
-        name=f"pooling.{pooling.operation}.{pooling.computes}.sm90",
-        interpret=interpret,
-    )
+    ring = Ring(*(window.box for window in inputs), slots=1)
+    staging = [Buffer(window.box) for window in outputs]
+    request = Launch((inputs, ring, outputs, staging), allocation.ctas, allocation.warpgroups)
+    name = f"pooling.{pooling.operation}.{pooling.computes}.sm90"
+    results = launch_with(kernel, request, name, interpret)
     return [
         result.reshape(tiling.aligned_shape)[..., : pooling.channels]
         for tiling, result in zip(stored, results, strict=True)
@@ -102,14 +96,11 @@ def _pixels(tiling: Tiling, box: Tile) -> Tile:
 
 KERNEL = Kernel[PoolSpec, Config, Allocation](
     name="direct.pool.sm90",
-    revision=1,
     summary="it runs on a sliding window in registers",
     spec_type=PoolSpec,
-    config_type=Config,
     why_not=tiles.why_not,
     candidates=tiles.candidates,
     allocate=tiles.allocate,
-    min_cycles=lambda spec, config: 0,  # there are few enough tiles to estimate them all
     cycles=cost.cycles,
     run=run,
 )

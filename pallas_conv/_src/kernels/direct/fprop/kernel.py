@@ -173,7 +173,7 @@ def run(
     x = Input(window, inputs.lhs, program, inputs.prologue_operands[0], masked)
     w = body.w_window(inputs.rhs)
     output = body.output(spec, inputs.operands)
-    ring = blocks.ring([*x.windows, w], allocation.stages, config.consumers)
+    ring = blocks.ring([*x.windows, w], allocation.stages, readers=config.consumers)
     resources = x, w, output, ring
     request = Launch(resources, allocation.ctas, allocation.warpgroups, blocks.copies.capability)
     overwrite = nan_fallback.overwriting(inputs.first_attempt, problem.y_shape)
@@ -185,15 +185,12 @@ def run(
 
 SM90: ConvKernel[Any, Any] = ConvKernel(
     name="direct.fprop.sm90",
-    revision=1,
     summary="it runs on a sliding window in registers",
     passes=FORWARD_AND_DX,
-    signal_axis=2,  # the window slides along a signal
     rewrite=rewrite,
     run=functools.partial(run, architectures.SM90),
     fuses_input_work=fuses_input_work,
     is_nan_fallback=True,
-    config_type=Config,
     candidates=tiles.candidates,
     allocate=tiles.allocate,
     min_cycles=cost.min_cycles,
@@ -203,7 +200,6 @@ SM80 = dataclasses.replace(
     SM90,
     name="direct.fprop.sm80",
     run=functools.partial(run, architectures.SM80),
-    config_type=tiles.Sm80Config,
     candidates=tiles.sm80_candidates,
     allocate=tiles.sm80_allocate,
     min_cycles=cost.sm80_min_cycles,

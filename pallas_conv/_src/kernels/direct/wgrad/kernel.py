@@ -119,7 +119,7 @@ def run(
         arrangement=in_lanes(x.layout, FEATURE_AXIS),
     )
     loads = [window for source in sources for window in source.windows]
-    resources = *sources, output, blocks.ring(loads, allocation.stages, config.consumers)
+    resources = *sources, output, blocks.ring(loads, allocation.stages, readers=config.consumers)
     request = Launch(resources, allocation.ctas, allocation.warpgroups, blocks.copies.capability)
     [partials] = output.results(
         launch_with(body, request, f"direct.wgrad.{blocks.name}", interpret)
@@ -133,14 +133,11 @@ def run(
 
 SM90: ConvKernel[Any, Any] = ConvKernel(
     name="direct.wgrad.sm90",
-    revision=1,
     summary="it runs on a sliding window in registers",
     passes=DW,
-    signal_axis=2,
     rewrite=rewrite,
     run=functools.partial(run, architectures.SM90),
     fuses_input_work=fuses_input_work,
-    config_type=Config,
     candidates=tiles.candidates,
     allocate=tiles.allocate,
     min_cycles=cost.min_cycles,
@@ -150,7 +147,6 @@ SM80 = dataclasses.replace(
     SM90,
     name="direct.wgrad.sm80",
     run=functools.partial(run, architectures.SM80),
-    config_type=tiles.Sm80Config,
     candidates=tiles.sm80_candidates,
     allocate=tiles.sm80_allocate,
     min_cycles=cost.sm80_min_cycles,

@@ -71,11 +71,8 @@ def _matrices(images: jax.Array) -> jax.Array:
 
 KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.channels_first.sm90",
-    revision=1,
     summary="it runs on tensor cores",
     passes=kernel.FORWARD_AND_DX | kernel.DW,
-    signal_axis=2,
-    config_type=Config,
     why_not=why_not,
     rewrite=lambda spec: as_forward(spec.problem),
     candidates=lambda spec: [Config()],

@@ -159,11 +159,9 @@ def _launch(
 
 KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.fprop.sm80",
-    revision=1,
     summary="it runs on tensor cores",
     passes=FORWARD_AND_DX,
     signal_axis=1,
-    config_type=Config,
     why_not=sm80.why_not,
     rewrite=functools.partial(rewrites.for_fprop, group_tile=sm80.GROUP_TILE),
     candidates=tiles.candidates,

@@ -309,11 +309,9 @@ def _launch(
 
 KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.fprop.sm90",
-    revision=1,
     summary="it runs on tensor cores",
     passes=FORWARD_AND_DX,
     signal_axis=1,  # down the rows, where a halo is free
-    config_type=Config,
     rewrite=rewrites.for_fprop,
     candidates=tiles.candidates,
     allocate=tiles.allocate,

@@ -69,11 +69,8 @@ def run(
 
 KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.wgrad.sm80",
-    revision=1,
     summary="it runs on tensor cores",
     passes=DW,
-    signal_axis=2,
-    config_type=Config,
     why_not=sm80.why_not,
     rewrite=lambda spec: rewrites.for_wgrad(spec.problem, sm80.GROUP_TILE),
     candidates=tiles.candidates,

@@ -123,11 +123,8 @@ def why_not(spec: Spec) -> str | None:
 
 KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.wgrad.sm90",
-    revision=1,
     summary="it runs on tensor cores",
     passes=DW,
-    signal_axis=2,  # so that a signal's taps go side by side
-    config_type=Config,
     why_not=why_not,
     rewrite=lambda spec: rewrites.for_wgrad(spec.problem),
     candidates=tiles.candidates,

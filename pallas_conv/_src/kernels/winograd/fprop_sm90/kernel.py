@@ -238,11 +238,9 @@ def run(
 
 KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="winograd.fprop.sm90",
-    revision=1,
     summary="it runs on tensor cores, with two thirds of the products",
     passes=FORWARD_AND_DX,
     signal_axis=1,
-    config_type=Config,
     why_not=why_not,
     rewrite=rewrite,
     candidates=tiles.candidates,

@@ -3,7 +3,7 @@
 import math
 
 from pallas_conv._src.blocks.sm80 import views
-from pallas_conv._src.kernels import cost
+from pallas_conv._src.kernels import cost, sinks
 from pallas_conv._src.kernels.direct.filters.cost import Work, window_inputs, work_cycles
 from pallas_conv._src.kernels.direct.filters.fprop.tiles import boxes, grid, loaded_boxes
 from pallas_conv._src.kernels.direct.filters.geometry import TileShape, axes_of
@@ -36,5 +36,5 @@ def _work(spec: Spec, tile: TileShape, conflicts: float = 1) -> Work:
         multiply_adds=terms * tile.run * features,
         reads=terms / taps * (conflicts * inputs + cdiv(taps * features, 4)),
         stores=1 + len(spec.epilogue.saved) + cost.tiles_read(spec.epilogue),
-        epilogue=views.moves(outputs) * cost.epilogue_instructions(spec, tile.images, False),
+        epilogue=views.moves(outputs) * sinks.instructions(spec, outputs),
     )

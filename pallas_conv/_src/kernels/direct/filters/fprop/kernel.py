@@ -142,11 +142,8 @@ def run(
 
 KERNEL: ConvKernel[TileShape, Allocation] = ConvKernel(
     name="direct.filter_fprop.sm80",
-    revision=1,
     summary=SUMMARY,
     passes=FORWARD_AND_DX,
-    signal_axis=2,
-    config_type=TileShape,
     why_not=why_not,
     rewrite=lambda spec: unit_axes_first(spec.problem).then(as_forward),
     candidates=tiles.candidates,

@@ -110,11 +110,8 @@ def _reduce(problem: Problem, config: Config, partials: jax.Array) -> jax.Array:
 
 KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="direct.filter_wgrad.sm80",
-    revision=1,
     summary=SUMMARY,
     passes=DW,
-    signal_axis=2,
-    config_type=Config,
     why_not=why_not,
     rewrite=lambda spec: unit_axes_first(spec.problem),
     candidates=lambda spec: dict.fromkeys(tiles.candidates(spec)),
