@@ -67,7 +67,7 @@ def _run_on_host(
 
 @contextlib.contextmanager
 def _own_settings() -> Iterator[None]:
-    """The caller's settings may reach this thread, and fresh memory is filled with NaN."""
+    """Sets aside any settings of the caller's that reach this thread. Fresh memory holds NaNs."""
     with jax.default_device(_host()), jax.disable_jit(False), jax.enable_x64(False):  # noqa: SIM117
         with jax.debug_nans(False), jax.debug_infs(False):
             yield
@@ -101,7 +101,7 @@ def _own_threads(programs: _Programs) -> contextlib.AbstractContextManager[Any]:
 
 
 def _strided_races() -> contextlib.AbstractContextManager[Any]:
-    """The race detector's own test fails on a stride, and misses an access to a whole axis."""
+    """Replaces the detector's test of overlap, which fails on a stride and misses a whole axis."""
 
     def overlap(*indices: slice | int) -> bool:
         a, b = (

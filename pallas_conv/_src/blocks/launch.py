@@ -75,7 +75,7 @@ class Resource:
 
 
 class Last(functools.partial[Any]):
-    """This part's scratch lies after all the rest, so that a sink moves no ring in memory."""
+    """This marks scratch that lies after all the rest, so that it moves no ring in memory."""
 
 
 class Overwrite(NamedTuple):
@@ -179,7 +179,7 @@ class _InstructionSet(jax.sharding.AbstractDevice):
 
 
 def _instructions_of(capability: str | None) -> contextlib.AbstractContextManager[Any]:
-    """Mosaic would go by the attached GPU, and without one take any card for an H100."""
+    """Names Mosaic's instruction set. It would take the attached GPU's, or else an H100's."""
     if capability is None:
         return contextlib.nullcontext()
     mesh = jax.sharding.get_abstract_mesh()

@@ -89,7 +89,7 @@ def _pitch(box: Box, axis: int) -> int:
 
 
 def _within(position: jax.Array, interval: Interval) -> jax.Array:
-    """One unsigned comparison tests both ends."""
+    """Says whether a position is in the interval. One unsigned comparison tests both ends."""
     offset = (position - interval.start).astype(jnp.uint32)
     return offset < jnp.uint32(interval.stop - interval.start)
 

@@ -200,7 +200,7 @@ def swizzle_for(width: int, dtype: np.dtype) -> int:
 
 
 def _in_place_operand(epilogue: Elementwise, dtype: np.dtype, images: int) -> int | None:
-    """One operand, usually the residual, can arrive where the result will be written."""
+    """Returns the operand, usually the residual, that can arrive in the result's own tile."""
     fits = (not kind.is_vector(images) and kind.dtype == dtype for kind in epilogue.operands)
     return next((i for i, fit in enumerate(fits) if fit), None)
 

@@ -38,7 +38,7 @@ def widened(tile: jax.Array, layout: Layout) -> jax.Array:
 
 
 def zeroed_unless(mask: jax.Array, tile: jax.Array, layout: Layout) -> jax.Array:
-    """The mask must be the same for the neighbours that a thread holds."""
+    """Returns the tile with zeros outside a mask, which is alike for a thread's neighbours."""
     if not _is_packed(tile, layout):
         return lax.select(mask, tile, zeros(tile.shape, layout, tile.dtype))
 

@@ -105,7 +105,7 @@ def _finish_large(
 def _in_one_loop(
     function: Callable[[ir.Value], ir.Value], values: list[ir.Value]
 ) -> list[ir.Value]:
-    """Registers cannot be indexed, so each trip takes the first value and moves it to the back."""
+    """Applies `function` to the large values. Registers have no index, so the loop rotates them."""
     float32, int32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
 
     def is_large(value: ir.Value) -> ir.Value:

@@ -131,7 +131,7 @@ class Reduction(Sink):
 
 
 def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Float8 has no infinity. The GPU would round to its largest number, where XLA gives NaN."""
+    """Makes a float8 overflow NaN, as XLA does. The GPU would round it to the largest number."""
     if (limit := traits(dtype).nan_above) is None:
         return value
     return lax.select(abs(value) > limit, value * np.nan, value)

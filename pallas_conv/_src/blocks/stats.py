@@ -105,7 +105,7 @@ class Stats(Reduction):
         return sums[..., : self.tiles.features].reshape(*kept, -1)
 
     def _with_value(self, value: jax.Array, count: jax.Array) -> Moments:
-        """Each register's centre is the first value that it counts."""
+        """Returns the moments with one more value. A register's centre is its first value."""
         if (old := self._moments) is None:
             nothing = zeros(value.shape, self._layout)
             return Moments(count, value, nothing, nothing)
@@ -123,7 +123,7 @@ class Stats(Reduction):
 
 
 def _write(gmem: Any, vector: jax.Array, layout: Layout) -> None:
-    """Pallas's own store refuses a vector that does not fill whole cache lines."""
+    """Stores a vector. Pallas's own store refuses one that does not fill whole cache lines."""
     if interpreting():
         gmem[...] = vector
         return

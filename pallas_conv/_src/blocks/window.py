@@ -108,7 +108,7 @@ class Window(Resource):
         return [block * scale for block, scale in zip(blocks, self._scale, strict=True)]
 
     def _source(self, array: jax.Array) -> jax.Array:
-        """The interpreter has neither negative coordinates nor zero strides, so it gets a copy."""
+        """Returns the array, padded and broadcast for the interpreter, which can do neither."""
         if not interpreting():
             return array
         padding = [(max(low, 0), 0) for low in self.low]

@@ -30,7 +30,7 @@ class Work(NamedTuple):
 
 
 def min_cycles(spec: Spec, work: Work) -> float:
-    """Takes every copy to be hidden and free."""
+    """Returns a lower bound, in which every copy is hidden and free."""
     coef = spec.coefficients[cost.Sm80]
     tile = cost.smooth_max(_arithmetic_cycles(spec, work), coef.issue * work.instructions)
     memory = coef.traffic * cost.memory_cycles(spec)
@@ -40,7 +40,7 @@ def min_cycles(spec: Spec, work: Work) -> float:
 def cycles(
     spec: Spec, work: Work, allocation: Allocation, stored: Sequence[Box], run: int
 ) -> float:
-    """`stored` are the epilogue's boxes. A tile has runs of `run` elements in global memory."""
+    """Estimates a launch whose tiles each store the `stored` boxes, in runs of `run` elements."""
     coef = spec.coefficients[cost.Sm80]
     ctas = cdiv(allocation.ctas, spec.device.sms)  # of each SM
     together = min(allocation.resident, ctas)

@@ -30,7 +30,7 @@ class Coefficients(Section, key="prologue"):
 
 
 def are_fusable(spec: Spec, groups: int | None = None) -> bool:
-    """Answers for a kernel that cuts its arrays' channels into `groups`, or the problem's."""
+    """Says whether a kernel can do the input work, if it cuts its channels into `groups`."""
     problem, groups = spec.problem, groups or spec.problem.groups
     if problem.dtype not in FLOATS:
         return False
@@ -63,7 +63,7 @@ def _is_aligned(array: Operand, groups: int) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def seam_spacing(prologue: Prologue) -> int:
-    """No box may lie across a seam, so its channels must divide this. It is 0 with no seam."""
+    """Returns what a box's channels must divide so as to cross no seam, or 0 if there is none."""
     arrays = prologue.parts, *(operand.parts for operand in prologue.program.operands)
     return math.gcd(*(seam for parts in arrays for seam in seams(parts)))
 

@@ -32,7 +32,7 @@ def resident_ctas(spec: Spec, smem_bytes: int, registers: int) -> int:
 def allocate(
     spec: Spec, stages: Stages, other_bytes: int, registers: int, tiles: int, tiles_per_cta: int = 1
 ) -> Allocation | None:
-    """With no `tiles_per_cta`, there are only as many CTAs as run at one time."""
+    """Returns the allocation, if it fits. With no `tiles_per_cta`, the CTAs are persistent."""
     resident = resident_ctas(spec, stages.bytes + other_bytes, registers)
     if not (resident and all(map(pieces.can_copy, stages.boxes))):
         return None

@@ -30,14 +30,14 @@ class _Kind(NamedTuple):
 
 
 def _stats_cycles(spec: Spec, tile: Sequence[int]) -> float:
-    """Each tile's float32 partials are written, and then read."""
+    """Estimates the passes over the tiles' float32 partials, which are written and then read."""
     partials = spec.epilogue.stat_count * math.prod(spec.problem.y_shape) / math.prod(tile[:4])
     passes = 2 if spec.epilogue.ends_in_moments else 1
     return passes * cost.pass_cycles(spec, 2 * 4 * partials)
 
 
 def _checksum_cycles(spec: Spec, tile: Sequence[int]) -> float:
-    """One launch adds the checksums, and the other is the fallback's."""
+    """Estimates two launches: one adds the checksums, and the other is the fallback's."""
     return 2 * cost.pass_cycles(spec, 0)
 
 

@@ -34,7 +34,7 @@ type Masks = Sequence[jax.Array]  # for each offset, whether each thread's eleme
 def launch(
     body: Callable[..., None], resources: Sequence[Any], ctas: int, name: str, interpret: bool
 ) -> tuple[jax.Array, ...]:
-    """The interpreter scatters by rewriting a whole array, so there a second CTA would race."""
+    """Launches a kernel. The interpreter gets one CTA: its scatter rewrites a whole array."""
     request = Launch(resources, 1 if interpret else ctas, 1, CP_ASYNC.capability)
     return launch_with(body, request, name, interpret)
 
@@ -153,5 +153,5 @@ def _address(pointer: ir.Value) -> ir.Value:
 
 
 def _scalars(tile: Any) -> list[ir.Value]:
-    """This thread's column."""
+    """Returns this thread's column of a tile."""
     return [vector.extract(register, [], [0]) for register in tile.registers.flat]

@@ -93,7 +93,7 @@ class View(NamedTuple):
         return self.first + offset(first, self.strides), offsets, masks
 
     def _load_from(self, source: Source, strip: Strip, origin: Sequence[Index] | None) -> jax.Array:
-        """Here each move needs an address of its own."""
+        """Loads through `source`, for which each move needs an address of its own."""
         first, rows = _first(strip, origin or (0,) * len(self.shape)), []
 
         @functools.cache
@@ -168,7 +168,7 @@ type _Section = tuple[Shape, int, int]  # the threads' block, the first column, 
 
 @functools.lru_cache(maxsize=4096)
 def _sections(box: Shape) -> list[_Section]:
-    """A halo makes a box a little wider than the threads, so the rest has a block of its own."""
+    """Cuts a box into sections. The columns that a halo leaves over get a block of their own."""
     *outer, columns, channels = box
 
     def section(first: int, count: int, width: int) -> _Section:

@@ -144,5 +144,5 @@ class SplitAccumulator(Accumulator):
 
 
 def _add_now(total: jax.Array, product: jax.Array) -> jax.Array:
-    """Left alone, the compiler would put off the addition, and keep every product until then."""
+    """Adds at once. The compiler would put off the addition, and keep every product until then."""
     return finished(gemm.as_accumulator(total + finished(product)))

@@ -24,7 +24,7 @@ def warpgroups(consumers: int, helpers: Helpers = PRODUCER) -> int:
 
 
 def launch_registers(consumers: int, helpers: Helpers = PRODUCER) -> int:
-    """Each thread starts with so many. No one instruction can use more, whatever it gets later."""
+    """Counts the registers that a thread starts with. No one instruction can ever use more."""
     return SM_REGISTERS // warpgroups(consumers, helpers) // 8 * 8
 
 

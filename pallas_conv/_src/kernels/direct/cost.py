@@ -37,7 +37,7 @@ def box_cycles(spec: Spec, box: Box) -> float:
 
 
 def step_cycles(spec: Spec, consumers: int, stages: int, instructions: float) -> float:
-    """One scheduler issues a step's `instructions`; few consumers or stages leave it waiting."""
+    """Estimates a step of so many instructions. Few consumers or stages leave the SM waiting."""
     coef, working = spec.coefficients[Direct], min(consumers, stages)
     issue = instructions * (coef.issue + coef.lone_issue / working)
     refill = (coef.held * working * issue + coef.latency) / stages

@@ -37,7 +37,7 @@ class Position(NamedTuple):
 
 
 def fuses_input_work(spec: Spec) -> bool:
-    """Unless a layer is depthwise, its boxes start anywhere, and overlap."""
+    """Takes a prologue only in a depthwise layer: any other's boxes start anywhere, and overlap."""
     has_prologue = any(spec.prologues)
     return (spec.problem.is_depthwise or not has_prologue) and prologues.are_fusable(spec, groups=1)
 
@@ -93,12 +93,12 @@ class InputRows:
         return read
 
     def read(self, tile: Tile) -> jax.Array:
-        """16-bit floats come in float32, which takes fewer instructions here than later."""
+        """Reads a tile. 16-bit floats are widened now, which takes the fewest instructions."""
         values = tile.read(self.layout)
         return packed.widened(values, self.layout) if traits(tile.dtype).is_paired else values
 
     def _first_channel(self, position: Position) -> Index:
-        """A box starts at its first feature's group, rounded down for alignment."""
+        """Returns where a box starts: at its first feature's group, rounded down to align it."""
         channel = self._group_start(position, position.feature * self.config.features)
         multiple = channel_multiple(self.problem.dtype)
         return divide(channel, multiple)[0] * multiple

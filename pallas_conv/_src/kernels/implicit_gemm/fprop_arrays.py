@@ -113,7 +113,7 @@ class Arrays:
         return WorkTile(tile, first_output, phases, consumer, split)
 
     def first_pixel(self, tap: Spatial) -> Index:
-        """The box includes the halo, so each tap is the same tile at another offset."""
+        """Returns the row of the box at which a tap's tile starts. The box includes the halo."""
         rows, columns = tap.row * self.boxes.rows.shift, tap.column * self.boxes.columns.shift
         return rows * self.box_row + columns * self.config.images
 

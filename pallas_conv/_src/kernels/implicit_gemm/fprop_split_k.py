@@ -67,7 +67,7 @@ def run[C: Config, A](
 
 
 def finish(spec: Spec, partials: jax.Array, operands: Sequence[Source]) -> Outputs:
-    """In `partials`, each pixel has all the features of one split after those of another."""
+    """Adds the splits, which lie one after another in each pixel, and runs the epilogue."""
     problem, epilogue = spec.problem, spec.epilogue
     partials = partials.reshape(*problem.y_shape[:-1], -1, problem.features)
     # Written out, the sum has one order, and XLA fuses it with what follows.

@@ -100,7 +100,7 @@ class Boxes(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def boxes_of(problem: Problem, halo: Halo, tap_rows: int | None = None) -> Boxes:
-    """A box serves up to `tap_rows` rows of taps, or all that it can."""
+    """Returns the boxes of such a halo. Each serves up to `tap_rows` rows of taps, or all."""
     planes, rows, columns = axes = taps_of(problem)
     sharings = (
         _sharing(planes, shared=False),
@@ -163,5 +163,5 @@ def weight_tiles(problem: Problem, config: Config) -> int:
 
 
 def min_ctas(problem: Problem, config: Config) -> int:
-    """The number of CTAs is a multiple of this, so that between them they hold all the weights."""
+    """Returns what the number of CTAs is a multiple of, so that they hold all the weights."""
     return weight_tiles(problem, config) if config.weights == Weights.STATIONARY else 1

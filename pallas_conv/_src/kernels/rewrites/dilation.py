@@ -37,7 +37,7 @@ def split_dilation(problem: Problem) -> Rewrite | None:
 
 
 def in_rows(problem: Problem, length: int) -> Rewrite:
-    """`length` divides the dilation. An array that does not fill its rows is padded or cropped."""
+    """Cuts the last axis into rows of a `length` that divides the dilation, padding if need be."""
     *others, axis = problem.axes
     rows_before, before = divmod(axis.low, length)
     size = cdiv(before + axis.size, length)

@@ -22,7 +22,7 @@ _CHEAP_ROW_BYTES = 64  # a stem waits for memory, so rounding its K up to this c
 
 
 def fold_thin_input(problem: Problem) -> Rewrite:
-    """A stem's few channels would be copied for alignment anyway, and leave tensor cores idle."""
+    """Folds a stem's taps. Its few channels need a copy anyway, and leave tensor cores idle."""
     index = max((i for i, axis in enumerate(problem.axes) if axis.size > 1), default=0)
     axis, thin = problem.axes[index], problem.channels < channel_multiple(problem.dtype)
     thin &= not problem.pixel_pitch  # it is folded already
@@ -52,7 +52,7 @@ def _aligned_channels(problem: Problem, axis: Axis) -> int:
 
 
 def _may_overlap(problem: Problem, axis: Axis) -> bool:
-    """Says whether that copies no more than gathering, and costs the tensor cores little."""
+    """Says whether `_overlap` copies no more than `_gather`, and costs the tensor cores little."""
     channels, itemsize = _aligned_channels(problem, axis), problem.dtype.itemsize
     overlapped = axis.taps * channels
     gathered = round_up(axis.taps * problem.channels, channel_multiple(problem.dtype))

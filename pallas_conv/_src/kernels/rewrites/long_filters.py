@@ -117,7 +117,7 @@ def _fold(problem: Problem, index: int) -> Rewrite:
 
 
 def _cheapest_runs(problem: Problem, axis: Axis) -> _Runs:
-    """Longer runs make a larger copy. Shorter ones may waste more of each step, and load more."""
+    """Picks the runs. Long ones make a larger copy, and short ones waste more and load more."""
 
     def cost(runs: _Runs) -> int:
         channels = round_up(runs.length * problem.channels, _STEP)

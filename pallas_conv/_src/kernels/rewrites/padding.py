@@ -44,7 +44,7 @@ def copy_padding(problem: Problem) -> Rewrite:
 
 
 def after_copy(problem: Problem) -> Problem:
-    """Negative padding stays, so it crops only after the other end has been padded."""
+    """Returns the problem on the padded copy. Negative padding stays, and crops that copy."""
     axes = []
     for axis in problem.axes:
         size = max(axis.low, 0) + axis.size + max(axis.high, 0)
@@ -53,7 +53,7 @@ def after_copy(problem: Problem) -> Problem:
 
 
 def padded(problem: Problem, x: jax.Array, dimensions: Sequence[int] = ()) -> jax.Array:
-    """`dimensions` are the spatial ones of an `x` that is not channels-last."""
+    """Returns the padded `x`. If it is not channels-last, `dimensions` are its spatial ones."""
     for dimension, axis in zip(dimensions or range(1, x.ndim - 1), problem.axes, strict=True):
         if axis.is_padded:
             x = _padded(problem.padding_mode, x, dimension, max(axis.low, 0), max(axis.high, 0))

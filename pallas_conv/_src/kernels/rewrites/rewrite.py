@@ -119,7 +119,7 @@ def linear(problem: Problem, new: Problem, x_map: Map | None, w_map: Map) -> Rew
 
 
 def not_kept(rewrite: Rewrite) -> Rewrite:
-    """A weight gradient copies `x` again. XLA would hold on to the forward pass's copy for it."""
+    """Makes a weight gradient copy `x` again, or XLA would keep the forward pass's copy for it."""
     if rewrite.problem.computes != "dw":
         return rewrite
     return replace(rewrite, inputs=lambda *pair: rewrite.inputs(*lax.optimization_barrier(pair)))

@@ -50,7 +50,7 @@ def exposes_unread(axis: Axis) -> bool:
 
 
 def reads_every_pixel(axis: Axis) -> bool:
-    """Says whether that is sure. Past the end, a padding mode can lead a tile to any pixel."""
+    """Says whether every pixel is sure to be read. A padding mode may lead a tile to any pixel."""
     has_no_gaps = axis.stride == 1 or (axis.dilation == 1 and axis.stride <= axis.taps)
     return has_no_gaps and not exposes_unread(axis)
 

@@ -16,7 +16,7 @@ from pallas_conv._src.util.integers import round_up
 
 
 def as_stored(problem: Problem, images: jax.Array) -> jax.Array:
-    """This transpose undoes the caller's, and XLA drops both."""
+    """Returns the images as they lie in memory. XLA cancels this transpose with the caller's."""
     return jnp.moveaxis(images, -1, 1) if problem.channels_first else images
 
 

@@ -47,7 +47,7 @@ class Work(NamedTuple):
 
 
 def work_cycles(spec: Spec, work: Work, resident: float) -> float:
-    """The busiest of an SM's units sets its pace, unless too few CTAs hide the waits."""
+    """Estimates a launch. The SM's busiest unit sets its pace, if enough CTAs hide the waits."""
     problem, coef = spec.problem, spec.coefficients[Coefficients]
     moved = [(box, work.steps) for box in work.loaded] + [(work.outputs, work.stores)]
     moves = sum(times * views.moves(box) for box, times in moved)

@@ -78,12 +78,12 @@ def groups_together(problem: Problem) -> int:
 
 
 def bands(problem: Problem) -> int:
-    """A band is the groups that one CTA takes."""
+    """Counts the bands. A band is the groups that one CTA takes."""
     return problem.groups // groups_together(problem)
 
 
 def axes_of(problem: Problem) -> tuple[Axis, ...]:
-    """The batch is one more axis, with a single tap."""
+    """Returns the spatial axes, behind one for the batch that has a single tap."""
     return Axis(problem.batch), *problem.axes
 
 

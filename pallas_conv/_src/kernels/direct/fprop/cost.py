@@ -31,7 +31,7 @@ class TileTime(NamedTuple):
 
 
 def min_cycles(spec: Spec, config: Config) -> float:
-    """Takes every load to be hidden and free, and the schedulers never to wait."""
+    """Returns a lower bound, in which loads are free and the schedulers never wait."""
     coef = spec.coefficients[Direct]
     tile = coef.issue * (mainloop_instructions(spec, config) + epilogue_instructions(spec, config))
     rounds = cdiv(math.prod(tiles.grid(spec.problem, config)), spec.device.sms)

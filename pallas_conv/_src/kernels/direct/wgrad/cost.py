@@ -24,7 +24,7 @@ class Coefficients(Section, key="direct_wgrad"):
 
 
 def min_cycles(spec: Spec, config: Config) -> float:
-    """Takes every load to be hidden and free."""
+    """Returns a lower bound, in which every load is hidden and free."""
     coef = spec.coefficients[Direct]
     issue = coef.issue + coef.lone_issue / config.consumers
     return _total(spec, config, step=issue * step_instructions(spec, config))

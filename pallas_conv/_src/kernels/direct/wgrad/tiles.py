@@ -61,7 +61,7 @@ def shapes(spec: Spec, consumers: Iterable[int]) -> Iterator[TileShape]:
 
 
 def registers(shape: TileShape) -> int:
-    """A thread holds two features of each tap and of a row of `dy`, and addresses two inputs."""
+    """Counts a thread's registers: two features of each tap and of a row of `dy`, and addresses."""
     return 2 * (shape.tap_rows * shape.tap_columns + shape.columns + ADDRESS_REGISTERS)
 
 

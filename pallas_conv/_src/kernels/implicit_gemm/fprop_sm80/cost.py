@@ -44,7 +44,7 @@ def _work(spec: Spec, config: tiles.Config) -> cost_sm80.Work:
 def _work_of(
     spec: Spec, shape: tuple[int, int, int, int, int], halo: Halo, tap_rows: int, split_k: int
 ) -> cost_sm80.Work:
-    """The work is the same whatever the stages, the subtiles and the tiles of a CTA."""
+    """Counts a tile's work. It is cached, since stages and subtiles make no difference to it."""
     config = tiles.Config(*shape, halo, split_k=split_k, tap_rows=tap_rows)
     problem, coef = spec.problem, spec.coefficients[cost.Sm80]
     taps = config.boxes(problem).taps / phase_count(problem)

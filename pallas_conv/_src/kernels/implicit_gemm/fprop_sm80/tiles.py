@@ -115,7 +115,7 @@ def _shapes_within(problem: Problem, pixels: int, one_image: bool) -> list[tuple
 
 
 def bank_conflicts(run: int) -> float:
-    """Eight pixels are read at once only if they are neighbours in the box."""
+    """Returns the slowdown of reads. Eight pixels are read at once only if they are neighbours."""
     return 1 if run % 8 == 0 else 1 + min(1, 8 / run)
 
 

@@ -81,7 +81,7 @@ def min_cycles(spec: Spec, config: Config) -> float:
 
 @functools.lru_cache(maxsize=16)
 def _min_cycles(spec: Spec, split_k: int, *shape: int) -> float:
-    """Takes every load to be hidden and free."""
+    """Returns a lower bound, in which every load is hidden and free."""
     problem, (features, images, rows, columns, tile_k) = spec.problem, shape
     config = Config(features, images, rows, columns, tile_k, Halo.NONE, split_k=split_k)
     work, coef = _work(spec, config), spec.coefficients[Coefficients]
@@ -136,7 +136,7 @@ class Tile:
         return TileTime(mainloop, self._tma(), transform, (mainloop + epilogues) / tiles.CONSUMERS)
 
     def ramp_up(self) -> float:
-        """The first product waits for the launch, the first box, and any weights that stay."""
+        """Returns the wait for the launch, for the first box, and for any weights that stay."""
         weights = 0 if self.streams else self.allocation.w.boxes[0].bytes
         return self.work.fixed + self.box_latency + self.coef.resident_byte * weights
 
@@ -212,7 +212,7 @@ def _weight_tap_cycles(spec: Spec, config: Config) -> float:
 
 
 def _row_cycles(spec: Spec, width: int, channels: int) -> float:
-    """TMA's time goes by rows, and a row that it must fill with zeros costs more."""
+    """Returns TMA's time for a row of `width` elements. One that ends in zeros costs more."""
     problem, coef = spec.problem, spec.coefficients[Coefficients]
     size = tiling.row_bytes(width * problem.dtype.itemsize)
     row = coef.row + coef.row_byte * size

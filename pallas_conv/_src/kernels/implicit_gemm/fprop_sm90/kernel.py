@@ -264,7 +264,7 @@ def _for_each_tap(
     acc: Any,
     w_position: Index,
 ) -> tuple[Any, Index]:
-    """An accumulator that must pause at the end of each iteration gets few taps as one."""
+    """Loops over the taps. A few are unrolled if the accumulator pauses after each iteration."""
     known = [count for count in counts if isinstance(count, int)]
     if accumulator.pauses and len(known) == len(counts) and math.prod(known) <= _MAX_UNROLLED_TAPS:
         for tap in np.ndindex(*known):

@@ -36,7 +36,7 @@ def accumulator_type(problem: Problem) -> type[Accumulator]:
 
 
 def helpers(spec: Spec) -> roles.Helpers:
-    """A transform stage runs the prologue, and rounds float32 pixels to TF32 or splits them."""
+    """Returns the helper warpgroups. A prologue needs a transform stage, and so does float32."""
     if spec.prologues[0].program.steps:
         return roles.PRODUCER_AND_PROLOGUE
     return roles.PRODUCER_AND_TRANSFORM if spec.problem.traits.is_tf32 else roles.PRODUCER

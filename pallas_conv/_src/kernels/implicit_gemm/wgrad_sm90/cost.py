@@ -45,7 +45,7 @@ class StepTime(NamedTuple):
 
 
 def min_cycles(spec: Spec, config: Config) -> float:
-    """Takes every load to be hidden and free."""
+    """Returns a lower bound, in which every load is hidden and free."""
     return _total(spec, config, step=_multiply_cycles(spec, config))
 
 
@@ -93,7 +93,7 @@ def _multiply_cycles(spec: Spec, config: Config) -> float:
 
 
 def _is_serialised(spec: Spec, config: Config) -> bool:
-    """With too few registers to spare, ptxas spills, and runs one product at a time."""
+    """Says whether ptxas, with too few registers to spare, runs one product at a time."""
     registers = roles.consumer_registers(config.consumers, tiles.helpers(spec))
     is_tight = config.features * config.tile_n // THREADS + wgmma.SPARE_REGISTERS > registers
     return is_tight and tiles.accumulator_type(spec.problem) is Accumulator

@@ -45,7 +45,7 @@ def min_cycles(spec: Spec, config: Config) -> float:
 
 @functools.lru_cache(maxsize=16)
 def _min_cycles(spec: Spec, tile: tuple[int, int, int, int, int, int, bool]) -> float:
-    """Takes the rings to be as deep as they can be, with room for them all."""
+    """Returns a lower bound, in which every ring is as deep as it can be."""
     return _cycles(spec, Config(*tile), input_stages=2, weight_stages=tiles.MAX_WEIGHT_STAGES)
 
 

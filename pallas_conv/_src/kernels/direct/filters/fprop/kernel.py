@@ -104,7 +104,7 @@ class _Body:
         ]
 
     def stage(self, accs: Accumulators) -> None:
-        """Through shared memory the sums get back to the order in which threads can store them."""
+        """Puts the sums in shared memory, from which threads read them in the array's order."""
         strides, axis = self.y_smem.strides, self.tile.axis
         start = views.offset([*self.output, self.group * len(accs)], strides)
         offsets = [i * strides[axis] for i in range(self.tile.run)]

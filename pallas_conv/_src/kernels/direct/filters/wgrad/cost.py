@@ -39,6 +39,6 @@ def _work(spec: Spec, config: Config, conflicts: Sequence[float] = (1, 1)) -> Wo
 
 
 def _partials_cycles(spec: Spec, config: Config) -> float:
-    """One pass adds the splits, and another the lanes."""
+    """Estimates two more passes: one adds the splits, and the other the lanes."""
     size = 4 * math.prod(config.partials(spec.problem))
     return cost.pass_cycles(spec, size) + cost.pass_cycles(spec, 0)
