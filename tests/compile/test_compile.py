@@ -22,7 +22,12 @@ import pallas_conv
 from pallas_conv._src.compile import cache, modules, precompile, workers
 from pallas_conv._src.jax_compat import private
 from pallas_conv._src.planner import search, tuning
+from pallas_conv._src.primitive import foreach
+from pallas_conv._src.primitive.pooling import primitive as pooling
+from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.spec import device
+from pallas_conv._src.spec.elementwise import Elementwise, Step
+from pallas_conv._src.spec.problem import Axis
 from pallas_conv._src.util import host
 
 H100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="cuda")
@@ -260,6 +265,21 @@ def test_a_worker_gives_the_same_program(built, precompiled, one_worker_goes_fir
         if workers._feed_worker.__name__ in thread.name:
             thread.join(timeout=120)
             assert not thread.is_alive()  # it ends with its worker
+
+
+def test_a_worker_lowers_pools_and_foreach(built, precompiled, one_worker_goes_first, monkeypatch):
+    def both(x):
+        [y] = pooling.bind(PoolCall("max", "y", axes, x.dtype, False), jnp.resize(x, shape))
+        return foreach.bind(Elementwise((), (Step("neg", (0,), x.dtype),)), False, x, y)
+
+    shape = (64, 112, 112, 64)  # large enough for the kernel to beat XLA
+    axes = (Axis(64), Axis(112, 3, 2), Axis(112, 3, 2), Axis(64))
+    by_worker = text(lambda x: both(x))
+    assert (len(built), len(precompiled)) == (0, 2)
+    monkeypatch.setattr(device, "attached_as", lambda target: None)
+    as_in_a_new_process()
+    jax.clear_caches()
+    assert (text(lambda x: both(x)), len(built)) == (by_worker, 2)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`autotune` and its cache. Without a GPU, kernels are interpreted and the timer is a stand-in."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -24,6 +25,7 @@ from pallas_conv._src.planner import choose, format_1, inputs, search, stored, t
 from pallas_conv._src.planner.entries import key_of
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import run as running
+from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
 from pallas_conv._src.spec.joined import Part
@@ -32,7 +34,7 @@ from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.tools import autotune, reference, timing, trial
-from pallas_conv._src.tools.workloads import Workload
+from pallas_conv._src.tools.workloads import Workload, workload_of
 
 pytestmark = pytest.mark.filterwarnings("error:pallas_conv")
 
@@ -556,6 +558,19 @@ def test_autotune_times_pools_and_keeps_them_in_the_same_file(name, cache, monke
     assert pools_in(pallas_conv.autotune(fast, x)) == tuned
     assert timed == [2] * passes
     assert (json.loads(cache.read_text())["version"], batches(cache)) == (2, [1] * passes + [8])
+
+
+def test_a_max_pool_and_its_gradient_are_timed_in_the_same_program():
+    """Or one could choose XLA and the other the kernel, which is a pair that was never timed."""
+
+    def program(computes):
+        axes = (Axis(2), Axis(8, 2, 2), Axis(8, 2, 2), Axis(16))
+        call = PoolCall("max", computes, axes, BF16, False, x_is_fused=True, y_is_fused=True)
+        workload = workload_of(call, types=())
+        on_xla = functools.partial(workload.run, Plan(call.spec(GPU)), "cuda")
+        return str(jax.make_jaxpr(on_xla)(*workload.types))
+
+    assert program("y_and_argmax") == program("dx")
 
 
 def test_each_pool_has_its_own_key_but_a_divisor_makes_no_difference():

@@ -108,7 +108,8 @@ class _Pool(Workload):
     """Runs a pool on `x` and `dy`, with what its choice of a plan costs elsewhere in a program.
 
     The pass that stores the argmax and the one that reads it run together, on the kernel or on XLA.
-    A negation stands for each neighbour that XLA would fuse with the pool.
+    Both are timed in the same program, so that both choose alike. A negation stands for each
+    neighbour that XLA would fuse with the pool.
     """
 
     call: PoolCall
@@ -131,14 +132,13 @@ class _Pool(Workload):
         def beside_y(array: jax.Array) -> jax.Array:
             return -array if self.call.y_is_fused else array
 
-        (x, dy), has_argmax = arrays, self.call.pooling.has_argmax
-        if self.call.computes != "dx":
-            y, *argmax = one_pass(self.call.computes, x := beside_x(x))
-            return [beside_y(y), *(one_pass("dx", dy, x, *argmax) if has_argmax else ())]
-        if not has_argmax:
-            return [beside_x(*one_pass("dx", beside_y(dy)))]
-        y, *argmax = one_pass("y_and_argmax", x)
-        return [y, beside_x(*one_pass("dx", beside_y(dy), x, *argmax))]
+        x, dy = beside_x(arrays[0]), beside_y(arrays[1])
+        if self.call.pooling.has_argmax:
+            y, argmax = one_pass("y_and_argmax", x)
+            return [beside_y(y), beside_x(*one_pass("dx", dy, x, argmax))]
+        if self.call.computes == "dx":
+            return [beside_x(*one_pass("dx", dy))]
+        return [beside_y(*one_pass("y", x))]
 
 
 def workload_of(call: Any, types: Sequence[Any]) -> Workload:
