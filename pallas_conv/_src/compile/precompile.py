@@ -16,7 +16,10 @@ from jax.interpreters import mlir
 from pallas_conv._src.jax_compat import private
 from pallas_conv._src.util import host
 
-_MAX_THREADS = 16
+# XLA and Mosaic GPU set LLVM's global options differently, so they take turns under one lock. Each
+# turn lasts as long as its slowest kernel, so there are more threads than cores to fill it.
+_THREADS_PER_CORE, _MAX_THREADS = 6, 96
+_FREE_BYTES_PER_THREAD = 2**28  # each takes about 50 MB, and the workers need room too
 
 
 @functools.cache
@@ -60,7 +63,10 @@ def _compile(module: bytes, device: Any) -> None:
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    pool = ThreadPoolExecutor(min(_MAX_THREADS, host.cores()), "pallas_conv")
+    count = min(_MAX_THREADS, _THREADS_PER_CORE * host.cores())
+    if (free_bytes := host.free_bytes()) is not None:
+        count = max(1, min(count, free_bytes // _FREE_BYTES_PER_THREAD))
+    pool = ThreadPoolExecutor(count, "pallas_conv")
     # Python would finish the whole queue before it exits, and only then run `atexit`'s functions.
     threading._register_atexit(pool.shutdown, wait=False, cancel_futures=True)  # type: ignore[attr-defined]
     return pool
