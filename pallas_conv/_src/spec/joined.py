@@ -41,7 +41,7 @@ class Joined:
         return self.arrays[0].dtype
 
     def reshape(self, shape: Sequence[int]) -> Self:
-        """The channels must stay as they are."""
+        """Reshapes the parts, whose channels must stay as they are."""
         assert shape[-1] in (-1, self.shape[-1])
         arrays = tuple(array.reshape(*shape[:-1], array.shape[-1]) for array in self.arrays)
         return dataclasses.replace(self, arrays=arrays)

@@ -73,7 +73,7 @@ def _why_not(
 
 
 def _interruption(node: Node, sums: Value) -> Stop:
-    """Pooling or the next layer ends an epilogue as expected. What keeps the size may surprise."""
+    """Returns the stop at a node that is not elementwise, a surprise if it keeps the size."""
     if not node.is_layer and len(node.outputs) == 1:
         resumes = any(user.is_elementwise for user in node.output.users)
         if node.output.shape == sums.shape or (node.output.size == sums.size and resumes):

@@ -18,7 +18,7 @@ from pallas_conv._src.api import arguments
 def accelerate[**P, R](
     fn: Callable[P, R], *, interpret: bool = False, fast_math: bool = False
 ) -> "Accelerated[P, R]":
-    """`fn`, with its convolutions and the elementwise work after them on pallas_conv's kernels.
+    """Returns `fn`, with its convolutions and the work around them on pallas_conv's kernels.
 
     Like `jax.jit`, it traces and compiles `fn` once for each set of shapes and dtypes. A Python
     number is traced too, unless `fn` needs its value, and so are the JAX arrays in an object. All
@@ -73,11 +73,11 @@ class Accelerated[**P, R]:
         return stages.Traced(traced, stages.Signature(call, convention))
 
     def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
-        """The same as `trace(*args, **kwargs).lower()`."""
+        """Returns `trace(*args, **kwargs).lower()`."""
         return self.trace(*args, **kwargs).lower()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """It can decorate a method, as a plain function can."""
+        """Binds to an instance, so that it can decorate a method as a plain function can."""
         return self if instance is None else types.MethodType(self, instance)
 
     def tree_flatten(self) -> tuple[tuple[Callable[P, R]], Cache]:

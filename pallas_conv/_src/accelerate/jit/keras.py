@@ -104,7 +104,7 @@ def set_masks(arrays: Sequence[object] | Mapping[int, object], masks: dict[int, 
 
 @contextlib.contextmanager
 def recording(variables: Sequence[Variable], values: Sequence[object]) -> Iterator[Record]:
-    """Inside, these variables have these values, and nothing reaches any variable or layer."""
+    """Gives these variables these values, and keeps all changes from Keras's objects."""
     record = Record()
     keras: Any = sys.modules.get("keras")
     if not hasattr(keras, "StatelessScope") or keras.backend.backend() != "jax":

@@ -82,7 +82,7 @@ class Lowered(_Stage, jax.stages.Lowered):  # type: ignore[misc, override]
 
 class Compiled(_Stage, jax.stages.Compiled):  # type: ignore[misc, override]
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        """It takes all the function's arguments, and those that are constants must be the same."""
+        """Runs the program on all the function's arguments, whose constants must be the same."""
         call = Call(self._signature.fn, args, kwargs)
         self._signature.check(call)
         return self._flat(*self._signature.convention.inputs(call)).finish(call)

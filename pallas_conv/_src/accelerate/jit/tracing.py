@@ -225,7 +225,7 @@ def _check(contents: Contents) -> None:
 
 
 def _has_old_copy(array: np.ndarray) -> bool:
-    """JAX narrows a 64-bit constant once, and reuses that copy for as long as a program has it."""
+    """Returns whether JAX's copy is stale. It narrows a 64-bit constant only once."""
     with np.errstate(over="ignore"):
         [seen] = map(np.asarray, core.jaxpr_as_fun(jax.make_jaxpr(lambda: array)())())
         return seen.tobytes() != array.astype(seen.dtype).tobytes()

@@ -12,7 +12,7 @@ from pallas_conv._src.spec.problem import Problem, span
 
 
 def as_forward(problem: Problem) -> Rewrite:
-    """An input gradient is the adjoint convolution of `dy`, with the weights as they lie."""
+    """Rewrites an input gradient as the adjoint convolution of `dy`, on the weights as they lie."""
     if problem.computes != "dx":
         return Rewrite(problem)
     return Rewrite(replace(_adjoint(problem), computes="y", mirrored=True))
@@ -25,7 +25,7 @@ def unmirror(problem: Problem) -> Rewrite:
 
 
 def exchange_operands(problem: Problem) -> Rewrite:
-    """A weight gradient is that of the adjoint convolution, mirrored."""
+    """Rewrites a weight gradient as that of the adjoint convolution, mirrored."""
     return Rewrite(
         _adjoint(problem),
         lambda x, dy: (dy, x),
@@ -35,7 +35,7 @@ def exchange_operands(problem: Problem) -> Rewrite:
 
 
 def as_adjoint(problem: Problem) -> Rewrite:
-    """Any pass is one of the adjoint convolution, in which `x` and `y` have changed places."""
+    """Rewrites any pass as one of the adjoint convolution, where `x` and `y` change places."""
     if problem.computes == "dw":
         rewrite = exchange_operands(problem)
     else:

@@ -126,7 +126,7 @@ class Elementwise:
         return (self.stat_count, *images, result_shape[-1])
 
     def without_stats(self) -> "Elementwise":
-        """The operands that only the stats read come last, and go too."""
+        """Drops the stats, and the operands that only they read, which come last."""
         read = [int(step.detail) for step in self.steps if step.operation == "operand"]
         return Elementwise(self.operands[: max(read, default=-1) + 1], self.steps, self.saved)
 
