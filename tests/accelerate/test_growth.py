@@ -77,6 +77,12 @@ def long_epilogue(depth, x, w, b):
     return y
 
 
+def long_prologue(depth, x, w, b):
+    for _ in range(depth):
+        x = x + jnp.sin(x)
+    return conv(x, w)
+
+
 def many_sums(depth, x, w, b):
     y = conv(x, w)
     return sum((y * (b + i)).sum((0, 1, 2)) for i in range(depth))
@@ -99,6 +105,7 @@ NETWORKS = {
     "decayed_weights": decayed_weights,
     "nested_joins": nested_joins,
     "long_epilogue": long_epilogue,
+    "long_prologue": long_prologue,
     "many_sums": many_sums,
     "repeated_sums": repeated_sums,
 }

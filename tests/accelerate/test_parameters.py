@@ -53,7 +53,9 @@ def launches(fn, *args):
 def assert_as_ungathered(transform, *args):
     ours = transform(pallas_conv.accelerate(model))(*args)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "PASSES", [p for p in passes.PASSES if p is not parameters.gather])
+        patch.setattr(
+            passes, "PASSES", [p for p in passes.PASSES if p is not parameters.gather_parameters]
+        )
         theirs = transform(pallas_conv.accelerate(model))(*args)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         a, b = np.float32(a), np.float32(b)

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import pytest
 from graphs import after, before, names
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from small_layers import NCHW, W_FIRST, X_FIRST, B, W, X, conv, layer
 
-from pallas_conv._src.accelerate import fusion, layout, ordering, parameters, passes, pools
+from pallas_conv._src.accelerate import fusion, layout, parameters, passes, pools, relu_masks
 from pallas_conv._src.accelerate.graph import MOMENTS, Graph
 from pallas_conv._src.accelerate.options import Options
-from pallas_conv._src.accelerate.patterns import relu
 from pallas_conv._src.accelerate.reductions import duplicates, joins, variances
 
 PIXELS = (0, 1, 2)
@@ -37,10 +37,10 @@ def test_only_a_loop_with_a_convolution_is_rewritten():
 
 
 def test_a_mask_reads_the_relus_result():
-    activation, mask = after(relu.mask_by_result, lambda z: (jax.nn.relu(z), z > 0), X).nodes
+    activation, mask = after(relu_masks.mask_by_result, lambda z: (jax.nn.relu(z), z > 0), X).nodes
     assert mask.inputs[0] is activation.output
-    assert is_left_alone(relu.mask_by_result, lambda z: (jax.nn.relu(z), z > 1), X)
-    assert is_left_alone(relu.mask_by_result, lambda z: (jax.nn.relu(z), z >= 0), X)
+    assert is_left_alone(relu_masks.mask_by_result, lambda z: (jax.nn.relu(z), z > 1), X)
+    assert is_left_alone(relu_masks.mask_by_result, lambda z: (jax.nn.relu(z), z >= 0), X)
 
 
 def test_channels_first_layers_have_no_transpose_between_them():
@@ -55,8 +55,12 @@ def test_equal_sums_become_one():
     def fn(other):
         return lambda x, w: (((y := conv(x, w)) * 2).sum(PIXELS), (y * other).sum(PIXELS))
 
-    assert names(after(duplicates.merge, fn(2), X, W)) == ["pallas_conv", "mul", "reduce_sum"]
-    assert is_left_alone(duplicates.merge, fn(3), X, W)
+    assert names(after(duplicates.merge_duplicates, fn(2), X, W)) == [
+        "pallas_conv",
+        "mul",
+        "reduce_sum",
+    ]
+    assert is_left_alone(duplicates.merge_duplicates, fn(3), X, W)
 
 
 def test_only_a_variance_of_16_bit_values_uses_moments():
@@ -86,10 +90,23 @@ def test_conversions_of_weights_share_a_launch():
         return x
 
     x = X.astype(jnp.bfloat16)
-    found = names(after(parameters.gather, fn, x, [W] * 4, has_parameters=True))
+    found = names(after(parameters.gather_parameters, fn, x, [W] * 4, has_parameters=True))
     assert found == ["pallas_foreach", *["pallas_conv"] * 4]
-    assert is_left_alone(parameters.gather, fn, x, [W] * 3, has_parameters=True)
-    assert is_left_alone(parameters.gather, fn, x, [W] * 4, has_parameters=False)
+    assert is_left_alone(parameters.gather_parameters, fn, x, [W] * 3, has_parameters=True)
+    assert is_left_alone(parameters.gather_parameters, fn, x, [W] * 4, has_parameters=False)
+
+
+def test_a_gathered_launch_takes_no_jobs_metadata():
+    def fn(x, weights):
+        for number, w in enumerate(weights):
+            with set_xla_metadata(job=number):
+                w = w.astype(x.dtype)
+            x = conv(x, w)
+        return x
+
+    args = X.astype(jnp.bfloat16), [W] * 4
+    launch, *_ = after(parameters.gather_parameters, fn, *args, has_parameters=True).nodes
+    assert (launch.name, bool(launch.eqn.ctx.xla_metadata)) == ("pallas_foreach", False)
 
 
 @pytest.mark.skipif(jax.device_count() > 1, reason="there `dw` may overlap with a sum over devices")
@@ -97,9 +114,10 @@ def test_dx_reads_its_weights_after_dw():
     def gradients(x, w, dy):
         return jax.vjp(conv, x, w)[1](dy)
 
-    graph = after(ordering.finish_weight_gradients_first, gradients, X, W, X)
-    dw, dx = (node for node in graph.nodes if node.is_layer)
-    assert dw.output in dx.inputs[1].made_by("optimization_barrier").inputs
+    dw, dx = (node for node in after(fusion.fuse, gradients, X, W, X).nodes if node.is_layer)
+    [barrier] = dw.output.users
+    assert dx.inputs[1].made_by("optimization_barrier") is barrier
+    assert barrier.outputs[1].is_output  # or XLA would take `dw` out of the barrier
 
 
 def test_a_layer_and_its_epilogue_become_one_node():
@@ -116,7 +134,7 @@ def test_a_max_pool_and_its_gradient_share_the_argmax():
         y, pull_back = jax.vjp(pool, x)
         return pull_back(y)
 
-    forward, backward = after(pools.use_kernels, both, X).nodes
+    forward, backward = after(pools.use_pool_kernels, both, X).nodes
     assert set(forward.outputs) < set(backward.inputs)
 
 

@@ -34,7 +34,7 @@ AFTER = {
     "returned": (lambda y, x: y, expected("the function returns it")),
     "next_layer": (lambda y, x: conv(y, W), expected("it meets pallas_conv")),
     "reduced": (lambda y, x: y.max(), expected("it meets reduce_max")),
-    "shared": (lambda y, x: (y.max(), y.min()), expected("it has several uses")),
+    "shared": (lambda y, x: (y.max(), y.min()), expected("a value has several uses")),
     "cumsum": (lambda y, x: lax.cumsum(y, 1), Stop("it meets cumsum, which no kernel does")),
     "custom_vjp": (lambda y, x: halves_its_gradient(y), Stop("it has a custom_vjp")),
     "long": (lambda y, x: sines(y, 65), Stop("it has over 64 steps")),

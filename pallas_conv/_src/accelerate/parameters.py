@@ -8,6 +8,7 @@ XLA converts each layer's weights, and folds each batch norm, in a kernel of its
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from pallas_conv._src.primitive import foreach
 from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
 
 _OPERATIONS = {"convert_element_type", "add", "sub", "mul", "div", "neg", "sqrt", "rsqrt"}
-_VIEWS = {"reshape", "squeeze", "broadcast_in_dim"}
+_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
 _MULTIPLE = 4  # of an array's size, which the kernel reads as vectors
 _MAX_INPUTS = 4  # of one job. Each takes registers
 _MAX_DEPTH = 16  # of a formula, which the kernel unrolls
@@ -35,7 +36,7 @@ class _Job(NamedTuple):
     parameters: Sequence[Value]
 
 
-def gather(graph: Graph, options: Options) -> Graph:
+def gather_parameters(graph: Graph, options: Options) -> Graph:
     if not options.has_parameters:
         return graph
     jobs = collections.defaultdict[tuple[Elementwise, np.dtype], list[_Job]](list)
@@ -56,7 +57,7 @@ def gather(graph: Graph, options: Options) -> Graph:
                     inputs,
                     compute,
                     outputs=results,
-                    named_after=results[0].producer,
+                    context=contextlib.nullcontext(),
                 )
             )
     return replace(graph, replacements)
@@ -73,7 +74,7 @@ def _work_on_parameters(graph: Graph) -> dict[Value, int]:
     """Returns the values that follow from parameters alone, each with its formula's depth."""
     depths: dict[Value, int] = {}
     for node in graph.nodes:
-        if node.name not in _OPERATIONS | _VIEWS or not _is_plain(node.output):
+        if node.name not in _OPERATIONS | _RESHAPES or not _is_plain(node.output):
             continue
         if node.name == "reshape" and node.params["dimensions"]:  # it transposes too
             continue
@@ -118,7 +119,7 @@ def _read_by_layers(graph: Graph, work: dict[Value, int]) -> Iterator[Value]:
             elif len(user.outputs) != 1:
                 found = False
             elif user.output in work:
-                found = user.name in _VIEWS and is_read(user.output, is_vector)
+                found = user.name in _RESHAPES and is_read(user.output, is_vector)
             else:
                 found = is_vector and user.output.shape in images
             if found:
@@ -150,7 +151,7 @@ def _formula(result: Value) -> tuple[Elementwise, list[Value]]:
             parameters.append(value)
             operand = len(parameters) - 2  # the first is the program's input
             return 0 if operand < 0 else add(Step("operand", (), value.dtype, operand))
-        if node.name in _VIEWS:
+        if node.name in _RESHAPES:
             return number_of(node.inputs[0])
         return add(Step(node.name, tuple(map(number_of, node.inputs)), value.dtype))
 

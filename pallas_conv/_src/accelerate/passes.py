@@ -10,10 +10,9 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from pallas_conv._src.accelerate import fusion, layout, nested, ordering, parameters, pools
+from pallas_conv._src.accelerate import fusion, layout, nested, parameters, pools, relu_masks
 from pallas_conv._src.accelerate.graph import Graph, Value
 from pallas_conv._src.accelerate.options import Options
-from pallas_conv._src.accelerate.patterns import relu
 from pallas_conv._src.accelerate.reductions import duplicates, joins, linear, maxima, variances
 
 type Pass = Callable[[Graph, Options], Graph]
@@ -29,18 +28,17 @@ def rewrite_nested(graph: Graph, options: Options) -> Graph:
 
 PASSES: tuple[Pass, ...] = (
     rewrite_nested,
-    relu.mask_by_result,
+    relu_masks.mask_by_result,
     layout.make_channels_last,
     maxima.sum_before_pools,
-    duplicates.merge,
+    duplicates.merge_duplicates,
     linear.expand_sums,
     variances.use_moments,
     joins.sum_each_part,
-    duplicates.merge,
-    parameters.gather,
-    ordering.finish_weight_gradients_first,
+    duplicates.merge_duplicates,
+    parameters.gather_parameters,
     fusion.fuse,
-    pools.use_kernels,
+    pools.use_pool_kernels,
 )
 
 
@@ -59,8 +57,8 @@ def evaluate(jaxpr: core.Jaxpr, options: Options, *arrays: jax.Array) -> list[ja
 @contextlib.contextmanager
 def _garbage_collection_paused() -> Iterator[None]:
     """Keeps Python from searching the graphs for garbage, which would add half to the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or it is for the user, or another thread, to enable
+        gc.disable()
     try:
         yield
     finally:

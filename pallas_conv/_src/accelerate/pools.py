@@ -22,7 +22,7 @@ from pallas_conv._src.spec.problem import Axis
 _FUSED_BY_XLA = {"broadcast_in_dim", "concatenate", "pad", "slice", "transpose", "reduce_sum"}
 
 
-def use_kernels(graph: Graph, options: Options) -> Graph:
+def use_pool_kernels(graph: Graph, options: Options) -> Graph:
     found = ((node, pools.find(node, options.interpret)) for node in graph.nodes)
     alike: dict[tuple[Value, tuple[Axis, ...]], dict[Node, Pool]] = {}
     replacements = []

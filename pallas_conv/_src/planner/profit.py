@@ -1,8 +1,8 @@
 """Judges whether a fusion that `accelerate` has found to be legal is worth offering to a kernel.
 
 These questions come up while a function is traced, before its GPU is known, so their limits are
-measured on Hopper and serve every card. They concern work that several launches share. What one
-launch can decide alone is left to the search, which may still hand a prologue or a sum to XLA.
+measured on Hopper and serve every card. They decide the shape of the graph, which the search for
+one launch cannot change. That search may still hand a prologue or a sum to XLA.
 """
 
 import math
@@ -12,21 +12,22 @@ import numpy as np
 
 from pallas_conv._src.spec.problem import Problem
 
-# With so many products for each output, a layer waits for them, and one more store is hidden.
+# From this many multiply-adds for each output, a layer is compute-bound: one more store is free.
 _PRODUCTS_THAT_HIDE_A_STORE = 1024
-# With more products for each element, a weight gradient loads it so often that a pass costs less.
+# `dw` runs its prologue each time that it loads an element. Above this many multiply-adds for each
+# element, storing the input once is faster.
 _MAX_PRODUCTS_AFTER_A_DW_PROLOGUE = 768
 # With fewer channels, XLA is faster on one sum over a whole image than on one for each channel.
 _MIN_CHANNELS_TO_SUM_APART = 8
-# A `foreach` of fewer jobs is not worth compiling, and a larger job outlasts its own launch.
-_MIN_JOBS, _MAX_JOB_BYTES = 4, 8 * 2**20
+_MIN_JOBS = 4  # or a `foreach` is not worth compiling
+_MAX_JOB_BYTES = 8 * 2**20  # a larger job takes much longer than its launch
 
 
 def why_store_input(layers: Sequence[Problem], loads: int, elements: int | None) -> str | None:
     """Returns why an input of these layers is better stored than computed in each one's prologue.
 
-    The prologue would have so many full-size `loads`, and do arithmetic on so many `elements`.
-    That is None if it only joins arrays.
+    `loads` counts the prologue's full-size operands. `elements` is the input's size, or None for a
+    plain concatenation.
     """
     in_prologues = loads * len(layers)
     if_stored = loads + 1 + len(layers)  # one pass makes it, and each layer reads it

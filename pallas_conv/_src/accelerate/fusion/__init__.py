@@ -5,14 +5,21 @@
     s = sum(z)
 
 XLA must store whatever a kernel is given, and stores little else. So each decision depends on what
-is in `Memory`, and changes that for the next one. They are made in rounds, and each round returns
-the memory as it leaves it.
+is in `Memory`, and changes that for the next one. They are made in rounds, and a round that
+changes the memory returns an updated copy.
 """
 
 import logging
 from collections.abc import Sequence
 
-from pallas_conv._src.accelerate.fusion import epilogues, outline, prologues, rounding, sinks
+from pallas_conv._src.accelerate.fusion import (
+    epilogues,
+    ordering,
+    outline,
+    prologues,
+    rounding,
+    sinks,
+)
 from pallas_conv._src.accelerate.fusion.legality import images_of, takes_epilogue
 from pallas_conv._src.accelerate.fusion.memory import Memory
 from pallas_conv._src.accelerate.fusion.region import Region
@@ -25,9 +32,11 @@ _logger = logging.getLogger(__name__)
 def fuse(graph: Graph, options: Options) -> Graph:
     regions, memory = find_regions(graph)
     sensitive = rounding.sensitive_values(graph, memory)
+    replacements = []
     for region in regions:
         _logger.debug("%s", region)
-    return replace(graph, (outline.replacement(region, sensitive) for region in regions))
+        replacements += [*ordering.barriers(region), outline.replacement(region, sensitive)]
+    return replace(graph, replacements)
 
 
 def find_regions(graph: Graph) -> tuple[list[Region], Memory]:

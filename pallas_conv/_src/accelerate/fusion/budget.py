@@ -10,7 +10,7 @@ class Budget:
     loads: int  # of full-size operands. Each takes a tile of shared memory
 
     def why_not(self, nodes: Sized, loads: Sized, whose: str) -> str | None:
-        """Returns why so much work does not fit, if it does not. Its loads are of `whose` size."""
+        """Returns why so much work does not fit, if it does not. `whose` is "input" or "result"."""
         if len(nodes) > self.nodes:
             return f"it has over {self.nodes} steps"
         if len(loads) > self.loads:
@@ -23,4 +23,4 @@ EPILOGUE = Budget(nodes=64, loads=2)
 WITH_STATS = Budget(nodes=96, loads=3)  # an epilogue with all that it computes again
 
 MAX_STORES = 3  # each takes a tile of shared memory
-MAX_STATS = 6  # each takes registers. The gradients of two batch norms have so many
+MAX_STATS = 6  # each takes registers. Six cover the gradients of two batch norms

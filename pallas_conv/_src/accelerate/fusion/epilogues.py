@@ -13,7 +13,7 @@ from pallas_conv._src.planner import profit
 
 def grow(layers: Iterable[Node], memory: Memory) -> tuple[list[Region], Memory]:
     """Returns the layers' regions. A step that two could take goes to the first of them."""
-    regions, memory = [], memory.with_fused(memory.fused)
+    regions, memory = [], memory.copy()
     for layer in layers:
         regions.append(region := _grow(layer, memory))
         memory.assigned.update({layer, *region.epilogue})
@@ -21,9 +21,9 @@ def grow(layers: Iterable[Node], memory: Memory) -> tuple[list[Region], Memory]:
 
 
 def _grow(layer: Node, memory: Memory) -> Region:
-    """Takes steps in the graph's order for as long as it may, then backs up to a clean cut.
+    """Takes steps in the graph's order for as long as it may.
 
-    At a clean cut, nothing outside reads any value but the last.
+    It then keeps the longest run of them in which only the last value is read from outside.
     """
     steps: list[Node] = []
     inside, outside = {layer.output}, set[Value]()
@@ -37,7 +37,9 @@ def _grow(layer: Node, memory: Memory) -> Region:
         outside.update(set(node.variables) - inside)
         if reason := _why_not(node, steps, outside, layer.output, memory):
             # Further stores, stats and prologues go on from a value with several uses.
-            stop = reason if len(waiting) == 1 else Stop("it has several uses", is_expected=True)
+            stop = (
+                reason if len(waiting) == 1 else Stop("a value has several uses", is_expected=True)
+            )
             break
 
         steps.append(node)
@@ -73,7 +75,10 @@ def _why_not(
 
 
 def _interruption(node: Node, sums: Value) -> Stop:
-    """Returns the stop at a node that is not elementwise, a surprise if it keeps the size."""
+    """Returns why a node that is not elementwise ends an epilogue.
+
+    `explain` mentions it only if the node keeps the size, since a user may then expect fusion.
+    """
     if not node.is_layer and len(node.outputs) == 1:
         resumes = any(user.is_elementwise for user in node.output.users)
         if node.output.shape == sums.shape or (node.output.size == sums.size and resumes):

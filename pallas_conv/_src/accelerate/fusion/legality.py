@@ -5,7 +5,7 @@ from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.util.shapes import long_axes
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
-VIEWS = ("broadcast_in_dim", "pvary", "convert_element_type")
+FREE_CONVERSIONS = ("broadcast_in_dim", "pvary", "convert_element_type")
 
 
 def takes_epilogue(node: Node) -> bool:
@@ -24,12 +24,12 @@ def images_of(node: Node) -> list[Value]:
     return [value for value, role in zip(node.inputs, call.roles, strict=False) if role != "w"]
 
 
-def view_of(value: Value) -> Node | None:
+def free_conversion(value: Value) -> Node | None:
     """Returns the value's producer, if that only repeats or widens an array, or converts a vector.
 
     A kernel does such work as it loads, and XLA would have to store its result.
     """
-    node = value.made_by(*VIEWS)
+    node = value.made_by(*FREE_CONVERSIONS)
     if node is None or node.name != "convert_element_type":
         return node
     [source] = node.inputs
@@ -40,7 +40,7 @@ def view_of(value: Value) -> Node | None:
 
 def full_size_source(operand: Value, shape: tuple[int, ...]) -> Value | None:
     """Returns the array of this shape that a kernel would load for an operand, if it loads one."""
-    while view := view_of(operand):
-        operand = view.inputs[0]
+    while conversion := free_conversion(operand):
+        operand = conversion.inputs[0]
     is_full_size = operand.shape == shape and len(long_axes(shape)) > 1
     return operand if is_full_size and not operand.is_literal else None

@@ -7,12 +7,12 @@ from typing import Self
 from pallas_conv._src.accelerate.graph import Graph, Node, Value
 from pallas_conv._src.accelerate.patterns import joins
 
-# What these read and write is stored. Each of our own primitives, and Pallas's, is named so.
+# The prefixes of the operations whose inputs and results XLA stores. Ours begin with the first.
 _KERNELS = ("pallas_", "dot_general", "conv_general_dilated", "scan", "while", "cond")
-_WINDOWS = ("reduce_window", "select_and_scatter")  # only what these write is
+_WINDOWS = ("reduce_window", "select_and_scatter")  # and of those whose results it stores
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Memory:
     """The decisions so far. A round adds to its own copy, and returns that."""
 
@@ -23,6 +23,9 @@ class Memory:
     @classmethod
     def of(cls, graph: Graph) -> Self:
         return cls(joins.too_deep(graph), assigned=set(), fused=set())
+
+    def copy(self) -> Self:
+        return self.with_fused(self.fused)
 
     def with_fused(self, fused: Iterable[Value]) -> Self:
         """Returns a copy in which these inputs are fused, and no others."""

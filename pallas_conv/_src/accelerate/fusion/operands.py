@@ -5,7 +5,7 @@ That is a broadcast, a widening, or the activation of a gate.
 
 from collections.abc import Collection, Sequence
 
-from pallas_conv._src.accelerate.fusion.legality import full_size_source, view_of
+from pallas_conv._src.accelerate.fusion.legality import free_conversion, full_size_source
 from pallas_conv._src.accelerate.fusion.memory import Memory
 from pallas_conv._src.accelerate.fusion.region import Region
 from pallas_conv._src.accelerate.graph import Access, Node, Value, backward_slice
@@ -20,9 +20,11 @@ def moved_inside(region: Region, memory: Memory) -> Sequence[Node]:
     def access(value: Value) -> Access:
         if not memory.free_producer(value):
             return Access.LOAD
-        if not view_of(value) and value.producer not in gates:
+        if not free_conversion(value) and value.producer not in gates:
             gates.update(_gate(value, steps, region.result.shape, memory))
-        return Access.RECOMPUTE if view_of(value) or value.producer in gates else Access.LOAD
+        return (
+            Access.RECOMPUTE if free_conversion(value) or value.producer in gates else Access.LOAD
+        )
 
     return backward_slice((value for step in steps for value in step.inputs), access).nodes
 

@@ -57,7 +57,7 @@ def replacement(region: Region, sensitive: Collection[Value]) -> Replacement:
         loads,
         lambda read: outline.run(*map(read, loads)),
         outputs=outputs,
-        named_after=region.anchor,
+        context=region.anchor.context(),
     )
 
 
@@ -136,7 +136,7 @@ class _Outline:
     ) -> tuple[list[jax.Array], list[jax.Array | SymbolicZero]]:
         """Leaves all but the first store to XLA, so that the nodes' own rules hold.
 
-        Zeros stay symbolic. An array of them costs a convolution, and gives NaN at a steep slope.
+        Zeros stay symbolic. An array of them costs a convolution, and gives NaN for a slope of ∞.
         """
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 

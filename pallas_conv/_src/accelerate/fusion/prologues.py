@@ -1,14 +1,15 @@
 """Finds the work on a layer's input that its kernel can do, so that the input is never stored."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 
 from pallas_conv._src.accelerate.fusion import budget
 from pallas_conv._src.accelerate.fusion.legality import (
     COMPARISONS,
+    free_conversion,
     full_size_source,
     images_of,
-    view_of,
 )
 from pallas_conv._src.accelerate.fusion.memory import Memory
 from pallas_conv._src.accelerate.fusion.region import Input, Region, Stop
@@ -16,7 +17,8 @@ from pallas_conv._src.accelerate.graph import Access, Graph, Slice, Value, backw
 from pallas_conv._src.accelerate.patterns import joins
 from pallas_conv._src.planner import profit
 
-_SHARED_LEVELS = 4  # of values with several users, behind which a slice still looks for one array
+# A slice looks behind so many nested values with several users, to see if one array gives them.
+_SHARED_LEVELS = 4
 
 
 def candidates(graph: Graph) -> list[Value]:
@@ -27,7 +29,8 @@ def candidates(graph: Graph) -> list[Value]:
 def find(graph: Graph, memory: Memory) -> tuple[dict[Value, Input], Memory]:
     """Decides how the layers get each of their inputs."""
     found, memory = {}, memory.with_fused(())
-    # Each may go on from what is stored for earlier ones. Any may read a join, so those come first.
+    # A prologue may load an input that an earlier decision has stored. Joins are decided first,
+    # since any prologue may read through one.
     for value in sorted(_inputs(graph), key=lambda value: not joins.is_join(value)):
         memory.fused.add(value)
         found[value] = _input(value, memory)
@@ -37,7 +40,7 @@ def find(graph: Graph, memory: Memory) -> tuple[dict[Value, Input], Memory]:
 
 
 def attach(region: Region, found: Mapping[Value, Input], stored: Collection[Value]) -> Region:
-    """Returns the region with its prologues, but for inputs that other regions have `stored`."""
+    """Returns the region with its prologues. An input that another region stores gets none."""
     inputs = []
     for each in region.inputs:
         if each.value in stored:
@@ -88,39 +91,40 @@ def _why_no_pass_is_saved(value: Value, memory: Memory) -> str | None:
     return None if _only_layers_need(value) else "other operations read it too"
 
 
-def _best_slice(value: Value, memory: Memory) -> Slice:
-    """Goes back to what is stored anyway, unless that takes more loads than stopping earlier."""
-    deep = _slice(value, memory, levels=None)
-    shallow = _slice(value, memory, _SHARED_LEVELS)
-    is_no_worse = len(deep.loads) <= len(shallow.loads) and not _why_illegal(value, deep, memory)
-    return deep if is_no_worse else shallow
+def _best_slice(wanted: Value, memory: Memory) -> Slice:
+    """Goes back to what is stored anyway, unless stopping earlier takes fewer loads.
 
-
-def _slice(wanted: Value, memory: Memory, levels: int | None) -> Slice:
-    """Returns the slice back to what is stored.
-
-    With `levels` it also stops at a value that has other users and follows from several arrays,
-    which XLA had better store.
+    The earlier stop is at a value that has other users and follows from several arrays, which XLA
+    had better store.
     """
 
-    def access(value: Value) -> Access:
+    def access(levels: int | None, root: Value, value: Value) -> Access:
         if not full_size_source(value, wanted.shape):
-            is_view = memory.free_producer(value) and view_of(value)
-            return Access.RECOMPUTE if is_view else Access.LOAD_SMALL
+            is_free = memory.free_producer(value) and free_conversion(value)
+            return Access.RECOMPUTE if is_free else Access.LOAD_SMALL
         if memory.can_load(value) or not _can_recompute(value):
             return Access.LOAD
         is_shared = value.is_output or len(set(value.users)) > 1
-        if levels is None or not is_shared or value is wanted:
+        if levels is None or not is_shared or value is root:
             return Access.RECOMPUTE
-        if levels == 0 or len(_slice(value, memory, levels - 1).loads) > 1:
+        if levels == 0 or len(slice_of(value, levels - 1).loads) > 1:
             return Access.LOAD
         return Access.RECOMPUTE
 
-    return backward_slice([wanted], access, budget.PROLOGUE.nodes, budget.PROLOGUE.loads)
+    @functools.cache
+    def slice_of(root: Value, levels: int | None) -> Slice:
+        own = functools.partial(access, levels, root)
+        return backward_slice([root], own, budget.PROLOGUE.nodes, budget.PROLOGUE.loads)
+
+    deep, shallow = slice_of(wanted, levels=None), slice_of(wanted, _SHARED_LEVELS)
+    is_no_worse = len(deep.loads) <= len(shallow.loads) and not _why_illegal(wanted, deep, memory)
+    return deep if is_no_worse else shallow
 
 
 def _can_recompute(value: Value) -> bool:
-    return value.producer is not None and (value.producer.is_step or view_of(value) is not None)
+    return value.producer is not None and (
+        value.producer.is_step or free_conversion(value) is not None
+    )
 
 
 def _why_illegal(value: Value, found: Slice, memory: Memory) -> str | None:

@@ -8,12 +8,16 @@ from collections.abc import Collection, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from pallas_conv._src.accelerate.fusion import budget
-from pallas_conv._src.accelerate.fusion.legality import COMPARISONS, full_size_source, view_of
+from pallas_conv._src.accelerate.fusion.legality import (
+    COMPARISONS,
+    free_conversion,
+    full_size_source,
+)
 from pallas_conv._src.accelerate.fusion.memory import Memory
 from pallas_conv._src.accelerate.graph import Access, Node, Slice, Value, backward_slice
 from pallas_conv._src.planner import profit
 
-_RELABELS = ("reshape", "squeeze", "transpose")
+_RESHAPES_AND_TRANSPOSES = ("reshape", "squeeze", "transpose")
 _SPARE_LOADS = 1  # over the budget, which a slice may lose again when it is shortened
 
 
@@ -26,7 +30,7 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recomputer:
-    """Slices for a kernel that is launched in place of the node `last`, and gives its result."""
+    """Finds what a kernel that ends at the node `last` can compute again instead of loading."""
 
     memory: Memory
     last: Node
@@ -81,15 +85,17 @@ class Recomputer:
     def _access(self, value: Value, given: Set[Value], avoided: Set[Value]) -> Access:
         node = self.memory.free_producer(value)
         is_ready = value.position <= self.last.position
-        is_view = node is not None and view_of(value) is not None
+        is_free = node is not None and free_conversion(value) is not None
         is_full_size = full_size_source(value, self.last.output.shape) is not None
-        if is_ready and not is_full_size and not is_view:
+        if is_ready and not is_full_size and not is_free:
             return Access.LOAD_SMALL
         must_be_loaded = value in given or node is None
         can_be_loaded = must_be_loaded or (value not in avoided and self.memory.can_load(value))
         if is_ready and is_full_size and can_be_loaded:
             return Access.LOAD if value.is_float else Access.IMPOSSIBLE
-        if node and (node.is_step or is_view or (node.name in _RELABELS and not is_full_size)):
+        if node and (
+            node.is_step or is_free or (node.name in _RESHAPES_AND_TRANSPOSES and not is_full_size)
+        ):
             return Access.RECOMPUTE
         return Access.IMPOSSIBLE
 
@@ -112,6 +118,6 @@ def _may_miss_a_tie(nodes: Iterable[Node], recomputed: Collection[Node]) -> bool
 
 def _source(value: Value) -> Value:
     """Returns what this value only repeats, widens or relabels."""
-    while node := view_of(value) or value.made_by(*_RELABELS):
+    while node := free_conversion(value) or value.made_by(*_RESHAPES_AND_TRANSPOSES):
         value = node.inputs[0]
     return value

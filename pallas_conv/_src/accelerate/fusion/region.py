@@ -90,9 +90,9 @@ def loads_of(wanted: Iterable[Value], nodes: Collection[Node]) -> Sequence[Value
     """Returns what these nodes must be given, to compute the wanted values."""
 
     def access(value: Value) -> Access:
-        return Access.RECOMPUTE if value.producer in nodes else Access.LOAD_SMALL
+        return Access.RECOMPUTE if value.producer in nodes else Access.LOAD
 
-    return backward_slice(wanted, access).small_loads
+    return list(backward_slice(wanted, access).loads)
 
 
 def _names(nodes: Iterable[Node]) -> str:

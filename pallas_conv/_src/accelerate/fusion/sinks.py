@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from pallas_conv._src.accelerate.fusion import budget, operands
-from pallas_conv._src.accelerate.fusion.legality import VIEWS
+from pallas_conv._src.accelerate.fusion.legality import FREE_CONVERSIONS
 from pallas_conv._src.accelerate.fusion.memory import Memory
 from pallas_conv._src.accelerate.fusion.recompute import Operands, Recomputer
 from pallas_conv._src.accelerate.fusion.region import Reduce, Region, Stop, Store, loads_of
@@ -47,7 +47,9 @@ def complete(region: Region, memory: Memory) -> Region:
     slices += [recomputer.slice_from_result(sink.value) for sink in region.sinks[1:]]
     for found in filter(None, slices):
         # Work on vectors, such as a batch norm's `rsqrt`, is done outside, once for each channel.
-        nodes.update(n for n in found.nodes if n.name in VIEWS or n.output.size == result.size)
+        nodes.update(
+            n for n in found.nodes if n.name in FREE_CONVERSIONS or n.output.size == result.size
+        )
     sinks = [*region.sinks, *(Reduce(node.output) for node in reductions)]
     region = dataclasses.replace(region, epilogue=frozenset({*nodes, *reductions}), sinks=sinks)
 

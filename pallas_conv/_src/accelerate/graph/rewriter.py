@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Self
 
 import jax
@@ -16,7 +17,11 @@ type Read = Callable[[Value], jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Replacement:
-    """Another way to compute some values. `body` goes before the node `at`."""
+    """Another way to compute some values.
+
+    `body` goes before the node `at`. From there on nodes read the new values, and earlier ones keep
+    the old.
+    """
 
     at: Node
     inputs: Sequence[Value]
@@ -31,9 +36,9 @@ class Replacement:
         compute: Callable[[Read], Sequence[jax.Array]],
         *,
         outputs: Sequence[Value] | None = None,
-        named_after: Node | None = None,
+        context: AbstractContextManager[None] | None = None,
     ) -> Self:
-        """Traces `compute`, which reads the inputs. By default it stands in for the node `at`."""
+        """Traces `compute`, which reads the inputs. The defaults are those of the node `at`."""
         arguments = list(dict.fromkeys(value for value in inputs if not value.is_literal))
 
         def body(*arrays: jax.Array) -> Sequence[jax.Array]:
@@ -42,7 +47,7 @@ class Replacement:
             def read(value: Value) -> jax.Array:
                 return value.array if value.is_literal else known[value]
 
-            with (named_after or at).context():
+            with context or at.context():
                 return compute(read)
 
         traced = Graph.trace(body, *(value.aval for value in arguments))
@@ -65,14 +70,14 @@ def replace(graph: Graph, replacements: Iterable[Replacement]) -> Graph:
     if not before:
         return graph
 
-    copy, replaced = Copy(graph.arguments), set[Node]()
+    copy = Copy(graph.arguments)
     arguments = copy.of(graph.arguments)
     for node in graph.nodes:
         for replacement in before.get(node, ()):
             _splice(replacement, copy)
-            if replacement.outputs == node.outputs:  # there may be none, if it only has effects
-                replaced.add(node)
-        if node not in replaced and copy.values.keys().isdisjoint(node.outputs):
+        is_computed = not copy.values.keys().isdisjoint(node.outputs)  # anew, or moved up
+        has_new_effects = not node.outputs and node in before  # which are all that it had
+        if not is_computed and not has_new_effects:
             copy.add(node)
     return Graph.linked(arguments, copy.nodes, copy.of(graph.outputs))
 

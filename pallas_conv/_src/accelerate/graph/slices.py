@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import heapq
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 import jax
 
@@ -23,13 +23,9 @@ class Access(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Slice:
     nodes: Sequence[Node]  # in the graph's order
-    loads: frozenset[Value]
+    loads: Set[Value]  # in the order that they were found
     small_loads: Sequence[Value]
-    stopped_at: Value | None = None  # which is impossible, or took the slice over a limit
-
-    @property
-    def is_complete(self) -> bool:
-        return self.stopped_at is None
+    is_complete: bool  # or the walk ended at an impossible value, or as it passed a limit
 
 
 def backward_slice(
@@ -41,9 +37,9 @@ def backward_slice(
     """Walks back from the wanted values, and asks `access` about each one but the literals.
 
     It asks about later values first. So a value's users have been decided when its turn comes, and
-    a residual stream, which has no end, comes after the loads that cut it short.
+    `max_loads` is reached before the walk goes far down a chain of residual additions.
     """
-    nodes, loads, small_loads = dict[Node, None](), set[Value](), list[Value]()
+    nodes, loads, small_loads = dict[Node, None](), dict[Value, None](), list[Value]()
     seen, waiting = set[Value](), list[tuple[int, int, Value]]()
 
     def want(values: Iterable[Value]) -> None:
@@ -53,22 +49,21 @@ def backward_slice(
                 heapq.heappush(waiting, (-value.position, len(seen), value))
 
     want(wanted)
-    stopped_at = None
-    while waiting and not stopped_at:
+    is_complete = True
+    while waiting and is_complete:
         *_, value = heapq.heappop(waiting)
         match access(value):
             case Access.LOAD:
-                loads.add(value)
+                loads[value] = None
             case Access.LOAD_SMALL:
                 small_loads.append(value)
             case Access.RECOMPUTE if value.producer:
                 nodes[value.producer] = None
                 want(value.producer.inputs)
             case _:
-                stopped_at = value
-        if len(nodes) > max_nodes or len(loads) > max_loads:
-            stopped_at = value
-    return Slice(list(reversed(nodes)), frozenset(loads), small_loads, stopped_at)
+                is_complete = False
+        is_complete &= len(nodes) <= max_nodes and len(loads) <= max_loads
+    return Slice(list(reversed(nodes)), loads.keys(), small_loads, is_complete)
 
 
 def missing(wanted: Iterable[Value], known: Mapping[Value, object]) -> Sequence[Node]:

@@ -27,7 +27,7 @@ def too_deep(graph: Graph) -> frozenset[Value]:
     nested: dict[Value, int] = {}
     stored = set()
     for node in graph.nodes:
-        for value in filter(is_join, node.outputs) if node.name in joined.JOINS else ():
+        for value in filter(is_join, node.outputs):
             count = 1 + sum(nested.get(part, 0) for part in node.inputs)
             if count > _MAX_NESTED:
                 stored.add(value)

@@ -12,7 +12,7 @@ from pallas_conv._src.accelerate.reductions.pixels import pixel_sums
 _NOT_ELEMENTWISE = {"reduce_sum", "reshape", "broadcast_in_dim", "slice", MOMENTS}
 
 
-def merge(graph: Graph, options: Options) -> Graph:
+def merge_duplicates(graph: Graph, options: Options) -> Graph:
     first_of: dict[Hashable, Value] = {}
     earlier: dict[Value, Value] = {}
 

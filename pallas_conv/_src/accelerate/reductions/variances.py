@@ -94,7 +94,7 @@ def _in_one_pass(x: jax.Array, per_image: bool) -> Moments:
 
 
 def _least_variance(mean: jax.Array) -> jax.Array:
-    """Returns the least that bfloat16 values with this mean can have: none lies in its gap.
+    """Returns the least variance of bfloat16 values, none of which lies nearer to the mean.
 
     Once rounding has left only two values, an error could else take the variance to zero, and the
     norm would blow their difference up.

@@ -1,0 +1,43 @@
+"""Makes a layer's `dx` wait for its `dw`, which XLA could put off while it keeps `x` and `dy`.
+
+    dw = conv(x, dy)           dw = conv(x, dy)
+                          →    w, dw = barrier(w, dw)
+    dx = conv(dy, w)           dx = conv(dy, w)
+
+It is `w` that waits, because `dy` may never be stored. XLA drops the wait if nothing reads `dw`
+after the barrier, as when it has been cast for float32 parameters by then.
+"""
+
+from collections.abc import Iterator
+
+import jax
+from jax import lax
+
+from pallas_conv._src.accelerate.fusion.region import Region
+from pallas_conv._src.accelerate.graph import Node, Replacement
+
+
+def barriers(region: Region) -> Iterator[Replacement]:
+    """Yields what is to go before the region's launch."""
+    # With several devices `dw` can end in a sum over them, which is better left to overlap.
+    if _is_weight_gradient(region.anchor) or jax.device_count() > 1:
+        return
+    dy = region.anchor.inputs[0]
+    for user in filter(_is_weight_gradient, dy.users):
+        if user.inputs[1] is dy and user.position < region.anchor.position:
+            yield _barrier(region, user)
+
+
+def _is_weight_gradient(node: Node) -> bool:
+    return node.is_layer and node.call.problem.computes == "dw"
+
+
+def _barrier(region: Region, weight_gradient: Node) -> Replacement:
+    values = [region.anchor.inputs[1], weight_gradient.output]
+    return Replacement.traced(
+        region.last,
+        values,
+        lambda read: lax.optimization_barrier(list(map(read, values))),
+        outputs=values,
+        context=weight_gradient.context(),
+    )
