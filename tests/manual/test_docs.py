@@ -1,4 +1,4 @@
-"""The manual's examples run and print what it shows, and it names every block."""
+"""The manual's examples print what it shows, its figures are the stored ones, and it is whole."""
 
 import importlib
 import itertools
@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import pallas_conv
+from benchmarks.manual import pages, stored
+from benchmarks.manual.parts import PARTS
 from pallas_conv import blocks
 from pallas_conv._src.spec import device
 
@@ -69,6 +71,18 @@ def test_a_block_of_text_belongs_to_the_example_before_it(tmp_path):
     code, text = "```python\n# a comment\n```\n", "```text\nshown\n```\n"
     page.write_text(f"{code}\nIt prints:\n\n{text}{code}\n## A heading\n\n{text}")
     assert examples(page) == [("# a comment\n", "shown\n"), ("# a comment\n", None)]
+
+
+@pytest.mark.parametrize("page", pages.PAGES)
+def test_the_figures_are_those_of_the_stored_file(page):
+    text = (ROOT / page).read_text("utf-8")
+    is_current = text == pages.filled(text, stored.Stored.load(stored.PATH))
+    assert is_current, "run `python -m benchmarks.manual write`"
+
+
+def test_the_stored_file_has_no_entry_that_the_benchmarks_have_lost():
+    for part, entries in stored.Stored.load(stored.PATH).parts.items():
+        assert set(entries) <= set(PARTS[part].names)
 
 
 def test_every_public_block_is_documented():
