@@ -64,8 +64,7 @@ def _compile(module: bytes, device: Any) -> None:
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
     count = min(_MAX_THREADS, _THREADS_PER_CORE * host.cores())
-    if (free_bytes := host.free_bytes()) is not None:
-        count = max(1, min(count, free_bytes // _FREE_BYTES_PER_THREAD))
+    count = max(1, host.as_many_as_fit(count, _FREE_BYTES_PER_THREAD))
     pool = ThreadPoolExecutor(count, "pallas_conv")
     # Python would finish the whole queue before it exits, and only then run `atexit`'s functions.
     threading._register_atexit(pool.shutdown, wait=False, cancel_futures=True)  # type: ignore[attr-defined]

@@ -46,8 +46,7 @@ def count_for(requests: int) -> int:
     if not Path(sys.executable).name.startswith("python"):  # an application that embeds Python
         return 0
     count = min(_MAX_WORKERS, host.cores() - 1, requests // _REQUESTS_PER_WORKER - 1)
-    free_bytes = host.free_bytes()
-    return count if free_bytes is None else min(count, free_bytes // _FREE_BYTES_PER_WORKER)
+    return host.as_many_as_fit(count, _FREE_BYTES_PER_WORKER)
 
 
 def _feed_worker(jobs: list[Job], deliver: Callable[[Request, bytes], None]) -> None:

@@ -35,6 +35,12 @@ def free_bytes() -> int | None:
     return min((room for room in rooms if room is not None), default=None)
 
 
+def as_many_as_fit(count: int, bytes_each: int) -> int:
+    """Returns the count, or a lower one if the free memory is known to hold no more."""
+    free = free_bytes()
+    return count if free is None else min(count, free // bytes_each)
+
+
 def _room(group: Path, limit_file: str, usage_file: str, reclaimable_field: str) -> int | None:
     """Returns the bytes left under a group's limit. Cached files give way, so they are free."""
     limit, usage = ("".join(_words(group / name)) for name in (limit_file, usage_file))

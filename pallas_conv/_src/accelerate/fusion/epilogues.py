@@ -29,10 +29,8 @@ def _grow(layer: Node, memory: Memory) -> Region:
     inside, outside = {layer.output}, set[Value]()
     last, waiting = layer.output, set(layer.output.users)  # they read a value inside
     cut, result = 0, last
-    while True:
-        if last.is_output or not waiting:
-            stop = Stop("the function returns it", is_expected=True)
-            break
+    stop = Stop("the function returns it", is_expected=True)
+    while not last.is_output:  # so it has users, since a graph has no dead nodes
         node = min(waiting, key=lambda user: user.position)
         outside.update(set(node.variables) - inside)
         if reason := _why_not(node, steps, outside, layer.output, memory):
