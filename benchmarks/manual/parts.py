@@ -45,7 +45,10 @@ def measure(part: str, names: Sequence[str], tuners: int) -> Entries:
 
 
 def _models(names: Sequence[str], turns: Turns) -> Entries:
-    """No model is timed while another compiles, so each group should take about equally long."""
+    """Yields the models' entries, measured in groups that take about equally long to compile.
+
+    No model is timed while another compiles, so a quick one would only wait for a slow one.
+    """
     slow = [name for name in _SLOWEST_TO_COMPILE if name in names]
     for group in itertools.batched(dict.fromkeys([*slow, *names]), MODELS_AT_ONCE):
         args = models.parse([*group, "--no-start-up", "--no-torch", f"--jobs={len(group)}"])

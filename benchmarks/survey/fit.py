@@ -85,7 +85,7 @@ def xla_errors(timed: Timed, coefficients: CostCoefficients) -> np.ndarray:
 
 
 def _as_timed(timed: Timed, coefficients: CostCoefficients) -> Spec:
-    """With these coefficients, and the bandwidth of the card that it was timed on."""
+    """Returns the case's spec with these coefficients, and the bandwidth it was timed at."""
     spec, memory = timed.case.spec(), coefficients.physical.memory_bytes * timed.bandwidth
     coefficients = coefficients.updated("physical", memory_bytes=memory)
     architecture = dataclasses.replace(spec.architecture, coefficients=coefficients)

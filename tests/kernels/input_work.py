@@ -109,7 +109,7 @@ class Case:
         self.expected = function(problems.expected(problem, *values))
 
     def plans(self, sms):
-        """Those in which the kernel does all the work."""
+        """Returns the plans that leave none of the input work to XLA."""
         skip_if_only_on_hopper(self.problem, self.algorithm, self.kernel)
         if "weights" in self.decisions:
             harness.needs_hopper()

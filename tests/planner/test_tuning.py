@@ -561,7 +561,7 @@ def test_autotune_times_pools_and_keeps_them_in_the_same_file(name, cache, monke
 
 
 def test_a_max_pool_and_its_gradient_are_timed_in_the_same_program():
-    """Or one could choose XLA and the other the kernel, which is a pair that was never timed."""
+    """Both passes are timed together, so that they choose alike between XLA and the kernel."""
 
     def program(computes):
         axes = (Axis(2), Axis(8, 2, 2), Axis(8, 2, 2), Axis(16))

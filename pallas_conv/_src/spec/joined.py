@@ -62,7 +62,7 @@ JOINS = ("concatenate", "slice", "split")  # the primitives that `ranges` reads
 
 
 def ranges(eqn: Any, output: int) -> list[tuple[int, Part]] | None:
-    """For a join or a cut of channels, lists each input's number and what an output takes."""
+    """Lists each input's number and what an output takes of it, if channels are joined or cut."""
     name, params = eqn.primitive.name, eqn.params
     if name not in JOINS:
         return None
