@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.models.networks import classifiers, detector, images, sequences
+from benchmarks.models.networks import classifiers, detector, images, in_float32, sequences
 from benchmarks.models.networks.common import CLASSES
 
 LEARNING_RATE = 0.01
@@ -51,9 +51,11 @@ def _inference(
     return Program(infer, (_variables(model, x), x), network=model)
 
 
-def _training(network: Any, shape: tuple[int, ...], **options: Any) -> Program:
+def _training(
+    network: Any, shape: tuple[int, ...], dtype: Any = jnp.bfloat16, **options: Any
+) -> Program:
     """A step on the cross-entropy of each image's or each voxel's label, with batch statistics."""
-    model, x = network(**options), jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    model, x = network(**options), jax.ShapeDtypeStruct(shape, dtype)
     variables = _variables(model, x)
 
     def loss(variables: Any, x: jax.Array, labels: jax.Array) -> Any:
@@ -162,6 +164,18 @@ CASES = {
         *((8, 32768, 1), (1, 16, 1), {"widths": (8, 16), "strides": (2,)}),
     ),
     "equinox_cnn": Case(_equinox, (128, 3, 128, 128), (2, 3, 8, 8), {"widths": (8, 16)}),
+    "go_resnet_train": Case(
+        functools.partial(_training, in_float32.GoResNet, dtype=jnp.float32),
+        *((2048, 9, 9, 17), (4, 5, 5, 17), {"width": 32, "blocks": 1}),
+    ),
+    "cifar_resnet18_train": Case(
+        functools.partial(_training, in_float32.CifarResNet, dtype=jnp.float32),
+        *((512, 32, 32, 3), (4, 4, 4, 3), {"depths": (1,)}),
+    ),
+    "group_norm_resnet50_train": Case(
+        functools.partial(_training, in_float32.GroupNormResNet, dtype=jnp.float32),
+        *((64, 224, 224, 3), (2, 16, 16, 3), {"depths": (1,)}),
+    ),
 }
 
 
