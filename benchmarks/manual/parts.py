@@ -26,6 +26,7 @@ POOL_PASSES = ("y", "dx")
 _MAX_JOBS = 12
 _SLOWEST_TO_COMPILE = (
     *("mobilenet_v2_train", "convnext_t_train", "ddpm_unet_train", "resnet50_train"),
+    *("group_norm_resnet50_train", "cifar_resnet18_train", "go_resnet_train"),
     *("unet_3d_train", "efficientnet_b0", "mobilenet_v2", "convnext_t", "detector", "ddpm_unet"),
     *("audio_codec", "hifi_gan", "vae_decoder", "impala_train", "resnet50"),
 )

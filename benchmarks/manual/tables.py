@@ -26,6 +26,9 @@ _NETWORKS = {
     "hifi_gan": "HiFi-GAN generator",
     "audio_codec": "audio codec",
     "equinox_cnn": "Equinox CNN",
+    "go_resnet": "Go ResNet",
+    "cifar_resnet18": "CIFAR ResNet-18",
+    "group_norm_resnet50": "group-norm ResNet-50",
 }
 _HEADLINE_MODELS = ("resnet50", "resnet50_train", "ddpm_unet", "ddpm_unet_train", "vae_decoder")
 
