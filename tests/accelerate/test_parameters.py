@@ -17,7 +17,7 @@ from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.planner import choose, profit
 from pallas_conv._src.primitive import foreach
 from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
-from pallas_conv._src.spec.foreach import ForeachSpec
+from pallas_conv._src.spec.foreach import SUM, ForeachSpec, Job
 
 BF16, F16, F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
 WIDTHS = (8, 12, 20, 8, 16, 4)
@@ -42,6 +42,18 @@ def model(layers, x):
         gain = lax.rsqrt(layer["variance"].reshape(1, 1, -1) + 1e-3) * layer["scale"]
         x = jnp.tanh(x * gain).astype(x.dtype)
     return x
+
+
+def types_of(*arrays):
+    return tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays)
+
+
+def run_kernel(jobs, arrays):
+    def call(arrays, interpret):
+        spec = ForeachSpec(tuple(jobs), harness.TARGET)
+        return choose.plan(spec, "auto", interpret).launch(arrays)
+
+    return harness.run(call, arrays)
 
 
 def launches(fn, *args):
@@ -71,19 +83,52 @@ def test_the_kernel_on_arrays_of_any_size(source, target):
         Step("sub", (2, 1), F32),
         Step("convert_element_type", (3,), target),
     )
-    program = Elementwise((Operand((), F32),), steps)
+    program = Elementwise((Operand((), F32),), steps, saved=(4,))
     shapes = [(4,), (2, 4096), (3, 3, 20, 28), (4100,), (516,)]
-    arrays = [RNG.standard_normal(shape).astype(each) for shape in shapes for each in (source, F32)]
+    arrays = [
+        [RNG.standard_normal(shape).astype(each) for each in (source, F32)] for shape in shapes
+    ]
+    jobs = [Job(program, types_of(*own), types_of(own[0].astype(target))) for own in arrays]
 
-    def call(*arrays, interpret):
-        jobs = tuple(zip(arrays[::2], arrays[1::2], strict=True))
-        types = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), jobs)
-        return choose.plan(ForeachSpec(program, types, harness.TARGET), "auto", interpret).launch(
-            jobs
-        )
-
-    for result, a, b in zip(harness.run(call, *arrays), arrays[::2], arrays[1::2], strict=True):
+    for result, (a, b) in zip(run_kernel(jobs, arrays), arrays, strict=True):
         np.testing.assert_array_equal(result, (np.float32(a) - b).astype(target))
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_the_kernel_sums_each_column_of_each_array(dtype):
+    def job(w, gain, constant):
+        steps = (
+            Step("operand", (), F32),
+            Step("convert_element_type", (0,), F32),
+            Step("constant", (), F32, repr(constant)),
+            Step("add", (2, 3), F32),  # so that rows past the end would count
+            Step(SUM, (4,), F32),
+            Step("mul", (5, 1), F32),
+            Step("sub", (2, 6), F32),
+            Step("max", (7, 3), F32),
+            Step(SUM, (8,), F32),
+            Step("sub", (8, 9), F32),
+            Step("convert_element_type", (10,), dtype),
+        )
+        program = Elementwise((Operand((), F32),), steps, saved=(11, 5, 9))
+        return Job(program, types_of(w, gain), types_of(w, gain, gain))
+
+    shapes = [(2, 4), (256, 16), (3, 3, 65, 20), (257, 48), (7, 7, 3, 36), (33, 4)]
+    weights = [harness.integers(RNG, shape, dtype) for shape in shapes]
+    weights[2][0, 1, 5, 19] = weights[3][256, 0] = np.nan
+    gains = [harness.integers(RNG, (1,) * (w.ndim - 1) + w.shape[-1:], F32) for w in weights]
+    constants = [1.0, 2.0, 2.0, -3.0, 0.5, 1.0]
+    jobs = list(map(job, weights, gains, constants))
+
+    results = itertools.batched(run_kernel(jobs, list(zip(weights, gains, strict=True))), 3)
+    for found, w, gain, constant in zip(results, weights, gains, constants, strict=True):
+        rows = tuple(range(w.ndim - 1))
+        first = (np.float64(w) + constant).sum(rows, keepdims=True)
+        terms = np.maximum(np.float64(w) - first * gain, constant)
+        second = terms.sum(rows, keepdims=True)
+        for each in zip(found, (terms - second, first, second), (dtype, F32, F32), strict=True):
+            harness.assert_exact(*each)
 
 
 def test_conversions_share_one_launch_and_norms_another():
@@ -104,7 +149,7 @@ def test_weights_that_a_program_closes_over_are_left_for_xla_to_fold():
 
 def test_a_launch_holds_only_so_much_memory(monkeypatch):
     monkeypatch.setattr(parameters, "_MAX_BYTES", 4 * 3 * 8 * 16 * 2)
-    monkeypatch.setattr(profit, "_MIN_JOBS", 2)
+    monkeypatch.setattr(profit, "_MIN_LAUNCHES_SAVED", 2)
     assert launches(pallas_conv.accelerate(model), LAYERS, X) == [4, 5, 6]
 
 

@@ -27,6 +27,7 @@ from pallas_conv._src.primitive.pooling import primitive as pooling
 from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.elementwise import Elementwise, Step
+from pallas_conv._src.spec.foreach import Job
 from pallas_conv._src.spec.problem import Axis
 from pallas_conv._src.util import host
 
@@ -270,7 +271,9 @@ def test_a_worker_gives_the_same_program(built, precompiled, one_worker_goes_fir
 def test_a_worker_lowers_pools_and_foreach(built, precompiled, one_worker_goes_first, monkeypatch):
     def both(x):
         [y] = pooling.bind(PoolCall("max", "y", axes, x.dtype, False), jnp.resize(x, shape))
-        return foreach.bind(Elementwise((), (Step("neg", (0,), x.dtype),)), False, x, y)
+        negate = Elementwise((), (Step("neg", (0,), x.dtype),), saved=(1,))
+        types = [(jax.ShapeDtypeStruct(each.shape, each.dtype),) for each in (x, y)]
+        return foreach.bind([Job(negate, each, each) for each in types], False, x, y)
 
     shape = (64, 112, 112, 64)  # large enough for the kernel to beat XLA
     axes = (Axis(64), Axis(112, 3, 2), Axis(112, 3, 2), Axis(64))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pallas_conv._src.spec.foreach import Job
 from pallas_conv._src.spec.problem import Problem
 
 # From this many multiply-adds for each output, a layer is compute-bound: one more store is free.
@@ -19,8 +20,11 @@ _PRODUCTS_THAT_HIDE_A_STORE = 1024
 _MAX_PRODUCTS_AFTER_A_DW_PROLOGUE = 768
 # With fewer channels, XLA is faster on one sum over a whole image than on one for each channel.
 _MIN_CHANNELS_TO_SUM_APART = 8
-_MIN_JOBS = 4  # or a `foreach` is not worth compiling
+_MIN_LAUNCHES_SAVED = 4  # or a `foreach` is not worth compiling
 _MAX_JOB_BYTES = 8 * 2**20  # a larger job takes much longer than its launch
+# These rough rates compare one pass over some weights. XLA spreads each array over the whole GPU,
+# where one CTA of `foreach` walks down all the rows.
+_LAUNCH_US, _BYTES_PER_US, _ROWS_PER_US = 3, 2.5e6, 350
 
 
 def why_store_input(layers: Sequence[Problem], loads: int, elements: int | None) -> str | None:
@@ -75,5 +79,10 @@ def is_worth_gathering(result_bytes: int) -> bool:
     return result_bytes <= _MAX_JOB_BYTES
 
 
-def is_worth_a_launch(jobs: int) -> bool:
-    return jobs >= _MIN_JOBS
+def is_worth_a_launch(jobs: Sequence[Job]) -> bool:
+    """Returns whether a `foreach` beats XLA, which takes a launch for each job and each sum."""
+    if sum(1 + job.sum_count for job in jobs) < _MIN_LAUNCHES_SAVED:
+        return False
+    size = sum(job.inputs[0].size * job.inputs[0].dtype.itemsize for job in jobs)
+    on_xla = len(jobs) * _LAUNCH_US + size / _BYTES_PER_US
+    return max(job.matrix[0] for job in jobs) / _ROWS_PER_US <= on_xla

@@ -1,4 +1,4 @@
-"""The primitive for one elementwise program on many arrays, which a kernel runs in one launch.
+"""The primitive for one program on many arrays, which a kernel runs in one launch.
 
 Its arguments are one job's arrays after another's. Most transformations give plain JAX.
 """
@@ -19,59 +19,68 @@ from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import plain_rules
 from pallas_conv._src.spec.device import Device
-from pallas_conv._src.spec.elementwise import Elementwise, Step
-from pallas_conv._src.spec.foreach import ForeachSpec
+from pallas_conv._src.spec.foreach import ForeachSpec, Job
 
 foreach_p = new_primitive("pallas_foreach")
 
 
 @dataclasses.dataclass(frozen=True)
 class ForeachCall:
-    program: Elementwise
-    types: tuple[jax.ShapeDtypeStruct, ...]  # of the arguments
+    jobs: tuple[Job, ...]
     interpret: bool
     algorithm: ClassVar[str] = "auto"
 
-    def jobs[T](self, arrays: Sequence[T]) -> tuple[tuple[T, ...], ...]:
-        return tuple(itertools.batched(arrays, 1 + len(self.program.operands)))
+    def inputs[T](self, arrays: Sequence[T]) -> list[tuple[T, ...]]:
+        """Returns each job's share of the arguments."""
+        return list(itertools.batched(arrays, len(self.jobs[0].inputs)))
+
+    def results[T](self, arrays: Sequence[T]) -> list[tuple[T, ...]]:
+        """Returns each job's share of the results."""
+        return list(itertools.batched(arrays, len(self.jobs[0].results)))
 
     def spec(self, target: Device) -> ForeachSpec:
-        return ForeachSpec(self.program, self.jobs(self.types), target)
+        return ForeachSpec(self.jobs, target)
 
     def on_xla(self, *arrays: jax.Array) -> list[jax.Array]:
-        return [self.program.evaluate(Step.__call__, x, rest)[0] for x, *rest in self.jobs(arrays)]
+        pairs = zip(self.jobs, self.inputs(arrays), strict=True)
+        return [result for job, own in pairs for result in job.on_xla(*own)]
 
 
-def bind(program: Elementwise, interpret: bool, *arrays: jax.Array) -> list[jax.Array]:
-    types = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
-    return foreach_p.bind(*arrays, call=ForeachCall(program, types, interpret))
+def bind(jobs: Sequence[Job], interpret: bool, *arrays: jax.Array) -> list[jax.Array]:
+    return foreach_p.bind(*arrays, call=ForeachCall(tuple(jobs), interpret))
 
 
 def _run(
     plan: Plan, platforms: Collection[str], call: ForeachCall, *arrays: jax.Array
 ) -> list[jax.Array]:
-    return plan.launch(call.jobs(arrays)) if plan.kernel else call.on_xla(*arrays)
+    return plan.launch(call.inputs(arrays)) if plan.kernel else call.on_xla(*arrays)
 
 
 @foreach_p.def_abstract_eval
 def _result_types(*avals: Any, call: ForeachCall) -> list[Any]:
-    dtype = call.program.steps[-1].dtype
-    return [job[0].update(dtype=dtype, weak_type=False) for job in call.jobs(avals)]
+    return [
+        first.update(shape=each.shape, dtype=each.dtype, weak_type=False)
+        for job, (first, *_) in zip(call.jobs, call.inputs(avals), strict=True)
+        for each in job.results
+    ]
 
 
 def _jvp(primals: Any, tangents: Any, *, call: ForeachCall) -> Any:
-    def slope(job: Sequence[jax.Array], tangents: Sequence[Any], result: jax.Array) -> Any:
+    def plain_jvp(job: Job, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         moving = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
         if not moving:
-            return ad.Zero(jax.typeof(result).to_tangent_aval())
+            results = job.on_xla(*arrays)
+            return results, [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results]
 
-        def plain(*moved: jax.Array) -> jax.Array:
-            return call.on_xla(*jaxprs.replaced(job, moving, moved))[0]
+        def plain(*moved: jax.Array) -> list[jax.Array]:
+            return job.on_xla(*jaxprs.replaced(arrays, moving, moved))
 
-        return jax.jvp(plain, [job[i] for i in moving], list(moving.values()))[1]
+        return jax.jvp(plain, [arrays[i] for i in moving], list(moving.values()))
 
-    results = foreach_p.bind(*primals, call=call)
-    return results, list(map(slope, call.jobs(primals), call.jobs(tangents), results))
+    pairs = map(plain_jvp, call.jobs, call.inputs(primals), call.inputs(tangents))
+    results, slopes = (list(itertools.chain(*each)) for each in zip(*pairs, strict=True))
+    # The slopes need the sums and what leads to them, so a kernel would only repeat XLA's work.
+    return results if call.jobs[0].sum_count else foreach_p.bind(*primals, call=call), slopes
 
 
 def _partly_known(trace: Any, *tracers: Any, call: ForeachCall) -> Any:
@@ -87,10 +96,10 @@ def _batch(axis_data: Any, args: Any, dims: Any, *, call: ForeachCall) -> Any:
         results = foreach_p.bind(*args, call=call)
         return results, [None] * len(results)
     results, result_dims = [], []
-    for job, own in zip(call.jobs(args), call.jobs(dims), strict=True):
+    for job, arrays, own in zip(call.jobs, call.inputs(args), call.inputs(dims), strict=True):
         is_mapped = any(dim is not None for dim in own)
-        results += jax.vmap(call.on_xla, own)(*job) if is_mapped else call.on_xla(*job)
-        result_dims.append(0 if is_mapped else None)
+        results += jax.vmap(job.on_xla, own)(*arrays) if is_mapped else job.on_xla(*arrays)
+        result_dims += [0 if is_mapped else None] * len(job.results)
     return results, result_dims
 
 

@@ -134,6 +134,11 @@ class Node:
         return self.eqn.primitive is conv_p
 
     @property
+    def is_of_backward_pass(self) -> bool:
+        """Whether JAX wrote it for a gradient."""
+        return "transpose(" in str(self.scope)
+
+    @property
     def call(self) -> Call:
         """What a layer computes."""
         return self.params["call"]

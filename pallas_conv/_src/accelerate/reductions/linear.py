@@ -153,7 +153,7 @@ class _Expander:
 
     def expansion(self, pixel_sum: PixelSum) -> list[_Term]:
         """Returns the terms of a sum, or none if they would take a new sum."""
-        if "transpose(" in str(pixel_sum.node.scope):  # as JAX names all of a backward pass
+        if pixel_sum.node.is_of_backward_pass:
             return self._terms(pixel_sum.term)
         return self._known(self._as_written(pixel_sum.term))
 

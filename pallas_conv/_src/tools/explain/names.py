@@ -41,11 +41,14 @@ class Paths:
             for value in node.inputs:
                 if value.constant is not None:
                     known[value] = self._by_id.get(id(value.constant), "")
-            is_foreach = node.eqn.primitive is foreach_p
-            jobs = node.params["call"].jobs(node.inputs) if is_foreach else [node.inputs]
-            for job, result in zip(jobs, node.outputs, strict=False):
-                if job and job[0].size == result.size:
-                    known[result] = known.get(job[0], "")
+            jobs, results = [node.inputs], [node.outputs]
+            if node.eqn.primitive is foreach_p:
+                call = node.params["call"]
+                jobs, results = call.inputs(node.inputs), call.results(node.outputs)
+            for job, own in zip(jobs, results, strict=True):
+                for result in own[:1]:
+                    if job and job[0].size == result.size:
+                        known[result] = known.get(job[0], "")
         return known
 
 

@@ -146,13 +146,13 @@ def _lax_pool_cells(site: Site) -> dict[str, str]:
 def of_foreach(found: Found, target: Device | None) -> ExplainedPlan:
     eqn, site = found
     call = call_in(eqn)
-    plan, jobs = _plan(eqn, call, target), call.jobs(call.types)
-    steps = (step.operation for step in call.program.steps if step.inputs)
+    plan, jobs = _plan(eqn, call, target), call.jobs
+    steps = (step.operation for step in jobs[0].program.steps if step.inputs)
     work = [step for step in steps if step != "convert_element_type"]
-    values = sum(math.prod(first.shape) for first, *_ in jobs)
+    values = sum(math.prod(job.shape) for job in jobs)
     cells = {
         "parameters": f"{words.counted(len(jobs), 'array')}, {values:,} values",
-        "work": ", ".join(work) or f"to {call.program.steps[-1].dtype}",
+        "work": ", ".join(dict.fromkeys(work)) or f"to {jobs[0].results[0].dtype}",
     }
     return ExplainedPlan(plan.algorithm, plan.reason, "", cells, site.enclosure, call, plan)
 
