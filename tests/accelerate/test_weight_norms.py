@@ -84,13 +84,15 @@ def launches(fn, *args, **options):
     return [len(call.jobs) for call in calls if call.jobs[0].sum_count]
 
 
-def gathered(fn, *args, on_kernel=False):
+def gathered(fn, *args, on_kernel=False, changes=True):
     """Runs the passes up to this one, with exact layers, so that only the gathering can differ."""
     with jax.default_matmul_precision("highest"):
         graph = Graph.trace(fn, *args)
     for each in passes.PASSES[: passes.PASSES.index(parameters.gather_parameters)]:
         graph = each(graph, Options())
-    after = parameters.gather_parameters(graph, Options(interpret=on_kernel and not harness.ON_GPU))
+    options = Options(interpret=on_kernel and not harness.ON_GPU, has_parameters=True)
+    after = parameters.gather_parameters(graph, options)
+    assert (after is not graph) == changes
     return [jax.jit(each.run)(*jax.tree.leaves(args)) for each in (after, graph)]
 
 
@@ -157,21 +159,21 @@ def with_a_stopped_gradient(w, gain, axes):
 
 
 @pytest.mark.parametrize(
-    "apply",
+    ("apply", "in_gradient"),
     [
-        network(by_hand, summed="WO"),
-        network(by_hand, summed="I"),
-        network(by_hand, summed="WIO"),
-        network(with_sums_on_the_wrong_axis),
-        network(with_a_sum_of_another_size),
-        network(with_a_stopped_gradient),
+        (network(by_hand, summed="WO"), False),
+        (network(by_hand, summed="I"), False),
+        (network(by_hand, summed="WIO"), False),
+        (network(with_sums_on_the_wrong_axis), False),
+        (network(with_a_sum_of_another_size), True),
+        (network(with_a_stopped_gradient), False),
     ],
     ids=["channels", "taps", "all", "broadcast", "constant", "stopped"],
 )
-def test_near_misses_keep_their_meaning(apply):
+def test_near_misses_keep_their_meaning(apply, in_gradient):
     layers = layers_for("WIO", widths=(12,) * 5)  # so that sizes cannot tell the axes apart
     assert not launches(apply, layers, X)
-    assert_close(*gathered(step(apply), layers, X))
+    assert_close(*gathered(step(apply), layers, X, changes=in_gradient))
 
 
 def test_features_that_fill_no_vector_are_left_to_xla():
