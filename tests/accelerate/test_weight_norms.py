@@ -210,6 +210,14 @@ def test_a_launch_does_not_wait_for_a_later_step():
     assert_close(*gathered(two_steps, layers_for("WIO"), X))
 
 
+def test_the_gradients_of_group_norms_end_in_one_launch():
+    blocks = [(nn.Conv(w, (3,), use_bias=False), nn.GroupNorm(2), nn.relu) for w in (16, 24, 16)]
+    model = nn.Sequential([layer for block in blocks for layer in block])
+    train, variables = step(model.apply), model.init(jax.random.key(0), X)
+    assert launches(train, variables, X) == [6]
+    assert_close(*gathered(train, variables, X, on_kernel=True))
+
+
 def test_a_large_mean_does_not_cancel_and_a_nan_stays_in_its_feature():
     def side_by_side(layers, x):
         return jnp.concatenate([conv(x, by_hand(each["w"], None, (0, 1))) for each in layers], -1)

@@ -80,8 +80,8 @@ def is_worth_gathering(result_bytes: int) -> bool:
 
 
 def is_worth_a_launch(jobs: Sequence[Job]) -> bool:
-    """Returns whether a `foreach` beats XLA, which takes a launch for each job and each sum."""
-    if sum(1 + job.sum_count for job in jobs) < _MIN_LAUNCHES_SAVED:
+    """Returns whether a `foreach` beats XLA, which takes at least a launch for each job or sum."""
+    if sum(max(1, job.sum_count) for job in jobs) < _MIN_LAUNCHES_SAVED:
         return False
     size = sum(job.inputs[0].size * job.inputs[0].dtype.itemsize for job in jobs)
     on_xla = len(jobs) * _LAUNCH_US + size / _BYTES_PER_US

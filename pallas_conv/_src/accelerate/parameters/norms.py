@@ -2,11 +2,14 @@
 
 The forward formula goes from the parameters to a layer's weights, and saves its sums. The backward
 one goes from `dw` and those sums to the parameters' gradients, and computes all else again.
+
+The gradients of a group norm's scale and bias end in a sum over the images, which is such work too.
 """
 
 import heapq
 import itertools
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +17,18 @@ from pallas_conv._src.accelerate.graph import Access, Graph, Node, Value
 from pallas_conv._src.accelerate.parameters import formulas
 from pallas_conv._src.accelerate.parameters.elementwise import from_parameters
 from pallas_conv._src.accelerate.parameters.formulas import Formula, Frame
+from pallas_conv._src.spec.foreach import SUM
 
 _JOINTS = ("convert_element_type", "transpose")
+_MAX_IMAGES = 1024  # or one job would hold up its whole launch
+
+
+class _Start(NamedTuple):
+    """The array that a backward formula starts from, and the nodes by which it does."""
+
+    value: Value
+    users: Sequence[Node]
+    frame: Frame
 
 
 def forward(graph: Graph, constants: Collection[Value]) -> Iterator[Formula]:
@@ -31,20 +44,38 @@ def forward(graph: Graph, constants: Collection[Value]) -> Iterator[Formula]:
 
 
 def backward(graph: Graph, constants: Collection[Value]) -> Iterator[Formula]:
-    claimed = set[Node]()  # layers that share their weights lead to the same nodes
+    claimed = set[Node]()  # layers that share their parameters lead to the same nodes
+    for start in (*_weight_gradients(graph), *_sums_over_images(graph)):
+        nodes = _gradient_work(start, constants)
+        if any(map(formulas.is_sum, nodes)) and claimed.isdisjoint(nodes):
+            claimed.update(nodes)
+            yield from filter(None, [_gradients(start, nodes, constants)])
+
+
+def _weight_gradients(graph: Graph) -> Iterator[_Start]:
     for layer in graph.nodes:
         if not layer.is_layer or layer.call.problem.computes != "dw":
             continue
-        chain = [layer.outputs[0]]
+        chain = [dw := layer.outputs[0]]
         while chain[-1].use_count == len(chain[-1].users) == 1:
             if (user := chain[-1].users[0]).name not in _JOINTS:
                 break
             chain.append(user.output)
         if frame := _frame(chain):
-            nodes = _gradient_work(chain[0], frame, constants)
-            if any(map(formulas.is_sum, nodes)) and claimed.isdisjoint(nodes):
-                claimed.update(nodes)
-                yield from filter(None, [_gradients(nodes, frame, constants)])
+            yield _Start(dw, dw.users, frame)
+
+
+def _sums_over_images(graph: Graph) -> list[_Start]:
+    """Returns the sums of a row for each image that no layer waits for."""
+    found, awaited = list[_Start](), set[Value]()
+    for node in reversed(graph.nodes):
+        if node.is_layer or not awaited.isdisjoint(node.outputs):
+            awaited.update(node.inputs)
+        elif node.name == SUM and node.params["axes"] == (0,) and node.inputs[0].ndim == 2:
+            [rows] = node.inputs
+            if (frame := _frame([rows])) and rows.shape[0] <= _MAX_IMAGES:
+                found.append(_Start(rows, [node], frame))
+    return found[::-1]
 
 
 def _frame(chain: Sequence[Value]) -> Frame | None:
@@ -65,12 +96,12 @@ def _frame(chain: Sequence[Value]) -> Frame | None:
     return Frame(first.shape, tuple(range(first.ndim)), first.shape[-1])
 
 
-def _gradient_work(dw: Value, frame: Frame, constants: Collection[Value]) -> list[Node]:
-    """Returns the nodes of the backward pass that follow from `dw`, as far as a job can go.
+def _gradient_work(start: _Start, constants: Collection[Value]) -> list[Node]:
+    """Returns the nodes of the backward pass that follow from a start, as far as a job can go.
 
     It leaves out the optimizer, whose results XLA writes in place of donated arguments.
     """
-    nodes, seen = list[Node](), set(dw.users)
+    frame, nodes, seen = start.frame, list[Node](), set(start.users)
     waiting = sorted((user.position, user) for user in seen)
     while waiting:
         _, node = heapq.heappop(waiting)
@@ -82,13 +113,16 @@ def _gradient_work(dw: Value, frame: Frame, constants: Collection[Value]) -> lis
     return nodes
 
 
-def _gradients(nodes: Sequence[Node], frame: Frame, constants: Collection[Value]) -> Formula | None:
-    inside = set(nodes)
+def _gradients(
+    start: _Start, nodes: Sequence[Node], constants: Collection[Value]
+) -> Formula | None:
+    frame, inside = start.frame, set(nodes)
 
     def access(value: Value) -> Access:
         node = value.producer
         is_cheap = node and frame.holds(node, constants) and not formulas.is_sum(node)
-        return Access.RECOMPUTE if node in inside or is_cheap else Access.LOAD
+        is_computed = node in inside or (is_cheap and value is not start.value)
+        return Access.RECOMPUTE if is_computed else Access.LOAD
 
     values = (node.output for node in nodes)
     results = [value for value in values if value.is_output or not inside.issuperset(value.users)]
