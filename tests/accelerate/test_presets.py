@@ -215,6 +215,15 @@ def test_hard_values_are_rounded_once_to_nearest(data, preset, algorithm):
     assert_close(run(HARD[data], W), exact(preset)(HARD[data], W), TOLERANCE)
 
 
+@pytest.mark.parametrize("preset", ROUNDED_TO)
+@pytest.mark.parametrize("wanted", ["x", "w"])
+def test_the_transpose_of_a_linear_function_is_not_rounded(wanted, preset):
+    arrays, fast = {"x": X, "w": W}, accelerate(plain, precision=preset)
+    transposed = jax.linear_transpose(lambda a: fast(**arrays | {wanted: a}), arrays[wanted])
+    given = {name: array for name, array in arrays.items() if name != wanted} | {"y": DY}
+    assert_close(transposed(DY)[0], in_float64(preset, wanted, given), TOLERANCE)
+
+
 def test_only_the_inputs_can_overflow_float16():
     layer, ones = accelerate(plain, precision=F16), np.ones_like(W)
     assert layer(np.full_like(X, 60_000), ones).max() == 48 * 60_000
@@ -304,7 +313,7 @@ def test_explain_says_which_layers_round():
 
 
 def test_explain_names_no_border_that_the_function_lacks():
-    fn = accelerate(plain, precision=BF16)
+    fn = accelerate(lambda x, w: jax.nn.relu(plain(x, w)), precision=BF16)
     [plan] = explain(lambda x, w: jnp.tanh(fn(x, w)), X, W, device="H100")
     assert "fusion stops" not in plan.reason
 

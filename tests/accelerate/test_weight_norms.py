@@ -218,6 +218,12 @@ def test_the_gradients_of_group_norms_end_in_one_launch():
     assert_close(*gathered(train, variables, X, on_kernel=True))
 
 
+def test_explain_lists_the_launches():
+    fast = pallas_conv.accelerate(step(network(by_hand)))
+    report = repr(pallas_conv.explain(fast, layers_for("WIO"), X, device="H100"))
+    assert report.count("4 arrays, 2,496 values") == 2
+
+
 def test_a_large_mean_does_not_cancel_and_a_nan_stays_in_its_feature():
     def side_by_side(layers, x):
         return jnp.concatenate([conv(x, by_hand(each["w"], None, (0, 1))) for each in layers], -1)

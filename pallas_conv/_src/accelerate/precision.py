@@ -28,6 +28,9 @@ from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.primitive import precision, taylor
 from pallas_conv._src.primitive.primitive import is_convolution
 from pallas_conv._src.spec.dtypes import BFLOAT16
+from pallas_conv._src.spec.elementwise.program import OPERATIONS
+
+_LINEAR = {"convert_element_type", "select_n", "add", "sub", "mul", "div", "neg"}  # in some input
 
 type Arrays = Sequence[jax.Array]
 # It returns the results of a jaxpr on some arrays, as the passes rewrite it with these options.
@@ -109,7 +112,15 @@ def can_store_rounded(jaxpr: core.Jaxpr, options: Options) -> bool:
         and not any(isinstance(const, jax.core.Tracer) for const in jaxpr.consts)
         # In the rule it would be linearised, and `vmap` cannot batch that.
         and "custom_vjp_call" not in jaxprs.primitive_names(jaxpr)
+        # `jax.linear_transpose` heeds no `custom_jvp`, and would round the gradients.
+        and any(map(_is_nonlinear, jaxprs.equations(jaxpr)))
     )
+
+
+def _is_nonlinear(eqn: core.JaxprEqn) -> bool:
+    if is_convolution(eqn) and (call := call_in(eqn)):
+        return not call.is_bilinear
+    return jaxprs.name(eqn) in OPERATIONS.keys() - _LINEAR
 
 
 def with_rounded_stores(evaluate: Evaluate, options: Options, *arrays: jax.Array) -> Arrays:
