@@ -7,7 +7,7 @@ import pytest
 
 SOURCE = pathlib.Path(__file__).parents[1] / "pallas_conv" / "_src"
 LAYERS = (  # from the bottom
-    *("util", "jax_compat", "measure", "spec", "blocks", "blocks.sm80", "blocks.sm90"),
+    *("util", "jax_compat", "spec", "blocks", "blocks.sm80", "blocks.sm90", "measure"),
     *("standalone", "kernels", "planner", "compile", "primitive", "api", "accelerate", "tools"),
 )
 

@@ -1,4 +1,4 @@
-"""The timer that queues launches behind other work, on a simulated GPU and on a real one."""
+"""The timer that queues launches behind a pause, on a simulated GPU and on a real one."""
 
 import functools
 
@@ -7,48 +7,38 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_conv._src.measure import queued
+from pallas_conv._src.measure import clock, queued
 from pallas_conv._src.measure.timing import Launch
 
 
 class Simulation:
-    """This is a host and a GPU. The host takes 80 µs to start a program, and 90 to wake.
+    """This is a host, which takes 80 µs to start a program, and a GPU whose clock soon wraps.
 
-    With `jitter`, waking varies by 20, and a delay by 5% from one burst to the next. A busy host's
-    every third wake takes up to three milliseconds longer.
+    A busy host is late for one start in twenty, by up to three milliseconds.
     """
 
-    def __init__(self, jitter, is_busy, seed):
-        self.now = self.gpu_is_free_at = 0
-        self.jitter, self.is_busy, self.rng = jitter, is_busy, np.random.default_rng(seed)
+    def __init__(self, is_busy, seed):
+        self.now = self.gpu_is_free_at = 2**31 - 5000
+        self.is_busy, self.rng = is_busy, np.random.default_rng(seed)
 
     def start(self, microseconds):
-        self.now += 80
-        self.gpu_is_free_at = max(self.now, self.gpu_is_free_at) + microseconds
-        return Result(self, self.gpu_is_free_at)
+        self.now += 80 + self.is_busy * max(0, self.rng.integers(-57_000, 3000))
+        began = max(self.now, self.gpu_is_free_at)
+        self.gpu_is_free_at = began + microseconds
+        return np.array([began, self.gpu_is_free_at]).astype(np.int32)
 
-    def delay(self):
-        if self.gpu_is_free_at <= self.now:
-            self.delay_time = 300 * (1 + self.jitter * self.rng.uniform(-0.05, 0.05))
-        return self.start(self.delay_time)
-
-    def wait_until(self, moment):
-        if self.now < moment:
-            late = self.is_busy * max(0, self.rng.uniform(-6000, 3000))
-            self.now = moment + 90 + self.jitter * self.rng.uniform(-20, 20) + late
+    def device_get(self, arrays):
+        self.now = max(self.now, self.gpu_is_free_at)
+        return arrays
 
 
-class Result:
-    def __init__(self, simulation, ready_at):
-        self.block_until_ready = functools.partial(simulation.wait_until, ready_at)
-
-
-def simulated(times, monkeypatch, jitter=False, is_busy=False, seed=0):
-    simulation = Simulation(jitter, is_busy, seed)
+def simulated(times, monkeypatch, is_busy=False, seed=0):
+    simulation = Simulation(is_busy, seed)
     monkeypatch.setattr(queued, "perf_counter", lambda: simulation.now / 1e6)
-    monkeypatch.setattr(queued, "_delay", lambda gpu: (simulation.delay, 300))
+    monkeypatch.setattr(clock, "pause", lambda length: simulation.start(int(length[0])))
+    monkeypatch.setattr(jax, "device_get", simulation.device_get)
     launches = [Launch(functools.partial(simulation.start, time)) for time in times]
-    return np.array(queued.microseconds(launches, gpu=None))
+    return queued.microseconds(launches, gpu=None)
 
 
 TIMES = [[3, 8, 2], [46, 39], [300, 20], [300, 260, 400], [5000, 20_000]]
@@ -56,15 +46,21 @@ TIMES = [[3, 8, 2], [46, 39], [300, 20], [300, 260, 400], [5000, 20_000]]
 
 @pytest.mark.parametrize("times", TIMES)
 def test_it_finds_the_gpus_time_however_slow_the_host_is(times, monkeypatch):
-    assert simulated(times, monkeypatch) == pytest.approx(times)
+    assert simulated(times, monkeypatch) == times
 
 
-@pytest.mark.parametrize("is_busy", [False, True])
 @pytest.mark.parametrize("times", TIMES)
-def test_noise_seldom_makes_a_slower_launch_seem_clearly_faster(times, is_busy, monkeypatch):
-    runs = [simulated(times, monkeypatch, True, is_busy, seed) for seed in range(100)]
-    gains = [found[np.argmin(times)] - found.min() for found in runs]
-    assert sum(gain > queued.RESOLUTION_MICROSECONDS for gain in gains) <= (3 if is_busy else 0)
+def test_a_busy_host_seldom_lengthens_a_time_and_never_shortens_one(times, monkeypatch):
+    found = np.array([simulated(times, monkeypatch, True, seed) for seed in range(100)])
+    assert (found >= times).all()
+    assert (found > times).mean() < 0.05
+
+
+@pytest.mark.gpu
+def test_a_pause_lasts_as_long_as_it_was_asked_to():
+    first, second = (clock.pause(jnp.int32([length])) for length in (300, 0))
+    assert first[1] - first[0] >= 300
+    assert second[0] - first[1] >= 0
 
 
 @pytest.mark.gpu

@@ -18,6 +18,7 @@ from random_programs import Program
 
 from benchmarks.layers import cases, passes
 from pallas_conv import accelerate, conv
+from pallas_conv._src.measure import clock
 from pallas_conv._src.planner import xla_cost
 
 LAYERS = [
@@ -48,6 +49,7 @@ def compile_all(card):
     xla_cost.is_faster = lambda *_: False
     for program in programs():
         assert '"mosaic_gpu' in absent.optimised(card, *program)
+    absent.optimised(card, clock.pause, jax.ShapeDtypeStruct((1,), jnp.int32))
     ctypes.CDLL(None).fflush(None)
 
 
