@@ -37,6 +37,9 @@ _MODELS = {
     "impala_train": 3,
     "detector": 6,
     "hifi_gan": 6,
+    "go_resnet_train": 1,
+    "cifar_resnet18_train": 2,
+    "group_norm_resnet50_train": 3,
 }
 _IN_8_BITS = (("float8", "float8_e4m3fn", "forward"), ("int8", "int8", "fused"))
 

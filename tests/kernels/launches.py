@@ -57,9 +57,9 @@ def fprop_product(spec, config):
 
 
 def wgrad_product(spec, config):
-    assert config.tile_k % 16 == 0  # the K of an instruction
+    assert config.tile_k * spec.problem.dtype.itemsize % 32 == 0  # the K of an instruction
     held = wgrad_tiles.accumulator_type(spec.problem).tiles
-    return (config.features, config.tile_n), held, wgrad_tiles.helpers(spec)
+    return wgrad_tiles.product_shape(spec.problem, config), held, wgrad_tiles.helpers(spec, config)
 
 
 # A consumer's M and N, how many such tiles it holds, and the registers of the other warpgroups.

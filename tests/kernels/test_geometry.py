@@ -6,7 +6,6 @@ from unittest import mock
 
 import hypothesis
 import jax
-import jax.numpy as jnp
 import numpy as np
 import problems
 import pytest
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 from jax.experimental import pallas as pl
 from problems import BF16, F32, axes, layer, quick
 
-from pallas_conv._src.blocks.sm90 import accumulators, tma
+from pallas_conv._src.blocks.sm90 import tma
 from pallas_conv._src.kernels.rewrites import adjoint, fold, rewrite
 from pallas_conv._src.kernels.taps import Taps
 from pallas_conv._src.spec.problem import Axis, Problem
@@ -129,15 +128,6 @@ def test_a_transposed_layers_weight_gradient_inserts_no_zeros():
     a, b = problems.inputs(problem, np.random.default_rng(0))
     assert rewritten.problem.input_shapes == problem.input_shapes[::-1]
     np.testing.assert_array_equal(through(rewritten, a, b), problems.expected(problem, a, b))
-
-
-@pytest.mark.parametrize("count", [2, 3])
-def test_bfloat16_parts_add_up_and_keep_an_infinity_for_the_last(count):
-    values = np.float32([np.pi, -1e-20, np.finfo(np.float32).max, 0, np.inf, -np.inf])
-    *leading, last = map(np.asarray, accumulators.bfloat16_parts(jnp.asarray(values), count))
-    np.testing.assert_array_equal(np.float64(leading).sum(0) + last, values)
-    assert np.isfinite(leading).all()
-    np.testing.assert_array_equal(np.float32(np.array(leading).astype(jnp.bfloat16)), leading)
 
 
 @dataclasses.dataclass

@@ -161,6 +161,10 @@ SMALL = {
         layer((2, 5, 4, 24), 3, "dw", taps=[4, 3], lhs_dilation=2, dtype=F32),
         GEMM,
     ),
+    "gemm_dw_float32_columns_of_taps": (
+        layer((3, 5, 7, 72), 40, "dw", dtype=F32),
+        Having(GEMM, "wgrad.", column_blocks=3, stacked_rows=3),
+    ),
     "direct_depthwise": (
         layer((2, 9, 13, 40), 40, groups=40),
         sliding((1, 8, 32), 7, (3, 3)),
@@ -331,6 +335,10 @@ LARGE |= {
 }
 LARGE |= {
     "highest_dw": (layer((4, 20, 21, 72), 136, "dw", **HIGHEST), GEMM),
+    "board_float32_dw": (
+        layer((70, 9, 9, 128), 136, "dw", dtype=F32),
+        Having(GEMM, column_blocks=3),
+    ),
     "resnext_dw": (layer((8, 28, 28, 128), 128, "dw", groups=32), GEMM),
     "stacked_dw": (layer((4, 99, 99, 3), 64, "dw", taps=7, stride=2), Having(GEMM, stacked_rows=7)),
     "to_rgb_dw": (layer((2, 64, 64, 128), 3, "dw"), Having(GEMM, "adjoint")),
@@ -355,6 +363,7 @@ def merge_groups_however_small(monkeypatch):
 QUICK = (
     *("gemm_halo_on_both_axes", "gemm_exact_float32", "gemm_uint8_merged_groups"),
     *("gemm_dw_nine_taps_split", "gemm_dw_few_features", "gemm_channels_first"),
+    "gemm_dw_float32_columns_of_taps",
     *("winograd_dx_float32", "direct_depthwise", "direct_dw_depthwise"),
     *("sm80_gemm_tile_of_any_width", "sm80_gemm_dw_strided_float32"),
     *("sm80_direct_depthwise", "sm80_direct_dw_depthwise"),
@@ -458,6 +467,8 @@ VARIANTS = {
     "stationary": (Having(GEMM, weights=Weights.STATIONARY), ("y", "dx"), unchanged),
     "stacked": (Having(GEMM, stacked_rows=several), ("dw",), unchanged),
     "adjoint": (Having(GEMM, "adjoint"), ("dw",), unchanged),
+    "float32_dw": (Having(GEMM), ("dw",), with_dtypes([F32], [F32])),
+    "column_blocks": (Having(GEMM, column_blocks=several), ("dw",), with_dtypes([F32], [F32])),
     "bands": (Having(GEMM, epilogue_subtiles=several), ("y", "dx"), unchanged),
     "short_blocks": (
         Having(DIRECT, tiles_per_cta=several),
@@ -569,9 +580,29 @@ def check_repeats(problem, how, tolerance, repeats):
 
 @pytest.mark.ragged
 @pytest.mark.slow
-def test_float32_weight_gradient_keeps_more_bits_than_tf32_and_repeats():
-    problem = layer((2, 30, 8), 8, "dw", dtype=F32)
-    check_repeats(problem, gemm_dw((64, 1), (1, 3), 16, (1, 1, 32), 3), 2**-11, repeats=2)
+def test_a_float32_weight_gradient_is_tf32s_over_the_whole_range_and_repeats():
+    """Each channel has its own size, and an outlier that meets only zeros."""
+    problem, rng = layer((2, 30, 8), 8, "dw", dtype=F32), np.random.default_rng(0)
+    x, dy = (rng.standard_normal(shape, np.float32) for shape in problem.input_shapes)
+    x[0, 10], dy[0, 9:12] = 2**30, 0
+    x_sizes, dy_sizes = np.float32(2 ** np.linspace([-100, -15], [90, 15], 8).round()).T
+    plan = plan_for(problem, gemm_dw((64, 1), (1, 4), 16, (1, 1, 32), 3), PLAIN, [])
+    [result] = harness.run_repeatedly(2, kernel(plan), x * x_sizes, dy * dy_sizes)
+
+    rounded = (np.asarray(jax.lax.reduce_precision(each, 8, 10)) for each in (x, dy))
+    unscaled = np.asarray(result) / np.outer(x_sizes, dy_sizes)
+    assert accuracy.worst_error(unscaled, problems.expected(problem, *rounded)) < 2**-18
+
+
+@pytest.mark.ragged
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
+@pytest.mark.parametrize("exact", [False, True])
+def test_an_infinity_in_a_float32_weight_gradient_keeps_its_sign_and_its_channel(exact):
+    problem = layer((2, 21, 16), 24, "dw", taps=1, dtype=F32, exact=exact)
+    x, dy = (np.full(shape, 1.5, np.float32) for shape in problem.input_shapes)
+    x[1, 8, 3], dy[0, 20, 2] = np.inf, np.inf
+    check(plan_for(problem, GEMM, PLAIN, []), PLAIN, x, -dy, [])
 
 
 def check_channels_first(x_shape, features, algorithm):

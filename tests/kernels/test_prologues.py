@@ -88,6 +88,13 @@ LARGE = {
     "dw_both": case(layer((5, 14, 14, 64), 256, "dw", taps=1), GEMM, GAIN, rhs=GRADIENT),
     "dw_joined": case(layer((4, 20, 20, 128), 64, "dw"), GEMM, NORM.joined(*THREE)),
     "dw_float32": case(layer((4, 14, 14, 64), 80, "dw", dtype=F32), GEMM, NORM, rhs=GAIN),
+    # Its box has 100 rows, and so more room between its parts than TMA alone would need.
+    "dw_float32_halo": case(
+        layer((4, 16, 16, 64), 64, "dw", dtype=F32), GEMM, NORM, images=1, rows=8, column_blocks=3
+    ),
+    "dw_float32_joined": case(
+        layer((4, 13, 13, 128), 136, "dw", dtype=F32), GEMM, NORM.joined(*THREE), rhs=GRADIENT
+    ),
     "depthwise": case(layer((8, 14, 14, 264), 264, groups=264, taps=5), DIRECT, NORM),
     "depthwise_dw": case(layer((8, 28, 28, 96), 96, "dw", groups=96), DIRECT, NORM, rhs=GRADIENT),
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from pallas_conv._src.blocks import runs
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.matrix import Matrix
@@ -30,6 +31,8 @@ def convert(op: Op, sources: Sequence[Matrix], targets: Sequence[Matrix]) -> Non
     box = targets[0].slot.box
     unit = row_multiple(box)
     layout = spread_layout((unit, min(box.part_width, _MAX_WIDTH)))
+    if box.transposes_runs:
+        layout = runs.LAYOUT
     height = min(4, _CHUNK // (unit * columns)) * unit
 
     def chunk(first: Index, count: int) -> None:

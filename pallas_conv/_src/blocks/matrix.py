@@ -10,7 +10,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_conv._src.blocks import registers, shared
+from pallas_conv._src.blocks import registers, runs, shared
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout, Slot, StridedView, Tile
@@ -73,7 +73,8 @@ class Matrix:
 
         `gemm` takes any `count` that makes a multiple of 32 bytes; `read` and `write` whole widths.
         """
-        if isinstance(first, int) and first % (width := self.slot.box.part_width):
+        width = SWIZZLE_ROWS if self.slot.box.transposes_runs else self.slot.box.part_width
+        if isinstance(first, int) and first % width:
             raise ValueError(f"first must be a multiple of {width} columns; got {first}")
         return dataclasses.replace(self, first_column=self.first_column + first, column_count=count)
 
@@ -90,7 +91,7 @@ class Matrix:
         """
         if count == 1:
             return self
-        if self.column_count != self.slot.box.part_width:
+        if self.column_count != self.slot.box.part_width and traits(self.slot.box.dtype).is_paired:
             raise ValueError(f"only a matrix one swizzle wide can be repeated; got {self.shape}")
         return repeated(self, count, shift)
 
@@ -125,7 +126,8 @@ class Matrix:
         def store(ref: ir.Value, value: mgpu.FragmentedArray) -> None:
             value.store_tiled(ref, box.swizzle or _NO_SWIZZLE, optimized=False)
 
-        shared.inline(store, self._strided_view(), (value, self._transfer_layout(layout)))
+        held = value, self._transfer_layout(layout)
+        shared.inline(runs.store if box.transposes_runs else store, self._strided_view(), held)
 
     def _interpreted(self) -> jax.Array:
         # Rows past the box hold anything on the GPU. Here they are NaN, to show any use.
@@ -136,8 +138,11 @@ class Matrix:
     def _strided_view(self) -> StridedView:
         """Returns it as Mosaic GPU takes it: a grid of blocks of 8 rows, one swizzle wide."""
         box, width = self.slot.box, self.slot.box.part_width
-        part, _ = divide(self.first_column, width)
-        offset = self.slot.offset + part * box.part_size + self.first_row * width
+        if box.transposes_runs:
+            column_offset = self.first_column * SWIZZLE_ROWS
+        else:
+            column_offset = divide(self.first_column, width)[0] * box.part_size
+        offset = self.slot.offset + column_offset + self.first_row * width
         blocks = self.row_count // SWIZZLE_ROWS, cdiv(self.column_count, width)
         shape = (*blocks, SWIZZLE_ROWS, width)
         strides = (self.pitch * width, box.part_size, width, 1)

@@ -44,6 +44,7 @@ class Box:
     dtype: np.dtype
     swizzle: int | None
     row_multiple: int = 1  # there is room for so many rows, which are then rewritten at a time
+    transposes_runs: bool = False  # it is written only for `gemm`, as `runs.py` shows
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -15,7 +15,6 @@ class Traits(NamedTuple):
     is_paired: bool = False
     is_quantised: bool = False  # it is only multiplied: no sum, transform or prologue fits in it
     has_short_sums: bool = False  # tensor cores add its products with fewer bits than float32 has
-    parts: int = 1  # in bfloat16, which it is split into to be transposed, and one more if exact
     nan_above: float | None = None  # it has no infinity, so a larger magnitude rounds to NaN
 
     @property
@@ -27,7 +26,7 @@ class Traits(NamedTuple):
 TRAITS = {
     BFLOAT16: Traits(FLOAT32, "bf16", is_paired=True),
     np.dtype(np.float16): Traits(FLOAT32, "f16", is_paired=True),
-    FLOAT32: Traits(FLOAT32, "tf32", parts=2),
+    FLOAT32: Traits(FLOAT32, "tf32"),
     np.dtype(jnp.float8_e4m3fn): Traits(
         FLOAT32, "e4m3", is_quantised=True, has_short_sums=True, nan_above=464
     ),

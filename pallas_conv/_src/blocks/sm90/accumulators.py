@@ -4,12 +4,10 @@ Tensor cores truncate float32 inputs to TF32, truncate every addition, and keep 
 when they add float8 products.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -19,6 +17,7 @@ from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Layout
 from pallas_conv._src.blocks.sm90 import gemm
 from pallas_conv._src.blocks.sm90.gemm import finished, gemm_of_parts, gemm_result
+from pallas_conv._src.blocks.sm90.wgmma import ROUND_TO_TF32, nearest_tf32
 
 _NEARLY_INFINITE = 3.4e38
 
@@ -32,21 +31,9 @@ def tf32_parts(x: jax.Array, count: int, layout: Layout = None) -> list[jax.Arra
         below_overflow = lax.select(abs(x) < _NEARLY_INFINITE, x, x * (1 - 2**-10))
         (nearest,) = tf32_parts(below_overflow, 1, layout)
         return [nearest, x - nearest]  # rounded up, the rest could make the sum overflow
-    rounded = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=10)
-    return [rounded(x) if layout is None else instruction("cvt.rn.tf32.f32", rounded, layout, x)]
-
-
-def bfloat16_parts(x: jax.Array, count: int) -> list[jax.Array]:
-    """Splits `x` into float32 numbers of one sign. All but the last are exact in bfloat16.
-
-    An infinity goes to the last, which is multiplied only by first parts, and so by no new zero.
-    """
-    if count == 1:
-        return [x]
-    finite = jnp.minimum(jnp.maximum(x, -_NEARLY_INFINITE), _NEARLY_INFINITE)
-    bits = lax.bitcast_convert_type(finite, jnp.int32) & -(2**16)
-    first = lax.bitcast_convert_type(bits, jnp.float32)
-    return [first, *bfloat16_parts(x - first, count - 1)]
+    if layout is None:
+        return [nearest_tf32(x)]
+    return [instruction(ROUND_TO_TF32, nearest_tf32, layout, x)]
 
 
 class Accumulator:
@@ -64,11 +51,7 @@ class Accumulator:
 
     def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
         """Starts a product, and returns when the one before has read its operands."""
-        # Of operands in parts, only the products that matter, and the smallest first.
-        for order in reversed(range(len(a))):
-            for i in range(order + 1):
-                state = gemm.gemm(state, a[i], b[order - i])
-        return state
+        return gemm.gemm(state, a[0], b[0])
 
     def pause(self, state: Any) -> Any:
         """Makes a state that a loop can carry."""
@@ -78,23 +61,8 @@ class Accumulator:
         return gemm_result(state)
 
 
-class PromotedAccumulator(Accumulator):
-    """Adds each product to a true float32 total, while other warpgroups use the tensor cores."""
-
-    tiles = 2
-
-    def start(self) -> Any:
-        return zeros(self.shape, MATRIX_LAYOUT)
-
-    def add(self, state: Any, a: Sequence[Matrix], b: Sequence[Matrix]) -> Any:
-        return state + gemm_result(super().add(None, a, b))
-
-    def result(self, state: Any) -> jax.Array:
-        return state
-
-
 class HalvedAccumulator(Accumulator):
-    """This promotes too, but adds one half of the columns as the other is multiplied."""
+    """This adds one half of the columns to a true float32 total as the other is multiplied."""
 
     tiles = 2
     pauses = True  # the compiler gives up on overlap if a loop carries a half that is to be read

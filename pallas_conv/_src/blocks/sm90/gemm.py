@@ -9,9 +9,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_conv._src.blocks import registers
+from pallas_conv._src.blocks import registers, runs
 from pallas_conv._src.blocks.launch import interpreting
-from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, Matrix
+from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, Matrix, distance
 from pallas_conv._src.blocks.shared import inline
 from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.jax_compat.settings import tf32_is_off
@@ -57,12 +57,16 @@ def gemm_of_parts(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
     keep, shape = acc is not None, (a.shape[0], b.shape[1])
     acc = registers.zeros(shape, ACC_LAYOUT) if acc is None else acc
     _check_product(acc, a, b)
+    is_a_in_registers = b.slot.box.transposes_runs
     if interpreting():
         left, right = (matrix._interpreted().astype(acc.dtype) for matrix in (a, b))
+        if is_a_in_registers:
+            left = wgmma.nearest_tf32(left)
         plgpu.commit_smem()  # wgmma's reads are ordered with TMA's writes, and these must be too
         return acc + jnp.dot(left, right, precision="highest")
 
-    multiply = functools.partial(wgmma.multiply, (_operand(a, 1), _operand(b, 0)), a.shape[1], keep)
+    operands = _in_registers(a) if is_a_in_registers else _operand(a, 1), _operand(b, 0)
+    multiply = functools.partial(wgmma.multiply, *operands, a.shape[1], keep)
     return inline(
         multiply, (acc, ACC_LAYOUT), a._strided_view(), b._strided_view(), result=_type(acc)
     )
@@ -84,6 +88,9 @@ def finished(acc: jax.Array) -> jax.Array:
 
 def _operand(matrix: Matrix, k_axis: int) -> wgmma.SmemOperand:
     box = matrix.slot.box
+    if box.transposes_runs:
+        eight_columns, run = (n * runs.COLUMN_BYTES for n in (8, box.part_width))
+        return wgmma.SmemOperand(box.dtype, runs.COLUMN_BYTES, eight_columns, run, k_major=True)
     swizzle = box.part_width * box.dtype.itemsize
     part = box.part_size * box.dtype.itemsize
     if matrix.repeats:
@@ -93,10 +100,20 @@ def _operand(matrix: Matrix, k_axis: int) -> wgmma.SmemOperand:
     return wgmma.SmemOperand(box.dtype, swizzle, matrix.pitch * swizzle, part, k_major)
 
 
+def _in_registers(matrix: Matrix) -> wgmma.RegisterOperand:
+    box = matrix.slot.box
+
+    def offset(outer: int, k: int) -> int:
+        return box.offset(*distance(matrix, k, outer)) * box.dtype.itemsize
+
+    return wgmma.RegisterOperand(box.part_width * box.dtype.itemsize, offset)
+
+
 def _check_product(acc: jax.Array, a: Matrix, b: Matrix) -> None:
     if (a.shape[0], b.shape[1]) != acc.shape or a.shape[1] != b.shape[0]:
         raise ValueError(f"cannot add a {a.shape} @ b {b.shape} to acc {acc.shape}")
-    if not (a.slot.box.swizzle and b.slot.box.swizzle):
+    sums_across_rows = a.transposed and not b.transposed and b.slot.box.transposes_runs
+    if not (a.slot.box.swizzle and (b.slot.box.swizzle or sums_across_rows)):
         raise ValueError("a and b must come from a Window with a swizzle")
     dtype, other = a.slot.box.dtype, b.slot.box.dtype
     integers = traits(dtype).accumulator == traits(other).accumulator == INT32  # signs may differ
@@ -104,7 +121,7 @@ def _check_product(acc: jax.Array, a: Matrix, b: Matrix) -> None:
         raise TypeError(f"a and b need one dtype of {[*map(str, TRAITS)]}; got {dtype} and {other}")
     if acc.dtype != (wanted := traits(dtype).accumulator):
         raise TypeError(f"acc must be {wanted} for {dtype}; got {acc.dtype}")
-    if not traits(dtype).is_paired and (a.transposed or not b.transposed):
+    if not (traits(dtype).is_paired or sums_across_rows) and (a.transposed or not b.transposed):
         raise ValueError(f"in {dtype}, a must be as it lies and b transposed")
     if a.shape[1] * dtype.itemsize % wgmma.K_BYTES:
         raise ValueError(f"a's rows must be a multiple of {wgmma.K_BYTES} bytes; got {a.shape}")

@@ -108,13 +108,14 @@ def cooperative_pipeline(
     operands: Callable[[list[Tile], Index], tuple[Sequence[Matrix], Sequence[Matrix]]],
     finish: Callable[[TileIndex, Index, jax.Array], None],
     transform: Callable[[TileIndex, list[Tile], list[Tile]], None] | None = None,
+    helpers: roles.Helpers = roles.PRODUCER,
 ) -> None:
     """Runs a `pipeline` whose consumers share every work tile, in a ring made with `together`.
 
     Each adds the product of `operands(tiles, consumer)` at every step to an accumulator of its own,
     and then runs `finish(tile_index, consumer, result)`. An operand is a list of its parts.
-    A `TransformRing` needs the `transform(index, loaded, stage)` that writes its stages. If that is
-    in place, the producer does it: one more warpgroup would leave the consumers too few registers.
+    The stages of a `TransformRing` are rewritten in place by `transform(index, loaded, stage)`.
+    The `helpers` say whether the producer does that, or a warpgroup of its own.
     """
     schedule = Schedule(tuple(grid))
 
@@ -135,9 +136,7 @@ def cooperative_pipeline(
         ring.transform(position, functools.partial(transform, index_at(position)))
 
     def transform_stages() -> None:
-        assert isinstance(ring, TransformRing)
         pl.loop(0, schedule.count * steps)(transform_stage)
-        ring.drain_transformed(schedule.count * steps)
 
     def produce_and_transform() -> None:
         # Of the ring's other two stages, one is being multiplied, and one is ready for that.
@@ -164,10 +163,10 @@ def cooperative_pipeline(
             )
             finish(schedule[number], consumer, result)
 
-    if isinstance(ring, TransformRing) and not ring.loaded:
-        roles.assign(roles.PRODUCER_THAT_TRANSFORMS, [produce_and_transform], consume)
+    if helpers == roles.PRODUCER_THAT_TRANSFORMS:
+        roles.assign(helpers, [produce_and_transform], consume)
     else:
-        roles.specialize(produce, consume, transform_stages if transform else None)
+        roles.assign(helpers, [produce, transform_stages][: len(helpers)], consume)
 
 
 def _mainloop(

@@ -3,13 +3,21 @@
 Mosaic's own takes one swizzle for both operands, and a K that is a multiple of it.
 """
 
+import collections
 import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
+from pallas_conv._src.blocks.registers import WARP
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
 from pallas_conv._src.jax_compat import private
 from pallas_conv._src.spec.dtypes import INT32, traits
 
@@ -17,7 +25,11 @@ M = 64  # the rows of the left operand, in one instruction
 MAX_N = 256
 K_BYTES = 32
 OTHER_REGISTERS = 28  # that are live at an instruction, beside its accumulator
+FRAGMENT_REGISTERS = 24  # for three fragments of a `RegisterOperand`, and their addresses
 SPARE_REGISTERS = 32  # beside all accumulators. With fewer, ptxas spills and serialises products
+
+ROUND_TO_TF32 = "cvt.rn.tf32.f32"
+nearest_tf32 = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=10)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,59 +55,130 @@ class SmemOperand:
         return row // 8 * self.run_bytes + part * self.part_bytes + within
 
 
+@dataclasses.dataclass(frozen=True)
+class RegisterOperand:
+    """This is a float32 left operand whose sum runs across rows, which wgmma cannot read itself.
+
+    So each thread loads its four elements of every fragment, and rounds them to TF32.
+    """
+
+    swizzle: int
+    offset: Callable[[int, int], int]  # the bytes to element (outer, k), before the swizzle
+
+    def fragments(self, ref: ir.Value, offsets: Sequence[int]) -> Iterator[list[ir.Value]]:
+        """Yields the fragments at these offsets, each with the next one's loads on their way."""
+        thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False)
+        warp, lane = thread // WARP % 4, thread % WARP
+        own = warp % 2 * self.offset(16, 0) + warp // 2 * self.offset(32, 0)
+        own += lane // 4 * self.offset(1, 0) + lane % 4 * self.offset(0, 2)
+        first = own + mgpu.FragmentedArray.splat(_pointer(ref), (), is_signed=False)
+
+        def load(offset: int) -> list[ir.Value]:
+            linear = first + offset
+            swizzled = linear ^ (linear // SWIZZLE_ROWS & (self.swizzle - 16))
+            pair = swizzled, swizzled ^ self.offset(8, 0)
+            return [_float32("ld.shared.f32 $0, [$1];", at.registers.item(), "r") for at in pair]
+
+        loaded = ([*load(offset), *load(offset + self.offset(0, 1))] for offset in offsets)
+        for current, _ in itertools.pairwise(itertools.chain(loaded, [[]])):
+            yield [_float32(f"{ROUND_TO_TF32} $0, $1;", each, "f") for each in current]
+
+
+class _Product(NamedTuple):
+    """This is one instruction's part of a product."""
+
+    block: int  # of the accumulator's rows
+    k: int
+
+
 def multiply(
-    operands: tuple[SmemOperand, SmemOperand],
+    a: SmemOperand | RegisterOperand,
+    b: SmemOperand,
     tile_k: int,
     keep: bool,
     acc: mgpu.FragmentedArray,
-    *refs: ir.Value,
+    a_ref: ir.Value,
+    b_ref: ir.Value,
 ) -> mgpu.FragmentedArray:
     """Starts the product, plus `acc` if it is to `keep` that, and waits for the one before."""
-    a, b = operands
-    addresses = list(map(_address, refs))
-    registers = acc.registers.copy()
-    nvvm.wgmma_fence_aligned()
-    for k in range(0, tile_k, K_BYTES // a.dtype.itemsize):
-        for i, block in enumerate(registers):
-            offsets = a.offset(i * M, k), b.offset(0, k)
-            block.flat[:] = _instruction(operands, addresses, offsets, keep or k > 0, [*block.flat])
-    nvvm.wgmma_commit_group_sync_aligned()
-    nvvm.wgmma_wait_group_sync_aligned(1)
+    registers, right = acc.registers.copy(), _address(b_ref)
+    steps = range(0, tile_k, K_BYTES // b.dtype.itemsize)
+    products = [_Product(block, k) for k in steps for block in range(len(registers))]
+    started = set(range(len(registers))) if keep else set()
+
+    for left, group in _groups(a, a_ref, products):
+        nvvm.wgmma_fence_aligned()
+        for block, k in group:
+            offsets, sums = (a.offset(block * M, k), b.offset(0, k)), registers[block].flat
+            sums[:] = _instruction(a, b, [*left, right], offsets, block in started, [*sums])
+            started.add(block)
+        nvvm.wgmma_commit_group_sync_aligned()
+        nvvm.wgmma_wait_group_sync_aligned(1)
     return mgpu.FragmentedArray(_registers=registers, _layout=acc.layout, _is_signed=acc.is_signed)
 
 
+def _groups(
+    a: SmemOperand | RegisterOperand, ref: ir.Value, products: list[_Product]
+) -> Iterable[tuple[list[ir.Value], list[_Product]]]:
+    """Pairs what `a` needs in registers, its address or a fragment, with the products that use it.
+
+    Taps that are a whole run of rows apart share fragments, which are then loaded once.
+    """
+    if isinstance(a, SmemOperand):
+        return [([_address(ref)], products)]
+    by_offset = collections.defaultdict(list)
+    for each in products:
+        by_offset[a.offset(each.block * M, each.k)].append(each)
+    return zip(a.fragments(ref, list(by_offset)), by_offset.values(), strict=True)
+
+
+def _pointer(ref: ir.Value) -> ir.Value:
+    return llvm.ptrtoint(ir.IntegerType.get_signless(32), private.gpu_utils.memref_ptr(ref))
+
+
 def _address(ref: ir.Value) -> ir.Value:
-    i32 = ir.IntegerType.get_signless(32)
-    address = llvm.ptrtoint(i32, private.gpu_utils.memref_ptr(ref))
-    return arith.shrui(arith.andi(address, mgpu.c(2**18 - 1, i32)), mgpu.c(4, i32))
+    pointer = _pointer(ref)
+    within = arith.andi(pointer, mgpu.c(2**18 - 1, pointer.type))
+    return arith.shrui(within, mgpu.c(4, pointer.type))
+
+
+def _float32(ptx: str, value: ir.Value, constraint: str) -> ir.Value:
+    return llvm.inline_asm(
+        ir.F32Type.get(), [value], ptx, f"=f,{constraint}", has_side_effects=True
+    )
 
 
 def _instruction(
-    operands: tuple[SmemOperand, SmemOperand],
-    addresses: list[ir.Value],
+    a: SmemOperand | RegisterOperand,
+    b: SmemOperand,
+    operands: list[ir.Value],
     offsets: tuple[int, int],
     keep: bool,
     acc: list[ir.Value],
 ) -> list[ir.Value]:
-    a, b = operands
-    count, k, integer = len(acc), K_BYTES // a.dtype.itemsize, traits(a.dtype).accumulator == INT32
+    count, k, integer = len(acc), K_BYTES // b.dtype.itemsize, traits(b.dtype).accumulator == INT32
+    kept = acc if keep else []
+    names = [f"${i}" for i in range(count + len(kept) + len(operands))]
     flags = [int(keep)]
     if not integer:
         flags += [1, 1]  # neither operand is negated
-    if traits(a.dtype).is_paired:
-        flags += [int(not operand.k_major) for operand in operands]
-    kinds = f"{'s32' if integer else 'f32'}.{traits(a.dtype).mma_type}.{traits(b.dtype).mma_type}"
-    kept = acc if keep else []
-    inputs = [*kept, *addresses]
-    names = [f"${i}" for i in range(count + len(inputs))]
     # The descriptors are made here, where the compiler cannot hoist them all into registers.
-    descriptors = map(SmemOperand.descriptor, operands, names[-2:], offsets, "ab")
+    descriptors = [b.descriptor(names[-1], offsets[1], "b")]
+    if isinstance(a, SmemOperand):
+        descriptors.insert(0, a.descriptor(names[-2], offsets[0], "a"))
+        left, left_type, left_constraints = "a", traits(a.dtype).mma_type, "r"
+        if traits(a.dtype).is_paired:
+            flags += [int(not operand.k_major) for operand in (a, b)]
+    else:
+        left, left_type, left_constraints = f"{{{', '.join(names[-5:-1])}}}", "tf32", "ffff"
+    kinds = f"{'s32' if integer else 'f32'}.{left_type}.{traits(b.dtype).mma_type}"
     ptx = (
         f"{{ .reg .b32 low; .reg .b64 a, b; {' '.join(descriptors)} "
         f"wgmma.mma_async.sync.aligned.m{M}n{2 * count}k{k}.{kinds} "
-        f"{{{', '.join(names[:count])}}}, a, b, {', '.join(map(str, flags))}; }}"
+        f"{{{', '.join(names[:count])}}}, {left}, b, {', '.join(map(str, flags))}; }}"
     )
-    constraints = ["=r" if integer else "=f"] * count + [*map(str, range(len(kept))), "r", "r"]
+    outputs = ["=r" if integer else "=f"] * count
+    constraints = ",".join([*outputs, *map(str, range(len(kept))), *left_constraints, "r"])
     struct = llvm.StructType.get_literal([value.type for value in acc])
-    result = llvm.inline_asm(struct, inputs, ptx, ",".join(constraints), has_side_effects=True)
+    result = llvm.inline_asm(struct, [*kept, *operands], ptx, constraints, has_side_effects=True)
     return [llvm.extractvalue(value.type, result, [i]) for i, value in enumerate(acc)]

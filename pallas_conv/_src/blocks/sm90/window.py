@@ -111,7 +111,8 @@ def has_small_irregular_descriptor(resources: Any) -> bool:
 def _copy(
     window: Window, starts: Sequence[Index], tile: Tile, barrier: tuple[Any, Index] | None
 ) -> None:
-    slot, parts = tile.slot, (window.box.parts, window.box.part_size)
+    slot = tile.slot
+    parts = slot.box.parts, slot.box.part_size  # which may have more room than the window's box
     for applies, view, place in _descriptors(window, starts):
 
         @pl.when(applies)

@@ -48,7 +48,7 @@ class Offsets(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, config: Config) -> "Offsets":
         _, rows, columns = problem.axes
-        box_row = config.images * (config.columns + span(config.tap_columns, columns.dilation) - 1)
+        box_row = config.images * (config.columns + span(config.taps[2], columns.dilation) - 1)
         if config.rows == 1:
             run = SWIZZLE_ROWS
         elif config.tap_rows * config.stacked_rows > 1:  # the box holds every row
@@ -113,11 +113,13 @@ def partials_dtype(problem: Problem, config: Config) -> np.dtype:
     return problem.out_dtype if config.split_k == 1 else problem.acc_dtype
 
 
-def output(copies: Copies, problem: Problem, config: Config, arrangement: Arrangement) -> Output:
-    """Makes the output of the partials, in subtiles whose index is a `WorkTile`."""
+def output(
+    copies: Copies, problem: Problem, config: Config, block: Sequence[int], arrangement: Arrangement
+) -> Output:
+    """Makes the output of the partials, in subtiles of this `block` whose index is a `WorkTile`."""
     shape = (config.split_k, *problem.w_shape[:-1], problem.groups, problem.group_features)
     partials = jax.ShapeDtypeStruct(shape, partials_dtype(problem, config))
-    spec = pl.BlockSpec(config.subtile_block, lambda *subtile: subtile)
+    spec = pl.BlockSpec(block, lambda *subtile: subtile)
     return Output(copies, partials, spec, consumers=config.consumers, arrangement=arrangement)
 
 

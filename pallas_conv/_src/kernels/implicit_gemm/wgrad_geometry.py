@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
 from pallas_conv._src.kernels import tiling
@@ -14,19 +15,20 @@ WIDE = 64  # 16-bit channels in the widest swizzle
 @dataclasses.dataclass(frozen=True, slots=True)
 class Config:
     features: int  # of one consumer
-    feature_blocks: int  # there are `feature_blocks × tap_rows` consumers
+    feature_blocks: int  # there are `feature_blocks × tap_rows × column_blocks` consumers
     tap_rows: int
     tap_columns: int  # more than one needs a stride of 1, and at most 64 channels
     channels: int
-    images: int  # the pixels of one step: one row, or an even number with images × columns = 8
+    images: int  # the pixels of one step: one row, or else images × columns = 8
     rows: int
     columns: int
     split_k: int = 1
     stacked_rows: int = 1  # rows of taps that a consumer sets side by side, if it takes one column
+    column_blocks: int = 1  # so many consumers each take their own `tap_columns`
 
     @property
     def taps(self) -> tuple[int, int, int]:
-        return (1, self.tap_rows * self.stacked_rows, self.tap_columns)
+        return (1, self.tap_rows * self.stacked_rows, self.column_blocks * self.tap_columns)
 
     @property
     def tile_n(self) -> int:
@@ -38,23 +40,18 @@ class Config:
 
     @property
     def consumers(self) -> int:
-        return self.feature_blocks * self.tap_rows
+        return self.feature_blocks * self.tap_rows * self.column_blocks
 
     @property
     def dy_block(self) -> tuple[int, ...]:
         return (self.images, 1, self.rows, self.columns, 1, self.feature_blocks * self.features)
-
-    @property
-    def subtile_block(self) -> tuple[int, ...]:
-        """A consumer stores this much of (split, *taps, channel, group, feature) at a time."""
-        return (1, 1, 1, 1, min(self.channels, WIDE), 1, self.features)
 
     def x_block(self, problem: Problem) -> tuple[int, ...]:
         _, rows, columns = problem.axes
         height, tap_rows = self.rows, self.tap_rows * self.stacked_rows
         if tap_rows > 1:  # the box then holds every row, and a consumer skips some
             height = span(self.rows, rows.stride) + span(tap_rows, rows.dilation) - 1
-        width = self.columns + span(self.tap_columns, columns.dilation) - 1
+        width = self.columns + span(self.taps[2], columns.dilation) - 1
         return (self.images, 1, height, width, 1, self.channels)
 
     def grid(self, problem: Problem) -> tuple[int, ...]:
@@ -75,13 +72,15 @@ def partial_bytes(problem: Problem) -> int:
     return math.prod(problem.w_shape) * problem.acc_dtype.itemsize
 
 
-def pixel_shapes(problem: Problem) -> list[tuple[tuple[int, int, int], int]]:
+def pixel_shapes(
+    problem: Problem, row_limits: Sequence[int] = (4, 8, 16), row_multiple: int = 2
+) -> list[tuple[tuple[int, int, int], int]]:
     """Lists the (images, rows, columns) that a step may take, each with the number of steps."""
     batch, planes, height, width, _ = problem.y_shape
     sizes = tiling.even_sizes(width, (16, 32, 48, 64, 96, 128), multiple=16) if height == 1 else ()
     shapes = [(1, 1, columns) for columns in sizes]
     for columns in tiling.powers_of_two(SWIZZLE_ROWS):
         if columns == SWIZZLE_ROWS or batch * columns >= SWIZZLE_ROWS // 2:
-            heights = tiling.even_sizes(height, (4, 8, 16), multiple=2)
+            heights = tiling.even_sizes(height, row_limits, row_multiple)
             shapes += [(SWIZZLE_ROWS // columns, rows, columns) for rows in heights]
     return [(each, planes * math.prod(map(cdiv, (batch, height, width), each))) for each in shapes]

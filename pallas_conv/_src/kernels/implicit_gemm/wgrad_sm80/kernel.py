@@ -61,7 +61,7 @@ def run(
         )
 
     sources = arrays.sources(CP_ASYNC, spec, config, tiles.boxes(problem, config), inputs)
-    output = arrays.output(CP_ASYNC, problem, config, PIXELS_BY_FEATURES)
+    output = arrays.output(CP_ASYNC, problem, config, config.subtile_block, PIXELS_BY_FEATURES)
     resources = *sources, output, Ring(allocation.stages)
     request = Launch(resources, allocation.ctas, allocation.warpgroups, CP_ASYNC.capability)
     return arrays.outputs(problem, launch_with(body, request, KERNEL.name, interpret), output)
@@ -79,5 +79,5 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     cycles=cost.cycles,
     run=run,
     fuses_input_work=prologues.are_fusable,
-    implied={"feature_blocks": 1, "tap_rows": 1},
+    implied={"feature_blocks": 1, "tap_rows": 1, "column_blocks": 1},
 )

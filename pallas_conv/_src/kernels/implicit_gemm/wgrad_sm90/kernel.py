@@ -4,25 +4,27 @@ One box of `x`, with a halo, serves several taps: each consumer takes its own ro
 taps of a row, or else of a column, lie side by side in one instruction. Split-K spreads the pixels
 over the GPU. Every split writes float32 partials, which are added afterwards in a fixed order.
 
-wgmma sums only 16-bit operands across rows, so a transform stage splits float32 into bfloat16
-parts. Three products of those keep more bits than TF32, and six all of float32's.
+wgmma sums only 16-bit operands across rows. So in float32 the product is `x.T @ dy`: a transform
+stage transposes `dy` where it lies, and `x` goes through registers, from any tap's place. There
+each consumer takes a column of taps, since the taps of a column share what it loads.
 """
 
-import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.launch import Launch, launch_with
-from pallas_conv._src.blocks.loops import Index, divide
+from pallas_conv._src.blocks.loops import Index, unravel
 from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.output import Output
-from pallas_conv._src.blocks.shared import Tile
-from pallas_conv._src.blocks.sinks import AS_TRANSPOSED
+from pallas_conv._src.blocks.shared import Layout, Tile
+from pallas_conv._src.blocks.sinks import AS_MATRIX, AS_TRANSPOSED
 from pallas_conv._src.blocks.sm90 import roles
-from pallas_conv._src.blocks.sm90.accumulators import bfloat16_parts
+from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.pipeline import cooperative_pipeline
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
 from pallas_conv._src.blocks.sm90.window import TMA
@@ -33,84 +35,114 @@ from pallas_conv._src.kernels.implicit_gemm.wgrad_arrays import WorkTile
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90 import cost, tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90.tiles import Allocation, Config
 from pallas_conv._src.kernels.kernel import DW, ConvKernel, Inputs, Outputs
-from pallas_conv._src.spec.dtypes import traits
+from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
+
+
+class Share(NamedTuple):
+    """This says which part of a work tile a consumer takes."""
+
+    feature_block: Index
+    tap_row: Index
+    column_block: Index
+
+    @classmethod
+    def of(cls, config: Config, consumer: Index) -> "Share":
+        counts = config.feature_blocks, config.tap_rows, config.column_blocks
+        return cls(*unravel(consumer, counts))
 
 
 def run(
     spec: Spec, config: Config, allocation: Allocation, inputs: Inputs, *, interpret: bool
 ) -> Outputs:
-    problem, parts, helpers = spec.problem, tiles.parts(spec.problem), tiles.helpers(spec)
-    offsets = arrays.Offsets.of(problem, config)
+    problem, helpers = spec.problem, tiles.helpers(spec, config)
+    offsets, swap_ab = arrays.Offsets.of(problem, config), tiles.swap_ab(problem)
+    accumulator = tiles.accumulator_type(problem)(
+        *tiles.product_shape(problem, config), problem.acc_dtype
+    )
     sources = arrays.sources(TMA, spec, config, (allocation.x, allocation.dy), inputs)
-    first_of_dy = parts if allocation.transformed else len(sources[0].windows)
+    first_of_dy, loads = len(sources[0].windows), allocation.loads
+
+    def parts(stage: list[Tile]) -> tuple[list[Tile], list[Tile]]:
+        """Returns the boxes of `x` and `dy`. Any second parts lie after all that is loaded."""
+        return [stage[0], *stage[loads : loads + 1]], [stage[first_of_dy], *stage[loads + 1 :]]
 
     def operands(stage: list[Tile], consumer: Index) -> tuple[list[Matrix], list[Matrix]]:
-        """Finds a consumer's `features × pixels` of `dy`, and its `pixels × tile_n` of `x`."""
-        feature_block, tap_row = divide(consumer, config.tap_rows)
-        first_pixel = tap_row * config.stacked_rows * offsets.tap_row
-        xs = [Matrix.of(x).rows(first_pixel, config.tile_k, offsets.run) for x in stage[:parts]]
+        """Finds a consumer's `pixels × tile_n` of `x`, and its `pixels × features` of `dy`."""
+        share, (x_parts, dy_parts) = Share.of(config, consumer), parts(stage)
+        first_pixel = share.tap_row * config.stacked_rows * offsets.tap_row
+        first_pixel += share.column_block * config.tap_columns * offsets.tap_column
+        xs = [Matrix.of(x).rows(first_pixel, config.tile_k, offsets.run) for x in x_parts]
         xs = [x.repeated(config.tap_columns, offsets.tap_column) for x in xs]
-        first_feature = feature_block * config.features
-        dys = stage[first_of_dy : first_of_dy + parts]
-        return (
-            [Matrix.of(dy).columns(first_feature, config.features).T for dy in dys],
-            [x.repeated(config.stacked_rows, offsets.tap_row) for x in xs],
-        )
+        xs = [x.repeated(config.stacked_rows, offsets.tap_row) for x in xs]
+        first_feature = share.feature_block * config.features
+        dys = [Matrix.of(dy).columns(first_feature, config.features) for dy in dy_parts]
+        a, b = (xs, dys) if swap_ab else (dys, xs)
+        return [part.T for part in a], b
+
+    def split(value: jax.Array, layout: Layout) -> list[jax.Array]:
+        return tf32_parts(value, accumulator.parts, layout) if problem.traits.is_tf32 else [value]
 
     def body(x: Input, dy: Input, output: Output, ring: Ring) -> None:
-        def epilogue(index: Sequence[Index], consumer: Index, acc: jax.Array) -> None:
-            work, (feature_block, tap_row) = WorkTile(*index), divide(consumer, config.tap_rows)
-            first_row = (work.tap_row * config.tap_rows + tap_row) * config.stacked_rows
-            width = min(config.channels, tiles.WIDE)
-            channel_blocks = config.channels // width
-            subtiles = np.ndindex(config.stacked_rows, config.tap_columns, channel_blocks)
-            for i, (row, column, channel_block) in enumerate(subtiles):
-                subtile = work._replace(
-                    tap_row=first_row + row,
-                    tap_column=work.tap_column * config.tap_columns + column,
-                    channel=work.channel * channel_blocks + channel_block,
-                    feature=work.feature * config.feature_blocks + feature_block,
-                )
-                output.store(subtile, consumer, acc[:, i * width : (i + 1) * width])
+        def transform(index: Sequence[Index], loaded: list[Tile], stage: list[Tile]) -> None:
+            boxes = loaded[:first_of_dy], loaded[first_of_dy:]
+            for side, (each, targets) in enumerate(zip((x, dy), parts(stage), strict=True)):
+                if tiles.is_transformed(spec, side):
+                    each.transform(index, boxes[side], targets, split)
 
-        accumulator_type = tiles.accumulator_type(problem)
+        def epilogue(index: Sequence[Index], consumer: Index, acc: jax.Array) -> None:
+            subtiles = _subtiles(problem, config, WorkTile(*index), Share.of(config, consumer))
+            for subtile, weights, features in subtiles:
+                part = acc[weights, features] if swap_ab else acc[features, weights]
+                output.store(subtile, consumer, part)
+
         cooperative_pipeline(
             ring,
             [*x.windows, *dy.windows],
             grid=config.grid(problem),
             steps=config.split_steps(problem),
-            accumulator=accumulator_type(config.features, config.tile_n, problem.acc_dtype),
+            accumulator=accumulator,
             operands=operands,
             finish=epilogue,
-            transform=functools.partial(_transform, x, dy) if helpers != roles.PRODUCER else None,
+            transform=transform,
+            helpers=helpers,
         )
 
-    loaded, shared = allocation.loaded, {"readers": config.consumers, "together": True}
-    ring = Ring.of(loaded, **shared)
-    if allocation.transformed:
-        ring = TransformRing.of(allocation.transformed, loaded=Ring.of(loaded), **shared)
-    elif helpers != roles.PRODUCER:
-        ring = TransformRing.of(loaded, loads=len(loaded.boxes), **shared)
-    output = arrays.output(TMA, problem, config, AS_TRANSPOSED)
+    shared: dict[str, Any] = {"readers": config.consumers, "together": True}
+    ring = Ring.of(allocation.stages, **shared)
+    if helpers != roles.PRODUCER:
+        ring = TransformRing.of(allocation.stages, loads=loads, **shared)
+    block = tiles.subtile_block(problem, config)
+    output = arrays.output(TMA, problem, config, block, AS_MATRIX if swap_ab else AS_TRANSPOSED)
     resources = *sources, output, ring
     request = Launch(resources, allocation.ctas, allocation.warpgroups, TMA.capability)
     return arrays.outputs(problem, launch_with(body, request, KERNEL.name, interpret), output)
 
 
-def _transform(
-    x: Input, dy: Input, index: Sequence[Index], loaded: list[Tile], stage: list[Tile]
-) -> None:
-    """Runs the prologues. Float32 is also split into bfloat16 parts, in a ring of their own."""
-    count, first_of_dy = len(stage) // 2, len(x.windows)
-    for each, own, parts in (
-        (x, loaded[:first_of_dy], stage[:count]),
-        (dy, loaded[first_of_dy:], stage[count:]),
-    ):
-        if traits(own[0].dtype).parts > 1:
-            each.transform(index, own, parts, lambda value, _: bfloat16_parts(value, count))
-        elif each.program.steps:
-            each.transform(index, own, own[:1])
+def _subtiles(
+    problem: Problem, config: Config, work: WorkTile, share: Share
+) -> Iterator[tuple[WorkTile, slice, slice]]:
+    """Yields a consumer's subtiles, each with its ranges of `tile_n` and of the features."""
+    _, _, *block, _, features = tiles.subtile_block(problem, config)
+    whole, height = (config.stacked_rows, config.tap_columns, config.channels), math.prod(block)
+    rows, columns, channels = (size // part for size, part in zip(whole, block, strict=True))
+    feature_count = config.features // features
+    first_row = (work.tap_row * config.tap_rows + share.tap_row) * rows
+    first_column = (work.tap_column * config.column_blocks + share.column_block) * columns
+    first_feature = (work.feature * config.feature_blocks + share.feature_block) * feature_count
+    for i, (row, column, channel) in enumerate(np.ndindex(rows, columns, channels)):
+        for j in range(feature_count):
+            subtile = work._replace(
+                tap_row=first_row + row,
+                tap_column=first_column + column,
+                channel=work.channel * channels + channel,
+                feature=first_feature + j,
+            )
+            yield (
+                subtile,
+                slice(i * height, (i + 1) * height),
+                slice(j * features, (j + 1) * features),
+            )
 
 
 def why_not(spec: Spec) -> str | None:
@@ -133,4 +165,5 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     cycles=cost.cycles,
     run=run,
     fuses_input_work=prologues.are_fusable,
+    implied={"column_blocks": 1},
 )
