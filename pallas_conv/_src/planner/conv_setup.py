@@ -87,14 +87,18 @@ class ConvSetup(Setup):
             sums = math.prod(problem.result_shape) * problem.acc_dtype.itemsize
             traffics.append(sums + sum(each.bytes for each in self.rest.epilogue.operands))
         total = sum(cost.pass_cycles(spec, rate * traffic) for traffic in traffics)
-        total += cost.input_work_cycles(spec, self.separate_inputs)
-        if self.separate_stats:
-            total += cost.separate_stats_cycles(spec)
+        total += self.separate_cycles
         # Where no kernel reads them in place, XLA has the same transposes, and neither counts them.
         if self._is_transposed and any(s.kernel.reads_channels_first for s in setups(spec)):
             for shape in (problem.x_shape, problem.y_shape):
                 total += cost.pass_cycles(spec, 2 * math.prod(shape) * problem.dtype.itemsize)
         return total
+
+    @property
+    def separate_cycles(self) -> float:
+        """The time of the passes that the variant leaves to XLA, which its own plan has too."""
+        stats = cost.separate_stats_cycles(self.original) if self.separate_stats else 0
+        return cost.input_work_cycles(self.original, self.separate_inputs) + stats
 
     @functools.cached_property
     def _as_fitted(self) -> tuple[Spec, float]:

@@ -74,7 +74,9 @@ class _ConvRules(Rules[Spec]):
     def why_xla_is_faster(self, spec: Spec, best: Plan | None) -> str | None:
         if best and _saves_transposes(best):
             return None
-        if not xla_cost.is_faster(spec, best.cycles if best else 0):
+        # Work that XLA would do in either case tells for neither side.
+        rest = best.setup.rest if best else spec
+        if not xla_cost.is_faster(rest, best.cycles - best.setup.separate_cycles if best else 0):
             return None
         if spec.device.published:
             return "no kernel is sure to win"

@@ -14,6 +14,7 @@ from pallas_conv._src.util.integers import round_up
 
 _TILE, _DEPTH = 128, 64  # of cuDNN's tiles
 _LONG = 40  # taps
+_STATS_MARGIN = 0.9  # XLA's sums take longer than the one pass that they are counted as
 _WIDE_MARGIN = 1.2  # on a card that neither estimate was fitted on
 # The steps of bias, residual and ReLU, which XLA hands to cuDNN or cuBLAS with the convolution.
 FUSED_BY_LIBRARIES = {"operand", "constant", "convert_element_type", "add", "max"}
@@ -103,6 +104,8 @@ def _margin(spec: Spec) -> float:
         return _matrix_margin(spec)
     if _is_thin(problem):
         return 0.8
+    if spec.epilogue.stats:
+        return _STATS_MARGIN
     if problem.traits.is_tf32:
         return 1.1
     return 0.8 if is_dw else 1
@@ -111,8 +114,8 @@ def _margin(spec: Spec) -> float:
 def _matrix_margin(spec: Spec) -> float:
     """Returns a matrix product's margin. The kernels tie on a bare one, and win by fusing."""
     if spec.epilogue.stats:
-        return 0.95
-    if _epilogue_cycles(spec):
+        return _STATS_MARGIN
+    if spec.input_work or _epilogue_cycles(spec):
         return 1.05
     return 1.1 if spec.epilogue.operands else 1.2
 
