@@ -57,7 +57,7 @@ def arrays_for(problem, per_image):
     ]
 
 
-def check(plan):
+def results(plan, *arrays):
     per_image, moments = plan.spec.epilogue.stats_per_image, plan.spec.epilogue.ends_in_moments
 
     def call(a, b, *arrays, interpret):
@@ -65,8 +65,13 @@ def check(plan):
         return run(plan.replace(interpret=interpret), ["cuda"], call_of(plan), a, b, *operands)
 
     print(plan.spec.problem, plan)  # pytest shows it if the test fails
+    return harness.run(call, *arrays)
+
+
+def check(plan):
+    per_image, moments = plan.spec.epilogue.stats_per_image, plan.spec.epilogue.ends_in_moments
     a, b, *arrays = arrays_for(plan.spec.problem, per_image)
-    result, stats = harness.run(call, a, b, *arrays)
+    result, stats = results(plan, a, b, *arrays)
     arrays = list(map(np.float64, arrays))
     expected = result_of(
         np, problems.expected(plan.spec.problem, *map(np.asarray, (a, b))), *arrays
@@ -156,6 +161,44 @@ def test_a_kernel_keeps_the_variance_of_nearly_equal_values(name):
     check(next(plan for plan in found if not plan.separate_stats and wanted(plan)))
 
 
+def with_tile(problem, per_image=True, moments=False, **decisions):
+    every = plans(problem, GEMM, 2, per_image, moments=moments)
+    inside = (plan for plan in every if not plan.separate_stats)
+    return next(plan for plan in inside if decisions.items() <= plan.decisions.items())
+
+
+SEVENS = layer((5, 7, 7, 16), 72)
+SMALL_IMAGES = {
+    "two": lambda: with_tile(layer((3, 5, 11, 16), 24, dtype=F32), images=2, features=64),
+    "four": lambda: with_tile(SEVENS, images=4, rows=7, columns=7, epilogue_subtiles=4),
+    "eight": lambda: with_tile(layer((11, 5, 5, 16), 16, "dx", stride=2), images=8, features=64),
+    "moments": lambda: with_tile(SEVENS, moments=True, images=2, columns=7, epilogue_subtiles=2),
+    "few_features": lambda: with_tile(layer((7, 4, 4, 16), 24, taps=1), images=4, features=32),
+    "whole_batch": lambda: with_tile(
+        layer((4, 9, 9, 16), 64), per_image=False, images=2, columns=9, epilogue_subtiles=3
+    ),
+}
+
+
+@pytest.mark.ragged
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", harness.slow_except(SMALL_IMAGES, "four"))
+def test_small_images_share_a_tile_whose_last_subtile_may_be_short(name):
+    check(SMALL_IMAGES[name]())
+
+
+@pytest.mark.slow
+@pytest.mark.hopper
+@pytest.mark.parametrize("moments", [False, True])
+def test_a_nan_stays_in_its_own_image_of_a_tile(moments):
+    problem = layer((4, 3, 3, 16), 64)
+    x, w, skip, scale = arrays_for(problem, per_image=True)
+    arrays = x.at[1].set(np.nan), w, abs(skip) + 1, scale.at[2].set(np.inf)
+    result, stats = results(with_tile(problem, moments=moments, images=4), *arrays)
+    assert np.isfinite(np.float32(result)).all((1, 2, 3)).tolist() == [True, False, True, True]
+    assert np.isfinite(stats).all((0, 2)).tolist() == [True, False, False, True]
+
+
 RAGGED_ON_SM80 = {
     "gemm": (layer((3, 11, 13, 16), 72), GEMM, False),
     "gemm_images": (layer((2, 9, 21, 16), 24, "dx", stride=2), GEMM, True),
@@ -186,6 +229,16 @@ LARGE = [
 def test_a_random_tile_sums_what_it_stores(seed):
     every = plans(*LARGE[seed % len(LARGE)], sms=5, per_image=seed % 2 == 1)
     inside = [plan for plan in every if not plan.separate_stats]
+    check(inside[np.random.default_rng(seed).integers(len(inside))])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("seed", [on_gpu(seed) for seed in range(12)])
+def test_a_random_tile_of_several_images_sums_each(seed):
+    size, dtype = (7, 9, 13)[seed % 3], (BF16, F32)[seed % 2]
+    problem = layer((19, size, size, 40), 136, dtype=dtype)
+    every = plans(problem, GEMM, sms=5, per_image=True, moments=seed >= 6)
+    inside = [plan for plan in every if not plan.separate_stats and several(plan.config.images)]
     check(inside[np.random.default_rng(seed).integers(len(inside))])
 
 

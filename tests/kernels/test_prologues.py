@@ -57,6 +57,16 @@ SMALL = {
     "sm80": case(layer((2, 5, 9, 88), 24), GEMM, NORM.joined(*TWO), kernel="sm80"),
     "sm80_dw": case(layer((3, 5, 7, 24), 40, "dw"), GEMM, NORM, rhs=GRADIENT, kernel="sm80"),
     "sm80_depthwise": case(layer((2, 5, 9, 24), 24, groups=24), DIRECT, NORM, kernel="sm80"),
+    "two_images": case(layer((3, 5, 7, 72), 24), GEMM, NORM, images=2),
+    "four_images_tf32": case(layer((5, 3, 3, 40), 16, dtype=F32), GEMM, NORM, images=4),
+    "eight_images": case(layer((11, 3, 3, 16), 72), GEMM, NORM, after=NORM, images=8),
+    "dw_images": case(layer((7, 3, 5, 136), 72, "dw", taps=1), GEMM, NORM, rhs=NORM, images=4),
+    "dw_images_tf32": case(
+        layer((3, 5, 3, 16), 16, "dw", dtype=F32), GEMM, NORM, rhs=NORM, images=2
+    ),
+    "depthwise_images": case(layer((7, 3, 3, 24), 24, groups=24), DIRECT, NORM, images=4),
+    "sm80_images": case(layer((4, 3, 3, 24), 24), GEMM, NORM, kernel="sm80", images=4),
+    "sm80_dw_images": case(layer((7, 3, 2, 24), 40, "dw"), GEMM, NORM, kernel="sm80", images=4),
 }
 
 
@@ -77,6 +87,11 @@ LARGE = {
     "dx": case(layer((6, 28, 28, 64), 256, "dx", taps=1), GEMM, GRADIENT),
     "dx_strided": case(layer((4, 28, 28, 72), 64, "dx", stride=2), GEMM, GRADIENT),
     "float32": case(layer((4, 14, 14, 64), 80, dtype=F32), GEMM, NORM),
+    "small_images": case(layer((19, 7, 7, 136), 136), GEMM, NORM, after=NORM, images=4),
+    "dw_small_images": case(layer((19, 7, 7, 264), 136, "dw"), GEMM, NORM, rhs=NORM, images=8),
+    "dw_small_images_tf32": case(
+        layer((19, 7, 7, 72), 136, "dw", dtype=F32), GEMM, NORM, rhs=NORM, images=4
+    ),
     "volume": case(layer((2, 9, 12, 14, 32), 32), GEMM, NORM),
     "joined": case(layer((4, 20, 20, 128), 64), GEMM, NORM.joined(*THREE)),
     "joined_operand": case(layer((4, 20, 20, 64), 128, "dx"), GEMM, GRADIENT.joined(others=THREE)),

@@ -1,6 +1,7 @@
 """What the planner chooses, and what it says when no kernel fits. Nothing runs here."""
 
 import dataclasses
+import math
 
 import hypothesis
 import jax
@@ -11,6 +12,7 @@ from plans import ranked, spec_of
 from problems import BF16, F16, F32, axes, layer, quick
 
 import pallas_conv
+from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.planner import choose, xla_cost
 from pallas_conv._src.planner.plan import RULES
 from pallas_conv._src.spec import device
@@ -152,6 +154,19 @@ def test_auto_leaves_xla_a_bare_matrix_product_but_not_a_3x3_with_a_residual():
 
     assert algorithm((100, 14, 14, 1024), 1, residual=False) == "xla"
     assert algorithm((4, 512, 512, 128), 3, residual=True) != "xla"
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("per_image", [False, True])
+@pytest.mark.parametrize(("size", "taps"), [(7, 1), (7, 3), (9, 3), (13, 3), (14, 1), (19, 3)])
+def test_a_layer_with_sums_on_small_images_takes_a_full_tile(size, taps, per_image, dtype):
+    sums = Elementwise(stats=Elementwise(), stats_per_image=per_image)
+    problem = layer((256, size, size, 512), 512, taps=taps, dtype=dtype)
+    chosen = choose.modelled(spec_of(problem, sums, 132, device.H100), "auto", may_fall_back=True)
+    assert chosen.kernel
+    assert not chosen.separate_stats
+    tiles = math.prod(geometry.grid(chosen.setup.spec.problem, chosen.config)[:4])
+    assert 256 * size**2 >= 0.9 * tiles * math.prod(chosen.config.y_block[:4])
 
 
 def test_auto_never_leaves_bytes_to_xla():

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import masks, packed, pointwise
+from pallas_conv._src.blocks import images, masks, packed, pointwise
 from pallas_conv._src.blocks.convert import convert, row_multiple
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
@@ -32,7 +32,8 @@ def input_boxes(box: Box, program: Elementwise) -> tuple[Box, ...]:
     arrays = sum(operand.varies_by_pixel for operand in program.operands)
     boxes = (box,) * (1 + arrays)
     if vectors := len(program.operands) - arrays:
-        boxes += (Box((vectors, box.block[-1]), (0, 1), FLOAT32, None),)
+        rows = vectors * (box.block[0] if program.has_image_vectors else 1)
+        boxes += (Box((rows, box.block[-1]), (0, 1), FLOAT32, None),)
     return boxes
 
 
@@ -45,8 +46,9 @@ def in_place(box: Box, program: Elementwise) -> Box:
 
 
 class Input(Resource):
-    """An input's `windows` load the `input_boxes`. Vectors for each image need boxes of one image.
+    """An input's `windows` load the `input_boxes`.
 
+    With vectors for each image, a box has one of `images.COUNTS` as its innermost axis of pixels.
     A load gives zeros outside the array, and a program may turn those into anything. So they are
     put back, along the `masked` axes.
     """
@@ -79,6 +81,7 @@ class Input(Resource):
         box, program = loaded[0].slot.box, self.program
         in_array = bounds(self.windows[0], index, self._masked)
         arrays = 1 + sum(operand.varies_by_pixel for operand in program.operands)
+        vectors = 1 + len(program.operands) - arrays
 
         def compute(chunk: Matrix, layout: Layout, values: list[jax.Array]) -> Sequence[jax.Array]:
             value, *others = values
@@ -89,9 +92,9 @@ class Input(Resource):
             def read(operand: Operand) -> jax.Array:
                 if operand.varies_by_pixel:
                     return others.pop(0)
-                start, steps = (next(numbers), chunk.first_column), (0, 1)  # alike for every pixel
-                vector = loaded[-1].slice(start, chunk.shape, steps).read(layout)
-                return vector.astype(operand.dtype)
+                start, count = (next(numbers), chunk.first_column), loaded[-1].shape[0] // vectors
+                of_images = loaded[-1].slice(start, (count, chunk.column_count), (vectors, 1))
+                return images.spread(of_images, chunk.shape, layout, 0).astype(operand.dtype)
 
             operands = list(map(read, program.operands))
             [result] = pointwise.apply(program, layout, packed.widened(value, layout), *operands)
@@ -118,8 +121,8 @@ class Input(Resource):
 
 def _vector_window(window: Window, vectors: Sequence[jax.Array]) -> Window:
     """Makes a window on one array that holds all the vectors, so that one copy brings a box's."""
-    images, channel_axes = max(map(len, vectors)), window.shape[_PIXEL_AXES:]
-    shape = (images, math.prod(channel_axes))
+    batch, channel_axes = max(map(len, vectors)), window.shape[_PIXEL_AXES:]
+    shape = (batch, math.prod(channel_axes))
     rows = [jnp.broadcast_to(vector.reshape(len(vector), -1), shape) for vector in vectors]
     packed = jnp.stack([row.astype(FLOAT32) for row in rows], axis=1).reshape(-1, shape[-1])
 
@@ -128,7 +131,8 @@ def _vector_window(window: Window, vectors: Sequence[jax.Array]) -> Window:
         channel: Index = 0
         for position, size in zip(start[_PIXEL_AXES:], channel_axes, strict=True):
             channel = channel * size + position
-        return start[0] if images > 1 else 0, channel
+        return start[0] * len(vectors) if batch > 1 else 0, channel
 
-    block = (len(vectors), pl.Element(window.box.block[-1]))
+    height = len(vectors) * (window.box.block[0] if batch > 1 else 1)
+    block = (pl.Element(height), pl.Element(window.box.block[-1]))
     return Window(window.copies, packed, pl.BlockSpec(block, index_map))

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks import pointwise
+from pallas_conv._src.blocks import images, pointwise
 from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
@@ -21,7 +21,7 @@ from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Tile
 from pallas_conv._src.blocks.sinks import AS_MATRIX, Arrangement, Piece, Reduction, Sink, Store
 from pallas_conv._src.blocks.window import Copies, Window, bounds
-from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.joined import Source, whole
 from pallas_conv._src.spec.problem import channel_multiple
 from pallas_conv._src.util.integers import round_up
@@ -44,18 +44,18 @@ class Staging(NamedTuple):
         epilogue: Elementwise,
         swizzled: bool,
         row_multiple: int = 1,
+        parts_images: bool = False,
     ) -> "Staging":
         def tile(dtype: np.dtype) -> Box:
             swizzle = swizzle_for(block[-1], dtype) if swizzled else None
             return Box(block, order, dtype, swizzle, row_multiple)
 
+        counts = [_vectors(kind, block[0], parts_images) for kind in epilogue.operands]
         operands: list[Box | None] = [
-            Box((1, 1, block[-1]), (0, 1, 2), kind.dtype, None)
-            if kind.is_vector(images=block[0])
-            else tile(kind.dtype)
-            for kind in epilogue.operands
+            Box((count, 1, block[-1]), (0, 1, 2), kind.dtype, None) if count else tile(kind.dtype)
+            for kind, count in zip(epilogue.operands, counts, strict=True)
         ]
-        if (in_place := _in_place_operand(epilogue, dtype, block[0])) is not None:
+        if (in_place := _in_place_operand(epilogue, dtype, counts)) is not None:
             operands[in_place] = None
         results = [tile(each) for each in (dtype, *epilogue.saved_dtypes)]
         return cls(results, operands)
@@ -70,7 +70,8 @@ class Output(Resource):
 
     `y` is the result in the kernel's shape, and each operand has its rank and broadcasts to it.
     Tiles may reach past its end along the `ragged` axes. With `subtiles`, an accumulator is stored
-    in so many runs of pixels, and the index map of `spec` takes the run's number last.
+    in so many runs of pixels, and the index map of `spec` takes the run's number last. If it
+    `parts_images`, a tile's images take turns as `images` describes, and each may have a vector.
     """
 
     parts = ("_stores", "_reductions", "_windows", "_buffers", "_arrived")
@@ -88,6 +89,7 @@ class Output(Resource):
         subtiles: int | None = None,
         reductions: Sequence[Reduction] = (),
         ragged: Sequence[int] = (),
+        parts_images: bool = False,
         **placement: Any,
     ) -> None:
         self._copies, self._epilogue, self._arrangement = copies, epilogue, arrangement
@@ -107,25 +109,27 @@ class Output(Resource):
         dtypes = (y.dtype, *epilogue.saved_dtypes)
         results = [window(jax.ShapeDtypeStruct(aligned(dtype), dtype)) for dtype in dtypes]
         block, order = results[0].box.block, results[0].box.order
-        staging = Staging.of(block, order, y.dtype, epilogue, swizzled, arrangement.row_multiple)
+        staging = Staging.of(
+            block, order, y.dtype, epilogue, swizzled, arrangement.row_multiple, parts_images
+        )
         self._stores = [
             Store(number, results[number], box, consumers, arrangement.layout, features)
             for number, box in enumerate(staging.results)
         ]
-        self._in_place = _in_place_operand(epilogue, y.dtype, images=block[0])
-        self._is_vector = [kind.is_vector(images=block[0]) for kind in epilogue.operands]
+        self._vectors = [_vectors(kind, block[0], parts_images) for kind in epilogue.operands]
+        self._in_place = _in_place_operand(epilogue, y.dtype, self._vectors)
 
         index_map: Any = spec.index_map
         vector_axes = operator.itemgetter(0, -2, -1)  # the image, any group, and the feature
-        vector_spec = pl.BlockSpec((None, None, width), lambda *i: vector_axes(index_map(*i)))
         self._windows = []
-        for operand, is_vector in zip(operands, self._is_vector, strict=True):
+        for operand, count in zip(operands, self._vectors, strict=True):
             array = operand
             if operand.shape[-1] != features:
                 array = jnp.broadcast_to(whole(operand), (*operand.shape[:-1], features))
-            if is_vector:
+            if count:
                 vectors, shape = array.reshape(vector_axes(array.shape)), aligned(array.dtype)
-                self._windows += [window_on(copies, vectors, vector_spec, shape=vector_axes(shape))]
+                blocks = pl.BlockSpec((count, None, width), lambda *i: vector_axes(index_map(*i)))
+                self._windows += [window_on(copies, vectors, blocks, shape=vector_axes(shape))]
             else:
                 self._windows += [window(array)]
         self._buffers = [box and Buffer(box, consumers) for box in staging.operands]
@@ -180,9 +184,9 @@ class Output(Resource):
         for sums, view in pieces(acc):
             operands = [
                 _spread(tile, sums.shape, layout, feature_axis)
-                if is_vector
+                if count
                 else view(tile).read(layout)
-                for tile, is_vector in zip(tiles, self._is_vector, strict=True)
+                for tile, count in zip(tiles, self._vectors, strict=True)
             ]
             values = pointwise.apply(self._epilogue, layout, sums, *operands)
             for sink in self._sinks:
@@ -199,14 +203,24 @@ def swizzle_for(width: int, dtype: np.dtype) -> int:
     return math.gcd(128, width * dtype.itemsize)
 
 
-def _in_place_operand(epilogue: Elementwise, dtype: np.dtype, images: int) -> int | None:
+def _vectors(operand: Operand, tile_images: int, parts_images: bool) -> int:
+    """Counts the vectors that hold a tile's part of an operand. With 0 it needs a whole tile."""
+    if operand.is_vector(tile_images):
+        return 1
+    return tile_images if parts_images and not operand.varies_by_pixel else 0
+
+
+def _in_place_operand(epilogue: Elementwise, dtype: np.dtype, vectors: Sequence[int]) -> int | None:
     """Returns the operand, usually the residual, that can arrive in the result's own tile."""
-    fits = (not kind.is_vector(images) and kind.dtype == dtype for kind in epilogue.operands)
+    pairs = zip(epilogue.operands, vectors, strict=True)
+    fits = (not count and kind.dtype == dtype for kind, count in pairs)
     return next((i for i, fit in enumerate(fits) if fit), None)
 
 
 def _spread(tile: Tile, shape: tuple[int, ...], layout: Layout, axis: int) -> jax.Array:
-    """Reads one value for each feature, and repeats it along every other axis."""
+    """Reads one value for each feature, and repeats it for each pixel of its image or images."""
+    if tile.shape[0] > 1:
+        return images.spread(tile, shape, layout, pixel_axis=1 - axis)
     others = tuple(other for other in range(len(shape)) if other != axis)
     vector = tile.read(layout.reduce(others)).reshape(shape[axis])
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)

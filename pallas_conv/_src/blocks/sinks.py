@@ -117,6 +117,8 @@ class WorkTiles(NamedTuple):
     features: int  # of a group
     consumers: int
     arrangement: Arrangement
+    images: int = 1  # of a tile, if they are among `images.COUNTS` and are to be told apart
+    batch: int | None = None  # where the last tile's images then end
 
 
 class Reduction(Sink):

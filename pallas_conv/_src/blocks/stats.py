@@ -11,10 +11,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks import masks, pointwise
+from pallas_conv._src.blocks import images, masks, pointwise
 from pallas_conv._src.blocks.instructions import instruction
 from pallas_conv._src.blocks.launch import Last, interpreting
-from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.registers import LANES, zeros
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, StridedView, inline
 from pallas_conv._src.blocks.sinks import Piece, Reduction, WorkTiles
@@ -28,7 +28,7 @@ _SCRATCH = Box((LANES,), (0,), FLOAT32, None)  # where a consumer's warps meet
 class Stats(Reduction):
     """Each thread tallies a work tile's terms in registers, and the threads add up at its end.
 
-    Pieces of `features × pixels` are folded to 8 columns. Stats for each image need tiles of one.
+    Pieces of `features × pixels` are folded to 8 columns, each of which keeps to one image.
     """
 
     parts = ("_partials", "_scratch")
@@ -36,7 +36,14 @@ class Stats(Reduction):
 
     def __init__(self, epilogue: Elementwise, tiles: WorkTiles) -> None:
         super().__init__(epilogue, tiles)
-        shape = (epilogue.stat_count, *tiles.grid[:-1], tiles.grid[-1] * tiles.width)
+        self._images = tiles.images if epilogue.stats_per_image else 1  # each has a partial
+        image_tiles, *others, feature_tiles = tiles.grid
+        shape = (
+            epilogue.stat_count,
+            image_tiles * self._images,
+            *others,
+            feature_tiles * tiles.width,
+        )
         self._partials: Any = jax.ShapeDtypeStruct(shape, FLOAT32)
         self._scratch = Buffer(_SCRATCH, tiles.consumers)
         self._scratch.ref = Last(self._scratch.ref)
@@ -65,12 +72,32 @@ class Stats(Reduction):
                 self._moments = self._with_value(value, count)
 
     def end(self, index: Sequence[Any], consumer: Index) -> None:
-        *outer, feature_tile = self.tiles.position(*index)
-        shape = (self._moments.centre if self._moments else self._sums[0]).shape
-        layout, axis, width = self._layout, self._axis, self.tiles.width
+        image_tile, *others = self.tiles.position(*index)
+        if self._images == 1:
+            self._write_partials((image_tile, *others), consumer, mask=None)
+            return
+
+        def write_image(image: Index) -> None:
+            owners = images.of_each_pixel(self._images, self._shape, self._layout, 1 - self._axis)
+            position = (image_tile * self._images + image, *others)
+            self._write_partials(position, consumer, mask=owners == image)
+
+        repeat(self._images, write_image)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return (self._moments.centre if self._moments else self._sums[0]).shape
+
+    def _write_partials(
+        self, position: Sequence[Index], consumer: Index, mask: jax.Array | None
+    ) -> None:
+        """Adds up the threads' tallies, or those that a mask selects, and stores each total."""
+        *outer, feature_tile = position
+        shape, layout, axis, width = self._shape, self._layout, self._axis, self.tiles.width
         others = tuple(other for other in range(len(shape)) if other != axis)
 
         def total(term: jax.Array) -> jax.Array:
+            term = masks.masked(term, mask, layout)
             if interpreting():
                 return term.sum(others)
             # Pallas's own reduction has one scratch for all warpgroups, which would race.
@@ -99,6 +126,8 @@ class Stats(Reduction):
 
     def result(self, launched: jax.Array) -> jax.Array:
         """Adds up the partials, into the epilogue's `stats_shape`."""
+        if self._images > 1:
+            launched = launched[:, : self.tiles.batch]
         *kept, _, groups, width = launched.shape
         kept = kept[: 2 if self.epilogue.stats_per_image else 1]
         sums = self.epilogue.add_up(launched.reshape(*kept, -1, groups, width), axis=-3)

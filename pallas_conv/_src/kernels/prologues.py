@@ -68,17 +68,9 @@ def seam_spacing(prologue: Prologue) -> int:
     return math.gcd(*(seam for parts in arrays for seam in seams(parts)))
 
 
-def has_image_vectors(program: Elementwise) -> bool:
-    return any(not each.varies_by_pixel and each.shape[0] > 1 for each in program.operands)
-
-
-def box_fits(prologue: Prologue, images: int, channels: int) -> bool:
-    """Says whether an input can be loaded in boxes of so many images and channels."""
-    if not prologue:
-        return True
-    if images > 1 and has_image_vectors(prologue.program):
-        return False
-    return seam_spacing(prologue) % channels == 0
+def box_fits(prologue: Prologue, channels: int) -> bool:
+    """Says whether an input can be loaded in boxes of so many channels."""
+    return not prologue or seam_spacing(prologue) % channels == 0
 
 
 def tile_fits(epilogue: Elementwise, features: int) -> bool:

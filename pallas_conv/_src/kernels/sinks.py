@@ -31,7 +31,8 @@ class _Kind(NamedTuple):
 
 def _stats_cycles(spec: Spec, tile: Sequence[int]) -> float:
     """Estimates the passes over the tiles' float32 partials, which are written and then read."""
-    partials = spec.epilogue.stat_count * math.prod(spec.problem.y_shape) / math.prod(tile[:4])
+    partials = spec.epilogue.stat_count * math.prod(spec.problem.y_shape) / math.prod(tile[1:4])
+    partials /= 1 if spec.epilogue.stats_per_image else tile[0]
     passes = 2 if spec.epilogue.ends_in_moments else 1
     return passes * cost.pass_cycles(spec, 2 * 4 * partials)
 
@@ -72,6 +73,7 @@ def output(
         consumers=tiles.consumers,
         arrangement=tiles.arrangement,
         reductions=[kind.sink(spec.epilogue, tiles) for kind in _wanted(spec)],
+        parts_images=tiles.images > 1,
         ragged=tiling.ragged_axes(spec.problem, y_block),
         **options,
     )
@@ -86,10 +88,16 @@ def outputs(spec: Spec, output: Output, launched: Iterable[jax.Array]) -> Output
 
 @functools.lru_cache(maxsize=1024)
 def smem_bytes(
-    spec: Spec, block: tuple[int, ...], consumers: int, swizzled: bool = True, row_multiple: int = 1
+    spec: Spec,
+    block: tuple[int, ...],
+    consumers: int,
+    swizzled: bool = True,
+    row_multiple: int = 1,
+    parts_images: bool = False,
 ) -> int:
     """Returns the shared memory of an output that is stored in such blocks."""
-    staging = Staging.of(block, (), spec.problem.out_dtype, spec.epilogue, swizzled, row_multiple)
+    dtype, epilogue = spec.problem.out_dtype, spec.epilogue
+    staging = Staging.of(block, (), dtype, epilogue, swizzled, row_multiple, parts_images)
     return staging.bytes(consumers) + sum(kind.sink.smem_bytes(consumers) for kind in _wanted(spec))
 
 
@@ -99,12 +107,12 @@ def cycles(spec: Spec, tile: Sequence[int]) -> float:
 
 
 @functools.lru_cache(maxsize=1024)
-def instructions(spec: Spec, tile: tuple[int, ...]) -> float:
+def instructions(spec: Spec, tile: tuple[int, ...], parts_images: bool = False) -> float:
     """Counts roughly those of the epilogue and the sinks, for each output of such a tile."""
     epilogue, coef = spec.epilogue, spec.coefficients[cost.Common]
     plain, slow = cost.epilogue_steps(epilogue)
     plain += epilogue.stat_count
     if epilogue.stats and tiling.ragged_axes(spec.problem, tile):  # each term is masked
         plain += epilogue.stat_count + 1
-    operands = coef.operand * cost.tiles_read(epilogue, images=tile[0])
+    operands = coef.operand * cost.tiles_read(epilogue, images=1 if parts_images else tile[0])
     return coef.store + coef.step * plain + coef.slow_step * slow + operands

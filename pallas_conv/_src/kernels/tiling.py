@@ -1,7 +1,10 @@
 """Holds what every kernel's search for a tile shares."""
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
 
+from pallas_conv._src.blocks.images import COUNTS
 from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.taps import taps_of
 from pallas_conv._src.spec.problem import Problem
@@ -9,6 +12,7 @@ from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
 
 SCRATCH_BYTES = 64 * 2**20  # for a weight gradient's partial sums
+_LARGE_IMAGE = 1024  # pixels of a plane, from which tiles of one image waste little
 
 
 def even_sizes(whole: int, limits: Iterable[int], multiple: int = 1) -> list[int]:
@@ -32,19 +36,34 @@ def ragged_axes(problem: Problem, block: Sequence[int]) -> list[int]:
     return [axis for axis in range(4) if problem.y_shape[axis] % (block[axis] * phases[axis])]
 
 
-def takes_fusions(spec: Spec, images: int, channels: int, features: int) -> bool:
-    """Says whether a tile of this size can do the spec's prologues, joins and stats."""
+def takes_fusions(
+    spec: Spec, images: int, channels: int, features: int, parts_images: bool = False
+) -> bool:
+    """Says whether a tile of this size can do the spec's prologues, joins and stats.
+
+    Several images can each have their own stats only if the tile's `Output` `parts_images`.
+    """
     x, dy = spec.prologues
-    if images > 1 and spec.epilogue.stats_per_image:
+    if images > 1 and not _may_share(spec, images, parts_images):
         return False
-    boxes_fit = prologues.box_fits(x, images, channels) and prologues.box_fits(dy, images, features)
+    boxes_fit = prologues.box_fits(x, channels) and prologues.box_fits(dy, features)
     return boxes_fit and prologues.tile_fits(spec.epilogue, features)
 
 
+@functools.lru_cache(maxsize=256)
+def _may_share(spec: Spec, images: int, parts_images: bool) -> bool:
+    """Says whether so many images can share a tile, and might gain by it."""
+    has_stats = spec.epilogue.stats_per_image
+    if not (has_stats or any(prologue.program.has_image_vectors for prologue in spec.prologues)):
+        return True
+    tells_apart = parts_images if has_stats else images in COUNTS
+    return tells_apart and math.prod(spec.problem.y_shape[2:4]) < _LARGE_IMAGE
+
+
 def prefers_one_image(spec: Spec) -> bool:
-    """Says whether anything is done for each image, which suits a tile of several badly."""
+    """Says whether anything is done for each image, which suits most tiles of several badly."""
     programs = (spec.epilogue, *(prologue.program for prologue in spec.prologues))
-    return spec.epilogue.stats_per_image or any(map(prologues.has_image_vectors, programs))
+    return spec.epilogue.stats_per_image or any(each.has_image_vectors for each in programs)
 
 
 def split_k_choices(tiles: int, steps: int, workers: int, partial_bytes: int) -> list[int]:

@@ -123,7 +123,12 @@ class Arrays:
         return self.config.images * (self.config.columns + self.boxes.columns.halo)
 
     def output(
-        self, spec: Spec, operands: Sequence[Source], consumers: int, arrangement: Arrangement
+        self,
+        spec: Spec,
+        operands: Sequence[Source],
+        consumers: int,
+        arrangement: Arrangement,
+        parts_images: bool = False,
     ) -> Output:
         problem, config = self.problem, self.config
         images, *sizes, _, features = config.subtile_block
@@ -140,14 +145,15 @@ class Arrays:
 
         image_tiles, *other_tiles = geometry.grid(problem, config)
         grid = (image_tiles, *self.phase_counts, *other_tiles)  # the phases count as pixels
+        tiles = WorkTiles(grid, position, features, problem.group_features, consumers, arrangement)
         return sinks.output(
             self.copies,
             spec,
             (*problem.y_shape[:-1], config.split_k * problem.groups, problem.group_features),
             pl.BlockSpec((images, *map(pl.Element, sizes), None, features), index_map),
             [by_group(operand, problem.groups) for operand in operands],
-            WorkTiles(grid, position, features, problem.group_features, consumers, arrangement),
-            config.y_block,
+            tiles._replace(images=images, batch=problem.batch) if parts_images else tiles,
+            config.stored_block,
             subtiles=config.epilogue_subtiles,
             step=(1, *self.phase_counts, 1, 1),
             order=SMEM_ORDER,

@@ -11,9 +11,10 @@ import math
 from typing import NamedTuple
 
 from pallas_conv._src.blocks.loops import Index, divide
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
 from pallas_conv._src.kernels.taps import Taps, taps_of
 from pallas_conv._src.spec.problem import Problem
-from pallas_conv._src.util.integers import cdiv
+from pallas_conv._src.util.integers import cdiv, round_up
 
 # Arrays are (image, plane, row, column, group, channel). In shared memory rows go outermost and
 # columns next, so that moving by a tap is one offset for the whole box.
@@ -60,7 +61,21 @@ class Config:
 
     @property
     def subtile_block(self) -> tuple[int, ...]:
-        return (self.images, 1, self.rows // self.epilogue_subtiles, self.columns, 1, self.features)
+        rows = subtile_rows(self.rows, self.images * self.columns, self.epilogue_subtiles)
+        return (self.images, 1, rows, self.columns, 1, self.features)
+
+    @property
+    def stored_block(self) -> tuple[int, ...]:
+        """The subtiles cover this. The last may pass the tile's end, if that is the array's too."""
+        images, planes, rows, *others = self.subtile_block
+        return (images, planes, self.epilogue_subtiles * rows, *others)
+
+
+def subtile_rows(rows: int, row_pixels: int, count: int) -> int:
+    """Returns the rows of each of `count` subtiles, which must start with a whole run of pixels."""
+    if count == 1:
+        return rows
+    return round_up(cdiv(rows, count), SWIZZLE_ROWS // math.gcd(SWIZZLE_ROWS, row_pixels))
 
 
 class Sharing(NamedTuple):

@@ -113,6 +113,10 @@ class Elementwise:
     ends_in_moments: bool = False  # its last value gives `Moments`, in place of one sum
 
     @property
+    def has_image_vectors(self) -> bool:
+        return any(not each.varies_by_pixel and each.shape[0] > 1 for each in self.operands)
+
+    @property
     def sum_count(self) -> int:
         """Returns the number of plain sums among the stats."""
         return 1 + len(self.stats.saved) - self.ends_in_moments if self.stats else 0

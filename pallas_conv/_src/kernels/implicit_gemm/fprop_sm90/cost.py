@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from pallas_conv._src.blocks.registers import THREADS
-from pallas_conv._src.blocks.sm90 import wgmma
+from pallas_conv._src.blocks.sm90 import roles, wgmma
 from pallas_conv._src.kernels import cost, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import tiles
@@ -17,6 +17,8 @@ from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv, round_up
 
 _MAX_UNSPILLED = 176  # pixels of a float8 tile, beyond which its registers run out
+# ptxas spills stats unless they have so many more registers, beside each of these.
+_FOR_OPERANDS, _FOR_A_PROLOGUE, _FOR_A_FURTHER_MASK = 16, 16, 8
 
 
 class Coefficients(Section, key="fprop"):
@@ -155,8 +157,7 @@ class Tile:
         total += spec.coefficients[prologues.Coefficients].sharing * self.boxes * self.prologue
         if accumulator.pauses:
             total += coef.pause * self.boxes
-        spills = problem.traits.has_short_sums and tiles.pixels(problem, config) > _MAX_UNSPILLED
-        return total * coef.spilling if spills else total
+        return total * coef.spilling if _spills(spec, config) else total
 
     def _tma(self) -> float:
         spec, config, problem = self.spec, self.config, self.spec.problem
@@ -176,10 +177,11 @@ def _work(spec: Spec, config: Config) -> _Work:
     instructions = (2 * tiles.accumulator_type(problem).parts - 1) * m // wgmma.M * k_instructions
     products = coef.product * instructions * max(n / 2, coef.left_operand + coef.right_column * n)
 
-    each_output = sinks.instructions(spec, config.y_block)
+    each_output = sinks.instructions(spec, config.y_block, tiles.parts_images(config.images))
     each_output *= cost.unrolling_penalty(spec.epilogue, m * n // THREADS)
     epilogue = coef.finish + coef.instruction * m * n * each_output
-    epilogue += spec.epilogue.stat_count * (coef.stat_across_warps if config.swap_ab else coef.stat)
+    partials = spec.epilogue.stat_count * (config.images if spec.epilogue.stats_per_image else 1)
+    epilogue += partials * (coef.stat_across_warps if config.swap_ab else coef.stat)
     store = coef.stored_byte * phase_count(problem) * m * n * problem.out_dtype.itemsize
 
     # Wide tiles touch longer runs of addresses.
@@ -191,6 +193,21 @@ def _work(spec: Spec, config: Config) -> _Work:
     if problem.traits.is_tf32:  # XLA rounds the weights first
         fixed += cost.pass_cycles(spec, 0)
     return _Work(products, epilogue, store, traffic * cost.memory_cycles(spec), fixed)
+
+
+def _spills(spec: Spec, config: Config) -> bool:
+    """Says whether the accumulator leaves a consumer too few registers."""
+    problem = spec.problem
+    if problem.traits.has_short_sums:
+        return tiles.pixels(problem, config) > _MAX_UNSPILLED
+    if not spec.epilogue.stats:
+        return False
+    masks = len(tiling.ragged_axes(problem, config.stored_block))
+    needed = wgmma.SPARE_REGISTERS + _FOR_A_FURTHER_MASK * max(0, masks - 1)
+    needed += _FOR_OPERANDS if cost.tiles_read(spec.epilogue) else 0
+    needed += _FOR_A_PROLOGUE if spec.prologues[0].program.steps else 0
+    held = math.prod(tiles.product_shape(problem, config)) // THREADS
+    return held + needed > roles.consumer_registers(tiles.CONSUMERS, tiles.helpers(spec))
 
 
 def _splits_sectors(problem: Problem, config: Config) -> bool:

@@ -291,7 +291,9 @@ def _launch(
     if helpers != roles.PRODUCER:
         x_ring = TransformRing.of(allocation.x, readers=CONSUMERS, loads=len(x.windows))
     arrangement = AS_MATRIX if config.swap_ab else FEATURES_BY_PIXELS
-    output = arrays.output(spec, inputs.operands, CONSUMERS, arrangement)
+    output = arrays.output(
+        spec, inputs.operands, CONSUMERS, arrangement, tiles.parts_images(config.images)
+    )
     w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0])
     loads_early = tiles.loads_early(spec, config, allocation.x.count)
     shares_weights = config.weights != Weights.STREAMED

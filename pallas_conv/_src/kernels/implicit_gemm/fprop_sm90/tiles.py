@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from pallas_conv._src.blocks.images import COUNTS
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import accumulators, roles, tma, wgmma
@@ -40,6 +41,11 @@ def helpers(spec: Spec) -> roles.Helpers:
     if spec.prologues[0].program.steps:
         return roles.PRODUCER_AND_PROLOGUE
     return roles.PRODUCER_AND_TRANSFORM if spec.problem.traits.is_tf32 else roles.PRODUCER
+
+
+def parts_images(images: int) -> bool:
+    """Says whether each of a tile's images can have its own vectors and stats."""
+    return images in COUNTS
 
 
 def pixels(problem: Problem, config: Config) -> int:
@@ -92,10 +98,10 @@ def candidates(spec: Spec) -> Iterator[Config]:
     for features, tile_k in itertools.product(_features(problem), _tile_ks(spec)):
         placements = _weight_placements(spec, features, tile_k)
         for images, rows, columns in _pixel_shapes(spec, features):
-            if not tiling.takes_fusions(spec, images, tile_k, features):
+            if not tiling.takes_fusions(spec, images, tile_k, features, parts_images(images)):
                 continue
             halos = _halos(problem, images * columns)
-            subtiles = _subtile_counts(features, rows, images * columns)
+            subtiles = _subtile_counts(problem, features, rows, images * columns)
             for halo, count, weights in itertools.product(halos, subtiles, placements):
                 yield Config(features, images, rows, columns, tile_k, halo, weights, count)
             tile = Config(features, images, rows, columns, tile_k, Halo.NONE)
@@ -151,11 +157,13 @@ def _pixel_shapes(spec: Spec, features: int) -> Iterator[tuple[int, int, int]]:
 
     _, height, width = (taps.outputs for taps in taps_of(problem))
     narrow = [size for size in tiling.powers_of_two(SWIZZLE_ROWS) if size < 2 * width]
+    per_image = COUNTS if tiling.prefers_one_image(spec) else ()
     for columns in sorted({*narrow, *tiling.even_sizes(width, (16, 32, 64))}):
         filling = [most // (columns * height), most // (columns * height * 2)]
         counts = {
             *tiling.even_sizes(problem.batch, [1, 2, 4, *filling]),
             cdiv(SWIZZLE_ROWS, columns),
+            *(count for count in per_image if count <= filling[0]),
         }
         for images in sorted(count for count in counts if count < 2 * problem.batch):
             limits = [min(most, n) // (images * columns) for n in (most, 192, 128, 64, 16)]
@@ -174,11 +182,16 @@ def _halos(problem: Problem, row_pixels: int) -> list[Halo]:
     return halos
 
 
-def _subtile_counts(features: int, rows: int, row_pixels: int) -> list[int]:
+def _subtile_counts(problem: Problem, features: int, rows: int, row_pixels: int) -> list[int]:
     if features < wgmma.M:
         return [1]
-    even = (n for n in (2, 4) if rows % n == 0 and rows // n * row_pixels % SWIZZLE_ROWS == 0)
-    return [1, *even]
+    has_all_rows = rows >= taps_of(problem)[1].outputs  # so that TMA clips a last, short subtile
+
+    def divides(count: int) -> bool:
+        each = geometry.subtile_rows(rows, row_pixels, count)
+        return cdiv(rows, each) == count and (has_all_rows or rows % each == 0)
+
+    return [1, *filter(divides, (2, 4 if divides(4) else 3))]
 
 
 def _weight_placements(spec: Spec, features: int, tile_k: int) -> list[Weights]:
@@ -213,7 +226,10 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     x_boxes = prologues.loaded_boxes(spec, [x])
     x_boxes += x_boxes[:1] * (parts - 1)
     w = w_box(problem, config)
-    room = buffer_room(spec.architecture) - sinks.smem_bytes(spec, config.subtile_block, CONSUMERS)
+    block, apart = config.subtile_block, parts_images(config.images)
+    room = buffer_room(spec.architecture) - sinks.smem_bytes(
+        spec, block, CONSUMERS, parts_images=apart
+    )
 
     choices = []
     for x_stages in _X_STAGES:
