@@ -255,3 +255,9 @@ def test_transformations(transform):
     with jax.default_matmul_precision("highest"):
         both = [jax.jit(transform(fn))(layers, X) for fn in (pallas_conv.accelerate(train), train)]
     assert_close(*map(jax.tree.leaves, both))
+
+
+@pytest.mark.parametrize("normalise", [by_hand, as_in_nfnet])
+def test_a_layer_with_one_feature_is_left_out(normalise):
+    train, layers = step(network(normalise)), layers_for("WIO", (*WIDTHS, 1))
+    assert launches(train, layers, X) == [4, 4]

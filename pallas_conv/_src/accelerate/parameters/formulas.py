@@ -51,7 +51,7 @@ class Frame:
         """Returns whether a job can compute the node from its inputs."""
         if node in self.joints:
             return True
-        if not _is_step(node):
+        if self.features % _MULTIPLE or not _is_step(node):
             return False
         result = node.output
         inputs = [value for value in node.inputs if value not in constants or node.name == SUM]
