@@ -60,6 +60,18 @@ def test_a_norm_and_a_bias_train_on_a_few_sums_that_wait_for_nothing(name):
     assert_close(accelerate(step)(*args), jax.jit(step)(*args))
 
 
+def test_no_bias_of_a_deep_residual_stream_waits_for_a_sum():
+    @with_gradients
+    def step(x, w, b):
+        x = conv(x, w) + b
+        for _ in range(10):
+            x += conv(jax.nn.relu(CHANNELS_LAST["flax"](x, b)), w / 8) + b
+        return x
+
+    assert not any(waits for _, waits in sums_of(step, X, W, B))
+    assert_close(accelerate(step)(X, W, B), jax.jit(step)(X, W, B))
+
+
 def variance(y, axes):
     return y.astype(jnp.float32).reshape(*y.shape[:-1], 2, 4).var(axes)
 

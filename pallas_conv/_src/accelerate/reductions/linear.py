@@ -33,7 +33,7 @@ from pallas_conv._src.accelerate.reductions.pixels import (
     total,
 )
 
-_MAX_TERMS = 16  # a residual stream adds some with each block
+_MAX_TERMS = 64  # a residual stream adds three with each block
 _MAX_STEPS = 8  # of signs, casts and factors on one array
 _MULTIPLES = ("neg", "convert_element_type", "mul", "div")
 
