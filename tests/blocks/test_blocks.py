@@ -258,6 +258,12 @@ def test_mistakes(call, message):
         call()
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, F32, jnp.int8])
+def test_a_matrix_wider_than_its_swizzle_cannot_be_repeated(dtype):
+    with pytest.raises(ValueError, match="only a matrix one swizzle wide"):
+        traced(lambda tile: Matrix.of(tile).repeated(2, shift=1), X.astype(dtype), swizzle=32)
+
+
 def test_gemm_refuses_float32_where_tf32_is_forbidden(monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     with pytest.raises(ValueError, match="NVIDIA_TF32_OVERRIDE=0"):

@@ -91,7 +91,7 @@ class Matrix:
         """
         if count == 1:
             return self
-        if self.column_count != self.slot.box.part_width and traits(self.slot.box.dtype).is_paired:
+        if self.column_count != self.slot.box.part_width:
             raise ValueError(f"only a matrix one swizzle wide can be repeated; got {self.shape}")
         return repeated(self, count, shift)
 
@@ -172,7 +172,7 @@ class Matrix:
 
 
 def repeated[M: Matrix](matrix: M, count: int, shift: int) -> M:
-    """Does `Matrix.repeated` for `mma.sync`, which also takes copies of copies."""
+    """Does `Matrix.repeated` for an operand that goes through registers, and so has any width."""
     repeats = (*matrix.repeats, (count, shift))
     return dataclasses.replace(matrix, column_count=count * matrix.column_count, repeats=repeats)
 

@@ -19,7 +19,7 @@ import numpy as np
 from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, unravel
-from pallas_conv._src.blocks.matrix import Matrix
+from pallas_conv._src.blocks.matrix import Matrix, repeated
 from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Layout, Tile
 from pallas_conv._src.blocks.sinks import AS_MATRIX, AS_TRANSPOSED
@@ -73,8 +73,9 @@ def run(
         first_pixel = share.tap_row * config.stacked_rows * offsets.tap_row
         first_pixel += share.column_block * config.tap_columns * offsets.tap_column
         xs = [Matrix.of(x).rows(first_pixel, config.tile_k, offsets.run) for x in x_parts]
-        xs = [x.repeated(config.tap_columns, offsets.tap_column) for x in xs]
-        xs = [x.repeated(config.stacked_rows, offsets.tap_row) for x in xs]
+        repeat = repeated if swap_ab else Matrix.repeated
+        xs = [repeat(x, config.tap_columns, offsets.tap_column) for x in xs]
+        xs = [repeat(x, config.stacked_rows, offsets.tap_row) for x in xs]
         first_feature = share.feature_block * config.features
         dys = [Matrix.of(dy).columns(first_feature, config.features) for dy in dy_parts]
         a, b = (xs, dys) if swap_ab else (dys, xs)
