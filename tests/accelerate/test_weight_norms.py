@@ -261,3 +261,14 @@ def test_transformations(transform):
 def test_a_layer_with_one_feature_is_left_out(normalise):
     train, layers = step(network(normalise)), layers_for("WIO", (*WIDTHS, 1))
     assert launches(train, layers, X) == [4, 4]
+    assert_close(*gathered(train, layers, X))
+
+
+@pytest.mark.parametrize("sizes", ["batch, 5, 12", "2, width, 12", "batch, width, 12"])
+def test_a_step_is_exported_with_symbolic_sizes(sizes):
+    train, layers = step(network(by_hand)), layers_for("WIO")
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes), X.dtype)
+    with jax.default_matmul_precision("highest"):
+        exported = jax.export.export(jax.jit(pallas_conv.accelerate(train)))(layers, symbolic)
+        both = exported.call(layers, X), jax.jit(train)(layers, X)
+    assert_close(*map(jax.tree.leaves, both))
