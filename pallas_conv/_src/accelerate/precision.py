@@ -30,7 +30,8 @@ from pallas_conv._src.primitive.primitive import is_convolution
 from pallas_conv._src.spec.dtypes import BFLOAT16
 from pallas_conv._src.spec.elementwise.program import OPERATIONS
 
-_LINEAR = {"convert_element_type", "select_n", "add", "sub", "mul", "div", "neg"}  # in some input
+# Each of these elementwise operations is linear in one of its inputs at least.
+_LINEAR = {"convert_element_type", "select_n", "add", "sub", "mul", "div", "neg"}
 
 type Arrays = Sequence[jax.Array]
 # It returns the results of a jaxpr on some arrays, as the passes rewrite it with these options.

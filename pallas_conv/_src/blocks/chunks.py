@@ -110,7 +110,7 @@ def column_sums(values: jax.Array, width: int, scratch: Any) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(LAYOUT, plgpu.RefType()), return_type=result)
     def call(_: Any, values: Any, scratch: Any) -> Any:
-        total = functools.reduce(arith.addf, values.registers.flat)  # which have the same columns
+        total = functools.reduce(arith.addf, values.registers.flat)  # a thread keeps to its columns
         distance = width // VECTOR
         while distance < _LANES:
             total = arith.addf(total, mgpu.utils.shfl_bfly(total, distance))

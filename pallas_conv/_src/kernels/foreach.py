@@ -79,7 +79,7 @@ def run(
 
 
 class _Strip:
-    """A strip of columns. Past its matrix's edges it repeats the last row, and the last vector."""
+    """This is one CTA's columns. Past an edge it repeats the last row, or the last vector."""
 
     def __init__(self, jobs: Sequence[Job], number: Index, inputs: Sequence[Refs]) -> None:
         self._jobs, self._inputs = jobs, inputs
@@ -137,7 +137,7 @@ class _Strip:
         return chunk * self._height + (chunks.positions() >> (self._width.bit_length() - 1))
 
     def _offsets(self, chunk: Index, array: jax.ShapeDtypeStruct) -> jax.Array:
-        """Returns a chunk's offsets, in the array that is like this one of the first job's."""
+        """Returns a chunk's offsets in a vector or in a matrix, as the first job's `array` is."""
         if array.size == self._jobs[0].matrix[1]:
             return self._column
         return lax.min(self._row(chunk), self._rows - 1) * self._columns + self._column

@@ -80,6 +80,7 @@ def _fits(launch: Sequence[Formula]) -> bool:
 
 
 def _end(formula: Formula) -> int:
+    """Returns the position of the formula's last node."""
     return max(value.position for value in formula.results)
 
 

@@ -26,17 +26,20 @@ _MAX_FULL_SIZE_INPUTS = 4  # each takes a chunk of registers
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """Says which feature each element belongs to. Reshapes keep that, so only sizes matter.
+    """A frame says which feature each element of a formula's values belongs to.
 
-    A value is full-size, or a vector with an element for each feature, or a constant.
+    A value is full-size, or a vector with an element for each feature, or a constant. A reshape
+    keeps the order of the elements, so values are told apart by their sizes alone.
+
+    The work may be in another layout than the layer's weights, with one transpose between them.
+    A job then reads and writes the layer's side in its own order, and skips the transpose.
     """
 
     shape: tuple[int, ...]
     order: tuple[int, ...]  # the transpose that puts the features last
     features: int
-    # Casts and at most one transpose join these to a layer's weights, whose order they have.
-    ordered: Collection[Value] = ()
-    joints: Collection[Node] = ()
+    ordered: Collection[Value] = ()  # the values on the layer's side of that transpose
+    joints: Collection[Node] = ()  # the transpose, and any casts between it and the layer
 
     @classmethod
     def flat(cls, value: Value) -> Self:

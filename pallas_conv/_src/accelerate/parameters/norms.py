@@ -20,11 +20,11 @@ from pallas_conv._src.accelerate.parameters.formulas import Formula, Frame
 from pallas_conv._src.spec.foreach import SUM
 
 _JOINTS = ("convert_element_type", "transpose")
-_MAX_IMAGES = 1024  # or one job would hold up its whole launch
+_MAX_IMAGES = 1024  # one CTA walks down all the rows, and the launch waits for it
 
 
 class _Start(NamedTuple):
-    """The array that a backward formula starts from, and the nodes by which it does."""
+    """A backward formula starts from this value, and follows it through these of its users."""
 
     value: Value
     users: Sequence[Node]
@@ -66,7 +66,7 @@ def _weight_gradients(graph: Graph) -> Iterator[_Start]:
 
 
 def _sums_over_images(graph: Graph) -> list[_Start]:
-    """Returns the sums of a row for each image that no layer waits for."""
+    """Returns the sums down an `images × channels` array whose results no layer depends on."""
     found, awaited = list[_Start](), set[Value]()
     for node in reversed(graph.nodes):
         if node.is_layer or not awaited.isdisjoint(node.outputs):
@@ -79,7 +79,11 @@ def _sums_over_images(graph: Graph) -> list[_Start]:
 
 
 def _frame(chain: Sequence[Value]) -> Frame | None:
-    """Returns the frame of the work at the far end of a chain that starts at a layer's array."""
+    """Returns the frame of the work on `chain[0]`, whose last axis holds the features.
+
+    Each further value is one cast or transpose away from the one before, towards the parameters or
+    their gradients.
+    """
     first = chain[0]
     if not all(map(formulas.is_plain, chain)) or first.shape[-1] == first.size:
         return None
@@ -116,6 +120,7 @@ def _gradient_work(start: _Start, constants: Collection[Value]) -> list[Node]:
 def _gradients(
     start: _Start, nodes: Sequence[Node], constants: Collection[Value]
 ) -> Formula | None:
+    """Returns the formula of these nodes. It loads the forward sums, and recomputes other work."""
     frame, inside = start.frame, set(nodes)
 
     def access(value: Value) -> Access:
