@@ -13,11 +13,13 @@ from jax.extend import core
 
 from pallas_conv._src.accelerate import (
     fusion,
+    identities,
     layout,
     nested,
     parameters,
     pools,
     precision,
+    primal,
     relu_masks,
 )
 from pallas_conv._src.accelerate.graph import Graph, Value
@@ -36,6 +38,7 @@ def rewrite_nested(graph: Graph, options: Options) -> Graph:
 
 
 PASSES: tuple[Pass, ...] = (
+    identities.drop_identities,
     rewrite_nested,
     precision.name_precision,
     relu_masks.mask_by_result,
@@ -57,9 +60,15 @@ def evaluate_function(
     jaxpr: core.Jaxpr, options: Options, *arrays: jax.Array
 ) -> Sequence[jax.Array]:
     """Evaluates the whole of an accelerated function, which its caller may yet differentiate."""
-    if precision.can_store_rounded(jaxpr, options):
-        return precision.with_rounded_stores(functools.partial(evaluate, jaxpr), options, *arrays)
-    return evaluate(jaxpr, options, *arrays)
+    differentiable = functools.partial(evaluate, jaxpr, options)
+    for_value = dataclasses.replace(
+        options,
+        stores_rounded=precision.can_store_rounded(jaxpr, options),
+        drops_names=identities.names_an_image(jaxpr),
+    )
+    if for_value == options or not primal.can_be_separate(jaxpr):
+        return differentiable(*arrays)
+    return primal.separately(functools.partial(evaluate, jaxpr, for_value), differentiable, *arrays)
 
 
 def evaluate(jaxpr: core.Jaxpr, options: Options, *arrays: jax.Array) -> list[jax.Array]:
@@ -71,7 +80,8 @@ def evaluate(jaxpr: core.Jaxpr, options: Options, *arrays: jax.Array) -> list[ja
             if (rewritten := each(graph, options)) is not graph:
                 _logger.debug("after %s:\n%s", each.__name__, rewritten)
             graph = rewritten
-        return list(map(_as_weak_as, original.outputs, graph.run(*arrays)))
+        results = identities.on_same_mesh(original, graph.run(*arrays))
+        return list(map(_as_weak_as, original.outputs, results))
 
 
 @contextlib.contextmanager

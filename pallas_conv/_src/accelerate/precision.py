@@ -10,14 +10,11 @@ JAX gives a 16-bit value a 16-bit gradient, which would round `dx` and `dw`. So 
 never differentiated: its derivative is that of the graph whose layers do their own rounding.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from pallas_conv._src.accelerate.graph import Graph, Node, Read, Replacement, Value, replace
@@ -25,17 +22,13 @@ from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.api import rules
 from pallas_conv._src.compile.operation import call_in
 from pallas_conv._src.jax_compat import jaxprs
-from pallas_conv._src.primitive import precision, taylor
+from pallas_conv._src.primitive import precision
 from pallas_conv._src.primitive.primitive import is_convolution
 from pallas_conv._src.spec.dtypes import BFLOAT16
 from pallas_conv._src.spec.elementwise.program import OPERATIONS
 
 # Each of these elementwise operations is linear in one of its inputs at least.
 _LINEAR = {"convert_element_type", "select_n", "add", "sub", "mul", "div", "neg"}
-
-type Arrays = Sequence[jax.Array]
-# It returns the results of a jaxpr on some arrays, as the passes rewrite it with these options.
-type Evaluate = Callable[..., list[jax.Array]]
 
 
 def name_precision(graph: Graph, options: Options) -> Graph:
@@ -105,14 +98,10 @@ def _can_test_rounded_value(node: Node) -> bool:
 
 
 def can_store_rounded(jaxpr: core.Jaxpr, options: Options) -> bool:
-    """Returns whether a function has layers that round, and may go into a `custom_jvp`."""
+    """Returns whether a function has layers that round, and cannot be transposed."""
     named = map(_precision, filter(is_convolution, jaxprs.equations(jaxpr)))
     return (
         any(precision.rounds(each or options.precision) for each in named)
-        and not jaxpr.effects
-        and not any(isinstance(const, jax.core.Tracer) for const in jaxpr.consts)
-        # In the rule it would be linearised, and `vmap` cannot batch that.
-        and "custom_vjp_call" not in jaxprs.primitive_names(jaxpr)
         # `jax.linear_transpose` heeds no `custom_jvp`, and would round the gradients.
         and any(map(_is_nonlinear, jaxprs.equations(jaxpr)))
     )
@@ -122,33 +111,6 @@ def _is_nonlinear(eqn: core.JaxprEqn) -> bool:
     if is_convolution(eqn) and (call := call_in(eqn)):
         return not call.is_bilinear
     return jaxprs.name(eqn) in OPERATIONS.keys() - _LINEAR
-
-
-def with_rounded_stores(evaluate: Evaluate, options: Options, *arrays: jax.Array) -> Arrays:
-    """Returns the results with `round_inputs`, and takes any derivative without that pass."""
-
-    @jax.custom_jvp
-    def pallas_conv_rounded_stores(*arrays: jax.Array) -> Arrays:
-        taylor.resume_jet()
-        return evaluate(dataclasses.replace(options, stores_rounded=True), *arrays)
-
-    @functools.partial(pallas_conv_rounded_stores.defjvp, symbolic_zeros=True)
-    def _(primals: Arrays, tangents: Sequence[jax.Array | SymbolicZero]) -> tuple[Arrays, Arrays]:
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-        def plain(*moved: jax.Array) -> Arrays:
-            return evaluate(options, *jaxprs.replaced(primals, moving, moved))
-
-        return jax.jvp(plain, [primals[i] for i in moving], list(moving.values()))
-
-    return pallas_conv_rounded_stores(*arrays)
-
-
-def holds_rounded_stores(node: Node) -> bool:
-    """Returns whether this is the `custom_jvp` of `with_rounded_stores`."""
-    if node.name != "custom_jvp_call":
-        return False
-    return jaxprs.callees(node.eqn)[0].debug_info.func_name == "pallas_conv_rounded_stores"
 
 
 def _precision(convolution: core.JaxprEqn) -> object:

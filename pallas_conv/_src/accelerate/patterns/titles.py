@@ -29,6 +29,8 @@ _OPERATIONS = {
     "rev": "a flip",
     "cond": "a branch",
     "remat2": "a checkpoint",
+    "name": "a checkpoint_name",
+    **dict.fromkeys(("sharding_constraint", "reshard"), "a sharding constraint"),
     "custom_vjp_call": "a custom_vjp",
     "custom_jvp_call": "a custom_jvp",
     "custom_linear_solve": "a linear solver",

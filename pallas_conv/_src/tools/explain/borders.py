@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import jax
 
+from pallas_conv._src.accelerate import primal
 from pallas_conv._src.accelerate.fusion.legality import free_conversion
 from pallas_conv._src.accelerate.graph import Graph, Node, Value
 from pallas_conv._src.accelerate.patterns import titles
-from pallas_conv._src.accelerate.precision import holds_rounded_stores
 from pallas_conv._src.primitive.primitive import conv_p
 
 _OWN_CALL = "the call of `conv`"
@@ -68,7 +68,7 @@ def before(layer: Node, frames: Sequence[Frame]) -> str | None:
 def _border(layer: Node, crossed: Sequence[Frame]) -> str | None:
     """Returns the title of the innermost border, if there is any in so many frames."""
     call = layer.call
-    holders = [frame.holder for frame in crossed if not holds_rounded_stores(frame.holder)]
+    holders = [frame.holder for frame in crossed if not primal.is_holder(frame.holder)]
     if not call.is_bilinear and holders and holders[0].name == "custom_jvp_call":
         del holders[0]  # which is the fused layer's own
     if holders:
