@@ -240,6 +240,76 @@ def test_a_zero_pad_folds_in(edges, value, folds):
     assert_same(fn, X, W)
 
 
+def zero_padded(y, *edges):
+    return jnp.pad(y, ((0, 0), *edges, (0, 0)))
+
+
+def strided(y, w, **options):
+    return lax.conv_general_dilated(y, w, (2, 2), ((0, 0),) * 2, dimension_numbers=NHWC, **options)
+
+
+def one_image_channels_first(y, w):
+    y = jnp.pad(y.transpose(2, 0, 1), ((0, 0), (1, 1), (2, 0)))
+    return conv(y[None], w.transpose(3, 2, 0, 1), "VALID", NCHW)[0]
+
+
+# A layer behind a pad; and whether its `dx` leaves out the pad's pixels.
+PADDED_LAYERS = {
+    "strided": (lambda y, w: strided(zero_padded(y, (0, 1), (0, 2)), w), True),
+    "unread_pixels": (lambda y, w: strided(zero_padded(y, (1, 1), (0, 1)), w), True),
+    "wider_than_the_filter": (lambda y, w: conv(zero_padded(y, (4, 0), (1, 5)), w), True),
+    "dilated_groups": (
+        lambda y, w: strided(
+            zero_padded(y, (2, 1), (1, 3)),
+            w.reshape(3, 3, 4, 16),
+            rhs_dilation=(2, 1),
+            feature_group_count=2,
+        ),
+        True,
+    ),
+    "two_layers": (lambda y, w: conv(z := zero_padded(y, (1, 1), (1, 1)), w) * conv(z, -w), True),
+    "equinox": (jax.vmap(one_image_channels_first, (0, None)), True),
+    "also_read": (lambda y, w: conv(z := zero_padded(y, (1, 1), (1, 1)), w) * z, False),
+    "batch_too": (lambda y, w: conv(jnp.pad(y, ((1, 0), (1, 1), (0, 0), (0, 0))), w), False),
+    "interior": (
+        lambda y, w: conv(lax.pad(y, 0.0, ((0, 0, 0), (1, 1, 1), (0, 0, 0), (0, 0, 0))), w),
+        False,
+    ),
+    "transposed": (
+        lambda y, w: strided(zero_padded(y, (1, 1), (1, 1)), w, lhs_dilation=(3, 3)),
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PADDED_LAYERS)
+def test_a_zero_pad_folds_into_dx(name):
+    padded_layer, folds = PADDED_LAYERS[name]
+
+    def fn(x, w):
+        return padded_layer(jnp.tanh(x), w)
+
+    plans = plans_of(accelerate(with_gradients(fn)), X, W)
+    dx = [plan for plan in plans if plan._problem.computes == "dx"]
+    assert {plan._problem.x_shape == X.shape for plan in dx} == {folds}
+    if folds:
+        assert count("pad", accelerate(with_gradients(fn)), X, W) == 0
+        assert any(plan._fused for plan in dx)
+    assert_same(fn, X, W, orders=["outside"])
+
+
+def test_a_pad_before_a_cast_folds_into_dx():
+    def fn(x, w):
+        return conv(zero_padded(x, (1, 1), (0, 2)).astype(w.dtype), w, "VALID")
+
+    def gradient(x, w):
+        return jax.grad(lambda x: fn(x, w).astype(x.dtype).sum())(x)
+
+    w = jnp.asarray(np.sign(W), jnp.bfloat16)  # whose sums are exact
+    assert count("pad", accelerate(gradient), X, w) == 0
+    np.testing.assert_array_equal(accelerate(gradient)(X, w), jax.jit(gradient)(X, w), strict=True)
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_channels_first_layers_are_transposed_once_at_each_end(batch):
     def fn(x, w, b):

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
 from plans import call_of
 from transformations import assert_close, normal, with_gradients
@@ -516,6 +517,46 @@ def test_a_padding_mode_on_sharded_pixels(mode, channels, axis_type, launches):
     with jax.set_mesh(line_of_four(axis_type)):
         args = jax.device_put(arrays, (ROWS, P()))
         assert_left_to_xla(step_of(ours), step_of(plain), args, launches)
+
+
+@pytest.mark.parametrize("spec", [P("data"), P(None, None, None, "data"), P()], ids=str)
+def test_a_constraint_over_several_devices_keeps_its_effect(spec):
+    def fn(x, w):
+        return jnp.tanh(pinned(checkpoint_name(image_conv(x, w), "y"), spec))
+
+    args = pinned(normal(4, 4, 4, 8), P("data")), FILTER
+    ours, plain = (wrap(fn).lower(*args).compile() for wrap in (pallas_conv.accelerate, jax.jit))
+    assert_close(ours(*args), plain(*args), 1e-4)
+    assert ours(*args).sharding == plain(*args).sharding
+    assert collectives(ours) <= collectives(plain)
+
+
+def test_a_constraint_to_one_device_still_says_where_the_program_runs():
+    last = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[-1:], ("data",)), P("data"))
+
+    def fn(x, w):
+        return jnp.tanh(lax.with_sharding_constraint(image_conv(x, w), last))
+
+    fast = pallas_conv.accelerate(fn)
+    [plan] = pallas_conv.explain(fast, IMAGE, FILTER, device="H100")
+    assert plan._fused == "tanh"
+    assert fast(IMAGE, FILTER).sharding == jax.jit(fn)(IMAGE, FILTER).sharding
+    assert fast(IMAGE, FILTER).devices() == last.device_set
+
+
+@pytest.mark.usefixtures("never_xla")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_zero_pad_folds_into_the_dx_of_a_sharded_batch(axis_type, launches):
+    def fn(x, w):
+        return jax.grad(lambda x: jnp.sin(image_conv(jnp.pad(x, edges), w)).sum())(x)
+
+    edges = (0, 0), (1, 0), (0, 2), (0, 0)
+    with jax.set_mesh(line_of_four(axis_type)):
+        args = jax.device_put((normal(4, 4, 4, 8), FILTER), (P("data"), P()))
+        result, wanted = pallas_conv.accelerate(fn)(*args), jax.jit(fn)(*args)
+    assert_close(result, wanted, 1e-4)
+    assert result.sharding.is_equivalent_to(wanted.sharding, 4)
+    assert {problem.x_shape for problem in launches} == {(1, 4, 4, 8)}
 
 
 @pytest.mark.usefixtures("never_xla")

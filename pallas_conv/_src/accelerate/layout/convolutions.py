@@ -11,7 +11,7 @@ from jax import lax
 
 from pallas_conv._src.accelerate.graph import Node, Value
 from pallas_conv._src.accelerate.layout import factors
-from pallas_conv._src.accelerate.layout.view import View
+from pallas_conv._src.accelerate.layout.view import Enlargement, View
 from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.patterns import gradients
 from pallas_conv._src.api import deferred, equations
@@ -84,15 +84,16 @@ def replace(node: Node, view_of: Callable[[Value], View], options: Options) -> V
         call, x, dy = _weight_gradient(call, node, lhs, rhs)
         return View.of(_bind(_channels_last(call, order), x, dy), order, origin=node)
 
-    order, summed = call.order("y"), None
+    order, smaller_dx = call.order("y"), None
     if unflipped := gradients.weights_of_input_gradient(node):
         call, image, weights = _input_gradient(call, lhs, view_of(unflipped))
-        summed = functools.partial(_summed_dx, node, _channels_last(call, order), image, weights)
+        dx = _channels_last(call, order)
+        smaller_dx = functools.partial(_smaller_dx, node, dx, image, weights)
     else:
         weights = _Weights(rhs, functools.partial(View.arranged, layout=call.order("w")))
         call, image = _image(call, lhs, image_order(node), weights.precision)
     result = _bind(_channels_last(call, order), image, weights.given_to(call))
-    return View.of(result, order, leads=True, summed=summed, origin=node)
+    return View.of(result, order, leads=True, smaller_dx=smaller_dx, origin=node)
 
 
 def _bind(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -111,14 +112,22 @@ def _channels_last(call: Call, order: Sequence[int]) -> Call:
     return dataclasses.replace(call, layout=layout, out_sharding=sharding)
 
 
-def _summed_dx(
-    node: Node, call: Call, dy: jax.Array, weights: _Weights, counts: Sequence[int]
+def _smaller_dx(
+    node: Node, call: Call, dy: jax.Array, weights: _Weights, enlargements: Sequence[Enlargement]
 ) -> jax.Array | None:
-    upsampled = _with_upsampling(call, counts)
-    if not upsampled.problem.is_upsampled or _why_not_folded(upsampled, weights.precision):
-        return None
+    """Returns `dx` of the layer that does the upsampling or the pad itself. None does both."""
+    counts, edges = zip(*enlargements, strict=True)
+    if any(map(any, edges)):
+        pixels = mesh_types.mesh_axes(call.out_sharding, len(edges) + 2)[1:-1]
+        if max(counts) > 1 or any(pixels) or not _takes_a_pad(call):
+            return None
+        call = _with_edges(call, edges)
+    else:
+        call = _with_upsampling(call, counts)
+        if not call.problem.is_upsampled or _why_not_folded(call, weights.precision):
+            return None
     with node.context():
-        return _bind(upsampled, dy, weights.given_to(upsampled))
+        return _bind(call, dy, weights.given_to(call))
 
 
 def _as_dw(call: Call, node: Node) -> Call:
@@ -215,7 +224,7 @@ def _why_not_folded(call: Call, weights: np.dtype) -> str | None:
 
 def _with_padding(call: Call, x: View, order: Sequence[int]) -> tuple[Call, jax.Array] | None:
     """Returns the call with what was put around the pixels as its padding, if it can take that."""
-    if x.unpadded is None or any(axis.lhs_dilation != 1 for axis in call.problem.axes):
+    if x.unpadded is None or not _takes_a_pad(call):
         return None
     array, edges, mode = x.unpadded
     if mode != PaddingMode.ZEROS and not _takes_padding_mode(call):
@@ -226,14 +235,23 @@ def _with_padding(call: Call, x: View, order: Sequence[int]) -> tuple[Call, jax.
         return None
 
     added = {pixels[each]: pair for each, pair in padded.items()}
-    shape, axes = list(x.shape), []
-    for index, axis in zip(order[1:-1], call.problem.axes, strict=True):
-        low, high = added.get(index, (0, 0))
-        shape[index] -= low + high
-        low, high = axis.low + low, axis.high + high
-        axes.append(dataclasses.replace(axis, size=shape[index], low=low, high=high))
+    call = _with_edges(call, [added.get(axis, (0, 0)) for axis in order[1:-1]])
+    shape = [size - sum(added.get(axis, ())) for axis, size in enumerate(x.shape)]
     inner = View.laid_out(array, [pixels[a] if a in padded else a for a in x.axes], shape)
-    return call.with_problem(axes=tuple(axes), padding_mode=mode), inner.arranged(order)
+    return call.with_problem(padding_mode=mode), inner.arranged(order)
+
+
+def _with_edges(call: Call, edges: Sequence[tuple[int, int]]) -> Call:
+    """Returns the call on an `x` that lacks so many pixels at each end, and is padded instead."""
+    axes = tuple(
+        dataclasses.replace(a, size=a.size - low - high, low=a.low + low, high=a.high + high)
+        for a, (low, high) in zip(call.problem.axes, edges, strict=True)
+    )
+    return call.with_problem(axes=axes)
+
+
+def _takes_a_pad(call: Call) -> bool:
+    return all(axis.lhs_dilation == 1 for axis in call.problem.axes)
 
 
 def _takes_padding_mode(call: Call) -> bool:

@@ -9,7 +9,7 @@ from jax.extend import core
 from pallas_conv._src.accelerate.graph import Graph, Node
 from pallas_conv._src.accelerate.layout import factors
 from pallas_conv._src.accelerate.layout.factors import Axes
-from pallas_conv._src.accelerate.layout.view import Summed, View, leader_of
+from pallas_conv._src.accelerate.layout.view import Enlargement, SmallerDx, View, leader_of
 from pallas_conv._src.api import rules
 from pallas_conv._src.jax_compat import jaxprs
 
@@ -38,8 +38,8 @@ def run(node: Node, inputs: list[View], bind: Bind, propagate: Propagate) -> lis
         result = _custom_jvp(node.eqn, leader.axes, propagate)(*arrays)
     else:
         return None
-    summed = _summed_through(node, inputs, bind)
-    return [View(result, leader.axes, shape, leader.leads, summed=summed, origin=node)]
+    smaller_dx = _smaller_dx_through(node, inputs, bind)
+    return [View(result, leader.axes, shape, leader.leads, smaller_dx=smaller_dx, origin=node)]
 
 
 def _before_repeating(node: Node, inputs: Sequence[View]) -> View | None:
@@ -55,20 +55,20 @@ def _before_repeating(node: Node, inputs: Sequence[View]) -> View | None:
     return None
 
 
-def _summed_through(node: Node, inputs: Sequence[View], bind: Bind) -> Summed | None:
-    """Lets a cast of a `dx`, or a sum of two, come after the sum over repeated pixels."""
-    parts = [view.summed for view in inputs if view.summed and view.axes == inputs[0].axes]
+def _smaller_dx_through(node: Node, inputs: Sequence[View], bind: Bind) -> SmallerDx | None:
+    """Lets a cast of a `dx`, or a sum of two, come after a crop or a sum over repeated pixels."""
+    parts = [view.smaller_dx for view in inputs if view.smaller_dx and view.axes == inputs[0].axes]
     is_linear = node.name in ("convert_element_type", "add_any")
     if len(parts) < len(inputs) or not is_linear:
         return None
     if not jnp.issubdtype(node.output.dtype, jnp.floating):
         return None
 
-    def summed(counts: Sequence[int]) -> jax.Array | None:
-        arrays = [array for part in parts if (array := part(counts)) is not None]
+    def smaller_dx(enlargements: Sequence[Enlargement]) -> jax.Array | None:
+        arrays = [array for part in parts if (array := part(enlargements)) is not None]
         return bind(arrays)[0] if len(arrays) == len(parts) else None
 
-    return summed
+    return smaller_dx
 
 
 def _has_plain_jvp(node: Node) -> bool:

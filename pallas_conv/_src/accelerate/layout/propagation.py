@@ -8,10 +8,16 @@ import jax
 from jax import lax
 
 from pallas_conv._src.accelerate.graph import Graph, Node, Value
-from pallas_conv._src.accelerate.layout import axiswise, convolutions, elementwise, reductions
+from pallas_conv._src.accelerate.layout import (
+    axiswise,
+    convolutions,
+    elementwise,
+    factors,
+    reductions,
+)
 from pallas_conv._src.accelerate.layout.factors import Factors
 from pallas_conv._src.accelerate.layout.upstream import Upstream
-from pallas_conv._src.accelerate.layout.view import Unpadded, View
+from pallas_conv._src.accelerate.layout.view import Enlargement, Unpadded, View
 from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.patterns import pads, resize, staged_reductions
 
@@ -43,8 +49,8 @@ class _Propagation:
     def write(self, values: Iterable[Value], views: Iterable[View]) -> None:
         for value, view in zip(values, views, strict=True):
             view = self._upstream.in_layout_of_its_layer(value, view)
-            if view.summed and value.use_count > 1:  # its `dx` would run twice
-                view = dataclasses.replace(view, summed=None)
+            if view.smaller_dx and value.use_count > 1:  # its `dx` would run twice
+                view = dataclasses.replace(view, smaller_dx=None)
             self._views[value] = view
 
     def apply(self, node: Node) -> list[View]:
@@ -97,7 +103,7 @@ class _Propagation:
         if node.name == "scatter-add" and inputs[2].leads:
             return _sum_of_repeats(node, inputs[2])
         if node.name in axiswise.OPERATIONS:
-            return axiswise.run(node, inputs)
+            return _cropped_dx(node, inputs[0]) or axiswise.run(node, inputs)
         reaches_a_layer = any(value in self._upstream.reaching for value in node.outputs)
         if (reaches_a_layer or any(view.leads for view in inputs)) and node.is_elementwise:
             run_rule = functools.partial(propagate, self._options)
@@ -130,6 +136,24 @@ def _sum_of_repeats(scatter: Node, updates: View) -> list[View] | None:
     (axis, count), shape = found, scatter.output.shape
     runs = updates.reshaped((*shape[: axis + 1], count, *shape[axis + 1 :]))
     return reductions.run(scatter, lax.reduce_sum, runs, [axis + 1]) if runs else None
+
+
+def _cropped_dx(crop: Node, dx: View) -> list[View] | None:
+    """Lets a layer's `dx` leave out the pixels at its edges, which is the gradient of a pad."""
+    if not dx.smaller_dx or (edges := pads.cropped_edges(crop)) is None:
+        return None
+    shape = crop.output.shape
+    cut = {factors.of_axis(axis, dx.shape): axis for axis, pair in enumerate(edges) if any(pair)}
+    pixels = dx.axes[1:-1]
+    if not cut.keys() <= set(pixels):
+        return None
+    array = dx.smaller_dx(
+        [Enlargement(edges=edges[cut[a]] if a in cut else (0, 0)) for a in pixels]
+    )
+    if array is None:
+        return None
+    layout = [cut.get(each, each) for each in dx.axes]
+    return [View.laid_out(array, layout, shape, leads=True, origin=crop)]
 
 
 def _noting_pad(padded: View, source: View, pad: pads.Pad) -> View:

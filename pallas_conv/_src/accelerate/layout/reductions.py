@@ -13,7 +13,7 @@ from jax import lax
 
 from pallas_conv._src.accelerate.graph import Node
 from pallas_conv._src.accelerate.layout import factors
-from pallas_conv._src.accelerate.layout.view import View, leader_of
+from pallas_conv._src.accelerate.layout.view import Enlargement, View, leader_of
 from pallas_conv._src.planner import profit
 from pallas_conv._src.util.shapes import long_axes
 
@@ -36,13 +36,13 @@ def run(node: Node, reduce: Reduce, source: View, axes: Collection[int]) -> list
     kept = [axis for axis in long_axes(view.shape) if axis not in axes]
     result = result.moved(dict(zip(kept, long_axes(shape), strict=True)), shape)
     if result.array.dtype != dtype:  # there was a cast between two stages that are now one
-        result = dataclasses.replace(result, array=result.array.astype(dtype), summed=None)
+        result = dataclasses.replace(result, array=result.array.astype(dtype), smaller_dx=None)
     return [dataclasses.replace(result, origin=node)]
 
 
 def _as_one_dx(view: View, axes: Collection[int]) -> View | None:
     """Lets a layer's `dx` sum runs of neighbouring pixels, which is the gradient of upsampling."""
-    if (summed := view.summed) is None:
+    if (smaller_dx := view.smaller_dx) is None:
         return None
     layout, counts = factors.without(view.axes, axes), []
     for each, left in zip(view.axes, layout, strict=True):
@@ -50,14 +50,17 @@ def _as_one_dx(view: View, axes: Collection[int]) -> View | None:
         if each[: len(left)] != left or (run and not left):
             return None
         counts += factors.shape_of([run])
+    if layout == view.axes:  # it sums along axes of length 1, such as Equinox's batch
+        return View(view.array, layout, view.shape, leads=True, smaller_dx=smaller_dx)
     images, *pixels, channels = counts
-    if (images, channels) != (1, 1) or (array := summed(pixels)) is None:
+    if (images, channels) != (1, 1) or (array := smaller_dx([*map(Enlargement, pixels)])) is None:
         return None
 
-    def further(more: Sequence[int]) -> jax.Array | None:
-        return summed([a * b for a, b in zip(pixels, more, strict=True)])
+    def further(more: Sequence[Enlargement]) -> jax.Array | None:
+        pairs = zip(pixels, more, strict=True)
+        return smaller_dx([each._replace(repeats=count * each.repeats) for count, each in pairs])
 
-    return View(array, layout, view.shape, leads=True, summed=further)
+    return View(array, layout, view.shape, leads=True, smaller_dx=further)
 
 
 def _in_stages(reduce: Reduce, view: View, axes: Collection[int]) -> View:

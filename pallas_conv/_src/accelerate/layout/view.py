@@ -19,8 +19,17 @@ from pallas_conv._src.util.shapes import differ_by_unit_axes, long_axes
 
 # What each axis of an array runs along: one whole axis of the value, or some factors.
 type Layout = Iterable[int | Factors]
-# Computes a `dx` anew, summed over runs of so many pixels along each spatial axis, if it can.
-type Summed = Callable[[Sequence[int]], jax.Array | None]
+
+
+class Enlargement(NamedTuple):
+    """What was done to a layer's input along one spatial axis: upsampling, or a zero pad."""
+
+    repeats: int = 1
+    edges: tuple[int, int] = (0, 0)
+
+
+# Computes a `dx` anew, as the gradient of the input from before these enlargements, if it can.
+type SmallerDx = Callable[[Sequence[Enlargement]], jax.Array | None]
 
 
 class Unpadded(NamedTuple):
@@ -38,7 +47,7 @@ class View:
     shape: tuple[int, ...]
     leads: bool = False  # it has a convolution's layout, so what reads it should keep that
     unpadded: Unpadded | None = None  # what `array` is a padding of
-    summed: Summed | None = None  # if `array` is a `dx` that nothing else reads
+    smaller_dx: SmallerDx | None = None  # if `array` is a `dx` that nothing else reads
     before_cast: jax.Array | None = None  # the floats that `array` was converted from
     origin: Node | None = None  # which made `array`, and whose mesh its moves need
     _arranged: dict[Axes, jax.Array] = dataclasses.field(default_factory=dict, init=False)

@@ -64,6 +64,22 @@ def with_zeros(value: Value) -> Pad | None:
     return Pad(pad.inputs[0], edges, PaddingMode.ZEROS)
 
 
+def cropped_edges(node: Node) -> list[tuple[int, int]] | None:
+    """Returns how much a negative pad takes from each end of each axis, if the node is one.
+
+    JAX writes the gradient of a pad that way.
+    """
+    if node.name != "pad" or 0 in node.output.shape:
+        return None
+    edges = []
+    for sizes in node.params["padding_config"]:
+        low, high, interior = sizes
+        if any(map(jax.export.is_symbolic_dim, sizes)) or max(low, high) > 0 or interior:
+            return None
+        edges.append((-int(low), -int(high)))
+    return edges
+
+
 def with_own_pixels(value: Value) -> Pad | None:
     """Returns what this value is a padding of, if it wraps, reflects or repeats the edges."""
     if not value.has_static_shape:
