@@ -87,6 +87,20 @@ def test_tf32_is_as_accurate_as_rounding_its_inputs(problem):
     assert error_of(problem, GEMM) <= 1.1 * rms_error(problems.expected(problem, *rounded), exact)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("computes", ["y", "dx"])
+@pytest.mark.parametrize("rounded", ["pixels", "weights"])
+def test_tma_gives_the_nearest_tf32_number(rounded, computes):
+    problem = layer((1, 32, 32), 32, computes, taps=1, dtype=F32)
+    values, identity = normal(problem)[0], np.eye(32, dtype=F32)[None]
+    values[0, 0] = 1 + np.arange(32) * 2.0**-11  # every other one is a tie
+    a, b = (values, identity) if rounded == "pixels" else (identity, values)
+    expected = problems.expected(
+        problem, *(np.asarray(lax.reduce_precision(v, 8, 10)) for v in (a, b))
+    )
+    np.testing.assert_array_equal(run(problem, GEMM, a, b), expected)
+
+
 @pytest.mark.gpu
 def test_float8_sums_do_not_lose_bits_as_they_grow():
     """Tensor cores keep about 14 bits. Over thousands of positive terms they would drift."""

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -33,7 +34,8 @@ def align_channels(array: jax.Array) -> jax.Array:
 class Window(Resource):
     """A window cuts an array in global memory into blocks by a `BlockSpec`, which `copies` move.
 
-    `sm90.window.TmaWindow` is the public one, and describes the arguments.
+    `sm90.window.TmaWindow` is the public one, and describes the arguments. With `to_tf32`, which
+    only TMA takes, a load rounds float32 to the nearest TF32 number.
     """
 
     parts = ("ref",)
@@ -48,6 +50,7 @@ class Window(Resource):
         order: Sequence[int] | None = None,
         swizzle: int | None = None,
         shape: Sequence[int] | None = None,
+        to_tf32: bool = False,
     ) -> None:
         rank = len(array.shape)
         dims: Any = array.shape if spec.block_shape is None else spec.block_shape
@@ -56,7 +59,7 @@ class Window(Resource):
             for dim in dims
         )
         self.box = Box(block, tuple(order or range(rank)), np.dtype(array.dtype), swizzle)
-        self.copies = copies
+        self.copies, self.to_tf32 = copies, to_tf32
         self.shape = tuple(shape or array.shape)
         self._index_map: Any = spec.index_map or (lambda *_: (0,) * rank)
         self.step = tuple(step or (1,) * rank)
@@ -108,9 +111,11 @@ class Window(Resource):
         return [block * scale for block, scale in zip(blocks, self._scale, strict=True)]
 
     def _source(self, array: jax.Array) -> jax.Array:
-        """Returns the array, padded and broadcast for the interpreter, which can do neither."""
+        """Returns the array, padded, broadcast and rounded for the interpreter's plain copies."""
         if not interpreting():
             return array
+        if self.to_tf32:
+            array = lax.reduce_precision(array, exponent_bits=8, mantissa_bits=10)
         padding = [(max(low, 0), 0) for low in self.low]
         return jnp.pad(jnp.broadcast_to(array, self.shape), padding)
 

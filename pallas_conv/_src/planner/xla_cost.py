@@ -106,7 +106,7 @@ def _margin(spec: Spec) -> float:
         return 0.8
     if spec.epilogue.stats:
         return _STATS_MARGIN
-    if problem.traits.is_tf32:
+    if problem.traits.is_tf32 and is_dw:
         return 1.1
     return 0.8 if is_dw else 1
 

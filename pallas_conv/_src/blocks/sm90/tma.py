@@ -6,6 +6,7 @@ because `inline_mgpu` cannot be handed a barrier.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_conv._src.blocks.shared import restride
 from pallas_conv._src.blocks.window import MAX_RANK
@@ -25,6 +26,9 @@ from pallas_conv._src.spec.problem import ALIGNMENT
 
 MAX_EXTENT = 256  # of a box, along any axis
 _SMALL_BYTES = 128 * 1024
+# Mosaic cannot ask the driver for a TF32 descriptor. ptxas compiles `tensormap.replace` with that
+# type to setting this bit, in the word at this byte, so no driver can move it.
+_TF32_BIT, _TF32_WORD = 1 << 16, 8
 
 
 class DescriptorError(ValueError):
@@ -39,6 +43,7 @@ class TensorMap(mgpu.MemRefTransform):
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int | None
+    to_tf32: bool = False  # a load rounds float32 to the nearest TF32 number, and ties to even
 
     def check(self, itemsize: int) -> None:
         """Applies the rules of `cuTensorMapEncodeTiled`. A driver that refuses aborts."""
@@ -156,6 +161,8 @@ def _lower_copy(
         barrier.arrive_expect_tx(arith.select(leader, mgpu.c(size, i32), mgpu.c(0, i32)))
     unused = [start[0]] * (ctx.avals_in[0].ndim - len(start))
     contiguous = [math.prod(view.box[axis + 1 :]) for axis in range(len(view.box))]
+    scratch = ctx.launch_ctx.scratch  # Mosaic adds a descriptor to it on its first use
+    descriptor = scratch.next_offset
     for part in range(count):
         last = arith.addi(start[-1], as_index(part * view.box[-1]))
         tile = restride(
@@ -171,4 +178,13 @@ def _lower_copy(
             arrive=not signal and part == count - 1,
             predicate=leader,
         )
+    if view.to_tf32 and scratch.next_offset > descriptor:
+        scratch.host_init.append(functools.partial(_set_tf32_bit, descriptor))
     return ()
+
+
+def _set_tf32_bit(descriptor: int, scratch: ir.Value) -> None:
+    """Emits the host's code that amends the descriptor at this offset, once it is encoded."""
+    i8, i32 = map(ir.IntegerType.get_signless, (8, 32))
+    word = mgpu.utils.getelementptr(scratch, [descriptor + _TF32_WORD], i8)
+    llvm.store(arith.ori(llvm.load(i32, word), mgpu.c(_TF32_BIT, i32)), word)

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_conv._src.blocks.loops import Index, divide, where
-from pallas_conv._src.blocks.shared import Box, Tile
+from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.sm90 import tma
 from pallas_conv._src.blocks.window import MAX_RANK, Copies, Window
 from pallas_conv._src.spec.problem import ALIGNMENT
@@ -149,7 +149,7 @@ def _descriptors(
 
     for choice in itertools.product(*deep):
         cases, axes = zip(*choice, strict=True)
-        yield functools.reduce(operator.and_, cases), *_descriptor(box, flat, axes)
+        yield functools.reduce(operator.and_, cases), *_descriptor(window, flat, axes)
 
 
 class _Coordinate(NamedTuple):
@@ -162,7 +162,7 @@ class _Coordinate(NamedTuple):
 
 
 def _descriptor(
-    box: Box, flat: Sequence[_Coordinate], deep: Sequence[_Coordinate]
+    window: Window, flat: Sequence[_Coordinate], deep: Sequence[_Coordinate]
 ) -> tuple[tma.TensorMap, Sequence[Index]]:
     """Merges the `flat` axes. A box outside any of them is moved off the end of the last axis."""
     *axes, last = deep
@@ -170,7 +170,7 @@ def _descriptor(
     for axis in flat:
         inside &= (axis.start >= 0) & (axis.start < axis.extent)
     start = where(inside, last.start, round_up(last.extent, ALIGNMENT))
-    axes.append(_Coordinate(start, last.extent, 1, box.part_width))
+    axes.append(_Coordinate(start, last.extent, 1, window.box.part_width))
     if moving := [axis for axis in flat if axis.extent > 1 and axis.stride]:
         unit = math.gcd(*(axis.stride for axis in moving))
         # Outside, any value will do. A scalar may wrap around, but a Python int must fit int32.
@@ -179,4 +179,4 @@ def _descriptor(
         extent = 1 + sum((axis.extent - 1) * (axis.stride // unit) for axis in moving)
         axes.insert(0, _Coordinate(start, extent, unit))
     starts, extents, strides, sizes = zip(*axes, strict=True)
-    return tma.TensorMap(extents, strides, sizes, box.swizzle), starts
+    return tma.TensorMap(extents, strides, sizes, window.box.swizzle, window.to_tf32), starts

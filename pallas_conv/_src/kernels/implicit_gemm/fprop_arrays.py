@@ -71,13 +71,20 @@ class Arrays:
         self.taps, self.boxes = taps_of(problem), config.boxes(problem)
         self.phase_counts = [taps.phases for taps in self.taps]
 
-    def input(self, x: Source, box: Box, program: Elementwise, operands: Sequence[Source]) -> Input:
+    def input(
+        self,
+        x: Source,
+        box: Box,
+        program: Elementwise,
+        operands: Sequence[Source],
+        to_tf32: bool = False,
+    ) -> Input:
         masked = prologues.padded_axes(self.problem)
         if self.problem.group_channels % self.used_k:
             masked.append(len(box.block) - 1)  # its weights are zero, but zero times NaN is NaN
-        return Input(functools.partial(self._x_window, box), x, program, operands, masked)
+        return Input(functools.partial(self._x_window, box, to_tf32), x, program, operands, masked)
 
-    def _x_window(self, box: Box, x: Source) -> Window:
+    def _x_window(self, box: Box, to_tf32: bool, x: Source) -> Window:
         images, *extents, _, tile_k = box.block
         sizes = Spatial(1, self.config.rows, self.config.columns)
 
@@ -99,6 +106,7 @@ class Arrays:
             step=(1, *(taps.stride for taps in self.taps), 1, 1),
             order=SMEM_ORDER,
             swizzle=box.swizzle,
+            to_tf32=to_tf32,
         )
 
     def work_tile(self, index: Sequence[Index], phase: Index, consumer: Index) -> WorkTile:

@@ -39,12 +39,16 @@ class TmaArrays(fprop_arrays.Arrays):
             w = w.swapaxes(1, 3)
         if box.block[0] > len(w):  # steps of channels count as taps
             w = w.reshape(*box.block[:2], *w.shape[2:])
-        parts = [w]
-        if problem.traits.is_tf32:
-            parts = tf32_parts(w, tiles.accumulator_type(problem).parts)
+        parts = (
+            tf32_parts(w, tiles.accumulator_type(problem).parts) if problem.exact_float32 else [w]
+        )
         streams = self.config.weights == Weights.STREAMED
         spec = pl.BlockSpec(box.block, self._w_index if streams else self._resident_w_index)
-        return [Window(TMA, align_channels(part), spec, swizzle=box.swizzle) for part in parts]
+        to_tf32 = problem.traits.is_tf32 and not problem.exact_float32
+        return [
+            Window(TMA, align_channels(part), spec, swizzle=box.swizzle, to_tf32=to_tf32)
+            for part in parts
+        ]
 
     def w_matrix(self, w_smem: Tile, work: WorkTile, step: BoxIndex, tap: Spatial) -> Matrix:
         """Finds one tap's `features × tile_k`, in a stage of just that or of all that stays."""

@@ -119,7 +119,7 @@ class Tile:
         self.box = allocation.x.boxes[0]
         self.arrays = 1 + cost.tiles_read(spec.prologues[0].program)  # that each give such a box
         self.prologue = prologues.cycles(spec, [self.box])
-        self.rounded_bytes = self.box.bytes if problem.traits.is_tf32 else 0
+        self.split_bytes = self.box.bytes if problem.exact_float32 else 0
         subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
         self.epilogue = self.work.epilogue + (config.epilogue_subtiles - 1) * subtile
 
@@ -130,11 +130,11 @@ class Tile:
         load = min(1, cost.memory_cycles(spec) / (self.waves * max(self.taps, 1) * self.tap))
         self.box_latency = coef.latency + coef.busy_latency * load + self.prologue
         self.box_latency += coef.box_byte * self.arrays * self.box.bytes
-        self.box_latency += coef.transformed_byte * self.rounded_bytes
+        self.box_latency += coef.transformed_byte * self.split_bytes
 
     def busy(self) -> TileTime:
         mainloop, epilogues = self._mainloop(), phase_count(self.spec.problem) * self.epilogue
-        transform = self.boxes * (self.coef.transform_byte * self.rounded_bytes + self.prologue)
+        transform = self.boxes * (self.coef.transform_byte * self.split_bytes + self.prologue)
         return TileTime(mainloop, self._tma(), transform, (mainloop + epilogues) / tiles.CONSUMERS)
 
     def ramp_up(self) -> float:
@@ -190,7 +190,8 @@ def _work(spec: Spec, config: Config) -> _Work:
         traffic += coef.split_sector_traffic
 
     fixed = coef.start + sinks.cycles(spec, config.y_block)
-    if problem.traits.is_tf32:  # XLA rounds the weights first
+    # XLA first splits or transposes the weights.
+    if problem.exact_float32 or (problem.traits.is_tf32 and not problem.mirrored):
         fixed += cost.pass_cycles(spec, 0)
     return _Work(products, epilogue, store, traffic * cost.memory_cycles(spec), fixed)
 

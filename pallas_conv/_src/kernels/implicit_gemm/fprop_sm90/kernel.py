@@ -8,7 +8,8 @@
 
 A producer warpgroup runs these loops ahead of the others, and only starts TMA loads. Two consumers
 play ping-pong: each takes every other work tile, so one multiplies while the other runs its
-epilogue. A transform stage between them runs any prologue on each box, and rounds float32 to TF32.
+epilogue. A transform stage between them runs any prologue on each box, and splits exact float32.
+Float32 is rounded to TF32 there, or by TMA if there is no such stage.
 """
 
 import dataclasses
@@ -286,7 +287,9 @@ def _launch(
 ) -> Outputs:
     problem, arrays = spec.problem, TmaArrays(spec.problem, config)
     program, helpers = spec.prologues[0].program, tiles.helpers(spec)
-    x = arrays.input(inputs.lhs, allocation.x.boxes[0], program, inputs.prologue_operands[0])
+    to_tf32 = problem.traits.is_tf32 and helpers == roles.PRODUCER
+    box, operands = allocation.x.boxes[0], inputs.prologue_operands[0]
+    x = arrays.input(inputs.lhs, box, program, operands, to_tf32)
     x_ring = Ring.of(allocation.x, readers=CONSUMERS)
     if helpers != roles.PRODUCER:
         x_ring = TransformRing.of(allocation.x, readers=CONSUMERS, loads=len(x.windows))

@@ -37,10 +37,10 @@ def accumulator_type(problem: Problem) -> type[Accumulator]:
 
 
 def helpers(spec: Spec) -> roles.Helpers:
-    """Returns the helper warpgroups. A prologue needs a transform stage, and so does float32."""
+    """Returns the helper warpgroups. A prologue needs a transform stage, as does exact float32."""
     if spec.prologues[0].program.steps:
         return roles.PRODUCER_AND_PROLOGUE
-    return roles.PRODUCER_AND_TRANSFORM if spec.problem.traits.is_tf32 else roles.PRODUCER
+    return roles.PRODUCER_AND_TRANSFORM if spec.problem.exact_float32 else roles.PRODUCER
 
 
 def parts_images(images: int) -> bool:
