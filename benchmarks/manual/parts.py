@@ -20,13 +20,14 @@ from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.util import host
 
 MODELS_AT_ONCE = 5  # more might not fit in the GPU's memory
+FLOAT32_STEPS = ("go_resnet_train", "cifar_resnet18_train", "group_norm_resnet50_train")
+PRESET = "BF16_BF16_F32"
 FILTER_PASSES = ("forward",)
 FILTER_XLA_SECONDS = 15  # XLA can tune a filter for minutes
 POOL_PASSES = ("y", "dx")
 _MAX_JOBS = 12
 _SLOWEST_TO_COMPILE = (
     *("mobilenet_v2_train", "convnext_t_train", "ddpm_unet_train", "resnet50_train"),
-    *("group_norm_resnet50_train", "cifar_resnet18_train", "go_resnet_train"),
     *("unet_3d_train", "efficientnet_b0", "mobilenet_v2", "convnext_t", "detector", "ddpm_unet"),
     *("audio_codec", "hifi_gan", "vae_decoder", "impala_train", "resnet50"),
 )
@@ -45,14 +46,14 @@ def measure(part: str, names: Sequence[str], tuners: int) -> Entries:
         yield from PARTS[part].measure(names, Turns(tuners, Path(folder)))
 
 
-def _models(names: Sequence[str], turns: Turns) -> Entries:
+def _models(names: Sequence[str], turns: Turns, flags: Sequence[str] = ()) -> Entries:
     """Yields the models' entries, measured in groups that take about equally long to compile.
 
     No model is timed while another compiles, so a quick one would only wait for a slow one.
     """
     slow = [name for name in _SLOWEST_TO_COMPILE if name in names]
     for group in itertools.batched(dict.fromkeys([*slow, *names]), MODELS_AT_ONCE):
-        args = models.parse([*group, "--no-start-up", "--no-torch", f"--jobs={len(group)}"])
+        args = models.parse([*group, "--no-start-up", "--no-torch", f"--jobs={len(group)}", *flags])
         for row in models.measured_rows(args, turns):
             yield row.name, dataclasses.asdict(row)
 
@@ -133,7 +134,9 @@ def _jobs() -> int:
 
 
 PARTS = {
-    "models": Part(list(CASES), _models),
+    "models": Part([name for name in CASES if name not in FLOAT32_STEPS], _models),
+    "float32": Part(FLOAT32_STEPS, _models),
+    "preset": Part(FLOAT32_STEPS, functools.partial(_models, flags=[f"--precision={PRESET}"])),
     "start-up": Part(["resnet50", "resnet50_train"], _start_up),
     "layers": Part([layer.name for layer in cases.load()], _layers),
     "elementwise": Part(list(elementwise.OPERATIONS), _elementwise),

@@ -71,6 +71,7 @@ PHRASES: dict[str, Callable[[Stored], str]] = {
     "model_range": _model_range,
     "model_median": _model_median,
     "model_tuners": functools.partial(_tuners, "models"),
+    "float32_tuners": functools.partial(_tuners, "float32"),
     "extra_cold": functools.partial(_extra_start_up, "cold"),
     "extra_warm": functools.partial(_extra_start_up, "warm"),
     "layer_count": lambda stored: str(len(stored.entries("layers"))),

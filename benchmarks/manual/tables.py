@@ -1,5 +1,6 @@
 """The manual's tables. Each shows every entry of its part, also one that failed or is missing."""
 
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -65,14 +66,14 @@ def mean_speedup(rows: Sequence[Row]) -> float | None:
     return statistics.geometric_mean(speedups) if speedups else None
 
 
-def _models(stored: Stored) -> str:
+def _models(part: str, stored: Stored) -> str:
     def cells(entry: Entry) -> list[str]:
         peak, algorithms = entry["peak_bytes"], entry["algorithms"]
         memory = " → ".join(f"{peak[side] / 2**20:.0f}" for side in ("xla", "ours"))
         return [*_times(entry), memory, f"{algorithms.get('xla', 0)} of {sum(algorithms.values())}"]
 
     header = ["model", "XLA, ms", "`accelerate`, ms", "speed-up", "peak MiB", "layers on XLA"]
-    return _table(stored, "models", header, cells, title)
+    return _table(stored, part, header, cells, title)
 
 
 def _headline_models(stored: Stored) -> str:
@@ -198,7 +199,7 @@ def _microseconds(time: float | None) -> str:
 
 
 TABLES: dict[str, Callable[[Stored], str]] = {
-    "models": _models,
+    **{part: functools.partial(_models, part) for part in ("models", "float32", "preset")},
     "headline_models": _headline_models,
     "start_up": _start_up,
     "families": _families,

@@ -134,8 +134,22 @@ def test_models_show_losses_and_failures(measure, monkeypatch):
     assert "YOLOv8-style detector failed: out of memory" in figure("models", stored)
     assert "| Equinox CNN | 4.00 | 5.00 | 0.80× |" in figure("headline_models", stored)
     assert ">0.80 to 4.00<" in figure("model_range", stored)
-    assert ">20 of 21<" in figure("model_count", stored)
+    assert ">17 of 18<" in figure("model_count", stored)
     assert "up to 2 programs" in figure("model_tuners", stored)
+
+
+@pytest.mark.parametrize(("part", "speedup"), [("float32", "2.00"), ("preset", "4.00")])
+def test_the_float32_steps_are_timed_with_and_without_the_preset(
+    part, speedup, measure, monkeypatch
+):
+    def timed(name, precision, **options):
+        row = model_measure.Row(name, algorithms={"direct": 2}, peak_bytes={"xla": 1, "ours": 1})
+        row.milliseconds = {"xla": 4.0, "ours": {None: 2.0, "BF16_BF16_F32": 1.0}[precision]}
+        return row
+
+    monkeypatch.setattr(models, "measure", timed)
+    _, stored = measure(part)
+    assert figure(part, stored).count(f"| {speedup}× |") == 3
 
 
 def test_start_up_is_cold_and_then_warm(measure, monkeypatch):
