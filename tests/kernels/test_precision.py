@@ -101,6 +101,17 @@ def test_tma_gives_the_nearest_tf32_number(rounded, computes):
     np.testing.assert_array_equal(run(problem, GEMM, a, b), expected)
 
 
+@pytest.mark.hopper
+def test_tma_keeps_what_is_special_as_it_rounds():
+    """The first two are NaNs, whose bits a careless rounding would carry away."""
+    bits = [0x7FFFFFFF, 0x7F800001, 0x7F800000, 0xFF800000, 0x7F7FE000, 0x00402000]
+    problem, values = layer((1, 6, 32), 32, taps=1, dtype=F32), np.zeros((1, 6, 32), F32)
+    values[0, :, 0] = np.uint32(bits).view(F32)
+    found = run(problem, GEMM, values, np.eye(32, dtype=F32)[None])
+    count = len(bits) if harness.ON_GPU else len(bits) - 1  # a CPU flushes the subnormal
+    np.testing.assert_array_equal(found[0, :count, 0], values[0, :count, 0])
+
+
 @pytest.mark.gpu
 def test_float8_sums_do_not_lose_bits_as_they_grow():
     """Tensor cores keep about 14 bits. Over thousands of positive terms they would drift."""

@@ -44,13 +44,13 @@ class Staging(NamedTuple):
         epilogue: Elementwise,
         swizzled: bool,
         row_multiple: int = 1,
-        parts_images: bool = False,
+        separates_images: bool = False,
     ) -> "Staging":
         def tile(dtype: np.dtype) -> Box:
             swizzle = swizzle_for(block[-1], dtype) if swizzled else None
             return Box(block, order, dtype, swizzle, row_multiple)
 
-        counts = [_vectors(kind, block[0], parts_images) for kind in epilogue.operands]
+        counts = [_vectors(kind, block[0], separates_images) for kind in epilogue.operands]
         operands: list[Box | None] = [
             Box((count, 1, block[-1]), (0, 1, 2), kind.dtype, None) if count else tile(kind.dtype)
             for kind, count in zip(epilogue.operands, counts, strict=True)
@@ -71,7 +71,7 @@ class Output(Resource):
     `y` is the result in the kernel's shape, and each operand has its rank and broadcasts to it.
     Tiles may reach past its end along the `ragged` axes. With `subtiles`, an accumulator is stored
     in so many runs of pixels, and the index map of `spec` takes the run's number last. If it
-    `parts_images`, a tile's images take turns as `images` describes, and each may have a vector.
+    `separates_images`, a tile's images take turns as `images` describes, each with its own vectors.
     """
 
     parts = ("_stores", "_reductions", "_windows", "_buffers", "_arrived")
@@ -89,7 +89,7 @@ class Output(Resource):
         subtiles: int | None = None,
         reductions: Sequence[Reduction] = (),
         ragged: Sequence[int] = (),
-        parts_images: bool = False,
+        separates_images: bool = False,
         **placement: Any,
     ) -> None:
         self._copies, self._epilogue, self._arrangement = copies, epilogue, arrangement
@@ -110,13 +110,13 @@ class Output(Resource):
         results = [window(jax.ShapeDtypeStruct(aligned(dtype), dtype)) for dtype in dtypes]
         block, order = results[0].box.block, results[0].box.order
         staging = Staging.of(
-            block, order, y.dtype, epilogue, swizzled, arrangement.row_multiple, parts_images
+            block, order, y.dtype, epilogue, swizzled, arrangement.row_multiple, separates_images
         )
         self._stores = [
             Store(number, results[number], box, consumers, arrangement.layout, features)
             for number, box in enumerate(staging.results)
         ]
-        self._vectors = [_vectors(kind, block[0], parts_images) for kind in epilogue.operands]
+        self._vectors = [_vectors(kind, block[0], separates_images) for kind in epilogue.operands]
         self._in_place = _in_place_operand(epilogue, y.dtype, self._vectors)
 
         index_map: Any = spec.index_map
@@ -203,11 +203,11 @@ def swizzle_for(width: int, dtype: np.dtype) -> int:
     return math.gcd(128, width * dtype.itemsize)
 
 
-def _vectors(operand: Operand, tile_images: int, parts_images: bool) -> int:
+def _vectors(operand: Operand, tile_images: int, separates_images: bool) -> int:
     """Counts the vectors that hold a tile's part of an operand. With 0 it needs a whole tile."""
     if operand.is_vector(tile_images):
         return 1
-    return tile_images if parts_images and not operand.varies_by_pixel else 0
+    return tile_images if separates_images and not operand.varies_by_pixel else 0
 
 
 def _in_place_operand(epilogue: Elementwise, dtype: np.dtype, vectors: Sequence[int]) -> int | None:

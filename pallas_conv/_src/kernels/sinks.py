@@ -73,7 +73,7 @@ def output(
         consumers=tiles.consumers,
         arrangement=tiles.arrangement,
         reductions=[kind.sink(spec.epilogue, tiles) for kind in _wanted(spec)],
-        parts_images=tiles.images > 1,
+        separates_images=tiles.images > 1,
         ragged=tiling.ragged_axes(spec.problem, y_block),
         **options,
     )
@@ -93,11 +93,11 @@ def smem_bytes(
     consumers: int,
     swizzled: bool = True,
     row_multiple: int = 1,
-    parts_images: bool = False,
+    separates_images: bool = False,
 ) -> int:
     """Returns the shared memory of an output that is stored in such blocks."""
     dtype, epilogue = spec.problem.out_dtype, spec.epilogue
-    staging = Staging.of(block, (), dtype, epilogue, swizzled, row_multiple, parts_images)
+    staging = Staging.of(block, (), dtype, epilogue, swizzled, row_multiple, separates_images)
     return staging.bytes(consumers) + sum(kind.sink.smem_bytes(consumers) for kind in _wanted(spec))
 
 
@@ -107,12 +107,12 @@ def cycles(spec: Spec, tile: Sequence[int]) -> float:
 
 
 @functools.lru_cache(maxsize=1024)
-def instructions(spec: Spec, tile: tuple[int, ...], parts_images: bool = False) -> float:
+def instructions(spec: Spec, tile: tuple[int, ...], separates_images: bool = False) -> float:
     """Counts roughly those of the epilogue and the sinks, for each output of such a tile."""
     epilogue, coef = spec.epilogue, spec.coefficients[cost.Common]
     plain, slow = cost.epilogue_steps(epilogue)
     plain += epilogue.stat_count
     if epilogue.stats and tiling.ragged_axes(spec.problem, tile):  # each term is masked
         plain += epilogue.stat_count + 1
-    operands = coef.operand * cost.tiles_read(epilogue, images=1 if parts_images else tile[0])
+    operands = coef.operand * cost.tiles_read(epilogue, images=1 if separates_images else tile[0])
     return coef.store + coef.step * plain + coef.slow_step * slow + operands

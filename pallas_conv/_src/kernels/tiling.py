@@ -37,26 +37,26 @@ def ragged_axes(problem: Problem, block: Sequence[int]) -> list[int]:
 
 
 def takes_fusions(
-    spec: Spec, images: int, channels: int, features: int, parts_images: bool = False
+    spec: Spec, images: int, channels: int, features: int, separates_images: bool = False
 ) -> bool:
     """Says whether a tile of this size can do the spec's prologues, joins and stats.
 
-    Several images can each have their own stats only if the tile's `Output` `parts_images`.
+    Several images can each have their own stats only if the tile's `Output` `separates_images`.
     """
     x, dy = spec.prologues
-    if images > 1 and not _may_share(spec, images, parts_images):
+    if images > 1 and not _may_share(spec, images, separates_images):
         return False
     boxes_fit = prologues.box_fits(x, channels) and prologues.box_fits(dy, features)
     return boxes_fit and prologues.tile_fits(spec.epilogue, features)
 
 
 @functools.lru_cache(maxsize=256)
-def _may_share(spec: Spec, images: int, parts_images: bool) -> bool:
+def _may_share(spec: Spec, images: int, separates_images: bool) -> bool:
     """Says whether so many images can share a tile, and might gain by it."""
     has_stats = spec.epilogue.stats_per_image
     if not (has_stats or any(prologue.program.has_image_vectors for prologue in spec.prologues)):
         return True
-    tells_apart = parts_images if has_stats else images in COUNTS
+    tells_apart = separates_images if has_stats else images in COUNTS
     return tells_apart and math.prod(spec.problem.y_shape[2:4]) < _LARGE_IMAGE
 
 

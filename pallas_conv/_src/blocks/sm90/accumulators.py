@@ -4,6 +4,7 @@ Tensor cores truncate float32 inputs to TF32, truncate every addition, and keep 
 when they add float8 products.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,6 @@ from pallas_conv._src.blocks.registers import zeros
 from pallas_conv._src.blocks.shared import Layout
 from pallas_conv._src.blocks.sm90 import gemm
 from pallas_conv._src.blocks.sm90.gemm import finished, gemm_of_parts, gemm_result
-from pallas_conv._src.blocks.sm90.wgmma import ROUND_TO_TF32, nearest_tf32
 
 _NEARLY_INFINITE = 3.4e38
 
@@ -31,9 +31,8 @@ def tf32_parts(x: jax.Array, count: int, layout: Layout = None) -> list[jax.Arra
         below_overflow = lax.select(abs(x) < _NEARLY_INFINITE, x, x * (1 - 2**-10))
         (nearest,) = tf32_parts(below_overflow, 1, layout)
         return [nearest, x - nearest]  # rounded up, the rest could make the sum overflow
-    if layout is None:
-        return [nearest_tf32(x)]
-    return [instruction(ROUND_TO_TF32, nearest_tf32, layout, x)]
+    rounded = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=10)
+    return [rounded(x) if layout is None else instruction("cvt.rn.tf32.f32", rounded, layout, x)]
 
 
 class Accumulator:

@@ -57,15 +57,12 @@ def gemm_of_parts(acc: jax.Array | None, a: Matrix, b: Matrix) -> jax.Array:
     keep, shape = acc is not None, (a.shape[0], b.shape[1])
     acc = registers.zeros(shape, ACC_LAYOUT) if acc is None else acc
     _check_product(acc, a, b)
-    is_a_in_registers = b.slot.box.transposes_runs
     if interpreting():
         left, right = (matrix._interpreted().astype(acc.dtype) for matrix in (a, b))
-        if is_a_in_registers:
-            left = wgmma.nearest_tf32(left)
         plgpu.commit_smem()  # wgmma's reads are ordered with TMA's writes, and these must be too
         return acc + jnp.dot(left, right, precision="highest")
 
-    operands = _in_registers(a) if is_a_in_registers else _operand(a, 1), _operand(b, 0)
+    operands = _in_registers(a) if b.slot.box.transposes_runs else _operand(a, 1), _operand(b, 0)
     multiply = functools.partial(wgmma.multiply, *operands, a.shape[1], keep)
     return inline(
         multiply, (acc, ACC_LAYOUT), a._strided_view(), b._strided_view(), result=_type(acc)

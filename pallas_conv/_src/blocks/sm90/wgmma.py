@@ -5,13 +5,11 @@ Mosaic's own takes one swizzle for both operands, and a K that is a multiple of 
 
 import collections
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
@@ -27,9 +25,6 @@ K_BYTES = 32
 OTHER_REGISTERS = 28  # that are live at an instruction, beside its accumulator
 FRAGMENT_REGISTERS = 24  # for three fragments of a `RegisterOperand`, and their addresses
 SPARE_REGISTERS = 32  # beside all accumulators. With fewer, ptxas spills and serialises products
-
-ROUND_TO_TF32 = "cvt.rn.tf32.f32"
-nearest_tf32 = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=10)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +54,7 @@ class SmemOperand:
 class RegisterOperand:
     """This is a float32 left operand whose sum runs across rows, which wgmma cannot read itself.
 
-    So each thread loads its four elements of every fragment, and rounds them to TF32.
+    So each thread loads its four elements of every fragment.
     """
 
     swizzle: int
@@ -76,12 +71,11 @@ class RegisterOperand:
         def load(offset: int) -> list[ir.Value]:
             linear = first + offset
             swizzled = linear ^ (linear // SWIZZLE_ROWS & (self.swizzle - 16))
-            pair = swizzled, swizzled ^ self.offset(8, 0)
-            return [_float32("ld.shared.f32 $0, [$1];", at.registers.item(), "r") for at in pair]
+            return [_load_float32(swizzled), _load_float32(swizzled ^ self.offset(8, 0))]
 
         loaded = ([*load(offset), *load(offset + self.offset(0, 1))] for offset in offsets)
         for current, _ in itertools.pairwise(itertools.chain(loaded, [[]])):
-            yield [_float32(f"{ROUND_TO_TF32} $0, $1;", each, "f") for each in current]
+            yield current
 
 
 class _Product(NamedTuple):
@@ -142,10 +136,9 @@ def _address(ref: ir.Value) -> ir.Value:
     return arith.shrui(within, mgpu.c(4, pointer.type))
 
 
-def _float32(ptx: str, value: ir.Value, constraint: str) -> ir.Value:
-    return llvm.inline_asm(
-        ir.F32Type.get(), [value], ptx, f"=f,{constraint}", has_side_effects=True
-    )
+def _load_float32(address: mgpu.FragmentedArray) -> ir.Value:
+    ptx, operands = "ld.shared.f32 $0, [$1];", [address.registers.item()]
+    return llvm.inline_asm(ir.F32Type.get(), operands, ptx, "=f,r", has_side_effects=True)
 
 
 def _instruction(

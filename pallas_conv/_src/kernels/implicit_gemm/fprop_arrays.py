@@ -136,7 +136,7 @@ class Arrays:
         operands: Sequence[Source],
         consumers: int,
         arrangement: Arrangement,
-        parts_images: bool = False,
+        separates_images: bool = False,
     ) -> Output:
         problem, config = self.problem, self.config
         images, *sizes, _, features = config.subtile_block
@@ -160,7 +160,7 @@ class Arrays:
             (*problem.y_shape[:-1], config.split_k * problem.groups, problem.group_features),
             pl.BlockSpec((images, *map(pl.Element, sizes), None, features), index_map),
             [by_group(operand, problem.groups) for operand in operands],
-            tiles._replace(images=images, batch=problem.batch) if parts_images else tiles,
+            tiles._replace(images=images, batch=problem.batch) if separates_images else tiles,
             config.stored_block,
             subtiles=config.epilogue_subtiles,
             step=(1, *self.phase_counts, 1, 1),

@@ -59,7 +59,12 @@ class Offsets(NamedTuple):
 
 
 def sources(
-    copies: Copies, spec: Spec, config: Config, boxes: tuple[Box, Box], inputs: Inputs
+    copies: Copies,
+    spec: Spec,
+    config: Config,
+    boxes: tuple[Box, Box],
+    inputs: Inputs,
+    x_to_tf32: bool = False,
 ) -> list[Input]:
     """Makes the inputs `x` and `dy`. Their index is a work tile's, and then the step."""
     problem, steps = spec.problem, config.split_steps(spec.problem)
@@ -96,7 +101,14 @@ def sources(
     def x_window(x: Source) -> Window:
         step = (1, 1, row_step, columns.stride, 1, 1)
         return fold.pixel_window(
-            copies, problem, x, x_spec, step=step, order=SMEM_ORDER, swizzle=x_box.swizzle
+            copies,
+            problem,
+            x,
+            x_spec,
+            step=step,
+            order=SMEM_ORDER,
+            swizzle=x_box.swizzle,
+            to_tf32=x_to_tf32,
         )
 
     def dy_window(dy: Source) -> Window:

@@ -177,7 +177,7 @@ def _work(spec: Spec, config: Config) -> _Work:
     instructions = (2 * tiles.accumulator_type(problem).parts - 1) * m // wgmma.M * k_instructions
     products = coef.product * instructions * max(n / 2, coef.left_operand + coef.right_column * n)
 
-    each_output = sinks.instructions(spec, config.y_block, tiles.parts_images(config.images))
+    each_output = sinks.instructions(spec, config.y_block, tiles.separates_images(config.images))
     each_output *= cost.unrolling_penalty(spec.epilogue, m * n // THREADS)
     epilogue = coef.finish + coef.instruction * m * n * each_output
     partials = spec.epilogue.stat_count * (config.images if spec.epilogue.stats_per_image else 1)

@@ -295,7 +295,7 @@ def _launch(
         x_ring = TransformRing.of(allocation.x, readers=CONSUMERS, loads=len(x.windows))
     arrangement = AS_MATRIX if config.swap_ab else FEATURES_BY_PIXELS
     output = arrays.output(
-        spec, inputs.operands, CONSUMERS, arrangement, tiles.parts_images(config.images)
+        spec, inputs.operands, CONSUMERS, arrangement, tiles.separates_images(config.images)
     )
     w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0])
     loads_early = tiles.loads_early(spec, config, allocation.x.count)

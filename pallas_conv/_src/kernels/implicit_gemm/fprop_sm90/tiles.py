@@ -43,7 +43,7 @@ def helpers(spec: Spec) -> roles.Helpers:
     return roles.PRODUCER_AND_TRANSFORM if spec.problem.exact_float32 else roles.PRODUCER
 
 
-def parts_images(images: int) -> bool:
+def separates_images(images: int) -> bool:
     """Says whether each of a tile's images can have its own vectors and stats."""
     return images in COUNTS
 
@@ -98,7 +98,7 @@ def candidates(spec: Spec) -> Iterator[Config]:
     for features, tile_k in itertools.product(_features(problem), _tile_ks(spec)):
         placements = _weight_placements(spec, features, tile_k)
         for images, rows, columns in _pixel_shapes(spec, features):
-            if not tiling.takes_fusions(spec, images, tile_k, features, parts_images(images)):
+            if not tiling.takes_fusions(spec, images, tile_k, features, separates_images(images)):
                 continue
             halos = _halos(problem, images * columns)
             subtiles = _subtile_counts(problem, features, rows, images * columns)
@@ -226,9 +226,9 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     x_boxes = prologues.loaded_boxes(spec, [x])
     x_boxes += x_boxes[:1] * (parts - 1)
     w = w_box(problem, config)
-    block, apart = config.subtile_block, parts_images(config.images)
+    block, apart = config.subtile_block, separates_images(config.images)
     room = buffer_room(spec.architecture) - sinks.smem_bytes(
-        spec, block, CONSUMERS, parts_images=apart
+        spec, block, CONSUMERS, separates_images=apart
     )
 
     choices = []

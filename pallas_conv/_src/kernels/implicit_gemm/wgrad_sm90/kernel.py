@@ -60,7 +60,8 @@ def run(
     accumulator = tiles.accumulator_type(problem)(
         *tiles.product_shape(problem, config), problem.acc_dtype
     )
-    sources = arrays.sources(TMA, spec, config, (allocation.x, allocation.dy), inputs)
+    x_to_tf32 = problem.traits.is_tf32 and not tiles.is_transformed(spec, 0)
+    sources = arrays.sources(TMA, spec, config, (allocation.x, allocation.dy), inputs, x_to_tf32)
     first_of_dy, loads = len(sources[0].windows), allocation.loads
 
     def parts(stage: list[Tile]) -> tuple[list[Tile], list[Tile]]:
@@ -157,6 +158,7 @@ def why_not(spec: Spec) -> str | None:
 KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     name="implicit_gemm.wgrad.sm90",
     summary="it runs on tensor cores",
+    revision=2,
     passes=DW,
     why_not=why_not,
     rewrite=lambda spec: rewrites.for_wgrad(spec.problem),
