@@ -147,7 +147,7 @@ def test_a_difference_that_the_timer_cannot_resolve_leaves_the_models_choice(
     best = choose.modelled(spec, "auto", may_fall_back=False)
     monkeypatch.setattr(device, "current", lambda platform=None: spec.device)
     monkeypatch.setattr(xla_cost, "cycles_on_card", lambda spec: 1.4 * best.cycles)
-    card.times = [0.07, 0.05, 0.05] if modelled == "xla" else [0.05, 0.07]
+    card.times = [0.06, 0.05, 0.05] if modelled == "xla" else [0.05, 0.06]
     assert (running(), len(card.timed)) == (modelled, 1)
 
 
