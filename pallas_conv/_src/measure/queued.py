@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pallas_conv._src.measure import clock
 from pallas_conv._src.measure.timing import Launch
 
 RESOLUTION_MICROSECONDS = 2  # two launches whose times are nearer than this may be ranked wrongly
@@ -45,6 +44,8 @@ def microseconds(launches: Sequence[Launch], gpu: Any) -> list[float]:
 
 
 def _burst(launch: Launch, gpu: Any, calls: int, pause: float) -> _Burst:
+    from pallas_conv._src.measure import clock  # a kernel, which a new JAX may fail to import
+
     lengths = jax.device_put([np.int32([pause]), np.int32([0])], gpu)
     before = clock.pause(lengths[0])
     began = perf_counter()
