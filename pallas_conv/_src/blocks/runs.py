@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_conv._src.blocks.registers import THREADS, WARP, as_layout
-from pallas_conv._src.jax_compat.private import gpu_utils
+from pallas_conv._src.blocks.shared import byte_address
 
 COLUMN_BYTES = 32  # of a run, which is also the swizzle that the columns lie in
 WIDTH = 64  # the columns that a warpgroup writes at a time
@@ -37,7 +37,7 @@ def store(ref: ir.Value, value: mgpu.FragmentedArray) -> None:
     thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False) % THREADS
     column, is_odd = thread % WIDTH, thread // WIDTH
     offset = column * COLUMN_BYTES + (is_odd ^ (column // 4 % 2)) * (COLUMN_BYTES // 2)
-    base = llvm.ptrtoint(ir.IntegerType.get_signless(32), gpu_utils.memref_ptr(ref))
+    base = byte_address(ref)
     address = arith.addi(base, offset.registers.item())
 
     mgpu.warpgroup_barrier()

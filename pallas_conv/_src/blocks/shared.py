@@ -16,11 +16,11 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref
+from jaxlib.mlir.dialects import arith, llvm, memref
 
 from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.jax_compat.private import gpu_lowering
+from pallas_conv._src.jax_compat.private import gpu_lowering, gpu_utils
 from pallas_conv._src.spec.device import Architecture
 from pallas_conv._src.util.integers import round_up
 
@@ -180,6 +180,11 @@ def restride(ref: ir.Value, offset: Any, shape: Sequence[int], strides: Sequence
     layout = ir.StridedLayoutAttr.get(static, list(strides))
     view = ir.MemRefType.get(list(shape), kind.element_type, layout, kind.memory_space)
     return memref.reinterpret_cast(view, ref, dynamic, [], [], [static], shape, strides)
+
+
+def byte_address(ref: ir.Value) -> ir.Value:
+    """Returns where a view of shared memory starts, as the 32 bits that PTX takes."""
+    return llvm.ptrtoint(ir.IntegerType.get_signless(32), gpu_utils.memref_ptr(ref))
 
 
 def inline(body: Callable[..., Any], *args: Any, result: Any = None) -> Any:

@@ -15,8 +15,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
 from pallas_conv._src.blocks.registers import WARP
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
-from pallas_conv._src.jax_compat import private
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, byte_address
 from pallas_conv._src.spec.dtypes import INT32, traits
 
 M = 64  # the rows of the left operand, in one instruction
@@ -54,7 +53,8 @@ class SmemOperand:
 class RegisterOperand:
     """This is a float32 left operand whose sum runs across rows, which wgmma cannot read itself.
 
-    So each thread loads its four elements of every fragment.
+    So each thread loads its four elements of every fragment: two `outer` positions that are 8
+    apart, in two neighbouring rows. That gives the sum the order in which `runs.py` writes `b`.
     """
 
     swizzle: int
@@ -66,7 +66,7 @@ class RegisterOperand:
         warp, lane = thread // WARP % 4, thread % WARP
         own = warp % 2 * self.offset(16, 0) + warp // 2 * self.offset(32, 0)
         own += lane // 4 * self.offset(1, 0) + lane % 4 * self.offset(0, 2)
-        first = own + mgpu.FragmentedArray.splat(_pointer(ref), (), is_signed=False)
+        first = own + mgpu.FragmentedArray.splat(byte_address(ref), (), is_signed=False)
 
         def load(offset: int) -> list[ir.Value]:
             linear = first + offset
@@ -126,12 +126,8 @@ def _groups(
     return zip(a.fragments(ref, list(by_offset)), by_offset.values(), strict=True)
 
 
-def _pointer(ref: ir.Value) -> ir.Value:
-    return llvm.ptrtoint(ir.IntegerType.get_signless(32), private.gpu_utils.memref_ptr(ref))
-
-
 def _address(ref: ir.Value) -> ir.Value:
-    pointer = _pointer(ref)
+    pointer = byte_address(ref)
     within = arith.andi(pointer, mgpu.c(2**18 - 1, pointer.type))
     return arith.shrui(within, mgpu.c(4, pointer.type))
 
