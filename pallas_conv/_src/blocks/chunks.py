@@ -16,7 +16,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_conv._src.blocks.launch import interpreting
-from pallas_conv._src.blocks.registers import THREADS
+from pallas_conv._src.blocks.registers import THREADS, WARP
 from pallas_conv._src.jax_compat.private import gpu_lowering, state
 
 SIZE = 4096
@@ -24,7 +24,6 @@ VECTOR = 4  # neighbours in one thread, which must be neighbours in memory, and 
 LAYOUT = plgpu.Layout.WG_STRIDED((SIZE,), vec_size=VECTOR)
 SCRATCH = plgpu.SMEM((THREADS * VECTOR,), jnp.float32)  # for `column_sums`
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-_LANES = 32
 
 
 def positions() -> jax.Array:
@@ -112,7 +111,7 @@ def column_sums(values: jax.Array, width: int, scratch: Any) -> jax.Array:
     def call(_: Any, values: Any, scratch: Any) -> Any:
         total = functools.reduce(arith.addf, values.registers.flat)  # a thread keeps to its columns
         distance = width // VECTOR
-        while distance < _LANES:
+        while distance < WARP:
             total = arith.addf(total, mgpu.utils.shfl_bfly(total, distance))
             distance *= 2
 
@@ -123,12 +122,12 @@ def column_sums(values: jax.Array, width: int, scratch: Any) -> jax.Array:
             )
 
         thread = arith.remui(mgpu.utils.thread_idx(), _int32(THREADS))
-        lane = arith.remui(thread, _int32(_LANES))
+        lane = arith.remui(thread, _int32(WARP))
         llvm.store(total, slot(thread))
         mgpu.utils.warpgroup_barrier()
         of_warps = [
             llvm.load(total.type, slot(arith.addi(lane, _int32(first))))
-            for first in range(0, THREADS, _LANES)
+            for first in range(0, THREADS, WARP)
         ]
         mgpu.utils.warpgroup_barrier()  # before the next sum overwrites them
         return _chunk_of([functools.reduce(arith.addf, of_warps)] * values.registers.size)

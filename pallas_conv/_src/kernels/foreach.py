@@ -1,4 +1,4 @@
-"""One program on many arrays of any sizes, in one launch.
+"""Runs one program on many arrays of any sizes, in one launch.
 
 Each array is a matrix. A CTA is one warpgroup with a strip of one job's columns, which it walks
 down in chunks: once for each sum, and once more for the results. A job without sums has one row,

@@ -1,4 +1,4 @@
-"""The primitive for one program on many arrays, which a kernel runs in one launch.
+"""Defines the primitive for one program on many arrays, which a kernel runs in one launch.
 
 Its arguments are one job's arrays after another's. Most transformations give plain JAX.
 """

@@ -1,4 +1,4 @@
-"""One program on many arrays. It is elementwise, but for sums over each feature's weights."""
+"""Describes one program on many arrays: elementwise work, and sums over each feature's weights."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ SUM = "reduce_sum"  # the step that sums over all axes but the last, in float32
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A program, and the types of its arrays. Its results are the program's `saved` values.
+    """A job is a program with the types of its arrays. Its results are the `saved` values.
 
     Every array has the shape of the first input. Only if the program has sums, others may be
     vectors, of which all axes but the last are 1.

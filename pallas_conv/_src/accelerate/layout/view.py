@@ -22,7 +22,7 @@ type Layout = Iterable[int | Factors]
 
 
 class Enlargement(NamedTuple):
-    """What was done to a layer's input along one spatial axis: upsampling, or a zero pad."""
+    """This says how a layer's input was upsampled, or padded with zeros, along one spatial axis."""
 
     repeats: int = 1
     edges: tuple[int, int] = (0, 0)

@@ -86,5 +86,6 @@ def _end(formula: Formula) -> int:
 
 def _first_use(formula: Formula) -> float:
     """Returns the position of the first node that reads a result, after the formula's own."""
+    end = _end(formula)
     users = (user.position for value in formula.results for user in value.users)
-    return min((position for position in users if position > _end(formula)), default=math.inf)
+    return min((position for position in users if position > end), default=math.inf)

@@ -96,7 +96,7 @@ class Frame:
 
 
 class Formula(NamedTuple):
-    """A job, and the values that its arrays stand for."""
+    """A formula joins a job to the values that its arrays stand for."""
 
     job: Job
     frame: Frame
