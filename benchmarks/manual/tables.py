@@ -30,6 +30,13 @@ _NETWORKS = {
     "go_resnet": "Go ResNet",
     "cifar_resnet18": "CIFAR ResNet-18",
     "group_norm_resnet50": "group-norm ResNet-50",
+    "convnext_t_float32": "ConvNeXt-T in float32",
+    "go_resnet_bfloat16": "Go ResNet in bfloat16",
+    "style_transfer": "style transfer",
+    "super_resolution": "super-resolution",
+    "video_decoder": "causal video decoder",
+    "stable_diffusion_unet": "Stable Diffusion U-Net",
+    "periodic_resnet": "periodic ResNet",
 }
 _HEADLINE_MODELS = ("resnet50", "resnet50_train", "ddpm_unet", "ddpm_unet_train", "vae_decoder")
 

@@ -11,10 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.models.networks import classifiers, detector, images, in_float32, sequences
+from benchmarks.models.networks import (
+    classifiers,
+    detector,
+    images,
+    in_float32,
+    periodic,
+    restyling,
+    sequences,
+    stable_diffusion,
+    video,
+)
 from benchmarks.models.networks.common import CLASSES
 
 LEARNING_RATE = 0.01
+_PERIOD = 1_000_003  # of the random values in an array; a prime, so no two rows or images align
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +97,27 @@ def _denoising(shape: tuple[int, ...], trains: bool, **options: Any) -> Program:
     )
 
 
+def _guided_denoising(shape: tuple[int, ...], **options: Any) -> Program:
+    """The U-Net predicts each latent's noise from a text, with its parameters in bfloat16."""
+    model, x = stable_diffusion.UNet(**options), jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    steps = jax.ShapeDtypeStruct(shape[:1], jnp.int32)
+    text = jax.ShapeDtypeStruct((shape[0], *stable_diffusion.TEXT_SHAPE), jnp.bfloat16)
+    variables = jax.eval_shape(lambda *args: model.init(jax.random.key(0), *args), x, steps, text)
+    variables = jax.tree.map(lambda leaf: leaf.update(dtype=jnp.bfloat16), variables)
+    return Program(lambda *args: {"output": model.apply(*args)}, (variables, x, steps, text))
+
+
+def _streaming(shape: tuple[int, ...], **options: Any) -> Program:
+    """The decoder makes one chunk from the middle of a video, and gives the frames to carry on."""
+    model, x = video.VideoDecoder(**options), jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+    def decode(variables: Any, x: jax.Array) -> dict[str, Any]:
+        frames, carried = model.apply(variables, x, train=False, mutable="cache")
+        return {"output": frames, "state": carried}
+
+    return Program(decode, (_variables(model, x), x))
+
+
 def _descent(loss: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
     """A step of gradient descent. `loss` also gives the network's output and its new statistics."""
 
@@ -100,13 +132,30 @@ def _descent(loss: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
 
 
 def _equinox(shape: tuple[int, ...], **options: Any) -> Program:
-    model = eqx.filter_eval_shape(lambda: classifiers.equinox_cnn(jax.random.key(0), **options))
-    arrays, rest = eqx.partition(model, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+    arrays, rest = _partitioned(classifiers.equinox_cnn, **options)
 
     def infer(arrays: Any, x: jax.Array) -> dict[str, Any]:
         return {"output": jax.vmap(eqx.combine(arrays, rest))(x)}
 
     return Program(infer, (arrays, jax.ShapeDtypeStruct(shape, jnp.float32)))
+
+
+def _emulation(shape: tuple[int, ...], **options: Any) -> Program:
+    """A step descends the squared error of the predicted fields."""
+    arrays, rest = _partitioned(periodic.PeriodicResNet, **options)
+    x = jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    def loss(variables: Any, x: jax.Array, later: jax.Array) -> Any:
+        predicted = jax.vmap(eqx.combine(variables["params"], rest))(x)
+        return jnp.square(predicted - later).mean(), (predicted, {})
+
+    return Program(_descent(loss), ({"params": arrays}, x, x), trains=True)
+
+
+def _partitioned(network: Any, **options: Any) -> tuple[Any, Any]:
+    """Returns the shapes of an Equinox model's arrays, and the rest of it."""
+    model = eqx.filter_eval_shape(lambda: network(jax.random.key(0), **options))
+    return eqx.partition(model, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
 
 
 def _variables(model: Any, x: jax.ShapeDtypeStruct) -> Any:
@@ -122,6 +171,7 @@ def _classifier(name: str, network: Any, **tiny_options: Any) -> dict[str, Case]
 
 
 _DIFFUSION_SIZES = (64, 64, 64, 3), (2, 8, 8, 3), {"widths": (32, 64), "blocks": 1}
+_GO_SIZES = (2048, 9, 9, 17), (4, 5, 5, 17), {"width": 32, "blocks": 1}
 
 CASES = {
     **_classifier("resnet50", classifiers.ResNet, depths=(1,)),
@@ -165,8 +215,7 @@ CASES = {
     ),
     "equinox_cnn": Case(_equinox, (128, 3, 128, 128), (2, 3, 8, 8), {"widths": (8, 16)}),
     "go_resnet_train": Case(
-        functools.partial(_training, in_float32.GoResNet, dtype=jnp.float32),
-        *((2048, 9, 9, 17), (4, 5, 5, 17), {"width": 32, "blocks": 1}),
+        functools.partial(_training, in_float32.GoResNet, dtype=jnp.float32), *_GO_SIZES
     ),
     "cifar_resnet18_train": Case(
         functools.partial(_training, in_float32.CifarResNet, dtype=jnp.float32),
@@ -175,6 +224,28 @@ CASES = {
     "group_norm_resnet50_train": Case(
         functools.partial(_training, in_float32.GroupNormResNet, dtype=jnp.float32),
         *((64, 224, 224, 3), (2, 16, 16, 3), {"depths": (1,)}),
+    ),
+    "convnext_t_float32": Case(
+        functools.partial(_inference, classifiers.ConvNeXt, dtype=jnp.float32, exact_gelu=True),
+        *((128, 224, 224, 3), (2, 32, 32, 3), {"depths": (1, 1)}),
+    ),
+    "go_resnet_bfloat16_train": Case(functools.partial(_training, in_float32.GoResNet), *_GO_SIZES),
+    "style_transfer": Case(
+        functools.partial(_inference, restyling.StyleTransfer, dtype=jnp.float32),
+        *((16, 512, 512, 3), (2, 16, 16, 3), {"width": 16, "levels": 1, "blocks": 1}),
+    ),
+    "super_resolution": Case(
+        functools.partial(_inference, restyling.SuperResolution),
+        *((16, 128, 128, 3), (1, 4, 4, 3), {"width": 32, "groups": 1, "blocks": 1}),
+    ),
+    "video_decoder": Case(
+        _streaming, (1, 1, 64, 64, 16), (1, 1, 4, 4, 16), {"widths": (32, 32), "blocks": 1}
+    ),
+    "stable_diffusion_unet": Case(
+        _guided_denoising, (2, 64, 64, 4), (2, 8, 8, 4), {"widths": (64,), "blocks": 1}
+    ),
+    "periodic_resnet_train": Case(
+        _emulation, (20, 2, 160, 160), (2, 2, 8, 8), {"width": 16, "blocks": 1, "dilations": (1, 2)}
     ),
 }
 
@@ -186,10 +257,12 @@ def random_arguments(program: Program) -> Any:
     def fill(path: Any, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         if leaf.dtype == jnp.int32:
             return rng.integers(CLASSES, size=leaf.shape, dtype=np.int32)
-        values = rng.standard_normal(leaf.shape, np.float32)
+        values = rng.standard_normal(min(leaf.size, _PERIOD), np.float32)  # copying is far quicker
         match jax.tree_util.keystr(path[-1:], simple=True):
             case "kernel":
                 values /= math.sqrt(leaf.size / leaf.shape[-1])
+            case "weight" if leaf.ndim == 1:  # of a norm
+                values = 1 + 0.1 * values
             case "weight":
                 values /= math.sqrt(leaf.size / leaf.shape[0])
             case "scale" | "var":
@@ -198,6 +271,6 @@ def random_arguments(program: Program) -> Any:
                 values = 2 + 0.1 * values  # near 0, one rounding changes the gradient entirely
             case "bias" | "mean" | "layer_scale":
                 values *= 0.1
-        return values.astype(leaf.dtype)
+        return np.resize(values.astype(leaf.dtype), leaf.shape)
 
     return jax.tree.map_with_path(fill, program.arguments)

@@ -41,27 +41,34 @@ class ResNet(nn.Module):
 
 
 class ConvNeXtBlock(nn.Module):
+    exact_gelu: bool
+
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        width = x.shape[-1]
-        y = LayerNorm()(Conv(width, (7, 7), feature_group_count=width)(x))
-        y = Dense(width)(nn.gelu(Dense(4 * width)(y)))
+        width, dtype = x.shape[-1], x.dtype
+        y = LayerNorm(dtype=dtype)(Conv(width, (7, 7), feature_group_count=width, dtype=dtype)(x))
+        y = nn.gelu(Dense(4 * width, dtype=dtype)(y), approximate=not self.exact_gelu)
+        y = Dense(width, dtype=dtype)(y)
         scale = self.param("layer_scale", nn.initializers.constant(1e-6), (width,))
-        return x + scale.astype(y.dtype) * y
+        return x + scale.astype(dtype) * y
 
 
 class ConvNeXt(nn.Module):
+    """The network computes in its input's dtype."""
+
     depths: Sequence[int] = (3, 3, 9, 3)
+    exact_gelu: bool = False  # the original's is exact, and Flax's default is not
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = LayerNorm()(Conv(96, (4, 4), 4)(x))
+        norm = functools.partial(LayerNorm, dtype=x.dtype)
+        x = norm()(Conv(96, (4, 4), 4, dtype=x.dtype)(x))
         for stage, depth in enumerate(self.depths):
             if stage:
-                x = Conv(96 << stage, (2, 2), 2)(LayerNorm()(x))
+                x = Conv(96 << stage, (2, 2), 2, dtype=x.dtype)(norm()(x))
             for _ in range(depth):
-                x = ConvNeXtBlock()(x)
-        return Dense(CLASSES)(LayerNorm()(x.mean((1, 2))))
+                x = ConvNeXtBlock(self.exact_gelu)(x)
+        return Dense(CLASSES, dtype=x.dtype)(norm()(x.mean((1, 2))))
 
 
 class InvertedResidual(nn.Module):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 Conv = functools.partial(nn.Conv, dtype=jnp.bfloat16)
 Dense = functools.partial(nn.Dense, dtype=jnp.bfloat16)
 LayerNorm = functools.partial(nn.LayerNorm, dtype=jnp.bfloat16)
+RMSNorm = functools.partial(nn.RMSNorm, dtype=jnp.bfloat16)
 GroupNorm = functools.partial(nn.GroupNorm, dtype=jnp.bfloat16)
 BatchNorm = functools.partial(nn.BatchNorm, momentum=0.9, dtype=jnp.bfloat16)
 CLASSES = 1000

@@ -43,6 +43,12 @@ class VaeDecoder(nn.Module):
         return Conv(3, (3, 3))(nn.silu(GroupNorm()(x)))
 
 
+def time_embedding(steps: jax.Array, width: int) -> jax.Array:
+    angles = steps[:, None] * 1e-4 ** jnp.linspace(0, 1, width // 2)
+    time = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
+    return Dense(4 * width)(nn.silu(Dense(4 * width)(time)))
+
+
 class TimedBlock(nn.Module):
     features: int
 
@@ -63,9 +69,7 @@ class DiffusionUNet(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, steps: jax.Array) -> jax.Array:
         colours, base = x.shape[-1], self.widths[0]
-        angles = steps[:, None] * 1e-4 ** jnp.linspace(0, 1, base // 2)
-        time = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
-        time = Dense(4 * base)(nn.silu(Dense(4 * base)(time)))
+        time = time_embedding(steps, base)
 
         skips = [Conv(base, (3, 3))(x)]
         for level, width in enumerate(self.widths):

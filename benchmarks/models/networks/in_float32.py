@@ -11,11 +11,14 @@ from benchmarks.models.networks.common import CLASSES
 
 
 def _batch_norm(x: jax.Array, train: bool) -> jax.Array:
-    return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+    return nn.BatchNorm(use_running_average=not train, momentum=0.9, dtype=x.dtype)(x)
 
 
 class GoResNet(nn.Module):
-    """A tower of pre-activation blocks scores each move, and last the position, as AlphaZero's."""
+    """A tower of pre-activation blocks scores each move, and last the position, as AlphaZero's.
+
+    It computes in its input's dtype, so it also runs in bfloat16.
+    """
 
     width: int = 128
     blocks: int = 6
@@ -23,17 +26,19 @@ class GoResNet(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         boards, rows, columns, _ = x.shape
-        x = nn.Conv(self.width, (3, 3))(x)
+        conv = functools.partial(nn.Conv, dtype=x.dtype)
+        dense = functools.partial(nn.Dense, dtype=x.dtype)
+        x = conv(self.width, (3, 3))(x)
         for _ in range(self.blocks):
-            y = nn.Conv(self.width, (3, 3))(nn.relu(_batch_norm(x, train)))
-            x += nn.Conv(self.width, (3, 3))(nn.relu(_batch_norm(y, train)))
+            y = conv(self.width, (3, 3))(nn.relu(_batch_norm(x, train)))
+            x += conv(self.width, (3, 3))(nn.relu(_batch_norm(y, train)))
         x = nn.relu(_batch_norm(x, train))
 
         def head(features: int) -> jax.Array:
-            return nn.relu(_batch_norm(nn.Conv(features, (1, 1))(x), train)).reshape(boards, -1)
+            return nn.relu(_batch_norm(conv(features, (1, 1))(x), train)).reshape(boards, -1)
 
-        moves = nn.Dense(rows * columns + 1)(head(2))
-        value = jnp.tanh(nn.Dense(1)(nn.relu(nn.Dense(self.width)(head(1)))))
+        moves = dense(rows * columns + 1)(head(2))
+        value = jnp.tanh(dense(1)(nn.relu(dense(self.width)(head(1)))))
         return jnp.concatenate([moves, value], -1)
 
 
