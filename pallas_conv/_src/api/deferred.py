@@ -97,8 +97,13 @@ def noting(call: Call, reason: str | None) -> Call:
     return dataclasses.replace(call, prologue_stopped_by=call.prologue_stopped_by or reason)
 
 
-def bind(call: Call, lhs: Input, rhs: Input, operands: Sequence[Source] = ()) -> list[jax.Array]:
-    """Binds the primitive, with each deferred input as its prologue if it can be one."""
+def bind(
+    call: Call, lhs: Input, rhs: Input, operands: Sequence[Source] = (), stores_lhs: bool = False
+) -> list[jax.Array]:
+    """Binds the primitive, with each deferred input as its prologue if it can be one.
+
+    If it `stores_lhs`, that input is among the results, where `Call.result_types` has it.
+    """
     prologues, sources, prologue_operands = [], [], []
     for value in (lhs, rhs):
         found = None
@@ -117,6 +122,10 @@ def bind(call: Call, lhs: Input, rhs: Input, operands: Sequence[Source] = ()) ->
         prologues.append(prologue)
         sources.append(source)
         prologue_operands.append(own)
+    if stores_lhs:
+        if not prologues[0].program.steps:
+            raise NotFusableError("its input has no prologue to store")
+        prologues[0] = dataclasses.replace(prologues[0], is_stored=True)
     call = dataclasses.replace(call, prologues=(prologues[0], prologues[1]))
     named = Inputs(sources[0], sources[1], operands, prologue_operands)
     return primitive.bind(call, *inputs.flat(named))

@@ -83,8 +83,9 @@ def fuse_several(
     terms: Callable[[jax.Array], Arrays],
     per_image: bool,
     ends_in_moments: bool,
+    stores_x: bool = False,
 ) -> list[jax.Array]:
-    """Returns each result of `activate`, and then any sums of `terms(first_result)` in one array.
+    """Returns the results of `activate`, `x` if it `stores_x`, and any sums of `terms(result)`.
 
     The caller supplies the derivative. JAX may forget it, so it must be that of the arithmetic.
     """
@@ -99,7 +100,7 @@ def fuse_several(
         program, operands = elementwise.tracing.with_stats(
             program, operands, *stats, per_image, ends_in_moments
         )
-    return deferred.bind(dataclasses.replace(call, epilogue=program), x, w, operands)
+    return deferred.bind(dataclasses.replace(call, epilogue=program), x, w, operands, stores_x)
 
 
 def _program(

@@ -17,6 +17,7 @@ FORWARD_AND_DX, DW = frozenset({"y", "dx"}), frozenset({"dw"})
 class Outputs(NamedTuple):
     result: jax.Array
     saved: Sequence[jax.Array] = ()  # what the epilogue keeps for a gradient
+    stored_input: jax.Array | None = None  # the first prologue's result, if it `is_stored`
     stats: jax.Array | None = None  # the epilogue's sums over the pixels
     met_nan: jax.Array | None = None  # see `nan_fallback`
 
@@ -95,6 +96,7 @@ class ConvKernel[C, A: Allocation](Kernel[Spec, C, A]):
     rewrite: Callable[[Spec], Rewrite]
     run: Run[C, A]
     fuses_input_work: Callable[[Spec], bool] = lambda spec: False  # all that the spec has
+    stores_input: bool = False  # it can write out the result of its first prologue
     reads_channels_first: bool = False  # so that XLA need not transpose such arrays
     takes_padding_modes: bool = False  # when it reads `x`. For any other, XLA pads a copy
     is_nan_fallback: bool = False  # it can overwrite a `first_attempt`

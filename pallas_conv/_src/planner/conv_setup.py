@@ -67,6 +67,8 @@ class ConvSetup(Setup):
         # What works on an array that a rewrite copies is lost on the way.
         if len(self.spec.input_work) < len(self.rest.input_work) or self.spec.problem.spreads_nan:
             return False
+        if self.rest.prologues[0].is_stored and not self.kernel.stores_input:
+            return False
         return self.kernel.fuses_input_work(self.spec)
 
     @functools.cached_property
@@ -156,6 +158,8 @@ def through(rewrite: Rewrite, run: Callable[[Inputs], Outputs], inputs: Inputs) 
     kept = [() if i is None else inputs.prologue_operands[i] for i in rewrite.sources]
     outputs = run(inputs._replace(lhs=lhs, rhs=rhs, prologue_operands=kept))
     saved = list(map(rewrite.result, outputs.saved))
+    if outputs.stored_input is not None:
+        outputs = outputs._replace(stored_input=outputs.stored_input.reshape(inputs.lhs.shape))
     return outputs._replace(result=rewrite.result(outputs.result), saved=saved)
 
 

@@ -53,6 +53,8 @@ class _ConvRules(Rules[Spec]):
             return "an array is empty"
         if max(elements) > MAX_ELEMENTS:
             return "an array has 2³¹ elements or more"
+        if spec.is_dense and _has_at_most_a_bias(spec):
+            return "a matrix product with no more than a bias has nothing to gain"
         if reason := upsampling.why_not(problem):
             return reason
         axes = list(map(upsampling.folded_axis, problem.axes))
@@ -139,6 +141,8 @@ class _ConvRules(Rules[Spec]):
                 {"parts": each.parts, **_described(each.program), "readers": each.users}
                 for each in spec.prologues
             ]
+        if spec.prologues[0].is_stored:
+            subject["prologues"][0]["stored"] = True
         return subject
 
 
@@ -146,6 +150,15 @@ def _reach(axis: Axis) -> int:
     """Returns a bound on every coordinate along an axis, in the convolution and its adjoint."""
     padded = axis.size * axis.lhs_dilation + abs(axis.low) + abs(axis.high)
     return padded + axis.taps * axis.dilation + axis.stride
+
+
+def _has_at_most_a_bias(spec: Spec) -> bool:
+    epilogue = spec.epilogue
+    if spec.input_work or epilogue.stats or epilogue.saved:
+        return False
+    operations = {step.operation for step in epilogue.steps}
+    only_adds = operations <= {"operand", "convert_element_type", "add"}
+    return only_adds and not any(operand.varies_by_pixel for operand in epilogue.operands)
 
 
 def _saves_transposes(plan: Plan) -> bool:

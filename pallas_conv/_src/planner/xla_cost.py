@@ -100,7 +100,7 @@ def _margin(spec: Spec) -> float:
     """Returns the factor on our estimate. Both are rough, so it favours the usual winner."""
     problem = spec.problem
     is_matrix, is_dw = _is_matrix_product(problem), problem.computes == "dw"
-    if is_matrix and (problem.channels_first or not is_dw):
+    if is_matrix and (problem.channels_first or spec.is_dense or not is_dw):
         return _matrix_margin(spec)
     if _is_thin(problem):
         return 0.8

@@ -120,7 +120,7 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
         epilogue = dataclasses.replace(folded.epilogue, stats_per_image=True)
         folded = dataclasses.replace(folded, epilogue=epilogue)
 
-    outputs, stored = primitive.bind(folded, *arrays), len(call.result_dtypes)
+    outputs, stored = primitive.bind(folded, *arrays), len(call.result_dtypes) + call.stores_input
     unfolded = [fold.out_of(y, count, size, unfolded_axes) for y in outputs[:stored]]
     for stats in outputs[stored:]:
         stats = stats.reshape(len(stats), count, size, -1)

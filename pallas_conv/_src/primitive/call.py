@@ -54,6 +54,7 @@ class Call:
     excess_precision: bool = False  # the epilogue may skip its roundings to `final_dtype`
     result_is_sensitive: bool = False  # but not its result's: what reads that could tell
     fast_math: bool = False  # "auto" may take a plan that is less accurate than XLA
+    is_dense: bool = False  # the program has it as a `dot_general`, which XLA gets in its place
     # Why `accelerate` fused no more. Layers that differ only in this share their kernel.
     stopped_by: str | None = dataclasses.field(default=None, compare=False)
     prologue_stopped_by: str | None = dataclasses.field(default=None, compare=False)
@@ -70,12 +71,18 @@ class Call:
 
     @property
     def result_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
-        """The shape and dtype of the result, of each saved value, and of any stats."""
+        """These are the types of the result, the saved values, any stored input and any stats."""
         shape = self.shape(self.roles[-1])
         types = [(shape, dtype) for dtype in self.result_dtypes]
+        if self.stores_input:
+            types.append((self.shape(self.roles[0]), self.problem.dtype))
         if self.epilogue.stats:
             types.append((self.epilogue.stats_shape(shape), np.dtype(np.float32)))
         return types
+
+    @property
+    def stores_input(self) -> bool:
+        return self.prologues[0].is_stored
 
     @property
     def is_bilinear(self) -> bool:
@@ -117,8 +124,15 @@ class Call:
         first = (0, *range(2, len(self.problem.axes) + 2), 1)
         channels_first = self.order("x") == self.order("y") == first
         problem = dataclasses.replace(self.problem, channels_first=channels_first)
-        is_rounded = self.rounded_to is not None
-        return Spec(problem, self.epilogue, target, self.prologues, self.fast_math, is_rounded)
+        return Spec(
+            problem,
+            self.epilogue,
+            target,
+            self.prologues,
+            fast_math=self.fast_math,
+            is_rounded=self.rounded_to is not None,
+            is_dense=self.is_dense,
+        )
 
     def inputs(self, arrays: Sequence[Any]) -> Inputs:
         """Returns the primitive's arguments by name."""
@@ -132,6 +146,13 @@ class Call:
         prologues, epilogue = prologue.without(work, self.prologues, self.epilogue)
         rest = inputs.flat(inputs.after(work, self.prologues, self.inputs(arrays)))
         return dataclasses.replace(self, prologues=prologues, epilogue=epilogue), rest
+
+    def with_separate_store(self, run: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
+        """Computes the results by a `run(call, *arrays)` that cannot store its input."""
+        call, rest = self.with_separate_inputs(arrays, frozenset({"lhs"}))
+        results = list(run(call, *rest))
+        results.insert(len(self.result_dtypes), rest[0])
+        return results
 
     @property
     def derivative_dtype(self) -> np.dtype:

@@ -80,7 +80,7 @@ def _is_linear_in_weights(
     call: Call, cotangent: jax.Array, args: Sequence[Any], linear: Sequence[int]
 ) -> bool:
     """Says whether this is the tangent of a layer with a prologue, along its weights."""
-    is_forward = call.problem.computes == "y" and call.ends_in_sums
+    is_forward = call.problem.computes == "y" and call.ends_in_sums and not call.stores_input
     weights = call.inputs(range(len(args))).rhs
     return is_forward and linear == [weights] and cotangent.dtype == call.problem.dtype
 
@@ -101,6 +101,8 @@ def _unfused_in(call: Call, args: Sequence[Any], indices: Sequence[int]) -> Call
 
 def unfused(call: Call, *arrays: jax.Array) -> list[jax.Array]:
     """Runs the call as a bare convolution within plain JAX."""
+    if call.stores_input:
+        return call.with_separate_store(unfused, *arrays)
     call, (a, b, *operands) = call.with_separate_inputs(arrays)
     if call.epilogue.stats:
         return call.with_separate_stats(primitive.bind, a, b, *operands)

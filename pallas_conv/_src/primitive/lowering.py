@@ -9,6 +9,7 @@ from jax.interpreters import mlir
 from pallas_conv._src.compile import lowering
 from pallas_conv._src.compile.operation import Operation
 from pallas_conv._src.planner import choose
+from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import primitive, sharding, split_pixels
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.run import run
@@ -17,6 +18,8 @@ from pallas_conv._src.spec.spec import Spec
 
 
 def _lower_sharded(ctx: Any, call: Call, spec: Spec, *arrays: Any) -> Any:
+    if call.is_dense:  # XLA can split a matrix product along any of its axes
+        return lowering.inline(ctx, Plan(spec), call, *arrays)
     if call.algorithm in ("auto", "xla") and (image := split_pixels.find(ctx, call)):
         return split_pixels.lower(ctx, call, spec, image, *arrays)
     plan = choose.plan(spec, call.algorithm, call.interpret)

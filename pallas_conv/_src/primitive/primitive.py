@@ -1,4 +1,4 @@
-"""The JAX primitive: `(result, *saved)` and any stats, from two inputs and some operands.
+"""Defines the JAX primitive, which gives `Call.result_types` from two inputs and some operands.
 
 A joined input or operand is one argument for each part. `Call.inputs` names them.
 
@@ -41,6 +41,8 @@ def bind(call: Call, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[j
 
 def bind_apart(call: Call, *arrays: jax.Array) -> list[jax.Array]:
     """Applies the primitive with the call's input work and its stats in plain JAX."""
+    if call.stores_input:
+        return call.with_separate_store(bind_apart, *arrays)
     call, rest = call.with_separate_inputs(arrays)
     return call.with_separate_stats(bind, *rest) if call.epilogue.stats else bind(call, *rest)
 
@@ -58,7 +60,7 @@ def _result_types(a: Any, b: Any, *operands: Any, call: Call) -> list[Any]:
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """Drops the saved values and the stats that nothing reads, so that no kernel stores them."""
+    """Drops the further results that nothing reads, so that no kernel stores them."""
     eqn = rest[-1]  # jax 0.12 passes the live references before it
     if not any(used):
         return [False] * len(eqn.invars), None
@@ -68,11 +70,13 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     if epilogue.stats and not used[-1]:
         epilogue = epilogue.without_stats()
     saved = tuple(epilogue.saved[i - 1] for i in outputs if 0 < i <= saves)
+    lhs, rhs = call.prologues
+    lhs = dataclasses.replace(lhs, is_stored=lhs.is_stored and used[1 + saves])
     numbers = call.inputs(range(len(eqn.invars)))
     read = inputs.flat(numbers._replace(operands=numbers.operands[: len(epilogue.operands)]))
     epilogue = dataclasses.replace(epilogue, saved=saved)
     return [i in read for i in range(len(eqn.invars))], eqn.replace(
-        params={"call": dataclasses.replace(call, epilogue=epilogue)},
+        params={"call": dataclasses.replace(call, epilogue=epilogue, prologues=(lhs, rhs))},
         invars=[eqn.invars[i] for i in read],
         outvars=[eqn.outvars[i] for i in outputs],
     )

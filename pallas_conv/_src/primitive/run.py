@@ -20,6 +20,9 @@ _FALLBACK_COLUMNS = 2  # the NaN fallback's code is unrolled over its columns
 
 def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) -> list[jax.Array]:
     """Computes the primitive's results, from arrays in the caller's layout."""
+    runs_prologue = plan.kernel and "lhs" not in plan.separate_inputs
+    if call.stores_input and (call.has_unrounded_inputs or not runs_prologue):
+        return call.with_separate_store(functools.partial(run, plan, platforms), *arrays)
     if call.has_unrounded_inputs:
         call, (a, b, *operands) = call.with_separate_inputs(arrays, frozenset({"lhs", "rhs"}))
         call = call.on_rounded_inputs()
@@ -38,8 +41,8 @@ def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) 
     back = np.argsort(result_order).tolist()
     results = [array.transpose(back) for array in (outputs.result, *outputs.saved)]
     if plan.setup.separate_epilogue:
-        return call.finish(results[0], *map(joined.whole, inputs.operands))
-    return results if outputs.stats is None else [*results, outputs.stats]
+        results = call.finish(results[0], *map(joined.whole, inputs.operands))
+    return results + jax.tree.leaves((outputs.stored_input, outputs.stats))
 
 
 def run_rewritten(plan: Plan, inputs: Inputs) -> Outputs:

@@ -62,9 +62,11 @@ def _without_replicas(
     All its images are sharded like the batch and the pixels of `image`, and `shard_map` hides the
     other mesh axes.
     """
+    rest = functools.partial(_without_replicas, image, platforms)
+    if call.stores_input:
+        return call.with_separate_store(rest, *arguments)
     call, arrays = call.with_separate_inputs(arguments)
     if call.epilogue.stats:
-        rest = functools.partial(_without_replicas, image, platforms)
         return call.with_separate_stats(rest, *arrays)
 
     mesh = jax.sharding.get_abstract_mesh()

@@ -20,6 +20,7 @@ class Prologue:
     parts: Parts = ()  # if the input is joined
     users: int = 1  # the layers that would share the result, were it stored
     max_is_relu: bool = False  # whose slope at zero is not that of `max`
+    is_stored: bool = False  # its result is an output too. Only a layer's first input has this
 
     def __bool__(self) -> bool:
         return bool(self.program.steps or self.parts)

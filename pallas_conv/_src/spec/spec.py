@@ -20,6 +20,7 @@ class Spec:
     prologues: Prologues = NO_PROLOGUES
     fast_math: bool = False  # "auto" may take a plan that is less accurate than XLA
     is_rounded: bool = False  # it is a float32 layer, whose inputs are rounded to 16 bits
+    is_dense: bool = False  # the program has it as a matrix product
 
     @functools.cached_property
     def architecture(self) -> Architecture:

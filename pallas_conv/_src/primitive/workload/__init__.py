@@ -60,6 +60,7 @@ class ConvWorkload(Workload):
 
     def matches_sample(self, results: Arrays, arguments: Arrays) -> jax.Array:
         call, (lhs, rhs, *operands) = self.call.with_separate_inputs(arguments)
+        stored = lhs
         if call.has_unrounded_inputs:
             call = call.on_rounded_inputs()
             lhs, rhs = lhs.astype(call.problem.dtype), rhs.astype(call.problem.dtype)
@@ -77,6 +78,9 @@ class ConvWorkload(Workload):
         ranges = call.finish(nearby, *(sampled(operand)[None] for operand in operands))
         found = list(map(sampled, results[: len(ranges)]))
         expected = list(map(_nearest_in_range, found, ranges))
+        if self.call.stores_input:
+            found.append(results[len(ranges)])
+            expected.append(stored)
         if call.epilogue.stats:  # which are checked against the result that they sum
             found.append(results[-1])
             expected.append(

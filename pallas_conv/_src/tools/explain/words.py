@@ -38,6 +38,8 @@ def prologues(call: Call) -> str:
         words = [summary(prologue.program)]
         if count := len(prologue.parts):
             words.insert(0, f"{count} joined" if count > 1 else "slice")
+        if prologue.is_stored:
+            words.append("stored")
         if text := ", ".join(filter(None, words)):
             texts.append(f"{name}: {text}" if call.problem.computes == "dw" else text)
     return "; ".join(texts)
