@@ -35,6 +35,12 @@ _ROLES: dict[str, tuple[Role, Role, Role]] = {
 }
 
 
+def channels_last(rank: int) -> lax.ConvDimensionNumbers:
+    """Returns the problem's own layout, for arrays with so many axes."""
+    image, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
+    return lax.ConvDimensionNumbers(image, filters, image)
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     """A problem and its epilogue, with what only the planner's caller and XLA need to know."""
@@ -58,6 +64,13 @@ class Call:
     # Why `accelerate` fused no more. Layers that differ only in this share their kernel.
     stopped_by: str | None = dataclasses.field(default=None, compare=False)
     prologue_stopped_by: str | None = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, problem: Problem, precision: Any, **fields: Any) -> Self:
+        """Returns the bare call of a problem on channels-last arrays that no mesh splits."""
+        dtype, layout = problem.out_dtype, channels_last(len(problem.x_shape))
+        call = cls(problem, layout, None, dtype, dtype, None, algorithm="auto", **fields)
+        return call.with_precision(precision)
 
     @property
     def roles(self) -> tuple[Role, Role, Role]:
