@@ -97,14 +97,33 @@ def test_a_prologues_arrays_get_their_gradients():
     assert "the padding is a copy" in pallas_conv.explain(layer, gain)[0].reason
 
 
-def test_explain_names_the_copy_of_many_channels():
-    def reason(mode):
-        layer = functools.partial(pallas_conv.conv, padding_mode=mode)
-        [plan] = pallas_conv.explain(layer, integers(2, 9, 16), integers(3, 16, 16), device="H100")
+@pytest.mark.parametrize("prologue", [None, jnp.tanh])
+def test_explain_names_the_copy_of_rows_that_are_not_aligned(prologue):
+    def reason(mode, channels):
+        options = {"padding_mode": mode, "prologue": prologue, "algorithm": "implicit_gemm"}
+        layer = functools.partial(pallas_conv.conv, **options)
+        x, w = integers(2, 9000, channels), integers(3, channels, 16)
+        [plan] = pallas_conv.explain(layer, x, w, device="H100")
         return plan.reason
 
-    assert "the padding is a copy" in reason("reflect")
-    assert "the padding is a copy" not in reason("zeros")
+    assert "the padding is a copy" in reason("reflect", 18)
+    assert "the padding is a copy" not in reason("zeros", 18)
+    assert "the padding is a copy" not in reason("reflect", 16)
+
+
+@pytest.mark.slow
+def test_a_circular_layer_of_many_channels_trains_with_no_copy():
+    x, w, dy = integers(2, 7, 16), integers(3, 16, 16), integers(2, 7, 16, seed=1)
+
+    def passes(dy, x, w, interpret=False):
+        options = {"padding_mode": "circular", "algorithm": "implicit_gemm", "interpret": interpret}
+        return with_gradients(functools.partial(pallas_conv.conv, **options))(dy, x, w)
+
+    plans = pallas_conv.explain(passes, dy, x, w, device="H100")
+    assert not any("the padding is a copy" in plan.reason for plan in plans)
+    wanted = expected(dy, x, w, "circular", [(1, 1)])
+    for result, each in zip(harness.run(passes, dy, x, w), wanted, strict=True):
+        harness.assert_exact(result, each, x.dtype)
 
 
 def program(**options):

@@ -71,7 +71,7 @@ def test_it_is_named_between_two_calls_of_conv_with_their_own_work(name):
 
 def test_the_copy_for_a_padding_mode_is_a_pad():
     def fn(x, w):
-        return pallas_conv.conv(conv(x, w), w, padding_mode="circular")
+        return pallas_conv.conv(conv(x, w[..., :12]), w[:, :, :12], padding_mode="circular")
 
     assert plans_of(fn, X, W)[0].reason.endswith("fusion stops where it meets a pad")
 

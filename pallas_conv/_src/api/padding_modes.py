@@ -40,10 +40,12 @@ def _with_mode(mode: PaddingMode, call: Call, x: deferred.Input) -> tuple[Call, 
     if any(mesh_types.split_axes(jax.typeof(deferred.example(x)))[1:-1]):
         # No type can shard the padded copy's pixels, so it is made where XLA chooses the shardings.
         return call.with_problem(padding_mode=mode), deferred.computed(x)
+    is_in_place = padding.may_need_no_copy(call.problem) and not call.out_sharding
+    # The filter kernels take no prologue.
+    if is_in_place and not (isinstance(x, deferred.Deferred) and padding.is_filter(call.problem)):
+        return call.with_problem(padding_mode=mode), x
     if isinstance(x, deferred.Deferred):  # XLA runs it in the pass that makes the copy
         call, x = deferred.noting(call, "the padding is a copy of its result"), x.compute()
-    elif padding.may_need_no_copy(call.problem) and not call.out_sharding:
-        return call.with_problem(padding_mode=mode), x
     else:
         call = deferred.noting(call, "the padding is a copy")
     problem = call.with_problem(padding_mode=mode).problem

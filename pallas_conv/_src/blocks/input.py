@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_conv._src.blocks import images, masks, packed, pointwise
+from pallas_conv._src.blocks.borders import Border
 from pallas_conv._src.blocks.convert import convert, row_multiple
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
@@ -50,7 +51,7 @@ class Input(Resource):
 
     With vectors for each image, a box has one of `images.COUNTS` as its innermost axis of pixels.
     A load gives zeros outside the array, and a program may turn those into anything. So they are
-    put back, along the `masked` axes.
+    put back, along the `masked` axes. Any `border` is filled in before the program runs.
     """
 
     parts = ("windows",)
@@ -67,8 +68,13 @@ class Input(Resource):
         pairs = list(zip(operands, program.operands, strict=True))
         arrays = [operand for operand, kind in pairs if kind.varies_by_pixel]
         self.windows = list(map(window_on, (source, *arrays)))
+        self._with_pixels = len(self.windows)
         if vectors := [whole(operand) for operand, kind in pairs if not kind.varies_by_pixel]:
             self.windows.append(_vector_window(self.windows[0], vectors))
+
+    def border(self, index: Sequence[Any], loaded: Sequence[Tile]) -> Border:
+        """Returns the part of these boxes that repeats the input's own pixels. It may be empty."""
+        return Border(self.windows[: self._with_pixels], index, loaded[: self._with_pixels])
 
     def transform(
         self,
@@ -112,7 +118,8 @@ class Input(Resource):
             convert(compute, sources, results)
 
     def after_prologue(self, index: Sequence[Any], loaded: Sequence[Tile]) -> Tile:
-        """Runs the program on a box and returns it, in a kernel with no transform stage."""
+        """Pads a box, runs the program and returns the box, in a kernel with no transform stage."""
+        self.border(index, loaded).fill()
         if self.program.steps:
             self.transform(index, loaded, loaded[:1])
             self.windows[0].copies.sync()  # each thread goes on to read what others wrote

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_conv._src.blocks.launch import Resource, interpreting
 from pallas_conv._src.blocks.loops import Index, ceil_divide
 from pallas_conv._src.blocks.masks import Bounds, Interval
+from pallas_conv._src.blocks.padding import Padding
 from pallas_conv._src.blocks.shared import Box, Tile
 from pallas_conv._src.spec.problem import ALIGNMENT, channel_multiple
 from pallas_conv._src.util.integers import round_up
@@ -36,6 +37,9 @@ class Window(Resource):
 
     `sm90.window.TmaWindow` is the public one, and describes the arguments. With `to_tf32`, which
     only TMA takes, a load rounds float32 to the nearest TF32 number.
+
+    Some axes may have a `padding` of the array's own pixels. A load finds those where the block is
+    one element thick. Along any other axis it gives zeros, which a `borders.Border` fills in.
     """
 
     parts = ("ref",)
@@ -51,6 +55,7 @@ class Window(Resource):
         swizzle: int | None = None,
         shape: Sequence[int] | None = None,
         to_tf32: bool = False,
+        padding: Mapping[int, Padding] | None = None,
     ) -> None:
         rank = len(array.shape)
         dims: Any = array.shape if spec.block_shape is None else spec.block_shape
@@ -59,7 +64,7 @@ class Window(Resource):
             for dim in dims
         )
         self.box = Box(block, tuple(order or range(rank)), np.dtype(array.dtype), swizzle)
-        self.copies, self.to_tf32 = copies, to_tf32
+        self.copies, self.to_tf32, self.padding = copies, to_tf32, padding or {}
         self.shape = tuple(shape or array.shape)
         self._index_map: Any = spec.index_map or (lambda *_: (0,) * rank)
         self.step = tuple(step or (1,) * rank)
@@ -108,7 +113,11 @@ class Window(Resource):
     def _start(self, index: Sequence[Any]) -> list[Index]:
         blocks = self._index_map(*index)
         blocks = blocks if isinstance(blocks, Sequence) else (blocks,)
-        return [block * scale for block, scale in zip(blocks, self._scale, strict=True)]
+        starts = [block * scale for block, scale in zip(blocks, self._scale, strict=True)]
+        for axis, padding in self.padding.items():
+            if self.box.block[axis] == 1:
+                starts[axis] = padding.source(starts[axis] - self.low[axis]) + self.low[axis]
+        return starts
 
     def _source(self, array: jax.Array) -> jax.Array:
         """Returns the array, padded, broadcast and rounded for the interpreter's plain copies."""
@@ -155,21 +164,23 @@ def origin(window: Window, index: Sequence[Any]) -> list[Index]:
     return [start - low for start, low in zip(window._start(index), window.low, strict=True)]
 
 
+def positions_before(window: Window, starts: Sequence[Index], axis: int, coordinate: int) -> Index:
+    """Counts the positions of the block at `starts` that lie in front of a coordinate."""
+    count = ceil_divide(jnp.maximum(coordinate - starts[axis], 0), window.step[axis])
+    return jnp.minimum(count, window.box.block[axis])
+
+
 def bounds(window: Window, index: Sequence[Any], axes: Iterable[int]) -> Bounds:
-    """Returns the part of block `index` that lies inside the array, along each of these axes."""
-    starts = origin(window, index)
+    """Returns the part of block `index` that lies in the array or its `padding`, on these axes."""
+    before = functools.partial(positions_before, window, origin(window, index))
 
-    def positions_before(axis: int, coordinate: int) -> Index:
-        count = ceil_divide(jnp.maximum(coordinate - starts[axis], 0), window.step[axis])
-        return jnp.minimum(count, window.box.block[axis])
+    def interval(axis: int) -> Interval:
+        if padding := window.padding.get(axis):
+            return Interval(0, before(axis, padding.size + max(padding.high, 0)))
+        start = before(axis, 0) if window.low[axis] > 0 else 0
+        return Interval(start, before(axis, window.shape[axis]))
 
-    return {
-        axis: Interval(
-            positions_before(axis, 0) if window.low[axis] > 0 else 0,
-            positions_before(axis, window.shape[axis]),
-        )
-        for axis in axes
-    }
+    return {axis: interval(axis) for axis in axes}
 
 
 class OverlappingWindow(Window):

@@ -9,6 +9,7 @@ import jax
 
 from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
 from pallas_conv._src.spec.joined import Source
+from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
 FORWARD_AND_DX, DW = frozenset({"y", "dx"}), frozenset({"dw"})
@@ -98,7 +99,7 @@ class ConvKernel[C, A: Allocation](Kernel[Spec, C, A]):
     fuses_input_work: Callable[[Spec], bool] = lambda spec: False  # all that the spec has
     stores_input: bool = False  # it can write out the result of its first prologue
     reads_channels_first: bool = False  # so that XLA need not transpose such arrays
-    takes_padding_modes: bool = False  # when it reads `x`. For any other, XLA pads a copy
+    takes_padding_mode: Callable[[Problem], bool] = lambda problem: False  # or XLA pads a copy
     is_nan_fallback: bool = False  # it can overwrite a `first_attempt`
 
     def serves(self, spec: Any) -> bool:

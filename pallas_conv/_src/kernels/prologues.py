@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from pallas_conv._src.blocks.input import Input, in_place, input_boxes
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.window import Window
-from pallas_conv._src.kernels import cost
+from pallas_conv._src.kernels import borders, cost
 from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.joined import Source, seams
-from pallas_conv._src.spec.problem import Problem, channel_multiple
+from pallas_conv._src.spec.problem import PaddingMode, Problem, channel_multiple
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 
@@ -79,7 +79,9 @@ def tile_fits(epilogue: Elementwise, features: int) -> bool:
 
 
 def padded_axes(problem: Problem) -> list[int]:
-    """Lists the axes of `x` along which an output reads padding."""
+    """Lists the axes of `x` along which an output reads zeros as padding."""
+    if problem.padding_mode != PaddingMode.ZEROS:
+        return []
     axes = enumerate(problem.axes, start=1)
     return [i for i, axis in axes if axis.low > 0 or axis.exact_high(axis.outputs) > 0]
 
@@ -119,8 +121,9 @@ def cycles(spec: Spec, boxes: Sequence[Box]) -> float:
 
 
 def instructions(spec: Spec, boxes: Sequence[Box]) -> float:
-    """Counts those of a consumer that runs the prologues itself, as other warps hide its waits."""
-    return spec.coefficients[Coefficients].instructions * cycles(spec, boxes)
+    """Counts those of a consumer that pads and runs the prologues, as others hide its waits."""
+    alone = borders.cycles(spec, boxes[0]) + cycles(spec, boxes)
+    return spec.coefficients[Coefficients].instructions * alone
 
 
 @functools.lru_cache(maxsize=256)

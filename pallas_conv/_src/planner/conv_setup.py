@@ -16,7 +16,7 @@ from pallas_conv._src.planner.plan import Setup, Variant, setups
 from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, PaddingMode, Problem
-from pallas_conv._src.spec.prologue import NO_PROLOGUES
+from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork
 from pallas_conv._src.spec.spec import Spec
 
 _SEPARATE_NOTES = {
@@ -27,7 +27,10 @@ _SEPARATE_NOTES = {
 
 
 class ConvSetup(Setup):
-    """The `outer` rewrite leads from `original` to `fused`, and `rewrite` from there to `spec`."""
+    """The `outer` rewrite leads from `original` to `fused`, and `rewrite` from there to `spec`.
+
+    A variant that leaves "lhs" to XLA leaves it any padding mode too, if one pass can do it all.
+    """
 
     original: Spec
     kernel: AnyConvKernel
@@ -39,16 +42,31 @@ class ConvSetup(Setup):
             self.rest = self.rest.replace(epilogue=self.rest.epilogue.without_stats())
 
         problem = original.problem
-        self.outer = _outer_rewrite(problem, kernel)
+        leaves_padding = "lhs" in self.separate_inputs and _takes_one_pass(original)
+        self._pads_in_place = not leaves_padding and _can_pad_in_place(problem, kernel)
+        self.outer = self._outer_rewrite(problem)
         self.separate_epilogue = self.outer.moves_result and self.rest.epilogue != Elementwise()
         if self.separate_epilogue:  # XLA runs it, on sums that are not rounded yet
             unrounded = dataclasses.replace(problem, out_dtype=problem.acc_dtype)
-            self.outer = _outer_rewrite(unrounded, kernel)
+            self.outer = self._outer_rewrite(unrounded)
         self.fused = self.outer.applied_to(self.rest)  # all that is left to the kernel
 
         folded = upsampling.fold_upsampling(self.fused.problem)
         self._three_axes = folded.then(rewrite.three_axes, kernel.signal_axis)
         self._lifted = self._three_axes.applied_to(self.fused).replace(prologues=NO_PROLOGUES)
+
+    def _outer_rewrite(self, problem: Problem) -> Rewrite:
+        """Returns the rewrite around all of a plan's launches, which a NaN fallback shares."""
+        if self._pads_in_place:
+            return Rewrite(problem)
+        return padding.copy_padding(problem).then(_with_zero_padding, self.kernel)
+
+    @property
+    def further_variants(self) -> list[Variant]:
+        """Offers XLA's padded copy, which a layer with a prologue has among its variants."""
+        if not self._pads_in_place or self.original.prologues[0]:
+            return []
+        return [self.variant._replace(separate_inputs=self.separate_inputs | {"lhs"})]
 
     @functools.cached_property
     def why_not(self) -> str | None:
@@ -85,6 +103,8 @@ class ConvSetup(Setup):
         spec, problem = self.original, self.original.problem
         rate = spec.coefficients[cost.Common].rewrite_traffic
         traffics = [copy.traffic for copy in self._copies if copy.traffic]
+        if self._copy_runs_prologue:
+            traffics[0] += sum(each.bytes for each in spec.prologues[0].program.operands)
         if self.separate_epilogue:
             sums = math.prod(problem.result_shape) * problem.acc_dtype.itemsize
             traffics.append(sums + sum(each.bytes for each in self.rest.epilogue.operands))
@@ -100,7 +120,17 @@ class ConvSetup(Setup):
     def separate_cycles(self) -> float:
         """The time of the passes that the variant leaves to XLA, which its own plan has too."""
         stats = cost.separate_stats_cycles(self.original) if self.separate_stats else 0
-        return cost.input_work_cycles(self.original, self.separate_inputs) + stats
+        work = self._separate_work - {"lhs"} if self._copy_runs_prologue else self._separate_work
+        return cost.input_work_cycles(self.original, work) + stats
+
+    @property
+    def _separate_work(self) -> InputWork:
+        return self.separate_inputs & self.original.input_work
+
+    @property
+    def _copy_runs_prologue(self) -> bool:
+        is_padded = self.original.problem.padding_mode != PaddingMode.ZEROS
+        return is_padded and "lhs" in self._separate_work and _takes_one_pass(self.original)
 
     @functools.cached_property
     def _as_fitted(self) -> tuple[Spec, float]:
@@ -132,7 +162,7 @@ class ConvSetup(Setup):
         notes = [self.kernel.summary, *self._copy_notes]
         if self._is_transposed:
             notes.append("the arrays are transposed around it")
-        notes += [_SEPARATE_NOTES[name] for name in sorted(self.separate_inputs)]
+        notes += [_SEPARATE_NOTES[name] for name in sorted(self._separate_work)]
         if self.separate_epilogue:
             notes.append("XLA runs the epilogue afterwards")
         if self.separate_stats:
@@ -168,12 +198,7 @@ def _reshaped(operands: Sequence[Source], program: Elementwise) -> list[Source]:
     return [operand.reshape(kind.shape) for operand, kind in pairs]
 
 
-def _outer_rewrite(problem: Problem, kernel: AnyConvKernel) -> Rewrite:
-    """Returns the rewrite around all of a plan's launches, which a NaN fallback shares."""
-    if problem.padding_mode != PaddingMode.ZEROS:
-        if kernel.takes_padding_modes and _pads_in_place(problem):
-            return Rewrite(problem)
-        return padding.copy_padding(problem).then(_outer_rewrite, kernel)
+def _with_zero_padding(problem: Problem, kernel: AnyConvKernel) -> Rewrite:
     found = None
     if not problem.is_upsampled:
         algorithm = ALGORITHMS[kernel.algorithm]
@@ -183,7 +208,16 @@ def _outer_rewrite(problem: Problem, kernel: AnyConvKernel) -> Rewrite:
     return unread.zero_unread(problem)
 
 
-def _pads_in_place(problem: Problem) -> bool:
+def _takes_one_pass(spec: Spec) -> bool:
+    """Says whether XLA would run the first prologue, if there is one, as it pads a copy."""
+    prologue = spec.prologues[0]
+    is_only_copied = prologue.users == 1 and not prologue.is_stored
+    return not prologue or (spec.problem.computes == "y" and is_only_copied)
+
+
+def _can_pad_in_place(problem: Problem, kernel: AnyConvKernel) -> bool:
+    if problem.padding_mode == PaddingMode.ZEROS or not kernel.takes_padding_mode(problem):
+        return False
     if problem.computes == "dx":
         return padding.is_cyclic(problem)
     return problem.computes == "y" or all(map(unread.reads_every_pixel, problem.axes))

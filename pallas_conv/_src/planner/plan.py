@@ -95,6 +95,11 @@ class Setup:
         return self.kernel.why_not(self.spec)
 
     @property
+    def further_variants(self) -> list[Variant]:
+        """The variants beside the operation's, which make a difference only to this kernel."""
+        return []
+
+    @property
     def summary(self) -> str:
         """The reason that `explain` gives for its plans."""
         return self.kernel.summary
@@ -194,5 +199,6 @@ def setup(spec: Any, kernel: AnyKernel, separate_stats: bool, separate_inputs: I
 def setups(spec: Any, algorithm: str | None = None) -> list[Any]:
     """Returns a `Setup` for each variant of a spec and each kernel that can take it."""
     kernels, variants = kernels_for(spec, algorithm), list(rules_for(spec).variants(spec))
-    every = (setup(spec, kernel, *variant) for kernel in kernels for variant in variants)
+    every = [setup(spec, kernel, *variant) for kernel in kernels for variant in variants]
+    every += [setup(spec, s.kernel, *variant) for s in every for variant in s.further_variants]
     return [each for each in every if not each.why_not]

@@ -15,12 +15,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 
+from pallas_conv._src.blocks import threads
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.shared import Tile
-from pallas_conv._src.blocks.sm80 import threads
 from pallas_conv._src.blocks.sm80.pieces import WHOLE, Share, Transfer, can_copy, moves
-from pallas_conv._src.blocks.sm80.threads import Unsigned, ptx
+from pallas_conv._src.blocks.threads import Unsigned, ptx
 from pallas_conv._src.blocks.window import Copies, Window
 from pallas_conv._src.jax_compat.private import gpu_lowering, state
 from pallas_conv._src.spec.problem import ALIGNMENT

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
@@ -18,15 +17,12 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_conv._src.blocks.launch import Launch, interpreting, launch_with
-from pallas_conv._src.blocks.loops import Index, minimum, unravel
-from pallas_conv._src.blocks.registers import THREADS, spread_layout, zeros
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import signedness
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
-from pallas_conv._src.blocks.sm80.threads import ptx
+from pallas_conv._src.blocks.threads import LAYOUT, per_thread, ptx
 from pallas_conv._src.jax_compat.private import gpu_lowering, gpu_utils, state
-
-LAYOUT = spread_layout((1, THREADS))
-_ONE_EACH = (1, THREADS)
 
 type Masks = Sequence[jax.Array]  # for each offset, whether each thread's element is there
 
@@ -37,17 +33,6 @@ def launch(
     """Launches a kernel. The interpreter gets one CTA: its scatter rewrites a whole array."""
     request = Launch(resources, 1 if interpret else ctas, 1, CP_ASYNC.capability)
     return launch_with(body, request, name, interpret)
-
-
-def coordinates(counts: Sequence[int]) -> tuple[Index, ...]:
-    """Returns each thread's position in a block. Spare threads repeat the last, unmasked."""
-    thread = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, _ONE_EACH, 1), LAYOUT)
-    return unravel(minimum(thread, int(np.prod(counts)) - 1), counts)
-
-
-def per_thread(value: Index) -> jax.Array:
-    """Gives each thread its own copy of an integer, which may be the same in all of them."""
-    return zeros(_ONE_EACH, LAYOUT, jnp.int32) + value
 
 
 def rows(tile: jax.Array) -> list[jax.Array]:

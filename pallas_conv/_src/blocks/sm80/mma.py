@@ -16,14 +16,14 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
+from pallas_conv._src.blocks import threads
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.matrix import ACC_LAYOUT, MATRIX_LAYOUT, MATRIX_ROWS, Matrix, distance
 from pallas_conv._src.blocks.registers import WARP, zeros
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, inline
-from pallas_conv._src.blocks.sm80 import threads
 from pallas_conv._src.blocks.sm80.pieces import Share
 from pallas_conv._src.blocks.sm80.pipeline import Refill
-from pallas_conv._src.blocks.sm80.threads import ptx, swizzled
+from pallas_conv._src.blocks.threads import ptx, swizzled
 from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.util.integers import cdiv, round_up
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import Box
-from pallas_conv._src.blocks.sm80.threads import swizzled
+from pallas_conv._src.blocks.threads import swizzled
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, channel_multiple
 from pallas_conv._src.util.integers import cdiv
 

@@ -19,6 +19,7 @@ from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.registers import THREADS, WARP
 from pallas_conv._src.blocks.sm80 import elements
 from pallas_conv._src.blocks.sm80.pieces import cover
+from pallas_conv._src.blocks.threads import per_thread, thread_position
 from pallas_conv._src.util.integers import cdiv
 
 type Shape = tuple[int, ...]
@@ -81,7 +82,7 @@ class View(NamedTuple):
 
         @functools.cache
         def inside(axis: int, by: int) -> jax.Array:
-            coordinate = elements.per_thread(first[axis] + by).astype(jnp.uint32)
+            coordinate = per_thread(first[axis] + by).astype(jnp.uint32)
             return coordinate < self.shape[axis]  # a negative one has wrapped
 
         leaving = [axis for axis in _steadiest(strip) if self.strides[axis] and may_leave(axis)]
@@ -113,7 +114,7 @@ class View(NamedTuple):
 
 def _first(strip: Strip, origin: Sequence[Index]) -> list[Index]:
     """Returns each thread's coordinates before any move."""
-    return list(map(operator.add, origin, elements.coordinates(strip.block)))
+    return list(map(operator.add, origin, thread_position(strip.block)))
 
 
 def _steadiest(strip: Strip) -> list[int]:

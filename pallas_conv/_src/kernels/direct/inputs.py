@@ -15,7 +15,7 @@ from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.registers import lane_layout
 from pallas_conv._src.blocks.shared import Tile
 from pallas_conv._src.blocks.window import Copies, Window
-from pallas_conv._src.kernels import prologues
+from pallas_conv._src.kernels import borders, prologues
 from pallas_conv._src.kernels.direct import geometry
 from pallas_conv._src.kernels.direct.geometry import COLUMN_AXIS, SMEM_ORDER, TileShape
 from pallas_conv._src.kernels.taps import Phase, taps_of
@@ -40,6 +40,10 @@ def fuses_input_work(spec: Spec) -> bool:
     """Takes a prologue only in a depthwise layer: any other's boxes start anywhere, and overlap."""
     has_prologue = any(spec.prologues)
     return (spec.problem.is_depthwise or not has_prologue) and prologues.are_fusable(spec, groups=1)
+
+
+def takes_padding_mode(problem: Problem) -> bool:
+    return problem.is_depthwise and borders.can_fill(problem, groups=1)
 
 
 class InputRows:
@@ -71,7 +75,8 @@ class InputRows:
             x = x.swapaxes(-3, -2).reshape(self.problem.x_shape)
         spatial = (pl.Element(n, (t.low, 0)) for n, t in zip(extents, self.taps, strict=True))
         spec = pl.BlockSpec((images, *spatial, pl.Element(channels)), index_map)
-        return window_on(self.copies, x, spec, order=SMEM_ORDER)
+        padding = borders.padding(self.problem)
+        return window_on(self.copies, x, spec, order=SMEM_ORDER, padding=padding)
 
     def row(
         self, position: Position, box: Tile, tap_row: Index, channel: Index

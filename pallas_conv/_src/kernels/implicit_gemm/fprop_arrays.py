@@ -12,7 +12,7 @@ from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sinks import Arrangement, WorkTiles
 from pallas_conv._src.blocks.window import Copies, Window
-from pallas_conv._src.kernels import prologues, sinks
+from pallas_conv._src.kernels import borders, prologues, sinks
 from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config
 from pallas_conv._src.kernels.rewrites import fold
@@ -107,6 +107,7 @@ class Arrays:
             order=SMEM_ORDER,
             swizzle=box.swizzle,
             to_tf32=to_tf32,
+            padding=borders.padding(self.problem),
         )
 
     def work_tile(self, index: Sequence[Index], phase: Index, consumer: Index) -> WorkTile:

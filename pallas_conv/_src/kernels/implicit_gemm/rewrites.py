@@ -3,6 +3,8 @@
 `group_tile` is the number of channels up to which small groups are merged.
 """
 
+from pallas_conv._src.kernels import borders
+from pallas_conv._src.kernels.algorithms import IMPLICIT_GEMM
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward, without_lhs_dilation
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
 from pallas_conv._src.kernels.rewrites.fold import fold_thin_input
@@ -12,8 +14,17 @@ from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
+_GROUP_TILE = 64  # the largest of any architecture
 
-def for_fprop(spec: Spec, group_tile: int = 64) -> Rewrite:
+
+def keep_padding_mode(problem: Problem) -> bool:
+    """Says whether the rewrites leave the padded array where it lies, and need no NaN fallback."""
+    if not borders.can_fill(problem, problem.groups) or IMPLICIT_GEMM.outer_rewrite(problem):
+        return False
+    return not merge_groups(problem, _GROUP_TILE).problem.spreads_nan
+
+
+def for_fprop(spec: Spec, group_tile: int = _GROUP_TILE) -> Rewrite:
     rewritten = merge_groups(spec.problem, group_tile)
     # A folded input gradient is unfolded afterwards, which must come before any epilogue.
     if spec.problem.computes == "y" or spec.epilogue == Elementwise():
@@ -22,6 +33,6 @@ def for_fprop(spec: Spec, group_tile: int = 64) -> Rewrite:
     return rewritten.then(note_alignment, rewritten.problem.groups, spec.epilogue)
 
 
-def for_wgrad(problem: Problem, group_tile: int = 64) -> Rewrite:
+def for_wgrad(problem: Problem, group_tile: int = _GROUP_TILE) -> Rewrite:
     rewritten = without_lhs_dilation(problem).then(merge_groups, group_tile).then(fold_thin_input)
     return rewritten.then(note_alignment, rewritten.problem.groups)

@@ -15,7 +15,7 @@ from pallas_conv._src.blocks.output import Output
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box
 from pallas_conv._src.blocks.sinks import Arrangement
 from pallas_conv._src.blocks.window import Copies, Window
-from pallas_conv._src.kernels import prologues
+from pallas_conv._src.kernels import borders, prologues
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER
 from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import Config
 from pallas_conv._src.kernels.kernel import Inputs, Outputs
@@ -109,6 +109,7 @@ def sources(
             order=SMEM_ORDER,
             swizzle=x_box.swizzle,
             to_tf32=x_to_tf32,
+            padding=borders.padding(problem),
         )
 
     def dy_window(dy: Source) -> Window:

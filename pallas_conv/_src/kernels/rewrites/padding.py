@@ -15,16 +15,40 @@ from jax import lax
 from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite, linear, not_kept
 from pallas_conv._src.spec.dtypes import FLOATS
-from pallas_conv._src.spec.problem import FEW_CHANNELS, PaddingMode, Problem
+from pallas_conv._src.spec.problem import (
+    FEW_CHANNELS,
+    MAX_ELEMENTS,
+    PaddingMode,
+    Problem,
+    channel_multiple,
+)
 from pallas_conv._src.util.integers import cdiv
 
 
 def may_need_no_copy(problem: Problem) -> bool:
-    """Says whether the filter kernels may take the layer. Any other is padded before planning."""
+    """Says whether a kernel may read `x` where it lies. Any other is padded before planning."""
     sizes = (*problem.x_shape, *problem.w_shape)
     if any(map(jax.export.is_symbolic_dim, sizes)) or problem.dtype not in FLOATS:
         return False
+    if is_filter(problem):
+        return True
+    # XLA may yet shard the pixels, and the devices would then exchange `dw`'s padding once more.
+    mesh = jax.sharding.get_abstract_mesh()
+    if any(mesh.shape[name] > 1 for name in mesh.auto_axes):
+        return False
+    row = problem.channels if problem.is_depthwise else problem.group_channels
+    return row % channel_multiple(problem.dtype) == 0
+
+
+def is_filter(problem: Problem) -> bool:
+    """Says whether it has so few channels that the filter kernels do its padding."""
     return max(problem.channels, problem.features) <= FEW_CHANNELS
+
+
+def may_overflow(problem: Problem) -> bool:
+    """Says whether int32 is too small for the map from the padding to the pixels."""
+    reach = max(axis.size + abs(axis.low) + abs(axis.high) for axis in problem.axes)
+    return problem.padding_mode != PaddingMode.ZEROS and 4 * reach > MAX_ELEMENTS
 
 
 def is_cyclic(problem: Problem) -> bool:

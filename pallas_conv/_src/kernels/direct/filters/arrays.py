@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from pallas_conv._src.blocks.loops import Index, divide
-from pallas_conv._src.blocks.sm80 import elements, views
+from pallas_conv._src.blocks.padding import Padding
+from pallas_conv._src.blocks.sm80 import views
 from pallas_conv._src.blocks.sm80.elements import Masks
 from pallas_conv._src.blocks.sm80.views import Shape, View
+from pallas_conv._src.blocks.threads import per_thread
 from pallas_conv._src.kernels.direct.filters.geometry import axes_of
-from pallas_conv._src.spec.problem import MAX_ELEMENTS, Axis, PaddingMode, Problem
-from pallas_conv._src.util.integers import round_up
+from pallas_conv._src.spec.problem import Axis, PaddingMode, Problem
 
 
 def as_stored(problem: Problem, images: jax.Array) -> jax.Array:
@@ -38,10 +39,11 @@ def x_view(problem: Problem, ref: Any) -> View:
     axes = (*axes_of(problem), Axis(problem.channels))
 
     def padded(axis: int, coordinate: Index) -> tuple[Index, Masks]:
-        return _padded(problem.padding_mode, axes[axis], coordinate), []
+        own = axes[axis]
+        return Padding(problem.padding_mode, own.size, own.low, own.high).source(coordinate), []
 
     def dilated(axis: int, coordinate: Index) -> tuple[Index, Masks]:
-        pixel, gap = divide(elements.per_thread(coordinate), axes[axis].lhs_dilation)
+        pixel, gap = divide(per_thread(coordinate), axes[axis].lhs_dilation)
         is_inside = jnp.uint32(pixel) < axes[axis].size  # a negative one has wrapped
         return pixel, [is_inside & (gap == 0)]
 
@@ -50,22 +52,6 @@ def x_view(problem: Problem, ref: Any) -> View:
     if any(axis.lhs_dilation > 1 for axis in axes):
         return view._replace(source=dilated)
     return view
-
-
-def padding_may_overflow(problem: Problem) -> bool:
-    reach = max(axis.size + abs(axis.low) + abs(axis.high) for axis in problem.axes)
-    return problem.padding_mode != PaddingMode.ZEROS and 4 * reach > MAX_ELEMENTS
-
-
-def _padded(mode: PaddingMode, axis: Axis, coordinate: Index) -> Index:
-    """Returns the pixel that is repeated at any coordinate."""
-    size = axis.size
-    if mode == PaddingMode.EDGE or size == 1 or not axis.is_padded:
-        return jnp.clip(coordinate, 0, size - 1)
-    if mode == PaddingMode.CIRCULAR:
-        return divide(coordinate + round_up(max(0, axis.low), size), size)[1]
-    _, phase = divide(jnp.abs(coordinate), 2 * (size - 1))
-    return jnp.minimum(phase, 2 * (size - 1) - phase)
 
 
 def w_view(problem: Problem, ref: Any) -> View:

@@ -34,7 +34,7 @@ def storage(*boxes: Planar) -> Box:
 
 
 def every_thread(counts: Shape) -> tuple[np.ndarray, ...]:
-    """Returns `elements.coordinates` of all the threads, for the planner."""
+    """Returns `thread_position` of all the threads, for the planner."""
     return np.unravel_index(np.minimum(np.arange(THREADS), math.prod(counts) - 1), counts)
 
 

@@ -12,6 +12,7 @@ from pallas_conv._src.kernels import kernel, tiling
 from pallas_conv._src.kernels.direct.filters import arrays, geometry
 from pallas_conv._src.kernels.direct.filters.geometry import COLUMN_AXIS, TileShape, axes_of
 from pallas_conv._src.kernels.resources_sm80 import resident_ctas
+from pallas_conv._src.kernels.rewrites import padding
 from pallas_conv._src.spec.problem import FEW_CHANNELS, MAX_ELEMENTS, Problem, span
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
@@ -36,7 +37,7 @@ def why_not(spec: Spec) -> str | None:
     groups = geometry.groups_together(problem) if has_planes else problem.groups
     if groups * max(problem.group_channels, problem.group_features) > FEW_CHANNELS:
         return f"it takes at most {FEW_CHANNELS} channels and features"
-    if arrays.padding_may_overflow(problem):
+    if padding.may_overflow(problem):
         return "an axis is too long for its padding to be computed"
     if problem.traits.is_quantised:
         return f"it does not take {problem.dtype}"

@@ -22,7 +22,12 @@ from pallas_conv._src.kernels.direct import architectures, geometry
 from pallas_conv._src.kernels.direct.fprop import cost, tiles
 from pallas_conv._src.kernels.direct.fprop.tiles import Config
 from pallas_conv._src.kernels.direct.geometry import COLUMN_AXIS, FEATURE_AXIS, SMEM_ORDER
-from pallas_conv._src.kernels.direct.inputs import InputRows, Position, fuses_input_work
+from pallas_conv._src.kernels.direct.inputs import (
+    InputRows,
+    Position,
+    fuses_input_work,
+    takes_padding_mode,
+)
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, ConvKernel, Inputs, Outputs
 from pallas_conv._src.kernels.rewrites.adjoint import as_forward, unmirror
 from pallas_conv._src.kernels.rewrites.alignment import note_alignment
@@ -190,6 +195,7 @@ SM90: ConvKernel[Any, Any] = ConvKernel(
     rewrite=rewrite,
     run=functools.partial(run, architectures.SM90),
     fuses_input_work=fuses_input_work,
+    takes_padding_mode=takes_padding_mode,
     is_nan_fallback=True,
     candidates=tiles.candidates,
     allocate=tiles.allocate,

@@ -26,7 +26,12 @@ from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues
 from pallas_conv._src.kernels.direct import architectures, geometry
 from pallas_conv._src.kernels.direct.geometry import COLUMN_AXIS, FEATURE_AXIS, SMEM_ORDER
-from pallas_conv._src.kernels.direct.inputs import InputRows, Position, fuses_input_work
+from pallas_conv._src.kernels.direct.inputs import (
+    InputRows,
+    Position,
+    fuses_input_work,
+    takes_padding_mode,
+)
 from pallas_conv._src.kernels.direct.wgrad import cost, tiles
 from pallas_conv._src.kernels.direct.wgrad.tiles import Config
 from pallas_conv._src.kernels.kernel import DW, ConvKernel, Inputs, Outputs
@@ -138,6 +143,7 @@ SM90: ConvKernel[Any, Any] = ConvKernel(
     rewrite=rewrite,
     run=functools.partial(run, architectures.SM90),
     fuses_input_work=fuses_input_work,
+    takes_padding_mode=takes_padding_mode,
     candidates=tiles.candidates,
     allocate=tiles.allocate,
     min_cycles=cost.min_cycles,

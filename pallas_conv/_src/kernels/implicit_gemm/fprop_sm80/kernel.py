@@ -170,5 +170,6 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     cycles=cost.cycles,
     run=functools.partial(fprop_split_k.run, _launch),
     fuses_input_work=prologues.are_fusable,
+    takes_padding_mode=rewrites.keep_padding_mode,
     implied={"weights": geometry.Weights.STREAMED, "split_k": 1},
 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.sm90 import roles, wgmma
-from pallas_conv._src.kernels import cost, prologues, sinks, tiling
+from pallas_conv._src.kernels import borders, cost, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import tiles
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo, Weights
@@ -119,6 +119,7 @@ class Tile:
         self.box = allocation.x.boxes[0]
         self.arrays = 1 + cost.tiles_read(spec.prologues[0].program)  # that each give such a box
         self.prologue = prologues.cycles(spec, [self.box])
+        self.border = borders.cycles(spec, self.box)
         self.split_bytes = self.box.bytes if problem.exact_float32 else 0
         subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
         self.epilogue = self.work.epilogue + (config.epilogue_subtiles - 1) * subtile
@@ -128,13 +129,14 @@ class Tile:
         self.tap = cost.smooth_max(self.work.products, producer)
         # A busy memory answers later.
         load = min(1, cost.memory_cycles(spec) / (self.waves * max(self.taps, 1) * self.tap))
-        self.box_latency = coef.latency + coef.busy_latency * load + self.prologue
+        self.box_latency = coef.latency + coef.busy_latency * load + self.prologue + self.border
         self.box_latency += coef.box_byte * self.arrays * self.box.bytes
         self.box_latency += coef.transformed_byte * self.split_bytes
 
     def busy(self) -> TileTime:
         mainloop, epilogues = self._mainloop(), phase_count(self.spec.problem) * self.epilogue
-        transform = self.boxes * (self.coef.transform_byte * self.split_bytes + self.prologue)
+        each_box = self.coef.transform_byte * self.split_bytes + self.prologue + self.border
+        transform = self.boxes * each_box
         return TileTime(mainloop, self._tma(), transform, (mainloop + epilogues) / tiles.CONSUMERS)
 
     def ramp_up(self) -> float:

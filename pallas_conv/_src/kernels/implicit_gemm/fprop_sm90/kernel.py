@@ -8,8 +8,8 @@
 
 A producer warpgroup runs these loops ahead of the others, and only starts TMA loads. Two consumers
 play ping-pong: each takes every other work tile, so one multiplies while the other runs its
-epilogue. A transform stage between them runs any prologue on each box, and splits exact float32.
-Float32 is rounded to TF32 there, or by TMA if there is no such stage.
+epilogue. A transform stage between them fills in a padding mode, runs any prologue on each box, and
+splits exact float32. Float32 is rounded to TF32 after a prologue, or else by TMA.
 """
 
 import dataclasses
@@ -72,6 +72,7 @@ class _Body:
 
     arrays: TmaArrays
     helpers: roles.Helpers
+    is_rewritten: bool  # the transform stage goes over the whole of each box
     loads_early: bool  # each box is asked for before the weights of the box before it
     input: Input
     w_gmem: list[Window]  # one for each part
@@ -192,7 +193,9 @@ class _Body:
         def visit(work: WorkTile, start: Cursor) -> None:
             def transform_box(step: BoxIndex, position: Index) -> Index:
                 def transform(loaded: list[Tile], stage: list[Tile]) -> None:
-                    self.input.transform((work, step), loaded, self.x_parts(stage), split)
+                    self.input.border((work, step), loaded).fill()
+                    if self.is_rewritten:
+                        self.input.transform((work, step), loaded, self.x_parts(stage), split)
 
                 ring.transform(position, transform, work.consumer)
                 return position + 1
@@ -287,7 +290,8 @@ def _launch(
 ) -> Outputs:
     problem, arrays = spec.problem, TmaArrays(spec.problem, config)
     program, helpers = spec.prologues[0].program, tiles.helpers(spec)
-    to_tf32 = problem.traits.is_tf32 and helpers == roles.PRODUCER
+    is_rewritten = tiles.is_rewritten(spec)
+    to_tf32 = problem.traits.is_tf32 and not is_rewritten
     box, operands = allocation.x.boxes[0], inputs.prologue_operands[0]
     x = arrays.input(inputs.lhs, box, program, operands, to_tf32)
     x_ring = Ring.of(allocation.x, readers=CONSUMERS)
@@ -303,7 +307,7 @@ def _launch(
     w_ring = Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights)
     resources = x, w_windows, output, x_ring, w_ring
     launched = launch_with(
-        lambda *resources: _Body(arrays, helpers, loads_early, *resources).run(),
+        lambda *resources: _Body(arrays, helpers, is_rewritten, loads_early, *resources).run(),
         Launch(resources, allocation.ctas, allocation.warpgroups, arrays.copies.capability),
         KERNEL.name,
         interpret,
@@ -324,5 +328,6 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     cycles=cost.cycles,
     run=functools.partial(fprop_split_k.run, _launch),
     fuses_input_work=prologues.are_fusable,
+    takes_padding_mode=rewrites.keep_padding_mode,
     implied={"split_k": 1},
 )

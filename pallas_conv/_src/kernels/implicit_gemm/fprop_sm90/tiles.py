@@ -10,7 +10,7 @@ from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import accumulators, roles, tma, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
-from pallas_conv._src.kernels import kernel, prologues, sinks, tiling
+from pallas_conv._src.kernels import borders, kernel, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
 from pallas_conv._src.kernels.taps import taps_of
@@ -37,10 +37,17 @@ def accumulator_type(problem: Problem) -> type[Accumulator]:
 
 
 def helpers(spec: Spec) -> roles.Helpers:
-    """Returns the helper warpgroups. A prologue needs a transform stage, as does exact float32."""
+    """Returns the helper warpgroups. A transform stage rewrites boxes, or fills their borders."""
     if spec.prologues[0].program.steps:
         return roles.PRODUCER_AND_PROLOGUE
-    return roles.PRODUCER_AND_TRANSFORM if spec.problem.exact_float32 else roles.PRODUCER
+    if spec.problem.exact_float32 or borders.has_border(spec.problem):
+        return roles.PRODUCER_AND_TRANSFORM
+    return roles.PRODUCER
+
+
+def is_rewritten(spec: Spec) -> bool:
+    """Says whether the transform stage goes over the whole of each box."""
+    return spec.problem.exact_float32 or bool(spec.prologues[0].program.steps)
 
 
 def separates_images(images: int) -> bool:
@@ -252,9 +259,10 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
 def loads_early(spec: Spec, config: Config, x_stages: int) -> bool:
     """One producer fills both rings in order, so the weights' ring holds back the boxes too.
 
-    That leaves too little time for a load and a prologue, and so such boxes go one place earlier.
+    That leaves too little time for a load and a prologue or a border, so such boxes go earlier.
     """
-    if not spec.prologues[0].program.steps or config.weights != Weights.STREAMED:
+    has_work = spec.prologues[0].program.steps or borders.has_border(spec.problem)
+    if not has_work or config.weights != Weights.STREAMED:
         return False
     each_step = geometry.boxes_of(spec.problem, config.halo)
     return (

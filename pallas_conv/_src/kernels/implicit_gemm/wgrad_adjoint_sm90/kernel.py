@@ -9,8 +9,10 @@ import math
 from pallas_conv._src.blocks.sm90 import wgmma
 from pallas_conv._src.kernels.implicit_gemm import rewrites
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90 import kernel as wgrad_sm90
+from pallas_conv._src.kernels.rewrites import padding
 from pallas_conv._src.kernels.rewrites.adjoint import exchange_operands
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
+from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import round_up
 
@@ -31,10 +33,20 @@ def rewrite(spec: Spec) -> Rewrite:
     return exchanged.then(rewrites.for_wgrad)
 
 
+def takes_padding_mode(problem: Problem) -> bool:
+    """Takes only circular padding, which moves from `x` to `dy` as they change places."""
+    exchanged = exchange_operands(problem).problem
+    return padding.is_cyclic(problem) and rewrites.keep_padding_mode(exchanged)
+
+
 def _waste(rows: int) -> float:
     return round_up(rows, wgmma.M) / rows
 
 
 KERNEL = dataclasses.replace(
-    wgrad_sm90.KERNEL, name="implicit_gemm.wgrad_adjoint.sm90", why_not=why_not, rewrite=rewrite
+    wgrad_sm90.KERNEL,
+    name="implicit_gemm.wgrad_adjoint.sm90",
+    why_not=why_not,
+    rewrite=rewrite,
+    takes_padding_mode=takes_padding_mode,
 )

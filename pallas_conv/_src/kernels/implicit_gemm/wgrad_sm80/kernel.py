@@ -79,5 +79,6 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     cycles=cost.cycles,
     run=run,
     fuses_input_work=prologues.are_fusable,
+    takes_padding_mode=rewrites.keep_padding_mode,
     implied={"feature_blocks": 1, "tap_rows": 1, "column_blocks": 1},
 )

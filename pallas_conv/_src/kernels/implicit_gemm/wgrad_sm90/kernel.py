@@ -87,10 +87,14 @@ def run(
 
     def body(x: Input, dy: Input, output: Output, ring: Ring) -> None:
         def transform(index: Sequence[Index], loaded: list[Tile], stage: list[Tile]) -> None:
-            boxes = loaded[:first_of_dy], loaded[first_of_dy:]
-            for side, (each, targets) in enumerate(zip((x, dy), parts(stage), strict=True)):
-                if tiles.is_transformed(spec, side):
-                    each.transform(index, boxes[side], targets, split)
+            x_boxes, dy_boxes = loaded[:first_of_dy], loaded[first_of_dy:]
+            (x_parts, dy_parts), border = parts(stage), x.border(index, x_boxes)
+            border.start()  # it arrives during the work on `dy`
+            if tiles.is_transformed(spec, 1):
+                dy.transform(index, dy_boxes, dy_parts, split)
+            border.finish()
+            if tiles.is_transformed(spec, 0):
+                x.transform(index, x_boxes, x_parts, split)
 
         def epilogue(index: Sequence[Index], consumer: Index, acc: jax.Array) -> None:
             subtiles = _subtiles(problem, config, WorkTile(*index), Share.of(config, consumer))
@@ -168,5 +172,6 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     cycles=cost.cycles,
     run=run,
     fuses_input_work=prologues.are_fusable,
+    takes_padding_mode=rewrites.keep_padding_mode,
     implied={"column_blocks": 1},
 )

@@ -18,8 +18,8 @@ from pallas_conv._src.blocks.shared import Buffer
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.sm80 import elements, views
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
-from pallas_conv._src.blocks.sm80.elements import LAYOUT
 from pallas_conv._src.blocks.sm80.views import View
+from pallas_conv._src.blocks.threads import LAYOUT, thread_position
 from pallas_conv._src.kernels.direct.filters import arrays, banks, geometry
 from pallas_conv._src.kernels.direct.filters.fprop import cost, tiles
 from pallas_conv._src.kernels.direct.filters.fprop.tiles import boxes, grid, threads
@@ -42,7 +42,7 @@ class _Body:
         self.x, self.w = arrays.x_view(problem, x), arrays.w_view(problem, w)
         self.x_smem, self.y_smem = box.x.view(shared.ref), box.y.view(shared.ref)
         self.w_smem = box.w.view(w_shared.ref)
-        self.group, *run = elements.coordinates(threads(problem, tile))
+        self.group, *run = thread_position(threads(problem, tile))
         self.output = scaled(run, tile.along(tile.run))  # its first, in the tile
 
     def work_tile(self, index: Sequence[Index], operands: list[View], results: list[View]) -> None:
@@ -152,5 +152,5 @@ KERNEL: ConvKernel[TileShape, Allocation] = ConvKernel(
     cycles=cost.cycles,
     run=run,
     reads_channels_first=True,
-    takes_padding_modes=True,
+    takes_padding_mode=lambda problem: True,
 )

@@ -20,7 +20,7 @@ from pallas_conv._src.blocks.shared import Buffer
 from pallas_conv._src.blocks.slide import slide
 from pallas_conv._src.blocks.sm80 import elements, views
 from pallas_conv._src.blocks.sm80.copies import CP_ASYNC
-from pallas_conv._src.blocks.sm80.elements import LAYOUT
+from pallas_conv._src.blocks.threads import LAYOUT, thread_position
 from pallas_conv._src.kernels.direct.filters import arrays, banks, geometry
 from pallas_conv._src.kernels.direct.filters.geometry import Accumulators, axes_of, scaled
 from pallas_conv._src.kernels.direct.filters.tiles import SUMMARY, Allocation, why_not
@@ -43,7 +43,7 @@ def run(
     def kernel(x_ref: Any, dy_ref: Any, partials: Any, x_shared: Buffer, dy_shared: Buffer) -> None:
         x, dy = arrays.x_view(problem, x_ref), arrays.y_view(problem, dy_ref)
         x_smem, dy_smem = box.x.view(x_shared.ref), box.dy.view(dy_shared.ref)
-        thread = elements.coordinates(config.threads(problem))
+        thread = thread_position(config.threads(problem))
 
         def work_tile(index: Sequence[Index]) -> None:
             split, band, *tap_block = index
@@ -60,7 +60,7 @@ def run(
 
             steps = ceil_divide(math.prod(grid) - split, config.split_k)
             accs = nested([steps], step, [zeros((taps, THREADS), LAYOUT) for _ in range(features)])
-            position = [*index, 0, 0, *elements.coordinates([THREADS])]
+            position = [*index, 0, 0, *thread_position([THREADS])]
             start = views.offset(position, views.row_major(partials.shape))
             offsets = range(0, features * taps * THREADS, THREADS)
             elements.scatter(partials, start, offsets, lax.concatenate(accs, 0))
@@ -120,5 +120,5 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     cycles=cost.cycles,
     run=run,
     reads_channels_first=True,
-    takes_padding_modes=True,
+    takes_padding_mode=lambda problem: True,
 )

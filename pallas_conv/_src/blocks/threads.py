@@ -1,16 +1,24 @@
 """Writes the program of one thread: its own integers, and its instructions in PTX."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from pallas_conv._src.blocks.registers import THREADS
+from pallas_conv._src.blocks.loops import Index, minimum, unravel
+from pallas_conv._src.blocks.registers import THREADS, spread_layout, zeros
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS
 from pallas_conv._src.jax_compat import private
 
+_ONE_EACH = (1, THREADS)
+LAYOUT = spread_layout(_ONE_EACH)  # of a register tile with a column for each thread
 _CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l"}  # and "f" for the rest
 
 
@@ -51,6 +59,17 @@ class Unsigned:
     def widened(self) -> "Unsigned":
         """Extends it to 64 bits, with its sign."""
         return Unsigned(arith.extsi(ir.IntegerType.get_signless(64), self.value))
+
+
+def thread_position(counts: Sequence[int]) -> tuple[Index, ...]:
+    """Returns each thread's position in a block. Spare threads repeat the last, unmasked."""
+    thread = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, _ONE_EACH, 1), LAYOUT)
+    return unravel(minimum(thread, math.prod(counts) - 1), counts)
+
+
+def per_thread(value: Index) -> jax.Array:
+    """Gives each thread its own copy of an integer, which may be the same in all of them."""
+    return zeros(_ONE_EACH, LAYOUT, jnp.int32) + value
 
 
 def thread() -> Unsigned:

@@ -1,0 +1,70 @@
+"""Says which padding modes a kernel can fill into its boxes, and what that costs it."""
+
+import functools
+import math
+
+from pallas_conv._src.blocks.padding import Padding
+from pallas_conv._src.blocks.registers import THREADS
+from pallas_conv._src.blocks.shared import Box
+from pallas_conv._src.kernels.rewrites import dilation
+from pallas_conv._src.kernels.rewrites.padding import is_filter, may_overflow
+from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.problem import ALIGNMENT, PaddingMode, Problem, channel_multiple
+from pallas_conv._src.spec.spec import Spec
+
+_PLANE_AXIS = 1  # along which every box is one pixel thick
+# These cycles are not fitted. They are for the test that every box takes, for the wait for a
+# border's copies, and for one piece of each thread.
+_TEST, _WAIT, _TURN = 100, 700, 150
+
+
+def can_fill(problem: Problem, groups: int) -> bool:
+    """Says whether windows read the first input where it lies, if they cut it into `groups`."""
+    channels = problem.input_shapes[0][-1]
+    return (
+        problem.dtype in FLOATS
+        and not is_filter(problem)
+        and channels // groups % channel_multiple(problem.dtype) == 0
+        and not may_overflow(problem)
+        and not dilation.split_dilation(problem)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def padding(problem: Problem) -> dict[int, Padding]:
+    """Returns the padding that outputs read, by the axis of `x`, unless it is zeros."""
+    if problem.padding_mode == PaddingMode.ZEROS:
+        return {}
+    every = (
+        Padding(problem.padding_mode, axis.size, axis.low, axis.exact_high(axis.outputs))
+        for axis in problem.axes
+    )
+    return {i: each for i, each in enumerate(every, start=1) if max(each.low, each.high) > 0}
+
+
+def has_border(problem: Problem) -> bool:
+    """Says whether threads may have to fill in a part of a box."""
+    return any(axis != _PLANE_AXIS for axis in padding(problem))
+
+
+def cycles(spec: Spec, box: Box, is_hidden: bool = False) -> float:
+    """Estimates one warpgroup's time for the border of an average box of the first input.
+
+    The wait `is_hidden` if the warpgroup has other work to do in that time.
+    """
+    problem = spec.problem
+    if not has_border(problem):
+        return 0
+    operands = spec.prologues[0].program.operands
+    arrays = 1 + sum(operand.varies_by_pixel for operand in operands)
+    walks = arrays + (problem.traits.is_tf32 and not spec.prologues[0].program.steps)  # to round
+    inside, turns = 1.0, 0.0
+    for axis, each in padding(problem).items():
+        if (length := box.block[axis]) > 1:
+            ends = (each.low > 0) + (each.high > 0)
+            share = min(1, ends * length * problem.axes[axis - 1].stride / each.size)
+            depth = min(length, max(each.low, each.high))
+            inside *= 1 - share
+            turns += share * math.ceil(box.bytes / length * depth / (ALIGNMENT * THREADS))
+    wait = 0 if is_hidden else _WAIT * (1 - inside)
+    return _TEST + wait + _TURN * walks * turns

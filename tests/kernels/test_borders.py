@@ -1,0 +1,126 @@
+"""Reflect, edge and circular padding inside the kernels that load boxes, with no copy."""
+
+import dataclasses
+
+import harness
+import numpy as np
+import problems
+import pytest
+from harness import on_gpu
+from input_work import GAIN, GRADIENT, NORM, NOTHING, THREE, TWO, Case
+from plans import DIRECT, GEMM, call_of
+from problems import F16, F32, layer
+
+from pallas_conv._src.planner import search
+from pallas_conv._src.primitive.run import run
+from pallas_conv._src.spec.problem import PaddingMode
+
+REFLECT, EDGE, CIRCULAR = PaddingMode.REFLECT, PaddingMode.EDGE, PaddingMode.CIRCULAR
+COPY = "the padding is a copy"
+
+
+def case(mode, problem, algorithm=GEMM, lhs=NOTHING, rhs=NOTHING, kernel="", **decisions):
+    problem = dataclasses.replace(problem, padding_mode=mode)
+    return lambda: Case(problem, algorithm, lhs, rhs, kernel=kernel, decisions=decisions)
+
+
+def in_place(each, sms):
+    return [plan for plan in each.plans(sms) if COPY not in plan.reason]
+
+
+SMALL = {
+    "plain": case(REFLECT, layer((3, 5, 11, 16), 72)),
+    "norm": case(REFLECT, layer((2, 5, 9, 72), 24), lhs=NORM, halo="rows_and_columns"),
+    "arrays": case(EDGE, layer((3, 5, 4, 24), 16, dtype=F16), lhs=GRADIENT, images=2),
+    "strided": case(REFLECT, layer((2, 7, 8, 48), 32, stride=2, groups=2), lhs=GAIN),
+    "dilated": case(CIRCULAR, layer((2, 9, 10, 12), 16, dilation=4, dtype=F32)),
+    "wider_than_x": case(REFLECT, layer((2, 2, 3, 16), 16, padding=[(5, 2), (-1, 7)])),
+    "exact_float32": case(EDGE, layer((2, 4, 5, 16), 16, dtype=F32, exact=True)),
+    "volume": case(CIRCULAR, layer((1, 3, 3, 4, 16), 16), lhs=NORM),
+    "only_planes": case(
+        EDGE, layer((1, 3, 2, 4, 16), 16, taps=[3, 1, 1], padding=[(2, 0), (0, 0), (0, 0)])
+    ),
+    "signal": case(REFLECT, layer((2, 21, 12), 16, taps=5, dtype=F32), lhs=NORM),
+    "joined": case(CIRCULAR, layer((2, 5, 6, 88), 16), lhs=NORM.joined(*TWO)),
+    "dx": case(CIRCULAR, layer((2, 8, 6, 24), 40, "dx", taps=[2, 3], dilation=2), lhs=GRADIENT),
+    "dw": case(REFLECT, layer((3, 5, 7, 24), 72, "dw"), kernel="wgrad."),
+    "dw_norm": case(EDGE, layer((3, 5, 7, 24), 72, "dw", stride=2), GEMM, NORM, GRADIENT, "wgrad."),
+    "dw_tf32": case(CIRCULAR, layer((2, 6, 9, 12), 16, "dw", dilation=2, dtype=F32)),
+    "dw_adjoint": case(CIRCULAR, layer((3, 5, 7, 72), 16, "dw"), GEMM, NORM, GAIN, "adjoint"),
+    "depthwise": case(REFLECT, layer((2, 5, 9, 24), 24, groups=24), DIRECT, NORM),
+    "depthwise_dx": case(CIRCULAR, layer((2, 6, 6, 40), 40, "dx", groups=40), DIRECT),
+    "depthwise_dw": case(EDGE, layer((3, 5, 9, 24), 24, "dw", groups=24), DIRECT, NORM),
+    "sm80": case(REFLECT, layer((2, 5, 9, 88), 24), lhs=NORM.joined(*TWO), kernel="sm80"),
+    "sm80_dw": case(CIRCULAR, layer((3, 5, 7, 24), 40, "dw"), kernel="sm80"),
+    "sm80_depthwise": case(EDGE, layer((2, 5, 9, 24), 24, groups=24), DIRECT, kernel="sm80"),
+}
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", harness.slow_except(SMALL, "norm", "dw"))
+def test_a_kernel_pads_its_boxes(name):
+    each = SMALL[name]()
+    each.check(in_place(each, sms=2)[0])
+
+
+LARGE = {
+    "plain": case(REFLECT, layer((6, 27, 29, 136), 136)),
+    "float32": case(REFLECT, layer((3, 40, 40, 64), 80, dtype=F32), lhs=NORM),
+    "strided": case(EDGE, layer((4, 28, 29, 32), 64, stride=2, dtype=F32), lhs=GRADIENT),
+    "nine_taps": case(REFLECT, layer((2, 40, 40, 32), 3, taps=9, dtype=F32), lhs=NORM),
+    "joined": case(EDGE, layer((4, 20, 20, 128), 64), lhs=NORM.joined(*THREE)),
+    "dx": case(CIRCULAR, layer((3, 40, 40, 32), 32, "dx", dilation=8, dtype=F32)),
+    "dw": case(REFLECT, layer((5, 27, 29, 136), 72, "dw"), lhs=NORM),
+    "dw_float32": case(CIRCULAR, layer((3, 40, 40, 32), 32, "dw", dilation=4, dtype=F32)),
+    "depthwise": case(REFLECT, layer((8, 14, 14, 264), 264, groups=264, taps=5), DIRECT),
+    "sm80": case(CIRCULAR, layer((4, 27, 29, 72), 64), lhs=NORM, kernel="sm80"),
+}
+
+
+@pytest.mark.parametrize("rank", range(3))
+@pytest.mark.parametrize("name", list(map(on_gpu, LARGE)))
+def test_plans_from_the_best_to_the_worst(name, rank):
+    each = LARGE[name]()
+    plans = in_place(each, sms=6)
+    each.check(plans[(len(plans) - 1) * rank**2 // 4])
+
+
+def result_of(plan, *arrays):
+    def call(*arrays, interpret):
+        return run(plan.replace(interpret=interpret), ["cuda"], call_of(plan), *arrays)
+
+    return harness.run(call, *arrays)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("computes", ["y", "dw"])
+def test_float32_padding_is_rounded_like_the_pixels_that_it_repeats(computes):
+    each = case(EDGE, layer((1, 4, 8, 16), 16, computes, dtype=F32))()
+    x = np.full(each.problem.x_shape, 4096 + 3, F32)  # truncated to TF32, it would be 4096
+    result = result_of(in_place(each, sms=2)[0], x, each.arrays[1])
+    harness.assert_exact(result, problems.expected(each.problem, x + 1, each.arrays[1]), F32)
+
+
+@pytest.mark.slow
+def test_an_infinite_pixel_reaches_only_the_outputs_that_read_it():
+    each = case(CIRCULAR, layer((1, 5, 6, 16), 16))()
+    x, w = each.arrays[0].copy(), abs(each.arrays[1]) + each.arrays[1].dtype.type(1)
+    x[0, -1, 0, 3] = np.inf
+    result = result_of(in_place(each, sms=2)[0], x, w)
+    harness.assert_exact(result, problems.expected(each.problem, x, w), x.dtype)
+
+
+COPIED = {
+    "reflected_dx": case(REFLECT, layer((2, 5, 6, 16), 16, "dx")),
+    "unaligned": case(EDGE, layer((2, 5, 6, 12), 16)),
+    "unread_pixels": case(CIRCULAR, layer((2, 9, 9, 16), 16, "dw", stride=4)),
+    "by_choice": case(REFLECT, layer((2, 5, 6, 16), 16)),
+    "by_choice_with_the_prologue": case(REFLECT, layer((2, 5, 6, 16), 16), lhs=NORM),
+}
+
+
+@pytest.mark.parametrize("name", harness.slow_except(COPIED, "by_choice"))
+def test_xla_pads_a_copy_where_a_kernel_cannot_or_the_planner_chooses_to(name):
+    each = COPIED[name]()
+    assert bool(in_place(each, sms=2)) == name.startswith("by_choice")
+    each.check(next(plan for plan in search.ranked(each.spec, [GEMM]) if COPY in plan.reason))
