@@ -1,29 +1,32 @@
 """Ends every kernel: it runs the epilogue on the accumulator, and feeds the sinks."""
 
 import itertools
-import math
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_conv._src.blocks import images, pointwise
-from pallas_conv._src.blocks.joins import window_on
+from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, Tile
-from pallas_conv._src.blocks.sinks import AS_MATRIX, Arrangement, Piece, Reduction, Sink, Store
-from pallas_conv._src.blocks.window import Copies, Window, bounds
-from pallas_conv._src.spec.elementwise import Elementwise, Operand
-from pallas_conv._src.spec.joined import Source, whole
-from pallas_conv._src.spec.problem import channel_multiple
+from pallas_conv._src.blocks.operands import Holding, Operands, Places
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box
+from pallas_conv._src.blocks.sinks import (
+    AS_MATRIX,
+    Arrangement,
+    OutputBlocks,
+    Piece,
+    Reduction,
+    Sink,
+    Store,
+    swizzle_for,
+)
+from pallas_conv._src.blocks.window import Copies, bounds
+from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.util.integers import round_up
 
 _NO_EPILOGUE = Elementwise()
@@ -33,7 +36,7 @@ class Staging(NamedTuple):
     """These are the tiles in shared memory that each consumer's epilogue needs."""
 
     results: list[Box]  # the result's, then each saved value's
-    operands: list[Box | None]  # none for one that arrives in the result's tile
+    operands: Places
 
     @classmethod
     def of(
@@ -50,19 +53,12 @@ class Staging(NamedTuple):
             swizzle = swizzle_for(block[-1], dtype) if swizzled else None
             return Box(block, order, dtype, swizzle, row_multiple)
 
-        counts = [_vectors(kind, block[0], separates_images) for kind in epilogue.operands]
-        operands: list[Box | None] = [
-            Box((count, 1, block[-1]), (0, 1, 2), kind.dtype, None) if count else tile(kind.dtype)
-            for kind, count in zip(epilogue.operands, counts, strict=True)
-        ]
-        if (in_place := _in_place_operand(epilogue, dtype, counts)) is not None:
-            operands[in_place] = None
         results = [tile(each) for each in (dtype, *epilogue.saved_dtypes)]
-        return cls(results, operands)
+        return cls(results, Places.of(epilogue, results[0], separates_images))
 
     def bytes(self, consumers: int) -> int:
-        boxes = [*self.results, *filter(None, self.operands)]
-        return sum(box.buffer_bytes(consumers) for box in boxes)
+        results = sum(box.buffer_bytes(consumers) for box in self.results)
+        return results + self.operands.bytes(consumers)
 
 
 class Output(Resource):
@@ -74,7 +70,7 @@ class Output(Resource):
     `separates_images`, a tile's images take turns as `images` describes, each with its own vectors.
     """
 
-    parts = ("_stores", "_reductions", "_windows", "_buffers", "_arrived")
+    parts = ("_stores", "_reductions", "_operands")
 
     def __init__(
         self,
@@ -96,18 +92,9 @@ class Output(Resource):
         self._subtiles, self._reductions = subtiles, list(reductions)
         self._ragged = ragged if any(sink.reads_bounds for sink in reductions) else ()
         features, swizzled = y.shape[-1], arrangement.layout is MATRIX_LAYOUT
-        width: Any = spec.block_shape and spec.block_shape[-1]
-
-        def aligned(dtype: np.dtype) -> tuple[int, ...]:
-            return (*y.shape[:-1], round_up(features, channel_multiple(dtype)))
-
-        def window(array: Any) -> Window:
-            swizzle = swizzle_for(width, array.dtype) if swizzled else None
-            shape = aligned(array.dtype)
-            return window_on(copies, array, spec, swizzle=swizzle, shape=shape, **placement)
-
+        blocks = OutputBlocks(copies, y.shape, spec, swizzled, placement)
         dtypes = (y.dtype, *epilogue.saved_dtypes)
-        results = [window(jax.ShapeDtypeStruct(aligned(dtype), dtype)) for dtype in dtypes]
+        results = [blocks.window(jax.ShapeDtypeStruct(blocks.aligned(t), t)) for t in dtypes]
         block, order = results[0].box.block, results[0].box.order
         staging = Staging.of(
             block, order, y.dtype, epilogue, swizzled, arrangement.row_multiple, separates_images
@@ -116,24 +103,7 @@ class Output(Resource):
             Store(number, results[number], box, consumers, arrangement.layout, features)
             for number, box in enumerate(staging.results)
         ]
-        self._vectors = [_vectors(kind, block[0], separates_images) for kind in epilogue.operands]
-        self._in_place = _in_place_operand(epilogue, y.dtype, self._vectors)
-
-        index_map: Any = spec.index_map
-        vector_axes = operator.itemgetter(0, -2, -1)  # the image, any group, and the feature
-        self._windows = []
-        for operand, count in zip(operands, self._vectors, strict=True):
-            array = operand
-            if operand.shape[-1] != features:
-                array = jnp.broadcast_to(whole(operand), (*operand.shape[:-1], features))
-            if count:
-                vectors, shape = array.reshape(vector_axes(array.shape)), aligned(array.dtype)
-                blocks = pl.BlockSpec((count, None, width), lambda *i: vector_axes(index_map(*i)))
-                self._windows += [window_on(copies, vectors, blocks, shape=vector_axes(shape))]
-            else:
-                self._windows += [window(array)]
-        self._buffers = [box and Buffer(box, consumers) for box in staging.operands]
-        self._arrived = copies.barriers(len(operands), consumers) if operands else None
+        self._operands = Operands(blocks, epilogue, operands, staging.operands, consumers)
 
     def prefetch(self, index: Sequence[Any], consumer: Index) -> None:
         """Starts to load a work tile's first operands, which arrive while its sums are made."""
@@ -168,59 +138,20 @@ class Output(Resource):
             yield acc[:, first : first + pixels] if transposed else acc[first : first + pixels]
 
     def _load_operands(self, index: Sequence[Any], consumer: Index) -> None:
-        if self._in_place is not None:
+        if Holding.IN_PLACE in self._operands.holdings:
             self._copies.wait_for_stores()
-        for window, tile in zip(self._windows, self._operand_tiles(consumer), strict=True):
-            window.load(index, tile, self._arrived, consumer)
+        self._operands.load(index, consumer, self._stores[0].staging[consumer])
 
     def _store_subtile(self, index: Sequence[Any], consumer: Index, acc: jax.Array) -> None:
-        if self._in_place is None:
+        if Holding.IN_PLACE not in self._operands.holdings:
             self._copies.wait_for_stores()
-        if self._windows:
-            self._copies.wait_for_loads(self._arrived, consumer)
-        pieces, feature_axis, layout, _ = self._arrangement
-        tiles, staging = self._operand_tiles(consumer), self._stores[0].staging[consumer]
+        self._operands.wait(consumer)
+        arrangement, staging = self._arrangement, self._stores[0].staging[consumer]
         in_array = bounds(self._stores[0].window, index, self._ragged)
-        for sums, view in pieces(acc):
-            operands = [
-                _spread(tile, sums.shape, layout, feature_axis)
-                if count
-                else view(tile).read(layout)
-                for tile, count in zip(tiles, self._vectors, strict=True)
-            ]
-            values = pointwise.apply(self._epilogue, layout, sums, *operands)
+        for sums, view in arrangement.pieces(acc):
+            operands = self._operands.piece(consumer, staging, view, arrangement)
+            values = pointwise.apply(self._epilogue, arrangement.layout, sums, *operands)
             for sink in self._sinks:
                 sink.add(consumer, Piece(values, operands, view, staging, in_array))
         for sink in self._sinks:
             sink.end_subtile(index, consumer)
-
-    def _operand_tiles(self, consumer: Index) -> list[Tile]:
-        return [(buffer or self._stores[0].staging)[consumer] for buffer in self._buffers]
-
-
-def swizzle_for(width: int, dtype: np.dtype) -> int:
-    """Returns the widest swizzle that divides a row."""
-    return math.gcd(128, width * dtype.itemsize)
-
-
-def _vectors(operand: Operand, tile_images: int, separates_images: bool) -> int:
-    """Counts the vectors that hold a tile's part of an operand. With 0 it needs a whole tile."""
-    if operand.is_vector(tile_images):
-        return 1
-    return tile_images if separates_images and not operand.varies_by_pixel else 0
-
-
-def _in_place_operand(epilogue: Elementwise, dtype: np.dtype, vectors: Sequence[int]) -> int | None:
-    """Returns the operand, usually the residual, that can arrive in the result's own tile."""
-    pairs = zip(epilogue.operands, vectors, strict=True)
-    fits = (not count and kind.dtype == dtype for kind, count in pairs)
-    return next((i for i, fit in enumerate(fits) if fit), None)
-
-
-def _spread(tile: Tile, shape: tuple[int, ...], layout: Layout, axis: int) -> jax.Array:
-    """Reads one value for each feature, and repeats it for each pixel of its image or images."""
-    if tile.shape[0] > 1:
-        return images.spread(tile, shape, layout, pixel_axis=1 - axis)
-    others = tuple(other for other in range(len(shape)) if other != axis)
-    vector = tile.read(layout.reduce(others)).reshape(shape[axis])
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)

@@ -1,21 +1,26 @@
 """Defines sinks, which take what the epilogue makes of a work tile, and the one that stores it."""
 
 import abc
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks.joins import window_on
 from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.masks import Bounds
 from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, MATRIX_ROWS, Matrix
 from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
-from pallas_conv._src.blocks.window import Window
+from pallas_conv._src.blocks.window import Copies, Window
 from pallas_conv._src.spec.dtypes import traits
 from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.spec.problem import channel_multiple
+from pallas_conv._src.util.integers import round_up
 
 _PIECE_PIXELS = 32
 
@@ -52,6 +57,37 @@ FEATURES_BY_PIXELS = Arrangement(_column_pieces, feature_axis=0)
 def in_lanes(layout: Layout, feature_axis: int) -> Arrangement:
     """Describes an accumulator that has the shape of its tile, in a `lane_layout`."""
     return Arrangement(lambda acc: [(acc, lambda tile: tile)], feature_axis, layout)
+
+
+class OutputBlocks(NamedTuple):
+    """This says how a kernel cuts its result, and any array like it, into blocks."""
+
+    copies: Copies
+    shape: tuple[int, ...]
+    spec: pl.BlockSpec
+    swizzled: bool
+    placement: dict[str, Any]  # a window's `step` and `order`
+
+    @property
+    def block(self) -> tuple[Any, ...]:
+        return tuple(self.spec.block_shape or ())
+
+    def starts(self, *index: Any) -> tuple[Index, ...]:
+        index_map: Any = self.spec.index_map
+        return index_map(*index)
+
+    def aligned(self, dtype: np.dtype) -> tuple[int, ...]:
+        return (*self.shape[:-1], round_up(self.shape[-1], channel_multiple(dtype)))
+
+    def window(self, array: Any) -> Window:
+        swizzle = swizzle_for(self.block[-1], array.dtype) if self.swizzled else None
+        options = {"swizzle": swizzle, "shape": self.aligned(array.dtype), **self.placement}
+        return window_on(self.copies, array, self.spec, **options)
+
+
+def swizzle_for(width: int, dtype: np.dtype) -> int:
+    """Returns the widest swizzle that divides a row."""
+    return math.gcd(128, width * dtype.itemsize)
 
 
 class Piece(NamedTuple):

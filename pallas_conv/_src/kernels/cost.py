@@ -132,8 +132,8 @@ def step_counts(steps: Sequence[Step], side: Literal["prologue", "epilogue"]) ->
 
 
 def tiles_read(epilogue: Elementwise, images: int = 1) -> int:
-    """Counts the operands that are more than a value for each feature."""
-    return sum(not operand.is_vector(images) for operand in epilogue.operands)
+    """Counts the operands that are more than a value for each feature, or for each pixel."""
+    return sum(not (each.is_vector(images) or each.is_per_pixel) for each in epilogue.operands)
 
 
 def input_work_cycles(spec: Spec, work: InputWork) -> float:

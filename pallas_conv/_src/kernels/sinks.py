@@ -19,7 +19,10 @@ from pallas_conv._src.kernels import cost, tiling
 from pallas_conv._src.kernels.kernel import Outputs
 from pallas_conv._src.kernels.nan_fallback import Checksums
 from pallas_conv._src.spec.joined import Source
+from pallas_conv._src.spec.problem import ALIGNMENT
 from pallas_conv._src.spec.spec import Spec
+
+_PIXEL_READ = 0.5  # of a full-size operand's instructions: a load serves two features or more
 
 
 class _Kind(NamedTuple):
@@ -102,8 +105,15 @@ def smem_bytes(
 
 
 def cycles(spec: Spec, tile: Sequence[int]) -> float:
-    """Estimates the launches that finish the reductions of (image, plane, row, column) tiles."""
-    return sum(kind.cycles(spec, tile) for kind in _wanted(spec))
+    """Estimates XLA's launches for the output of (image, plane, row, column) tiles."""
+    return _packing_cycles(spec) + sum(kind.cycles(spec, tile) for kind in _wanted(spec))
+
+
+@functools.lru_cache(maxsize=256)
+def _packing_cycles(spec: Spec) -> float:
+    """Estimates the pass that packs the operands with one value for each pixel."""
+    sizes = [math.prod(each.shape) for each in spec.epilogue.operands if each.is_per_pixel]
+    return cost.pass_cycles(spec, ALIGNMENT * max(sizes)) if sizes else 0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,5 +124,6 @@ def instructions(spec: Spec, tile: tuple[int, ...], separates_images: bool = Fal
     plain += epilogue.stat_count
     if epilogue.stats and tiling.ragged_axes(spec.problem, tile):  # each term is masked
         plain += epilogue.stat_count + 1
-    operands = coef.operand * cost.tiles_read(epilogue, images=1 if separates_images else tile[0])
-    return coef.store + coef.step * plain + coef.slow_step * slow + operands
+    reads: float = cost.tiles_read(epilogue, images=1 if separates_images else tile[0])
+    reads += _PIXEL_READ * sum(operand.is_per_pixel for operand in epilogue.operands)
+    return coef.store + coef.step * plain + coef.slow_step * slow + coef.operand * reads

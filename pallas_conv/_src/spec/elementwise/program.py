@@ -51,6 +51,11 @@ class Operand:
     def varies_by_pixel(self) -> bool:
         return math.prod(self.shape[1:-1]) not in (0, 1)  # a symbolic size has no order
 
+    @property
+    def is_per_pixel(self) -> bool:
+        """It has one value for each pixel, as a layer norm's mean does."""
+        return self.varies_by_pixel and self.shape[-1] == 1
+
     def is_vector(self, images: int) -> bool:
         """Says whether it has one value for each channel, on a tile of so many images."""
         return not self.varies_by_pixel and 1 in (images, self.shape[0])

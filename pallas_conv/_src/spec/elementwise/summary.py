@@ -50,9 +50,7 @@ def _stats(epilogue: Elementwise) -> str:
 
 def _is_local_statistic(operand: Operand) -> bool:
     """Says whether it is for each pixel, as a layer norm's, or each image, as a group norm's."""
-    if operand.varies_by_pixel:
-        return operand.shape[-1] == 1
-    return operand.shape[0] > 1
+    return operand.is_per_pixel if operand.varies_by_pixel else operand.shape[0] > 1
 
 
 def _word(epilogue: Elementwise, operation: str, other: Step | None) -> str:

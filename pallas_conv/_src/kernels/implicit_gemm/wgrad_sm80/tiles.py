@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
-from pallas_conv._src.blocks.output import swizzle_for
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import Box, Stages
+from pallas_conv._src.blocks.sinks import swizzle_for
 from pallas_conv._src.blocks.sm80 import mma
 from pallas_conv._src.kernels import prologues, tiling
 from pallas_conv._src.kernels import resources_sm80 as resources

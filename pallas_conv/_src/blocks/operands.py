@@ -1,0 +1,208 @@
+"""Brings an epilogue's operands into shared memory, each in as little of it as will do."""
+
+import dataclasses
+import enum
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import memref
+
+from pallas_conv._src.blocks import images
+from pallas_conv._src.blocks.joins import window_on
+from pallas_conv._src.blocks.launch import Resource, interpreting
+from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.matrix import Matrix
+from pallas_conv._src.blocks.shared import Box, Buffer, Layout, StridedView, Tile, inline
+from pallas_conv._src.blocks.sinks import Arrangement, OutputBlocks, View, swizzle_for
+from pallas_conv._src.blocks.window import Window
+from pallas_conv._src.spec.dtypes import FLOAT32, INT32
+from pallas_conv._src.spec.elementwise import Elementwise, Operand
+from pallas_conv._src.spec.joined import Source, whole
+from pallas_conv._src.spec.problem import channel_multiple
+from pallas_conv._src.util.integers import round_up
+
+
+class Holding(enum.Enum):
+    """This says how shared memory holds a tile's part of an operand."""
+
+    VECTORS = enum.auto()  # a value for each feature, once or for each of the tile's images
+    PIXELS = enum.auto()  # a word for each pixel, beside those of the other such operands
+    TILE = enum.auto()
+    IN_PLACE = enum.auto()  # in the result's own tile, where the residual usually arrives
+
+
+class Places(NamedTuple):
+    """These are the places of a tile's operands."""
+
+    holdings: list[Holding]
+    boxes: list[Box | None]  # each one's own, if it has one
+    pixels: Box | None  # that those held as `PIXELS` share
+
+    @classmethod
+    def of(cls, epilogue: Elementwise, result: Box, separates_images: bool) -> "Places":
+        tile_images, *_, width = result.block
+        holdings: list[Holding] = []
+        boxes: list[Box | None] = []
+        for kind in epilogue.operands:
+            box = None
+            if kind.is_vector(tile_images) or (separates_images and not kind.varies_by_pixel):
+                count = 1 if kind.is_vector(tile_images) else tile_images
+                holding, box = Holding.VECTORS, Box((count, 1, width), (0, 1, 2), kind.dtype, None)
+            elif kind.is_per_pixel:
+                holding = Holding.PIXELS
+            elif kind.dtype == result.dtype and Holding.IN_PLACE not in holdings:
+                holding = Holding.IN_PLACE
+            else:
+                swizzle = result.swizzle and swizzle_for(width, kind.dtype)
+                holding = Holding.TILE
+                box = dataclasses.replace(result, dtype=kind.dtype, swizzle=swizzle)
+            holdings.append(holding)
+            boxes.append(box)
+        count = holdings.count(Holding.PIXELS)
+        return cls(holdings, boxes, pixel_box(result, count, INT32) if count else None)
+
+    def bytes(self, consumers: int) -> int:
+        return sum(box.buffer_bytes(consumers) for box in (*self.boxes, self.pixels) if box)
+
+
+def pixel_box(result: Box, count: int, dtype: np.dtype) -> Box:
+    """Returns the box with so many values for each of the result's pixels, in rows to copy."""
+    block = (*result.block[:-1], round_up(count, channel_multiple(dtype)))
+    return dataclasses.replace(result, block=block, dtype=dtype, swizzle=None)
+
+
+class Operands(Resource):
+    """This resource loads a subtile's operands. `result` is the result's tile, in each method."""
+
+    parts = ("_windows", "_buffers", "_pixel_window", "_pixels", "_arrived")
+
+    def __init__(
+        self,
+        blocks: OutputBlocks,
+        epilogue: Elementwise,
+        arrays: Sequence[Source],
+        places: Places,
+        consumers: int,
+    ) -> None:
+        self._copies, self._kinds, self.holdings = blocks.copies, epilogue.operands, places.holdings
+        each = list(zip(arrays, places.holdings, places.boxes, strict=True))
+        self._windows = [_window(blocks, *operand) for operand in each]
+        self._buffers = [Buffer(box, consumers) if box else None for box in places.boxes]
+        self._pixels = Buffer(places.pixels, consumers) if places.pixels else None
+        packed = [whole(array) for array, holding, _ in each if holding == Holding.PIXELS]
+        self._pixel_window = _pixel_window(blocks, packed) if packed else None
+        loads = len(list(filter(None, [*self._windows, self._pixel_window])))
+        self._arrived = blocks.copies.barriers(loads, consumers) if loads else None
+
+    def load(self, index: Sequence[Any], consumer: Index, result: Tile) -> None:
+        for window, tile in zip(self._windows, self._tiles(consumer, result), strict=True):
+            if window:
+                window.load(index, tile, self._arrived, consumer)
+        if self._pixel_window and self._pixels:
+            self._pixel_window.load(index, self._pixels[consumer], self._arrived, consumer)
+
+    def wait(self, consumer: Index) -> None:
+        if self.holdings:
+            self._copies.wait_for_loads(self._arrived, consumer)
+
+    def piece(
+        self, consumer: Index, result: Tile, view: View, arrangement: Arrangement
+    ) -> list[jax.Array]:
+        """Reads each operand, as the piece of the accumulator that `view` finds lies."""
+        layout, piece, found = arrangement.layout, view(result), []
+        for number, tile in enumerate(self._tiles(consumer, result)):
+            if self.holdings[number] == Holding.VECTORS:
+                found.append(_spread_vectors(tile, piece.shape, layout, arrangement.feature_axis))
+            elif self.holdings[number] == Holding.PIXELS:
+                words = _spread_pixels(tile, self._word(number), piece, layout)
+                found.append(_from_words(words, self._kinds[number]))
+            else:
+                found.append(view(tile).read(layout))
+        return found
+
+    def _word(self, number: int) -> int:
+        return self.holdings[:number].count(Holding.PIXELS)
+
+    def _tiles(self, consumer: Index, result: Tile) -> list[Tile]:
+        pairs = zip(self.holdings, self._buffers, strict=True)
+        buffers = (self._pixels if holding == Holding.PIXELS else own for holding, own in pairs)
+        return [buffer[consumer] if buffer else result for buffer in buffers]
+
+
+def _window(
+    blocks: OutputBlocks, array: Source, holding: Holding, box: Box | None
+) -> Window | None:
+    if holding == Holding.PIXELS:
+        return None
+    if array.shape[-1] != (features := blocks.shape[-1]):
+        array = jnp.broadcast_to(whole(array), (*array.shape[:-1], features))
+    if not box or holding == Holding.TILE:
+        return blocks.window(array)
+    axes = operator.itemgetter(0, -2, -1)  # the image, any group, and the feature
+    spec = pl.BlockSpec((box.block[0], None, box.block[-1]), lambda *i: axes(blocks.starts(*i)))
+    shape = axes(blocks.aligned(array.dtype))
+    return window_on(blocks.copies, array.reshape(axes(array.shape)), spec, shape=shape)
+
+
+def _pixel_window(blocks: OutputBlocks, arrays: Sequence[jax.Array]) -> Window:
+    """Packs the operands side by side. A copy's time goes by its rows, so they share one."""
+    words = (
+        array if array.dtype == INT32 else lax.bitcast_convert_type(array.astype(FLOAT32), INT32)
+        for array in arrays
+    )
+    width = round_up(len(arrays), channel_multiple(INT32))
+    packed = jnp.concatenate(jnp.broadcast_arrays(*words), axis=-1)
+    spec = pl.BlockSpec((*blocks.block[:-1], width), lambda *i: (*blocks.starts(*i)[:-1], 0))
+    shape = (*blocks.shape[:-1], width)
+    return window_on(blocks.copies, packed, spec, shape=shape, **blocks.placement)
+
+
+def _from_words(words: jax.Array, kind: Operand) -> jax.Array:
+    if kind.dtype == INT32:
+        return words
+    return lax.bitcast_convert_type(words, FLOAT32).astype(kind.dtype)
+
+
+def _spread_vectors(tile: Tile, shape: tuple[int, ...], layout: Layout, axis: int) -> jax.Array:
+    """Reads one value for each feature, and repeats it for each pixel of its image or images."""
+    if tile.shape[0] > 1:
+        return images.spread(tile, shape, layout, pixel_axis=1 - axis)
+    others = tuple(other for other in range(len(shape)) if other != axis)
+    vector = tile.read(layout.reduce(others)).reshape(shape[axis])
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
+
+
+def _spread_pixels(tile: Tile, word: int, piece: Tile | Matrix, layout: Layout) -> jax.Array:
+    """Reads one word of each of a piece's pixels, and repeats it for each feature."""
+    slot, width = tile.slot, tile.shape[-1]
+    pitches: tuple[int, ...]
+    if isinstance(piece, Matrix):
+        first, pitches = piece.first_row, (0, 1) if piece.transposed else (1, 0)
+    else:
+        first, pitches = 0, (*pl.strides_from_shape(piece.shape[:-1]), 0)
+    if interpreting():
+        rows = first + sum(map(operator.mul, pitches, jnp.indices(piece.shape)))
+        return slot.get().reshape(-1, width).at[rows, word].get(mode="fill")
+
+    def load(ref: ir.Value) -> mgpu.FragmentedArray:
+        # The compiler merges the loads of a thread's elements of one pixel.
+        blank = mgpu.FragmentedArray.splat(
+            mgpu.c(0, ir.MemRefType(ref.type).element_type),
+            piece.shape,
+            layout.to_mgpu(),
+            is_signed=True,
+        )
+        return blank.foreach(lambda _, at: memref.load(ref, at), create_array=True, is_signed=True)
+
+    strides = tuple(pitch * width for pitch in pitches)
+    view = StridedView(slot.ref, slot.offset + first * width + word, piece.shape, strides)
+    return inline(load, view, result=plgpu.ShapeDtypeStruct(piece.shape, INT32, layout))
