@@ -92,6 +92,7 @@ class Case:
     after: Work = NOTHING
     kernel: str = ""
     decisions: dict = dataclasses.field(default_factory=dict)
+    is_stored: bool = False  # the result of `lhs`
 
     def __post_init__(self):
         problem, rng = self.problem, np.random.default_rng(0)
@@ -103,6 +104,8 @@ class Case:
             sources.append(in_parts(array, work.parts))
             operands.append(own)
             values.append(function(array))
+        prologues[0] = dataclasses.replace(prologues[0], is_stored=self.is_stored)
+        self.stored = values[:1] if self.is_stored else []
         epilogue, own, function = self.after.draw(problem.result_shape, problem.dtype, rng)
         self.spec = spec_of(problem, epilogue).replace(prologues=tuple(prologues))
         self.arrays = inputs.flat(inputs.Inputs(*sources, own, operands))
@@ -122,10 +125,15 @@ class Case:
             and self.decisions.items() <= plan.decisions.items()
         ]
 
-    def check(self, plan):
+    def results(self, plan, *arrays):
         def call(*arrays, interpret):
             return run(plan.replace(interpret=interpret), ["cuda"], call_of(plan), *arrays)
 
         print(self.problem, plan)  # pytest shows it if the test fails
-        [result] = harness.run(call, *self.arrays)
+        return harness.run(call, *arrays)
+
+    def check(self, plan):
+        result, *stored = self.results(plan, *self.arrays)
         harness.assert_exact(result, self.expected, self.problem.out_dtype)
+        for array, expected in zip(stored, self.stored, strict=True):
+            harness.assert_exact(array, expected, self.problem.dtype)

@@ -8,11 +8,10 @@ import problems
 import pytest
 from harness import on_gpu
 from input_work import GAIN, GRADIENT, NORM, NOTHING, THREE, TWO, Case
-from plans import DIRECT, GEMM, call_of
+from plans import DIRECT, GEMM
 from problems import F16, F32, layer
 
 from pallas_conv._src.planner import search
-from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec.problem import PaddingMode
 
 REFLECT, EDGE, CIRCULAR = PaddingMode.REFLECT, PaddingMode.EDGE, PaddingMode.CIRCULAR
@@ -85,19 +84,12 @@ def test_plans_from_the_best_to_the_worst(name, rank):
     each.check(plans[(len(plans) - 1) * rank**2 // 4])
 
 
-def result_of(plan, *arrays):
-    def call(*arrays, interpret):
-        return run(plan.replace(interpret=interpret), ["cuda"], call_of(plan), *arrays)
-
-    return harness.run(call, *arrays)[0]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("computes", ["y", "dw"])
 def test_float32_padding_is_rounded_like_the_pixels_that_it_repeats(computes):
     each = case(EDGE, layer((1, 4, 8, 16), 16, computes, dtype=F32))()
     x = np.full(each.problem.x_shape, 4096 + 3, F32)  # truncated to TF32, it would be 4096
-    result = result_of(in_place(each, sms=2)[0], x, each.arrays[1])
+    [result] = each.results(in_place(each, sms=2)[0], x, each.arrays[1])
     harness.assert_exact(result, problems.expected(each.problem, x + 1, each.arrays[1]), F32)
 
 
@@ -106,7 +98,7 @@ def test_an_infinite_pixel_reaches_only_the_outputs_that_read_it():
     each = case(CIRCULAR, layer((1, 5, 6, 16), 16))()
     x, w = each.arrays[0].copy(), abs(each.arrays[1]) + each.arrays[1].dtype.type(1)
     x[0, -1, 0, 3] = np.inf
-    result = result_of(in_place(each, sms=2)[0], x, w)
+    [result] = each.results(in_place(each, sms=2)[0], x, w)
     harness.assert_exact(result, problems.expected(each.problem, x, w), x.dtype)
 
 

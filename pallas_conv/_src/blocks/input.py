@@ -16,6 +16,7 @@ from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Layout, Tile, read_only
+from pallas_conv._src.blocks.stored_input import Writer
 from pallas_conv._src.blocks.window import Window, bounds, origin
 from pallas_conv._src.spec.dtypes import FLOAT32
 from pallas_conv._src.spec.elementwise import Elementwise, Operand
@@ -82,8 +83,12 @@ class Input(Resource):
         loaded: Sequence[Tile],
         targets: Sequence[Tile],
         split: Split = lambda value, layout: [value],
+        store: Writer | None = None,
     ) -> None:
-        """Writes `split(program(input))` to the targets, of which the input may be the first."""
+        """Writes `split(program(input))` to the targets, of which the input may be the first.
+
+        Any `store` gets the program's result too.
+        """
         box, program = loaded[0].slot.box, self.program
         in_array = bounds(self.windows[0], index, self._masked)
         arrays = 1 + sum(operand.varies_by_pixel for operand in program.operands)
@@ -105,6 +110,8 @@ class Input(Resource):
             operands = list(map(read, program.operands))
             [result] = pointwise.apply(program, layout, packed.widened(value, layout), *operands)
             result = result.astype(value.dtype)
+            if store:
+                store(chunk, layout, result)
             if (mask := masks.inside(chunk, in_array, layout)) is not None:
                 result = packed.zeroed_unless(mask, result, layout)
             return split(result, layout)

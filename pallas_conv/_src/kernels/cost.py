@@ -91,6 +91,7 @@ def memory_cycles(spec: Spec) -> float:
     touched *= (problem.pixel_pitch or problem.channels) / problem.channels
     traffic = (lhs * touched + rhs) * problem.dtype.itemsize
     traffic += sum(result * dtype.itemsize for dtype in (problem.out_dtype, *epilogue.saved_dtypes))
+    traffic += lhs * problem.dtype.itemsize if spec.prologues[0].is_stored else 0
     programs = (epilogue, *(prologue.program for prologue in spec.prologues))
     traffic += sum(operand.bytes for program in programs for operand in program.operands)
     uncached = max(traffic / 2, traffic - spec.coefficients[Common].cached_bytes)

@@ -18,6 +18,7 @@ from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 
 _MAX_ARRAYS, _MAX_VECTORS = 2, 8  # beside the input. Each takes registers, and an array a box too
+_STEPS_OF_A_STORE = 6  # its address and its mask take about as many instructions
 
 
 class Coefficients(Section, key="prologue"):
@@ -118,6 +119,11 @@ def cycles(spec: Spec, boxes: Sequence[Box]) -> float:
         for prologue, box in zip(spec.prologues, boxes, strict=False)
         if prologue.program.steps
     )
+
+
+def store_cycles(spec: Spec, box: Box) -> float:
+    """Estimates what it adds to the prologue on a box if the result is stored too."""
+    return spec.coefficients[Coefficients].step * _STEPS_OF_A_STORE * math.prod(box.block)
 
 
 def instructions(spec: Spec, boxes: Sequence[Box]) -> float:

@@ -63,7 +63,8 @@ def run[C: Config, A](
         return launch(spec, config, allocation, inputs, interpret=interpret)
     bare = inputs._replace(operands=())
     partials = launch(launched(spec, config), config, allocation, bare, interpret=interpret)
-    return finish(spec, partials.result, inputs.operands)
+    finished = finish(spec, partials.result, inputs.operands)
+    return finished._replace(stored_input=partials.stored_input)
 
 
 def finish(spec: Spec, partials: jax.Array, operands: Sequence[Source]) -> Outputs:

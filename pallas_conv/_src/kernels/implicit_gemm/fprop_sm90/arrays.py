@@ -1,22 +1,37 @@
 """Says where Hopper's forward kernel finds the operands of each product."""
 
+import functools
 import math
+import operator
+from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks.loops import Index
+from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Tile
 from pallas_conv._src.blocks.sm90.accumulators import tf32_parts
 from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.stored_input import Core, StoredInput
 from pallas_conv._src.blocks.window import Window, align_channels
 from pallas_conv._src.kernels.implicit_gemm import fprop_arrays, geometry
 from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import BoxIndex, Spatial, WorkTile
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import tiles
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo, Weights
 from pallas_conv._src.kernels.rewrites.groups import by_group
-from pallas_conv._src.spec.problem import Problem
+from pallas_conv._src.spec.problem import PaddingMode, Problem
+
+
+def boxes_cover_x(problem: Problem) -> bool:
+    """Says whether every input has an output at its own place, which reads it."""
+    has_zeros = problem.padding_mode == PaddingMode.ZEROS  # or further outputs would store again
+    return all(
+        axis.stride == axis.lhs_dilation == 1
+        and (axis.outputs >= axis.size if has_zeros else axis.outputs == axis.size)
+        and axis.low in range(0, axis.taps * axis.dilation, axis.dilation)
+        for axis in problem.axes
+    )
 
 
 class TmaArrays(fprop_arrays.Arrays):
@@ -30,6 +45,24 @@ class TmaArrays(fprop_arrays.Arrays):
         pitch = self.box_row if config.halo == Halo.ROWS_AND_COLUMNS else SWIZZLE_ROWS
         matrix = Matrix.of(x_smem).rows(self.first_pixel(tap), tiles.pixels(problem, config), pitch)
         return matrix.columns(0, self.used_k)
+
+    def stored_input(self, x: Window) -> StoredInput:
+        """Makes the output for a prologue's result. A tile stores the inputs at its own pixels."""
+        axes = zip(self.problem.axes, self._storing_taps, strict=True)
+        start = (0, *(axis.low - tap * axis.dilation for axis, tap in axes), 0, 0)
+        return StoredInput(x, Core(start, (*self.config.y_block[:-1], self.config.tile_k)))
+
+    def stores(self, work: WorkTile, step: BoxIndex) -> Any:
+        """Says whether a box is the one to store its pixels. Tiles of features take turns."""
+        turn = divide(step.k, geometry.grid(self.problem, self.config)[-1])[1]
+        tests = map(operator.eq, step.first_tap, self._storing_taps)
+        return functools.reduce(operator.and_, tests, work.tile.feature == turn)
+
+    @property
+    def _storing_taps(self) -> list[int]:
+        """Returns the first tap of the box in which outputs meet the inputs at their own place."""
+        axes = zip(self.problem.axes, self.boxes.axes, strict=True)
+        return [axis.low // axis.dilation % sharing.period for axis, sharing in axes]
 
     def w_windows(self, w: jax.Array, box: Box) -> list[Window]:
         """Makes a window for each part of the weights."""

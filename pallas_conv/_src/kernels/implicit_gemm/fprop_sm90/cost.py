@@ -119,6 +119,9 @@ class Tile:
         self.box = allocation.x.boxes[0]
         self.arrays = 1 + cost.tiles_read(spec.prologues[0].program)  # that each give such a box
         self.prologue = prologues.cycles(spec, [self.box])
+        if spec.prologues[0].is_stored:  # by one of the boxes that hold a pixel
+            holders = each_step.boxes * geometry.grid(problem, config)[-1]
+            self.prologue += prologues.store_cycles(spec, self.box) / holders
         self.border = borders.cycles(spec, self.box)
         self.split_bytes = self.box.bytes if problem.exact_float32 else 0
         subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile

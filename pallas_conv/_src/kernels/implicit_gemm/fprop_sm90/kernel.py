@@ -35,6 +35,7 @@ from pallas_conv._src.blocks.sinks import AS_MATRIX, FEATURES_BY_PIXELS
 from pallas_conv._src.blocks.sm90 import roles
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator, tf32_parts
 from pallas_conv._src.blocks.sm90.ring import Ring, TransformRing
+from pallas_conv._src.blocks.stored_input import StoredInput
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import prologues, sinks
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry, rewrites
@@ -45,7 +46,7 @@ from pallas_conv._src.kernels.implicit_gemm.fprop_arrays import (
     WorkTile,
 )
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import cost, tiles
-from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.arrays import TmaArrays
+from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.arrays import TmaArrays, boxes_cover_x
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90.tiles import CONSUMERS, Allocation
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Weights
 from pallas_conv._src.kernels.kernel import FORWARD_AND_DX, ConvKernel, Inputs, Outputs
@@ -79,6 +80,7 @@ class _Body:
     output: Output
     x_ring: Ring
     w_ring: Ring
+    stored: StoredInput | None  # the prologue's result
 
     def __post_init__(self) -> None:
         self.problem, self.config = self.arrays.problem, self.arrays.config
@@ -193,9 +195,12 @@ class _Body:
         def visit(work: WorkTile, start: Cursor) -> None:
             def transform_box(step: BoxIndex, position: Index) -> Index:
                 def transform(loaded: list[Tile], stage: list[Tile]) -> None:
-                    self.input.border((work, step), loaded).fill()
+                    index, store = (work, step), None
+                    self.input.border(index, loaded).fill()
+                    if self.stored:
+                        store = self.stored.writer(index, self.arrays.stores(work, step))
                     if self.is_rewritten:
-                        self.input.transform((work, step), loaded, self.x_parts(stage), split)
+                        self.input.transform(index, loaded, self.x_parts(stage), split, store)
 
                 ring.transform(position, transform, work.consumer)
                 return position + 1
@@ -305,7 +310,8 @@ def _launch(
     loads_early = tiles.loads_early(spec, config, allocation.x.count)
     shares_weights = config.weights != Weights.STREAMED
     w_ring = Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights)
-    resources = x, w_windows, output, x_ring, w_ring
+    stored = arrays.stored_input(x.windows[0]) if spec.prologues[0].is_stored else None
+    resources = x, w_windows, output, x_ring, w_ring, stored
     launched = launch_with(
         lambda *resources: _Body(arrays, helpers, is_rewritten, loads_early, *resources).run(),
         Launch(resources, allocation.ctas, allocation.warpgroups, arrays.copies.capability),
@@ -313,7 +319,15 @@ def _launch(
         interpret,
         min_ctas=geometry.min_ctas(problem, config),
     )
-    return sinks.outputs(spec, output, launched)
+    if not stored:
+        return sinks.outputs(spec, output, launched)
+    outputs = sinks.outputs(spec, output, launched[:-1])
+    return outputs._replace(stored_input=stored.result(launched[-1]))
+
+
+def _fuses_input_work(spec: Spec) -> bool:
+    can_store = not spec.prologues[0].is_stored or boxes_cover_x(spec.problem)
+    return can_store and prologues.are_fusable(spec)
 
 
 KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
@@ -327,7 +341,8 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     min_cycles=cost.min_cycles,
     cycles=cost.cycles,
     run=functools.partial(fprop_split_k.run, _launch),
-    fuses_input_work=prologues.are_fusable,
+    fuses_input_work=_fuses_input_work,
+    stores_input=True,
     takes_padding_mode=rewrites.keep_padding_mode,
     implied={"split_k": 1},
 )
