@@ -9,6 +9,7 @@ from plans import (
     CHANNEL,
     FULL,
     IMAGE,
+    PIXEL,
     SCALAR,
     Fused,
     call_of,
@@ -76,6 +77,14 @@ NORM = Work(lambda xp, x, scale, shift: [xp.maximum(x * scale + shift, -2) + 1],
 GAIN = Work(lambda xp, x, gain, shift: [x * gain + shift + 1], (SCALAR, CHANNEL))
 GRADIENT = Work(
     lambda xp, dy, y, scale, x: [xp.where(y > 0, dy, 0) * scale - x + 1], (FULL, CHANNEL, FULL)
+)
+EACH_PIXEL = (1, 1, 0)
+LAYER_NORM = Work(
+    lambda xp, x, mean, scale, gain: [(x - mean) * scale * gain + 1],
+    (EACH_PIXEL, EACH_PIXEL, CHANNEL),
+)
+MASKED = Work(
+    lambda xp, x, shift, mask, skip: [(x + shift) * mask + skip + 1], (IMAGE, PIXEL, FULL)
 )
 SKIP = Work(lambda xp, y, skip: [y + skip], (FULL,))
 TWO = (all_of(64), Part(56, 16, 40))

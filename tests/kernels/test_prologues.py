@@ -5,8 +5,11 @@ import pytest
 from harness import on_gpu
 from input_work import (
     ACTIVATION,
+    EACH_PIXEL,
     GAIN,
     GRADIENT,
+    LAYER_NORM,
+    MASKED,
     NORM,
     NOTHING,
     SKIP,
@@ -67,12 +70,23 @@ SMALL = {
     "depthwise_images": case(layer((7, 3, 3, 24), 24, groups=24), DIRECT, NORM, images=4),
     "sm80_images": case(layer((4, 3, 3, 24), 24), GEMM, NORM, kernel="sm80", images=4),
     "sm80_dw_images": case(layer((7, 3, 2, 24), 40, "dw"), GEMM, NORM, kernel="sm80", images=4),
+    "per_pixel": case(layer((3, 5, 7, 96), 72, taps=1), GEMM, LAYER_NORM),
+    "per_pixel_halo": case(layer((3, 7, 6, 24), 16, stride=2, groups=2, dtype=F32), GEMM, MASKED),
+    "per_pixel_dw": case(layer((3, 5, 7, 136), 72, "dw"), GEMM, LAYER_NORM, rhs=MASKED),
+    "per_pixel_dw_tf32": case(
+        layer((2, 21, 12), 16, "dw", dtype=F32), GEMM, MASKED, rhs=LAYER_NORM
+    ),
+    "per_pixel_depthwise": case(layer((2, 5, 9, 24), 24, groups=24), DIRECT, LAYER_NORM),
+    "per_pixel_sm80": case(layer((2, 5, 9, 88), 24), GEMM, LAYER_NORM.joined(*TWO), kernel="sm80"),
 }
 
 
 @pytest.mark.ragged
 @pytest.mark.parametrize(
-    "name", harness.slow_except(SMALL, "norm_with_a_channel_tail", "joined", "dw", "depthwise")
+    "name",
+    harness.slow_except(
+        SMALL, "norm_with_a_channel_tail", "joined", "dw", "depthwise", "per_pixel"
+    ),
 )
 def test_a_kernel_does_the_work_on_its_input(name):
     each = SMALL[name]()
@@ -111,6 +125,10 @@ LARGE = {
         layer((4, 13, 13, 128), 136, "dw", dtype=F32), GEMM, NORM.joined(*THREE), rhs=GRADIENT
     ),
     "depthwise": case(layer((8, 14, 14, 264), 264, groups=264, taps=5), DIRECT, NORM),
+    "per_pixel": case(layer((6, 28, 28, 96), 384, taps=1), GEMM, LAYER_NORM),
+    "per_pixel_dw": case(
+        layer((5, 14, 14, 72), 136, "dw", dtype=F32), GEMM, MASKED, rhs=LAYER_NORM
+    ),
     "depthwise_dw": case(layer((8, 28, 28, 96), 96, "dw", groups=96), DIRECT, NORM, rhs=GRADIENT),
 }
 
@@ -128,7 +146,8 @@ def test_plans_from_the_best_to_the_worst(name, rank):
     [
         (layer((2, 8, 8, 20), 16), NOTHING.joined(all_of(12), all_of(8))),
         (layer((2, 8, 8, 3), 16), NORM),
-        (layer((2, 8, 8, 16), 16), Work(lambda xp, x, mask: [x * mask], ((0, 1, 0),))),
+        (layer((2, 8, 8, 16), 16), Work(lambda xp, x, gain: [x * gain], ((0, 1, 1),))),
+        (layer((2, 8, 8, 16), 16), Work(lambda xp, x, *five: [x + sum(five)], (EACH_PIXEL,) * 5)),
     ],
 )
 def test_what_tma_cannot_read_in_place_is_left_to_xla(problem, work):

@@ -1,8 +1,8 @@
 """Says which padding modes a kernel can fill into its boxes, and what that costs it."""
 
 import functools
-import math
 
+from pallas_conv._src.blocks.input import pixel_boxes
 from pallas_conv._src.blocks.padding import Padding
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import Box
@@ -11,6 +11,7 @@ from pallas_conv._src.kernels.rewrites.padding import is_filter, may_overflow
 from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.problem import ALIGNMENT, PaddingMode, Problem, channel_multiple
 from pallas_conv._src.spec.spec import Spec
+from pallas_conv._src.util.integers import cdiv
 
 _PLANE_AXIS = 1  # along which every box is one pixel thick
 # These cycles are not fitted. They are for the test that every box takes, for the wait for a
@@ -55,9 +56,10 @@ def cycles(spec: Spec, box: Box, is_hidden: bool = False) -> float:
     problem = spec.problem
     if not has_border(problem):
         return 0
-    operands = spec.prologues[0].program.operands
-    arrays = 1 + sum(operand.varies_by_pixel for operand in operands)
-    walks = arrays + (problem.traits.is_tf32 and not spec.prologues[0].program.steps)  # to round
+    program = spec.prologues[0].program
+    walked = pixel_boxes(box, program)
+    if problem.traits.is_tf32 and not program.steps:  # once more, to round it
+        walked += (box,)
     inside, turns = 1.0, 0.0
     for axis, each in padding(problem).items():
         if (length := box.block[axis]) > 1:
@@ -65,6 +67,7 @@ def cycles(spec: Spec, box: Box, is_hidden: bool = False) -> float:
             share = min(1, ends * length * problem.axes[axis - 1].stride / each.size)
             depth = min(length, max(each.low, each.high))
             inside *= 1 - share
-            turns += share * math.ceil(box.bytes / length * depth / (ALIGNMENT * THREADS))
+            slabs = (tile.bytes // length * depth for tile in walked)
+            turns += share * sum(cdiv(size, ALIGNMENT * THREADS) for size in slabs)
     wait = 0 if is_hidden else _WAIT * (1 - inside)
-    return _TEST + wait + _TURN * walks * turns
+    return _TEST + wait + _TURN * turns

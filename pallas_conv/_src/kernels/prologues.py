@@ -4,7 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from pallas_conv._src.blocks.input import Input, in_place, input_boxes
+from pallas_conv._src.blocks import pixel_values
+from pallas_conv._src.blocks.input import Input, Operands, in_place, input_boxes
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.kernels import borders, cost
@@ -13,7 +14,7 @@ from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.joined import Source, seams
-from pallas_conv._src.spec.problem import PaddingMode, Problem, channel_multiple
+from pallas_conv._src.spec.problem import ALIGNMENT, PaddingMode, Problem, channel_multiple
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 
@@ -43,10 +44,12 @@ def are_fusable(spec: Spec, groups: int | None = None) -> bool:
 
 def _is_fusable(prologue: Prologue, source: Operand, groups: int) -> bool:
     operands = prologue.program.operands
-    arrays = [operand for operand in operands if operand.varies_by_pixel]
+    kinds = Operands.of(prologue.program)
+    arrays = [operands[i] for i in kinds.arrays]
     return (
         len(arrays) <= _MAX_ARRAYS
-        and len(operands) - len(arrays) <= _MAX_VECTORS
+        and len(kinds.per_pixel) <= pixel_values.WIDTH
+        and len(kinds.vectors) <= _MAX_VECTORS
         and all(operand.dtype in FLOATS for operand in operands)
         and all((array.shape, array.dtype) == (source.shape, source.dtype) for array in arrays)
         and all(_is_aligned(array, groups) for array in arrays)
@@ -119,6 +122,15 @@ def cycles(spec: Spec, boxes: Sequence[Box]) -> float:
         for prologue, box in zip(spec.prologues, boxes, strict=False)
         if prologue.program.steps
     )
+
+
+def packing_cycles(spec: Spec) -> float:
+    """Estimates the passes in which XLA packs the operands that have a value for each pixel."""
+    total = 0.0
+    for prologue, shape in zip(spec.prologues, spec.problem.input_shapes, strict=True):
+        if Operands.of(prologue.program).per_pixel:  # it is written, and read by the kernel
+            total += cost.pass_cycles(spec, 2 * math.prod(shape[:-1]) * ALIGNMENT)
+    return total
 
 
 def store_cycles(spec: Spec, box: Box) -> float:

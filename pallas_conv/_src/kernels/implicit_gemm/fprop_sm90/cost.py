@@ -4,6 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from pallas_conv._src.blocks.input import Operands
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.sm90 import roles, wgmma
 from pallas_conv._src.kernels import borders, cost, prologues, sinks, tiling
@@ -117,7 +118,9 @@ class Tile:
         self.boxes_per_tap = self.boxes / max(self.taps, 1)
 
         self.box = allocation.x.boxes[0]
-        self.arrays = 1 + cost.tiles_read(spec.prologues[0].program)  # that each give such a box
+        operands = Operands.of(spec.prologues[0].program)
+        self.arrays = 1 + len(operands.arrays)  # that each give such a box
+        self.has_pixel_values = bool(operands.per_pixel)
         self.prologue = prologues.cycles(spec, [self.box])
         if spec.prologues[0].is_stored:  # by one of the boxes that hold a pixel
             holders = each_step.boxes * geometry.grid(problem, config)[-1]
@@ -168,6 +171,8 @@ class Tile:
         spec, config, problem = self.spec, self.config, self.spec.problem
         x_rows = self.arrays * self.boxes * self.box.rows
         total = self.work.store + x_rows * _row_cycles(spec, config.tile_k, problem.channels)
+        if self.has_pixel_values:
+            total += self.boxes * self.box.rows * (self.coef.row + self.coef.row_byte * ALIGNMENT)
         if self.streams:
             total += self.taps * len(self.allocation.w.boxes) * _weight_tap_cycles(spec, config)
         return total
