@@ -204,7 +204,7 @@ def with_stats(problem):
         acc = jax.ShapeDtypeStruct(problem.result_shape, F32)
         functions = lambda y: jax.nn.relu(y + bias + skip), lambda y: [y, y * y]
         programs = [elementwise.from_jaxpr(jax.make_jaxpr(fn)(acc)) for fn in functions]
-        found.append(elementwise.tracing.with_stats(*programs[0], *programs[1])[0])
+        found.append(elementwise.tracing.with_sums(*programs[0], *programs[1])[0])
 
     found, shapes = [], (problem.result_shape, problem.result_shape[-1:])
     jax.eval_shape(traced, *(jax.ShapeDtypeStruct(shape, problem.out_dtype) for shape in shapes))

@@ -19,6 +19,7 @@ from pallas_conv import accelerate, explain
 from pallas_conv._src.kernels import tiling
 from pallas_conv._src.primitive.run import run
 from pallas_conv._src.spec import elementwise
+from pallas_conv._src.spec.elementwise import PixelSums
 from pallas_conv._src.spec.elementwise.moments import Moments
 from pallas_conv._src.tools.explain import convolutions
 
@@ -44,7 +45,8 @@ def program(problem, arrays, per_image, moments=False):
         return elementwise.from_jaxpr(jax.make_jaxpr(lambda y: function(jnp, y, *arrays))(sums))
 
     terms = traced(flat_terms_of if moments else terms_of)
-    return elementwise.tracing.with_stats(*traced(result_of), *terms, per_image, moments)
+    kind = functools.partial(PixelSums, per_image=per_image, ends_in_moments=moments)
+    return elementwise.tracing.with_sums(*traced(result_of), *terms, kind)
 
 
 def arrays_for(problem, per_image):
@@ -58,7 +60,8 @@ def arrays_for(problem, per_image):
 
 
 def results(plan, *arrays):
-    per_image, moments = plan.spec.epilogue.stats_per_image, plan.spec.epilogue.ends_in_moments
+    sums = plan.spec.epilogue.pixel_sums
+    per_image, moments = sums.per_image, sums.ends_in_moments
 
     def call(a, b, *arrays, interpret):
         _, operands = program(plan.spec.problem, arrays, per_image, moments)
@@ -69,7 +72,8 @@ def results(plan, *arrays):
 
 
 def check(plan):
-    per_image, moments = plan.spec.epilogue.stats_per_image, plan.spec.epilogue.ends_in_moments
+    sums = plan.spec.epilogue.pixel_sums
+    per_image, moments = sums.per_image, sums.ends_in_moments
     a, b, *arrays = arrays_for(plan.spec.problem, per_image)
     result, stats = results(plan, a, b, *arrays)
     arrays = list(map(np.float64, arrays))

@@ -16,7 +16,7 @@ from pallas_conv._src.kernels.implicit_gemm import geometry
 from pallas_conv._src.planner import choose, xla_cost
 from pallas_conv._src.planner.plan import RULES
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.elementwise import Elementwise, Operand
+from pallas_conv._src.spec.elementwise import Elementwise, Operand, PixelSums
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.spec import Spec
 
@@ -160,7 +160,7 @@ def test_auto_leaves_xla_a_bare_matrix_product_but_not_a_3x3_with_a_residual():
 @pytest.mark.parametrize("per_image", [False, True])
 @pytest.mark.parametrize(("size", "taps"), [(7, 1), (7, 3), (9, 3), (13, 3), (14, 1), (19, 3)])
 def test_a_layer_with_sums_on_small_images_takes_a_full_tile(size, taps, per_image, dtype):
-    sums = Elementwise(stats=Elementwise(), stats_per_image=per_image)
+    sums = Elementwise(stats=(PixelSums(Elementwise(), per_image),))
     problem = layer((256, size, size, 512), 512, taps=taps, dtype=dtype)
     chosen = choose.modelled(spec_of(problem, sums, 132, device.H100), "auto", may_fall_back=True)
     assert chosen.kernel

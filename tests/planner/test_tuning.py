@@ -37,7 +37,7 @@ from pallas_conv._src.primitive import run as running
 from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.primitive.pooling.workload import PoolWorkload
 from pallas_conv._src.spec import device
-from pallas_conv._src.spec.elementwise import Elementwise, Operand, Step
+from pallas_conv._src.spec.elementwise import Elementwise, Operand, PixelSums, Step
 from pallas_conv._src.spec.joined import Part
 from pallas_conv._src.spec.pooling import Pooling, PoolSpec
 from pallas_conv._src.spec.problem import Axis, Problem
@@ -179,7 +179,7 @@ def test_the_shipped_entries_are_exact():
 
 
 def test_an_entry_says_who_makes_the_stats():
-    spec = Spec(PROBLEM, Elementwise(stats=Elementwise()), GPU)
+    spec = Spec(PROBLEM, Elementwise(stats=(PixelSums(Elementwise()),)), GPU)
     for separate in (False, True):
         plan = next(p for p in search.ranked(spec, [GEMM]) if p.separate_stats == separate)
         tuning.remember([plan])
@@ -200,8 +200,10 @@ DW = dataclasses.replace(PROBLEM, computes="dw")
 FUSIONS = {  # the first six are the entries of tuning_v2.json
     "plain": fused(),
     "bias": fused(epilogue=BIAS),
-    "stats": fused(epilogue=Elementwise(stats=Elementwise())),
-    "stats_per_image": fused(epilogue=Elementwise(stats=Elementwise(), stats_per_image=True)),
+    "stats": fused(epilogue=Elementwise(stats=(PixelSums(Elementwise()),))),
+    "stats_per_image": fused(
+        epilogue=Elementwise(stats=(PixelSums(Elementwise(), per_image=True),))
+    ),
     "upsampling": fused(problem=layer((8, 28, 28, 64), 64, upsampling=2)),
     "shared_prologue": fused(Prologue(BIAS, PARTS, users=2)),
     "joined_prologue": fused(Prologue(BIAS, PARTS)),

@@ -94,8 +94,8 @@ def launches(monkeypatch):
         results = running.run(
             Plan(plan.spec), ["cpu"], call, inputs.lhs, inputs.rhs, *inputs.operands
         )
-        stats = results.pop() if call.epilogue.stats else None
-        return Outputs(results[0], results[1:], stats)
+        stats = [results.pop()] if call.epilogue.stats else []
+        return Outputs(results[0], results[1:], stats=stats)
 
     problems = []
     monkeypatch.setattr(running, "run_kernel", run)

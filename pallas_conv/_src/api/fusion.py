@@ -22,6 +22,7 @@ from pallas_conv._src.primitive import derivatives, primitive, taylor
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import elementwise
 from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.elementwise import ChannelSums, PixelSums, Pool, Reduction
 from pallas_conv._src.spec.elementwise.roundings import without_roundings
 from pallas_conv._src.spec.joined import Source
 
@@ -84,23 +85,41 @@ def fuse_several(
     per_image: bool,
     ends_in_moments: bool,
     stores_x: bool = False,
+    *,
+    channel_terms: Callable[[jax.Array], Arrays] = lambda result: [],
+    pool: Pool | None = None,
 ) -> list[jax.Array]:
-    """Returns the results of `activate`, `x` if it `stores_x`, and any sums of `terms(result)`.
+    """Returns the results of `activate`, `x` if it `stores_x`, and then any reductions.
+
+    Those are the `PixelSums` of `terms(result)`, the `ChannelSums` of `channel_terms(result)` and
+    the result's `pool`. One that `is_alone` is all that is returned.
 
     The caller supplies the derivative. JAX may forget it, so it must be that of the arithmetic.
     """
     x = deferred.varying_like(x, w)
-    results, summed = (jax.make_jaxpr(fn)(_sums(call, x)) for fn in (activate, terms))
-    if rules.has_own_derivative(results) or rules.has_own_derivative(summed):
+    traced = [jax.make_jaxpr(fn)(_sums(call, x)) for fn in (activate, terms, channel_terms)]
+    if any(map(rules.has_own_derivative, traced)):
         raise elementwise.NotFusableError("it has a stop_gradient or a custom_vjp")
-    program, operands = _program(call, results, is_sensitive=call.result_is_sensitive)
-    if summed.out_avals:
-        result_is_narrow = call.problem.out_dtype == call.final_dtype
-        stats = _program(call, summed, input_is_rounded=result_is_narrow)
-        program, operands = elementwise.tracing.with_stats(
-            program, operands, *stats, per_image, ends_in_moments
-        )
+    program, operands = _program(call, traced[0], is_sensitive=call.result_is_sensitive)
+    over_pixels = functools.partial(PixelSums, per_image=per_image, ends_in_moments=ends_in_moments)
+    kinds: list[Callable[..., Reduction]] = [over_pixels, ChannelSums]
+    for summed, kind in zip(traced[1:], kinds, strict=True):
+        if summed.out_avals:
+            result_is_narrow = call.problem.out_dtype == call.final_dtype
+            stats = _program(call, summed, input_is_rounded=result_is_narrow)
+            program, operands = elementwise.tracing.with_sums(program, operands, *stats, kind)
+    if pool:
+        _check_pool(call, pool, has_company=bool(program.saved or program.stats or stores_x))
+        program = dataclasses.replace(program, stats=(*program.stats, pool))
     return deferred.bind(dataclasses.replace(call, epilogue=program), x, w, operands, stores_x)
+
+
+def _check_pool(call: Call, pool: Pool, has_company: bool) -> None:
+    if pool.is_alone and has_company:
+        raise ValueError("a pool that is alone must be the call's only output")
+    shape, dtype = pool.array_type(call.problem.result_shape, call.problem.out_dtype)
+    if pool.taps == 1 or 0 in shape or dtype not in FLOATS:
+        raise elementwise.NotFusableError("it pools no windows of floats")
 
 
 def _program(

@@ -8,20 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import memref
 
-from pallas_conv._src.blocks import images
+from pallas_conv._src.blocks import images, per_thread, pixel_values
 from pallas_conv._src.blocks.joins import window_on
-from pallas_conv._src.blocks.launch import Resource, interpreting
-from pallas_conv._src.blocks.loops import Index
-from pallas_conv._src.blocks.matrix import Matrix
-from pallas_conv._src.blocks.shared import Box, Buffer, Layout, StridedView, Tile, inline
+from pallas_conv._src.blocks.launch import Resource
+from pallas_conv._src.blocks.loops import Index, divide
+from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
 from pallas_conv._src.blocks.sinks import Arrangement, OutputBlocks, View, swizzle_for
 from pallas_conv._src.blocks.window import Window
 from pallas_conv._src.spec.dtypes import FLOAT32, INT32
@@ -52,14 +47,16 @@ class Places(NamedTuple):
         tile_images, *_, width = result.block
         holdings: list[Holding] = []
         boxes: list[Box | None] = []
-        for kind in epilogue.operands:
-            box = None
+        # Sums across the channels read their operands once the result has been written.
+        read_later = epilogue.channel_sums.terms.operands_read if epilogue.channel_sums else []
+        for number, kind in enumerate(epilogue.operands):
+            box, may_be_overwritten = None, kind.dtype == result.dtype and number not in read_later
             if kind.is_vector(tile_images) or (separates_images and not kind.varies_by_pixel):
                 count = 1 if kind.is_vector(tile_images) else tile_images
                 holding, box = Holding.VECTORS, Box((count, 1, width), (0, 1, 2), kind.dtype, None)
             elif kind.is_per_pixel:
                 holding = Holding.PIXELS
-            elif kind.dtype == result.dtype and Holding.IN_PLACE not in holdings:
+            elif may_be_overwritten and Holding.IN_PLACE not in holdings:
                 holding = Holding.IN_PLACE
             else:
                 swizzle = result.swizzle and swizzle_for(width, kind.dtype)
@@ -67,17 +64,13 @@ class Places(NamedTuple):
                 box = dataclasses.replace(result, dtype=kind.dtype, swizzle=swizzle)
             holdings.append(holding)
             boxes.append(box)
-        count = holdings.count(Holding.PIXELS)
-        return cls(holdings, boxes, pixel_box(result, count, INT32) if count else None)
+        words = round_up(holdings.count(Holding.PIXELS), channel_multiple(INT32))
+        block = (*result.block[:-1], words)
+        pixels = dataclasses.replace(result, block=block, dtype=INT32, swizzle=None)
+        return cls(holdings, boxes, pixels if words else None)
 
     def bytes(self, consumers: int) -> int:
         return sum(box.buffer_bytes(consumers) for box in (*self.boxes, self.pixels) if box)
-
-
-def pixel_box(result: Box, count: int, dtype: np.dtype) -> Box:
-    """Returns the box with so many values for each of the result's pixels, in rows to copy."""
-    block = (*result.block[:-1], round_up(count, channel_multiple(dtype)))
-    return dataclasses.replace(result, block=block, dtype=dtype, swizzle=None)
 
 
 class Operands(Resource):
@@ -123,11 +116,23 @@ class Operands(Resource):
             if self.holdings[number] == Holding.VECTORS:
                 found.append(_spread_vectors(tile, piece.shape, layout, arrangement.feature_axis))
             elif self.holdings[number] == Holding.PIXELS:
-                words = _spread_pixels(tile, self._word(number), piece, layout)
+                words = pixel_values.spread(tile, self._word(number), piece, layout)
                 found.append(_from_words(words, self._kinds[number]))
             else:
                 found.append(view(tile).read(layout))
         return found
+
+    def runs(
+        self, consumer: Index, result: Tile, number: int, row: Index, column: Index, length: int
+    ) -> jax.Array:
+        """Reads each thread's run of one operand, which lies so in the result's tile."""
+        tile = self._tiles(consumer, result)[number]
+        if self.holdings[number] == Holding.PIXELS:
+            words = per_thread.read_number(tile, row, self._word(number))
+            return _from_words(per_thread.repeated(words, length), self._kinds[number])
+        if self.holdings[number] == Holding.VECTORS:
+            row = divide(row, tile.shape[0])[1]  # the images take turns
+        return per_thread.read(tile, row, column, length)
 
     def _word(self, number: int) -> int:
         return self.holdings[:number].count(Holding.PIXELS)
@@ -179,30 +184,3 @@ def _spread_vectors(tile: Tile, shape: tuple[int, ...], layout: Layout, axis: in
     others = tuple(other for other in range(len(shape)) if other != axis)
     vector = tile.read(layout.reduce(others)).reshape(shape[axis])
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
-
-
-def _spread_pixels(tile: Tile, word: int, piece: Tile | Matrix, layout: Layout) -> jax.Array:
-    """Reads one word of each of a piece's pixels, and repeats it for each feature."""
-    slot, width = tile.slot, tile.shape[-1]
-    pitches: tuple[int, ...]
-    if isinstance(piece, Matrix):
-        first, pitches = piece.first_row, (0, 1) if piece.transposed else (1, 0)
-    else:
-        first, pitches = 0, (*pl.strides_from_shape(piece.shape[:-1]), 0)
-    if interpreting():
-        rows = first + sum(map(operator.mul, pitches, jnp.indices(piece.shape)))
-        return slot.get().reshape(-1, width).at[rows, word].get(mode="fill")
-
-    def load(ref: ir.Value) -> mgpu.FragmentedArray:
-        # The compiler merges the loads of a thread's elements of one pixel.
-        blank = mgpu.FragmentedArray.splat(
-            mgpu.c(0, ir.MemRefType(ref.type).element_type),
-            piece.shape,
-            layout.to_mgpu(),
-            is_signed=True,
-        )
-        return blank.foreach(lambda _, at: memref.load(ref, at), create_array=True, is_signed=True)
-
-    strides = tuple(pitch * width for pitch in pitches)
-    view = StridedView(slot.ref, slot.offset + first * width + word, piece.shape, strides)
-    return inline(load, view, result=plgpu.ShapeDtypeStruct(piece.shape, INT32, layout))

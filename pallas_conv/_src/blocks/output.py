@@ -1,7 +1,8 @@
 """Ends every kernel: it runs the epilogue on the accumulator, and feeds the sinks."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +14,14 @@ from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT
 from pallas_conv._src.blocks.operands import Holding, Operands, Places
-from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box
+from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer
 from pallas_conv._src.blocks.sinks import (
     AS_MATRIX,
     Arrangement,
     OutputBlocks,
     Piece,
-    Reduction,
     Sink,
+    Staged,
     Store,
     swizzle_for,
 )
@@ -83,24 +84,26 @@ class Output(Resource):
         consumers: int,
         arrangement: Arrangement = AS_MATRIX,
         subtiles: int | None = None,
-        reductions: Sequence[Reduction] = (),
+        reductions: Callable[[OutputBlocks], Sequence[Sink]] = lambda blocks: (),
         ragged: Sequence[int] = (),
         separates_images: bool = False,
         **placement: Any,
     ) -> None:
         self._copies, self._epilogue, self._arrangement = copies, epilogue, arrangement
-        self._subtiles, self._reductions = subtiles, list(reductions)
-        self._ragged = ragged if any(sink.reads_bounds for sink in reductions) else ()
-        features, swizzled = y.shape[-1], arrangement.layout is MATRIX_LAYOUT
+        swizzled = arrangement.layout is MATRIX_LAYOUT
         blocks = OutputBlocks(copies, y.shape, spec, swizzled, placement)
+        self._subtiles, self._reductions = subtiles, list(reductions(blocks))
+        self._ragged = ragged if any(sink.reads_bounds for sink in self._reductions) else ()
         dtypes = (y.dtype, *epilogue.saved_dtypes)
         results = [blocks.window(jax.ShapeDtypeStruct(blocks.aligned(t), t)) for t in dtypes]
+        self._result_window = results[0]  # for its bounds, even if nothing is stored through it
         block, order = results[0].box.block, results[0].box.order
         staging = Staging.of(
             block, order, y.dtype, epilogue, swizzled, arrangement.row_multiple, separates_images
         )
+        written = [results[0] if epilogue.stores_result else None, *results[1:]]
         self._stores = [
-            Store(number, results[number], box, consumers, arrangement.layout, features)
+            Store(number, written[number], Buffer(box, consumers), blocks, arrangement.layout)
             for number, box in enumerate(staging.results)
         ]
         self._operands = Operands(blocks, epilogue, operands, staging.operands, consumers)
@@ -124,8 +127,9 @@ class Output(Resource):
             sink.end(index, consumer)
 
     def results(self, launched: Iterable[jax.Array]) -> list[jax.Array]:
-        """Returns the result, the saved values and the reductions, from a launch's arrays."""
-        return [sink.result(array) for sink, array in zip(self._sinks, launched, strict=True)]
+        """Returns any stored result, the saved values and the reductions, from their arrays."""
+        sinks = self._sinks if self._epilogue.stores_result else self._sinks[1:]
+        return [sink.result(array) for sink, array in zip(sinks, launched, strict=True)]
 
     @property
     def _sinks(self) -> list[Sink]:
@@ -147,11 +151,12 @@ class Output(Resource):
             self._copies.wait_for_stores()
         self._operands.wait(consumer)
         arrangement, staging = self._arrangement, self._stores[0].staging[consumer]
-        in_array = bounds(self._stores[0].window, index, self._ragged)
+        in_array = bounds(self._result_window, index, self._ragged)
         for sums, view in arrangement.pieces(acc):
             operands = self._operands.piece(consumer, staging, view, arrangement)
             values = pointwise.apply(self._epilogue, arrangement.layout, sums, *operands)
             for sink in self._sinks:
                 sink.add(consumer, Piece(values, operands, view, staging, in_array))
+        staged = Staged(staging, functools.partial(self._operands.runs, consumer, staging))
         for sink in self._sinks:
-            sink.end_subtile(index, consumer)
+            sink.end_subtile(index, consumer, staged)

@@ -1,10 +1,12 @@
-"""Brings a prologue the operands that have one value for each pixel, such as a layer norm's mean.
+"""Brings a program the operands that have one value for each pixel, such as a layer norm's mean.
 
 XLA packs them side by side into the smallest pixels that a copy can move. So one more box, with the
 same pixels as the input's, holds them all.
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,13 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import memref, vector
+from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_conv._src.blocks.launch import interpreting
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.matrix import Matrix
-from pallas_conv._src.blocks.shared import Box, Layout, StridedView, Tile, inline
+from pallas_conv._src.blocks.shared import Box, Layout, StridedView, Tile, inline, signedness
 from pallas_conv._src.blocks.window import Window, origin
+from pallas_conv._src.jax_compat.private import gpu_utils
 from pallas_conv._src.spec.dtypes import FLOAT32
 from pallas_conv._src.spec.problem import channel_multiple
 
@@ -58,20 +61,36 @@ def window_beside(window: Window, operands: Sequence[jax.Array]) -> Window:
     )
 
 
-def spread(packed: Tile, number: int, chunk: Matrix, layout: Layout) -> jax.Array:
-    """Reads a matrix like the input's `chunk`, with each pixel's value of one operand."""
-    slot, (rows, _) = packed.slot, chunk.shape
+def spread(packed: Tile, number: int, piece: Tile | Matrix, layout: Layout) -> jax.Array:
+    """Reads one operand's value for each pixel of a `piece`, and repeats it for each channel."""
+    slot, width, dtype = packed.slot, packed.shape[-1], packed.dtype
+    rows: tuple[int, ...]  # from one element to the next, along each axis
+    if isinstance(piece, Matrix):
+        first, rows = piece.first_row, (0, 1) if piece.transposed else (1, 0)
+    else:
+        first, rows = 0, (*pl.strides_from_shape(piece.shape[:-1]), 0)
     if interpreting():
-        values = Matrix.of(packed).rows(chunk.first_row, rows)._interpreted()
-        return jnp.broadcast_to(values[:, number, None], chunk.shape)
+        pixels = first + sum(map(operator.mul, rows, jnp.indices(piece.shape)))
+        return slot.get().reshape(-1, width).at[pixels, number].get(mode="fill")
+
+    strides = tuple(count * width for count in rows)
 
     def load(ref: ir.Value) -> mgpu.FragmentedArray:
-        own = layout.to_mgpu()
-        kind = own.registers_element_type(ir.F32Type.get())
-        rows = (row for row, _ in own.thread_idxs(chunk.shape))
-        loaded = [vector.broadcast(kind, memref.load(ref, [row])) for row in rows]
-        registers = np.array(loaded, object).reshape(own.registers_shape(chunk.shape))
-        return mgpu.FragmentedArray(_registers=registers, _layout=own, _is_signed=None)
+        # With fixed offsets from a thread's first element, one register holds all the addresses.
+        own, element = layout.to_mgpu(), ir.MemRefType(ref.type).element_type
+        start = gpu_utils.memref_slice(ref, tuple(next(iter(own.thread_idxs(piece.shape)))))
+        pointer, shape = gpu_utils.memref_ptr(start), own.registers_shape(piece.shape)
 
-    view = StridedView(slot.ref, slot.offset + chunk.first_row * WIDTH + number, (rows,), (WIDTH,))
-    return inline(load, view, result=plgpu.ShapeDtypeStruct(chunk.shape, FLOAT32, layout))
+        @functools.cache
+        def value(offset: int) -> ir.Value:
+            return llvm.load(element, gpu_utils.getelementptr(pointer, [offset], element))
+
+        registers = np.empty(shape, object)
+        for index in np.ndindex(shape):
+            offset = sum(map(operator.mul, own.tiling.untile_indices(index), strides))
+            values = [value(offset + i * strides[-1]) for i in range(own.vector_length)]
+            registers[index] = vector.from_elements(own.registers_element_type(element), values)
+        return mgpu.FragmentedArray(_registers=registers, _layout=own, _is_signed=signedness(dtype))
+
+    view = StridedView(slot.ref, slot.offset + first * width + number, piece.shape, strides)
+    return inline(load, view, result=plgpu.ShapeDtypeStruct(piece.shape, dtype, layout))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -45,11 +45,14 @@ def apply(
 
 
 def terms(
-    epilogue: Elementwise, layout: Any, result: jax.Array, *operand_tiles: jax.Array
+    program: Elementwise,
+    layout: Any,
+    result: jax.Array,
+    operand_tiles: Sequence[jax.Array] | Mapping[int, jax.Array],
 ) -> list[jax.Array]:
-    """Returns the terms that the epilogue's stats sum, as `apply` returns its results."""
+    """Returns the terms of some sums, from a tile of the stored result."""
     wide = packed.widened(result, layout)
-    return epilogue.terms(_TileMath(result.shape, layout).compute, wide, operand_tiles)
+    return program.evaluate(_TileMath(result.shape, layout).compute, wide, operand_tiles)
 
 
 class _TileMath:

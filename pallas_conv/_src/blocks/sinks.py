@@ -15,10 +15,9 @@ from pallas_conv._src.blocks.launch import Resource
 from pallas_conv._src.blocks.loops import Index
 from pallas_conv._src.blocks.masks import Bounds
 from pallas_conv._src.blocks.matrix import MATRIX_LAYOUT, MATRIX_ROWS, Matrix
-from pallas_conv._src.blocks.shared import Box, Buffer, Layout, Tile
+from pallas_conv._src.blocks.shared import Buffer, Layout, Tile
 from pallas_conv._src.blocks.window import Copies, Window
 from pallas_conv._src.spec.dtypes import traits
-from pallas_conv._src.spec.elementwise import Elementwise
 from pallas_conv._src.spec.problem import channel_multiple
 from pallas_conv._src.util.integers import round_up
 
@@ -100,6 +99,13 @@ class Piece(NamedTuple):
     in_array: Bounds
 
 
+class Staged(NamedTuple):
+    """This is a whole subtile in shared memory, for a sink that reads it with `per_thread`."""
+
+    result: Tile
+    operand: Callable[[int, Index, Index, int], jax.Array]  # by number, row, column and length
+
+
 class Sink(Resource):
     """A sink owns its shared memory and one output array. `Output` calls it in this order."""
 
@@ -111,8 +117,8 @@ class Sink(Resource):
     def add(self, consumer: Index, piece: Piece) -> None:
         """Takes in each piece of each subtile."""
 
-    def end_subtile(self, index: Sequence[Any], consumer: Index) -> None:
-        """Runs after a subtile's last piece."""
+    def end_subtile(self, index: Sequence[Any], consumer: Index, staged: Staged) -> None:
+        """Runs after a subtile's last piece. A sink that reads `staged` must end in a store."""
 
     def end(self, index: Sequence[Any], consumer: Index) -> None:
         """Runs after a work tile's last subtile."""
@@ -123,25 +129,33 @@ class Sink(Resource):
 
 
 class Store(Sink):
-    """A store writes the epilogue's value `number` to an array, through a tile per consumer."""
+    """A store writes the epilogue's value `number` to a consumer's tile, and on to any `window`."""
 
-    parts = ("window", "staging")
+    parts = ("_window", "staging")
 
     def __init__(
-        self, number: int, window: Window, box: Box, consumers: int, layout: Layout, features: int
+        self,
+        number: int,
+        window: Window | None,
+        staging: Buffer,
+        blocks: OutputBlocks,
+        layout: Layout,
     ) -> None:
-        self.window, self.staging = window, Buffer(box, consumers)
-        self._number, self._layout, self._features = number, layout, features
+        self._window, self.staging = window, staging
+        self._number, self._blocks, self._layout = number, blocks, layout
 
     def add(self, consumer: Index, piece: Piece) -> None:
         tile = self.staging[consumer]
         piece.view(tile).write(_fit(piece.values[self._number], tile.dtype), self._layout)
 
-    def end_subtile(self, index: Sequence[Any], consumer: Index) -> None:
-        self.window.store(index, self.staging[consumer])
+    def end_subtile(self, index: Sequence[Any], consumer: Index, staged: Staged) -> None:
+        if self._window:
+            self._window.store(index, self.staging[consumer])
+        else:
+            self._blocks.copies.sync()  # as a store does, before any other sink reads the tile
 
     def result(self, launched: jax.Array) -> jax.Array:
-        return launched[..., : self._features]  # without the channels that align it
+        return launched[..., : self._blocks.shape[-1]]  # without the channels that align it
 
 
 class WorkTiles(NamedTuple):
@@ -155,17 +169,6 @@ class WorkTiles(NamedTuple):
     arrangement: Arrangement
     images: int = 1  # of a tile, if they are among `images.COUNTS` and are to be told apart
     batch: int | None = None  # where the last tile's images then end
-
-
-class Reduction(Sink):
-    """A reduction writes a partial for each work tile, and XLA combines those in a fixed order."""
-
-    def __init__(self, epilogue: Elementwise, tiles: WorkTiles) -> None:
-        self.epilogue, self.tiles = epilogue, tiles
-
-    @staticmethod
-    @abc.abstractmethod
-    def smem_bytes(consumers: int) -> int: ...
 
 
 def _fit(value: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Makes an epilogue's stats: sums over the pixels, for each feature, such as a norm needs."""
+"""Makes sums over the pixels, one for each feature, such as a batch norm needs."""
 
 import functools
 import operator
@@ -17,15 +17,15 @@ from pallas_conv._src.blocks.launch import Last, interpreting
 from pallas_conv._src.blocks.loops import Index, repeat
 from pallas_conv._src.blocks.registers import LANES, zeros
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Buffer, Layout, StridedView, inline
-from pallas_conv._src.blocks.sinks import Piece, Reduction, WorkTiles
+from pallas_conv._src.blocks.sinks import Piece, Sink, WorkTiles
 from pallas_conv._src.spec.dtypes import FLOAT32
-from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.spec.elementwise import PixelSums
 from pallas_conv._src.spec.elementwise.moments import Moments
 
 _SCRATCH = Box((LANES,), (0,), FLOAT32, None)  # where a consumer's warps meet
 
 
-class Stats(Reduction):
+class Stats(Sink):
     """Each thread tallies a work tile's terms in registers, and the threads add up at its end.
 
     Pieces of `features × pixels` are folded to 8 columns, each of which keeps to one image.
@@ -34,12 +34,12 @@ class Stats(Reduction):
     parts = ("_partials", "_scratch")
     reads_bounds = True
 
-    def __init__(self, epilogue: Elementwise, tiles: WorkTiles) -> None:
-        super().__init__(epilogue, tiles)
-        self._images = tiles.images if epilogue.stats_per_image else 1  # each has a partial
+    def __init__(self, wanted: PixelSums, tiles: WorkTiles) -> None:
+        self._wanted, self.tiles = wanted, tiles
+        self._images = tiles.images if wanted.per_image else 1  # each has a partial
         image_tiles, *others, feature_tiles = tiles.grid
         shape = (
-            epilogue.stat_count,
+            wanted.count,
             image_tiles * self._images,
             *others,
             feature_tiles * tiles.width,
@@ -58,8 +58,8 @@ class Stats(Reduction):
         self._moments: Moments | None = None
 
     def add(self, consumer: Index, piece: Piece) -> None:
-        stored, sum_count = piece.values[0].astype(piece.staging.dtype), self.epilogue.sum_count
-        terms = pointwise.terms(self.epilogue, self._layout, stored, *piece.operands)
+        stored, sum_count = piece.values[0].astype(piece.staging.dtype), self._wanted.sum_count
+        terms = pointwise.terms(self._wanted.terms, self._layout, stored, piece.operands)
         mask = masks.inside(piece.view(piece.staging), piece.in_array, self._layout)
         for number, term in enumerate(terms[:sum_count]):
             parts = self._folds(term, mask)
@@ -125,12 +125,12 @@ class Stats(Reduction):
                 write(number, partial)
 
     def result(self, launched: jax.Array) -> jax.Array:
-        """Adds up the partials, into the epilogue's `stats_shape`."""
+        """Adds up the partials, into the shape that `PixelSums` gives."""
         if self._images > 1:
             launched = launched[:, : self.tiles.batch]
         *kept, _, groups, width = launched.shape
-        kept = kept[: 2 if self.epilogue.stats_per_image else 1]
-        sums = self.epilogue.add_up(launched.reshape(*kept, -1, groups, width), axis=-3)
+        kept = kept[: 2 if self._wanted.per_image else 1]
+        sums = self._wanted.add_up(launched.reshape(*kept, -1, groups, width), axis=-3)
         return sums[..., : self.tiles.features].reshape(*kept, -1)
 
     def _with_value(self, value: jax.Array, count: jax.Array) -> Moments:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.device import SM90
-from pallas_conv._src.spec.elementwise import Elementwise, Step
+from pallas_conv._src.spec.elementwise import Elementwise, PixelSums, Pool, Step
 from pallas_conv._src.spec.prologue import InputWork
 from pallas_conv._src.spec.spec import Spec
 
@@ -90,7 +90,9 @@ def memory_cycles(spec: Spec) -> float:
     touched = math.prod(min(1, axis.taps / axis.stride) for axis in problem.axes)
     touched *= (problem.pixel_pitch or problem.channels) / problem.channels
     traffic = (lhs * touched + rhs) * problem.dtype.itemsize
-    traffic += sum(result * dtype.itemsize for dtype in (problem.out_dtype, *epilogue.saved_dtypes))
+    traffic += sum(result * dtype.itemsize for dtype in epilogue.saved_dtypes)
+    stored = epilogue.stores_result + (1 / epilogue.pool.taps if epilogue.pool else 0)
+    traffic += stored * result * problem.out_dtype.itemsize
     traffic += lhs * problem.dtype.itemsize if spec.prologues[0].is_stored else 0
     programs = (epilogue, *(prologue.program for prologue in spec.prologues))
     traffic += sum(operand.bytes for program in programs for operand in program.operands)
@@ -110,6 +112,11 @@ def pass_cycles(spec: Spec, traffic: float) -> float:
     return coef.pass_start + coef.pass_traffic * traffic / spec.coefficients.physical.memory_bytes
 
 
+def copy_cycles(spec: Spec, traffic: float) -> float:
+    """Estimates the time of one more kernel that is as fast as a copy, as a pool or a row's sum."""
+    return pass_cycles(spec, 0) + traffic / spec.coefficients.physical.memory_bytes
+
+
 def unrolling_penalty(epilogue: Elementwise, outputs: int) -> float:
     """Returns how much slower an epilogue runs, unrolled over so many outputs of each thread."""
     plain, slow = epilogue_steps(epilogue)
@@ -120,8 +127,8 @@ def unrolling_penalty(epilogue: Elementwise, outputs: int) -> float:
 @functools.lru_cache(maxsize=256)
 def epilogue_steps(epilogue: Elementwise) -> tuple[int, float]:
     """Returns the `step_counts` of an epilogue, together with its stats."""
-    steps = [*epilogue.steps, *(epilogue.stats.steps if epilogue.stats else ())]
-    return step_counts(steps, "epilogue")
+    programs = [epilogue, *(each.terms for each in epilogue.stats if each.terms)]
+    return step_counts([step for program in programs for step in program.steps], "epilogue")
 
 
 def step_counts(steps: Sequence[Step], side: Literal["prologue", "epilogue"]) -> tuple[int, float]:
@@ -155,10 +162,15 @@ def input_work_cycles(spec: Spec, work: InputWork) -> float:
 def separate_stats_cycles(spec: Spec) -> float:
     """Estimates the kernels in which XLA would make the stats, from the stored result."""
     problem, epilogue = spec.problem, spec.epilogue
-    if not epilogue.stats:
-        return 0
-    loads = (step for step in epilogue.stats.steps if step.operation == "operand")
-    traffic = math.prod(problem.result_shape) * problem.out_dtype.itemsize
-    traffic += sum(epilogue.operands[int(step.detail)].bytes for step in loads)
-    passes = 2 if epilogue.ends_in_moments else 1  # the second waits for the mean
-    return passes * (pass_cycles(spec, traffic) + pass_cycles(spec, 0))
+    result, total = math.prod(problem.result_shape) * problem.out_dtype.itemsize, 0.0
+    for each in epilogue.stats:
+        if isinstance(each, Pool):
+            total += copy_cycles(spec, result + result / each.taps)
+            continue
+        operands = sum(epilogue.operands[i].bytes for i in each.terms.operands_read)
+        if isinstance(each, PixelSums):
+            passes = 2 if each.ends_in_moments else 1  # the second waits for the mean
+            total += passes * (pass_cycles(spec, result + operands) + pass_cycles(spec, 0))
+        else:
+            total += copy_cycles(spec, result + operands)
+    return total

@@ -19,7 +19,7 @@ class Outputs(NamedTuple):
     result: jax.Array
     saved: Sequence[jax.Array] = ()  # what the epilogue keeps for a gradient
     stored_input: jax.Array | None = None  # the first prologue's result, if it `is_stored`
-    stats: jax.Array | None = None  # the epilogue's sums over the pixels
+    stats: Sequence[jax.Array] = ()  # one for each of the epilogue's, in any shape of its size
     met_nan: jax.Array | None = None  # see `nan_fallback`
 
 

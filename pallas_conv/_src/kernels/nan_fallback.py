@@ -15,13 +15,12 @@ import jax.numpy as jnp
 
 from pallas_conv._src.blocks.launch import Overwrite
 from pallas_conv._src.blocks.matrix import MATRIX_ROWS
-from pallas_conv._src.blocks.sinks import Reduction, WorkTiles
+from pallas_conv._src.blocks.sinks import Sink, WorkTiles
 from pallas_conv._src.blocks.window import align_channels
 from pallas_conv._src.kernels.kernel import Outputs
-from pallas_conv._src.spec.elementwise import Elementwise
 
 
-class Checksums(Reduction):
+class Checksums(Sink):
     """This sink adds up each work tile's accumulator, and says whether any sum is not finite.
 
     The accumulator must be in `MATRIX_LAYOUT`, and hold nothing from beyond the box.
@@ -29,8 +28,8 @@ class Checksums(Reduction):
 
     parts = ("_sums",)
 
-    def __init__(self, epilogue: Elementwise, tiles: WorkTiles) -> None:
-        super().__init__(epilogue, tiles)
+    def __init__(self, tiles: WorkTiles) -> None:
+        self.tiles = tiles
         self._sums: Any = jax.ShapeDtypeStruct((*tiles.grid, MATRIX_ROWS), jnp.float32)
 
     @staticmethod

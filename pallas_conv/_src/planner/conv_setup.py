@@ -13,7 +13,7 @@ from pallas_conv._src.kernels.rewrites import dilation, padding, rewrite, unread
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
 from pallas_conv._src.planner.inputs import types
 from pallas_conv._src.planner.plan import Setup, Variant, setups
-from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.spec.elementwise import ChannelSums, Elementwise, PixelSums, Pool
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, PaddingMode, Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork
@@ -23,6 +23,11 @@ _SEPARATE_NOTES = {
     "lhs": "XLA runs the prologue first",
     "rhs": "XLA runs dy's prologue first",
     "operands": "XLA joins the operands first",
+}
+_SEPARATE_STATS = {
+    PixelSums: "XLA sums over the pixels afterwards",
+    ChannelSums: "XLA sums across the channels afterwards",
+    Pool: "the pool runs afterwards",
 }
 
 
@@ -70,12 +75,16 @@ class ConvSetup(Setup):
 
     @functools.cached_property
     def why_not(self) -> str | None:
+        from pallas_conv._src.kernels import sinks  # which needs the kernels to be on
+
         if reason := self.kernel.why_not(self._lifted):
             return reason
         if max(self.outer.largest, self.rewrite.largest) > MAX_ELEMENTS:  # unlike the caller's
             return f"an array has 2³¹ elements or more once {' and '.join(self._copy_notes)}"
         if self.rest.epilogue.stats and (self.spec.problem.spreads_nan or self.separate_epilogue):
             return "it makes no stats"
+        if reason := sinks.why_not(self.rest, self.spec):
+            return reason
         if self.rest.input_work and not self._fuses_input_work:
             return "it does not take such a prologue"
         return None
@@ -166,7 +175,7 @@ class ConvSetup(Setup):
         if self.separate_epilogue:
             notes.append("XLA runs the epilogue afterwards")
         if self.separate_stats:
-            notes.append("XLA sums over the pixels afterwards")
+            notes += [_SEPARATE_STATS[type(each)] for each in self.original.epilogue.stats]
         return "; ".join(notes)
 
     @property

@@ -125,12 +125,14 @@ class _ConvRules(Rules[Spec]):
         program = spec.epilogue
         epilogue = _described(program)
         epilogue["saved"] = program.saved_dtypes
-        if program.stats:
-            epilogue["stats"] = _described(program.stats)["steps"]
+        if sums := program.pixel_sums:
+            epilogue["stats"] = _described(sums.terms)["steps"] + ["moments"] * sums.ends_in_moments
         if program.stats_per_image:
             epilogue["stats_per_image"] = True
-        if program.ends_in_moments:
-            epilogue["stats"].append("moments")
+        if across := program.channel_sums:
+            epilogue["channel_sums"] = _described(across.terms)["steps"] + ["sum"] * across.count
+        if pool := program.pool:
+            epilogue["pool"] = dataclasses.replace(pool, divisor=1)
         subject: dict[str, Any] = {"problem": spec.problem, "epilogue": epilogue}
         if spec.is_rounded:  # XLA is slower on it than on the same 16-bit layer
             fields = dataclasses.fields(spec.problem)

@@ -104,7 +104,7 @@ def _margin(spec: Spec) -> float:
         return _matrix_margin(spec)
     if _is_thin(problem):
         return 0.8
-    if spec.epilogue.stats:
+    if spec.epilogue.pixel_sums:
         return _STATS_MARGIN
     if problem.traits.is_tf32 and is_dw:
         return 1.1
@@ -113,7 +113,7 @@ def _margin(spec: Spec) -> float:
 
 def _matrix_margin(spec: Spec) -> float:
     """Returns a matrix product's margin. The kernels tie on a bare one, and win by fusing."""
-    if spec.epilogue.stats:
+    if spec.epilogue.pixel_sums:
         return _STATS_MARGIN
     if spec.input_work or _epilogue_cycles(spec):
         return 1.05

@@ -14,6 +14,7 @@ from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.jax_compat.mesh_types import MeshAxes
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call, Role
+from pallas_conv._src.spec.elementwise import PixelSums, Pool, Reduction
 from pallas_conv._src.spec.joined import Joined
 
 
@@ -116,18 +117,28 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
         axes[fold.axis] = spread + axes[fold.axis] if fold.groups == 1 else ()
         sharding = sharding.update(spec=mesh_types.spec(axes))
     folded = dataclasses.replace(folded.with_operands_of(arrays), out_sharding=sharding)
-    if call.epilogue.stats:  # or the folded batch would add the examples' together
-        epilogue = dataclasses.replace(folded.epilogue, stats_per_image=True)
-        folded = dataclasses.replace(folded, epilogue=epilogue)
+    # Sums over the pixels must be for each image, or they would add the examples' together.
+    stats = tuple(
+        dataclasses.replace(each, per_image=True) if isinstance(each, PixelSums) else each
+        for each in call.epilogue.stats
+    )
+    folded = dataclasses.replace(folded, epilogue=dataclasses.replace(folded.epilogue, stats=stats))
 
-    outputs, stored = primitive.bind(folded, *arrays), len(call.result_dtypes) + call.stores_input
+    outputs, stored = primitive.bind(folded, *arrays), results - len(stats)
     unfolded = [fold.out_of(y, count, size, unfolded_axes) for y in outputs[:stored]]
-    for stats in outputs[stored:]:
-        stats = stats.reshape(len(stats), count, size, -1)
-        if not call.epilogue.stats_per_image:
-            stats = call.epilogue.add_up(stats, axis=2)
-        unfolded.append(stats.swapaxes(0, 1))
-    return unfolded, [fold.axis] * stored + [0] * (results - stored)
+    for reduction, array in zip(call.epilogue.stats, outputs[stored:], strict=True):
+        unfolded.append(_unfold_stats(reduction, array, count))
+    return unfolded, [fold.axis] * stored + [0] * len(stats)
+
+
+def _unfold_stats(reduction: Reduction, array: jax.Array, count: int) -> jax.Array:
+    """Takes the mapped axis out of the images of a folded call's stats, and puts it first."""
+    if isinstance(reduction, Pool):
+        return array.reshape(count, -1, *array.shape[1:])
+    array = array.reshape(len(array), count, -1, *array.shape[2:])
+    if isinstance(reduction, PixelSums) and not reduction.per_image:
+        array = reduction.add_up(array, axis=2)
+    return array.swapaxes(0, 1)
 
 
 def _fold_input(fold: _Fold, array: jax.Array, dim: int | None, count: int) -> jax.Array:

@@ -20,7 +20,7 @@ from pallas_conv._src.primitive.precision import (
 )
 from pallas_conv._src.spec import prologue
 from pallas_conv._src.spec.device import Device
-from pallas_conv._src.spec.elementwise import Elementwise, Step
+from pallas_conv._src.spec.elementwise import Elementwise, Pool, Step
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork, Prologues
@@ -84,14 +84,20 @@ class Call:
 
     @property
     def result_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
-        """These are the types of the result, the saved values, any stored input and any stats."""
+        """These are the types of the result, the saved values, any stored input and any stats.
+
+        A pool that `is_alone` is the only one.
+        """
         shape = self.shape(self.roles[-1])
-        types = [(shape, dtype) for dtype in self.result_dtypes]
+        types = [(shape, dtype) for dtype in self.result_dtypes if self.epilogue.stores_result]
         if self.stores_input:
             types.append((self.shape(self.roles[0]), self.problem.dtype))
-        if self.epilogue.stats:
-            types.append((self.epilogue.stats_shape(shape), np.dtype(np.float32)))
-        return types
+        return types + self.stats_types
+
+    @property
+    def stats_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
+        shape = self.shape(self.roles[-1])
+        return [each.array_type(shape, self.problem.out_dtype) for each in self.epilogue.stats]
 
     @property
     def stores_input(self) -> bool:
@@ -197,16 +203,20 @@ class Call:
             for value, dtype in zip(values, self.result_dtypes, strict=True)
         ]
 
-    def with_separate_stats(self, run: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
+    def with_separate_stats(
+        self,
+        run: Callable[..., Any],
+        *arrays: jax.Array,
+        pool: Callable[[Pool, jax.Array], jax.Array] = Pool.of,
+    ) -> list[jax.Array]:
         """Computes the results by a `run(call, *arrays)` that can make no stats."""
-
         named = self.inputs(arrays)
 
         def run_rest(rest: Elementwise, *operands: Source) -> Any:
             own = inputs.flat(named._replace(operands=operands))
             return run(dataclasses.replace(self, epilogue=rest), *own)
 
-        return self.epilogue.with_separate_stats(run_rest, named.operands)
+        return self.epilogue.with_separate_stats(run_rest, named.operands, pool)
 
     def with_problem(self, **changes: Any) -> Self:
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))

@@ -6,6 +6,7 @@ Its other rules are in the modules beside this one.
 """
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from pallas_conv._src.planner import inputs
 from pallas_conv._src.primitive import long_sums
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
+from pallas_conv._src.spec.elementwise import Pool
 
 conv_p = new_primitive("pallas_conv")
 
@@ -60,15 +62,21 @@ def _result_types(a: Any, b: Any, *operands: Any, call: Call) -> list[Any]:
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """Drops the further results that nothing reads, so that no kernel stores them."""
+    """Drops the outputs that nothing reads, so that no kernel stores them."""
     eqn = rest[-1]  # jax 0.12 passes the live references before it
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]
-    epilogue, saves = call.epilogue, len(call.epilogue.saved)
+    if not call.epilogue.stores_result:
+        return [True] * len(eqn.invars), eqn
+    saves, first_stat = len(call.epilogue.saved), len(used) - len(call.epilogue.stats)
     outputs = [0, *(i for i in range(1, len(used)) if used[i])]
-    if epilogue.stats and not used[-1]:
-        epilogue = epilogue.without_stats()
+    stats = list(itertools.compress(call.epilogue.stats, used[first_stat:]))
+    if sum(used) == len(stats) == 1 and isinstance(stats[0], Pool):
+        outputs, stats = outputs[1:], [dataclasses.replace(stats[0], is_alone=True)]
+    epilogue = (
+        call.epilogue if tuple(stats) == call.epilogue.stats else call.epilogue.keeping(stats)
+    )
     saved = tuple(epilogue.saved[i - 1] for i in outputs if 0 < i <= saves)
     lhs, rhs = call.prologues
     lhs = dataclasses.replace(lhs, is_stored=lhs.is_stored and used[1 + saves])

@@ -11,25 +11,32 @@ from pallas_conv._src.kernels.kernel import Inputs, Outputs
 from pallas_conv._src.planner import dry_run, search
 from pallas_conv._src.planner.conv_setup import through
 from pallas_conv._src.planner.plan import Plan, setups
-from pallas_conv._src.primitive import xla
+from pallas_conv._src.primitive import separate_pool, xla
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import joined
 
 _FALLBACK_COLUMNS = 2  # the NaN fallback's code is unrolled over its columns
 
 
-def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) -> list[jax.Array]:
+def run(
+    plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array, in_trial: bool = False
+) -> list[jax.Array]:
     """Computes the primitive's results, from arrays in the caller's layout."""
+    run_rest = functools.partial(run, plan, platforms, in_trial=in_trial)
     runs_prologue = plan.kernel and "lhs" not in plan.separate_inputs
     if call.stores_input and (call.has_unrounded_inputs or not runs_prologue):
-        return call.with_separate_store(functools.partial(run, plan, platforms), *arrays)
+        return call.with_separate_store(run_rest, *arrays)
     if call.has_unrounded_inputs:
         call, (a, b, *operands) = call.with_separate_inputs(arrays, frozenset({"lhs", "rhs"}))
         call = call.on_rounded_inputs()
         arrays = (a.astype(call.problem.dtype), b.astype(call.problem.dtype), *operands)
     call, rest = call.with_separate_inputs(arrays, plan.separate_inputs if plan.kernel else None)
     if call.epilogue.stats and (plan.separate_stats or not plan.kernel):
-        return call.with_separate_stats(functools.partial(run, plan, platforms), *rest)
+        # Only XLA's plan is lowered within the caller's program, whose arrays may be sharded.
+        target = plan.spec.device if plan.kernel or in_trial else None
+        interpret = plan.interpret if plan.kernel else call.interpret
+        pool = functools.partial(separate_pool.run, target, interpret)
+        return call.with_separate_stats(run_rest, *rest, pool=pool)
     if not plan.kernel:
         return xla.run(call, platforms, *rest)
 
@@ -42,7 +49,10 @@ def run(plan: Plan, platforms: Collection[str], call: Call, *arrays: jax.Array) 
     results = [array.transpose(back) for array in (outputs.result, *outputs.saved)]
     if plan.setup.separate_epilogue:
         results = call.finish(results[0], *map(joined.whole, inputs.operands))
-    return results + jax.tree.leaves((outputs.stored_input, outputs.stats))
+    types = zip(outputs.stats, call.stats_types, strict=True)
+    stats = [array.reshape(shape) for array, (shape, _) in types]
+    stored = results + jax.tree.leaves(outputs.stored_input)
+    return stored + stats if call.epilogue.stores_result else stats
 
 
 def run_rewritten(plan: Plan, inputs: Inputs) -> Outputs:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.spec.elementwise import Elementwise, Pool
 from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
@@ -58,7 +58,11 @@ class Rewrite:
 
         def reshaped(program: Elementwise) -> Elementwise:
             operands = (replace(o, shape=self.operand_shape(o.shape)) for o in program.operands)
-            return replace(program, operands=tuple(operands))
+            stats = (pooled(each) if isinstance(each, Pool) else each for each in program.stats)
+            return replace(program, operands=tuple(operands), stats=tuple(stats))
+
+        def pooled(pool: Pool) -> Pool:
+            return replace(pool, window=self.operand_shape((1, *pool.window, 1))[1:-1])
 
         kept = (Prologue() if i is None else spec.prologues[i] for i in self.sources)
         return spec.replace(

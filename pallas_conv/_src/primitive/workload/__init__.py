@@ -1,7 +1,10 @@
 """Says what a trial runs for a convolution."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +16,7 @@ from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.workload import data, sample
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.dtypes import FLOATS
-from pallas_conv._src.spec.elementwise import Elementwise
+from pallas_conv._src.spec.elementwise import PixelSums, Pool, Reduction
 from pallas_conv._src.spec.elementwise.moments import Moments
 
 # These operations change an error in a sum by about as much as they change the sum.
@@ -26,6 +29,11 @@ _BOUNDED = {"logistic", "tanh", "erf", "sin", "cos"}  # these make a large sum's
 
 class ConvWorkload(Workload):
     call: Call
+
+    def __init__(
+        self, run: Callable[..., list[jax.Array]], call: Call, types: Sequence[Any]
+    ) -> None:
+        super().__init__(functools.partial(run, in_trial=True), call, types)
 
     def result_types(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(*each) for each in self.call.result_types]
@@ -43,10 +51,13 @@ class ConvWorkload(Workload):
         return accuracy.tolerance(dtype)
 
     def matches(self, results: Arrays, expected: Arrays) -> jax.Array:
-        epilogue = self.call.epilogue
-        if epilogue.stats:
-            results, expected = ([*a[:-1], *_rows(epilogue, a[-1])] for a in (results, expected))
-        return super().matches(results, expected)
+        def split(arrays: Arrays) -> list[jax.Array]:
+            stats = self.call.epilogue.stats
+            stored = len(arrays) - len(stats)
+            rows = map(_rows, stats, arrays[stored:])
+            return [*arrays[:stored], *itertools.chain.from_iterable(rows)]
+
+        return super().matches(split(results), split(expected))
 
     def magnifies_rounding(self) -> bool:
         has_exact_sums = not any(prologue.program.steps for prologue in self.call.prologues)
@@ -64,28 +75,21 @@ class ConvWorkload(Workload):
         if call.has_unrounded_inputs:
             call = call.on_rounded_inputs()
             lhs, rhs = lhs.astype(call.problem.dtype), rhs.astype(call.problem.dtype)
-        problem, at = call.problem, sample.coordinates(call.problem)
+        at, pool = sample.coordinates(call.problem), call.epilogue.pool
+        if pool and pool.is_alone:
+            at = _within(at, results[0].shape)
+            ends = _pooled(pool, _ranges(call, lhs, rhs, operands, _windows(pool, at))[0])
+            return self.matches([results[0][at]], [_nearest_in_range(results[0][at], ends)])
 
-        def sampled(array: jax.Array) -> jax.Array:
-            whole = jnp.broadcast_to(array, results[0].shape)
-            return whole.transpose(call.order(call.roles[-1]))[at]
-
-        inputs = zip(call.roles, (lhs, rhs), strict=False)
-        sums = sample.sums(problem, {r: array.transpose(call.order(r)) for r, array in inputs}, at)
-        # An epilogue may have a step in it, so it gets the whole range that rounding explains.
-        slack = accuracy.tolerance(problem.dtype) / 2 * accuracy.scale(sums)
-        nearby = jnp.stack([sums - slack, sums, sums + slack]).astype(call.acc_dtype)
-        ranges = call.finish(nearby, *(sampled(operand)[None] for operand in operands))
-        found = list(map(sampled, results[: len(ranges)]))
+        ranges = _ranges(call, lhs, rhs, operands, at)
+        found = [_sampled(call, result, at) for result in results[: len(ranges)]]
         expected = list(map(_nearest_in_range, found, ranges))
         if self.call.stores_input:
             found.append(results[len(ranges)])
             expected.append(stored)
-        if call.epilogue.stats:  # which are checked against the result that they sum
-            found.append(results[-1])
-            expected.append(
-                call.epilogue.with_separate_stats(lambda *_: results[:-1], operands)[-1]
-            )
+        if count := len(call.epilogue.stats):  # which are checked against the result that they sum
+            found += results[-count:]
+            expected += call.epilogue.with_separate_stats(lambda *_: results[:1], operands)[1:]
         return self.matches(found, expected)
 
     def shared_prologues(self) -> Iterator[SharedPrologue]:
@@ -102,16 +106,53 @@ class ConvWorkload(Workload):
                 yield SharedPrologue(side, prologue.users, functools.partial(alone, index))
 
 
+def _sampled(call: Call, array: jax.Array, at: sample.Coordinates) -> jax.Array:
+    role = call.roles[-1]
+    return jnp.broadcast_to(array, call.shape(role)).transpose(call.order(role))[at]
+
+
+def _ranges(
+    call: Call, lhs: jax.Array, rhs: jax.Array, operands: Arrays, at: sample.Coordinates
+) -> list[jax.Array]:
+    """Returns the result and the saved values at some elements, for three nearby sums of each."""
+    problem, inputs = call.problem, zip(call.roles, (lhs, rhs), strict=False)
+    sums = sample.sums(problem, {r: array.transpose(call.order(r)) for r, array in inputs}, at)
+    # An epilogue may have a step in it, so it gets the whole range that rounding explains.
+    slack = accuracy.tolerance(problem.dtype) / 2 * accuracy.scale(sums)
+    nearby = jnp.stack([sums - slack, sums, sums + slack]).astype(call.acc_dtype)
+    return call.finish(nearby, *(_sampled(call, operand, at)[None] for operand in operands))
+
+
+def _within(at: sample.Coordinates, shape: tuple[int, ...]) -> sample.Coordinates:
+    """Scales coordinates down to a smaller shape, from end to end."""
+    ends = (np.max(each) + 1 for each in at)
+    return tuple(each * size // end for each, size, end in zip(at, shape, ends, strict=True))
+
+
+def _windows(pool: Pool, at: sample.Coordinates) -> sample.Coordinates:
+    """Returns the result's coordinates for each tap, of these elements of its pool."""
+    window = (1, *pool.window, 1)
+    taps = np.indices(window).reshape(len(window), -1, 1)
+    return tuple((each * n + tap).ravel() for each, n, tap in zip(at, window, taps, strict=True))
+
+
+def _pooled(pool: Pool, ranges: jax.Array) -> jax.Array:
+    """Returns the ends of each window's range, from the ranges at its `_windows`."""
+    ends = jnp.stack([ranges.min(0), ranges.max(0)]).reshape(2, pool.taps, -1)
+    return dataclasses.replace(pool, window=(pool.taps,)).of(ends)[:, 0]
+
+
 def _nearest_in_range(values: jax.Array, ranges: jax.Array) -> jax.Array:
     """Moves each value into the range of its column. A range that is not finite says nothing."""
     nearest = jnp.fmin(jnp.fmax(values, ranges.min(0)), ranges.max(0))
     return jnp.where(jnp.isfinite(ranges).all(0), nearest, values)
 
 
-def _rows(epilogue: Elementwise, stats: jax.Array) -> list[jax.Array]:
-    """Splits stats, whose rows differ in size. Any moments are taken about a common centre."""
-    rows = list(stats[: epilogue.sum_count])
-    if epilogue.ends_in_moments:
-        moments = Moments(*stats[epilogue.sum_count :])
-        rows += moments.about(jnp.zeros_like(moments.centre))
-    return rows
+def _rows(reduction: Reduction, stats: jax.Array) -> list[jax.Array]:
+    """Splits sums, whose rows differ in size. Any moments are taken about a common centre."""
+    if isinstance(reduction, Pool):
+        return [stats]
+    if not (isinstance(reduction, PixelSums) and reduction.ends_in_moments):
+        return list(stats)
+    moments = Moments(*stats[reduction.sum_count :])
+    return [*stats[: reduction.sum_count], *moments.about(jnp.zeros_like(moments.centre))]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from pallas_conv._src.spec.dtypes import FLOAT32, FLOATS, INT32
-from pallas_conv._src.spec.elementwise import moments
-from pallas_conv._src.spec.elementwise.moments import Moments
+from pallas_conv._src.spec.elementwise.reductions import ChannelSums, PixelSums, Pool, Reduction
 from pallas_conv._src.spec.joined import Parts, Source, whole
 
 NUMBERS = FLOATS | {INT32}
@@ -111,60 +110,69 @@ class Elementwise:
     operands: tuple[Operand, ...] = ()
     steps: tuple[Step, ...] = ()
     saved: tuple[int, ...] = ()  # values that a kernel stores beside the result, for a gradient
-    # A second program, on the stored result and the same operands. Each value that it gives is
-    # summed over all axes but the last, or if `stats_per_image` but the first and the last.
-    stats: "Elementwise | None" = None
-    stats_per_image: bool = False
-    ends_in_moments: bool = False  # its last value gives `Moments`, in place of one sum
+    stats: tuple[Reduction, ...] = ()  # of the stored result: at most one of each kind
 
     @property
     def has_image_vectors(self) -> bool:
         return any(not each.varies_by_pixel and each.shape[0] > 1 for each in self.operands)
 
     @property
-    def sum_count(self) -> int:
-        """Returns the number of plain sums among the stats."""
-        return 1 + len(self.stats.saved) - self.ends_in_moments if self.stats else 0
+    def pixel_sums(self) -> PixelSums | None:
+        return next((each for each in self.stats if isinstance(each, PixelSums)), None)
+
+    @property
+    def channel_sums(self) -> ChannelSums | None:
+        return next((each for each in self.stats if isinstance(each, ChannelSums)), None)
+
+    @property
+    def pool(self) -> Pool | None:
+        return next((each for each in self.stats if isinstance(each, Pool)), None)
+
+    @property
+    def stats_per_image(self) -> bool:
+        return bool(self.pixel_sums and self.pixel_sums.per_image)
 
     @property
     def stat_count(self) -> int:
-        return self.sum_count + (moments.ROWS if self.ends_in_moments else 0)
+        """Counts the rows of its sums over the pixels."""
+        return self.pixel_sums.count if self.pixel_sums else 0
 
-    def stats_shape(self, result_shape: Sequence[int]) -> tuple[int, ...]:
-        images = result_shape[:1] if self.stats_per_image else ()
-        return (self.stat_count, *images, result_shape[-1])
+    @property
+    def stores_result(self) -> bool:
+        return not (self.pool and self.pool.is_alone)
+
+    @property
+    def operands_read(self) -> list[int]:
+        """Lists the operands that its own steps read."""
+        return sorted({int(step.detail) for step in self.steps if step.operation == "operand"})
+
+    def keeping(self, stats: Sequence[Reduction]) -> "Elementwise":
+        """Keeps only these stats, and drops the last operands if only the others read those."""
+        programs = [self, *(each.terms for each in stats if each.terms)]
+        last = max((i for program in programs for i in program.operands_read), default=-1)
+        return Elementwise(self.operands[: last + 1], self.steps, self.saved, tuple(stats))
 
     def without_stats(self) -> "Elementwise":
-        """Drops the stats, and the operands that only they read, which come last."""
-        read = [int(step.detail) for step in self.steps if step.operation == "operand"]
-        return Elementwise(self.operands[: max(read, default=-1) + 1], self.steps, self.saved)
-
-    def terms(
-        self, compute: Callable[..., jax.Array], result: jax.Array, operands: Sequence[jax.Array]
-    ) -> list[jax.Array]:
-        """Returns what the stats sum, as in `evaluate`."""
-        wide = result.astype(jnp.float32)
-        return self.stats.evaluate(compute, wide, operands) if self.stats else []
+        return self.keeping(())
 
     def with_separate_stats(
-        self, run: Callable[..., Sequence[jax.Array]], operands: Sequence[Source]
+        self,
+        run: Callable[..., Sequence[jax.Array]],
+        operands: Sequence[Source],
+        pool: Callable[[Pool, jax.Array], jax.Array] = Pool.of,
     ) -> list[jax.Array]:
         """Returns the results of `run(epilogue, *operands)`, and then the stats in plain JAX."""
         rest = self.without_stats()
-        result, *saved = run(rest, *operands[: len(rest.operands)])
-        pixels = tuple(range(1 if self.stats_per_image else 0, result.ndim - 1))
-        terms = self.terms(Step.__call__, result, list(map(whole, operands)))
-        rows = [term.sum(pixels) for term in terms[: self.sum_count]]
-        if self.ends_in_moments:
-            rows += Moments.of(jnp.broadcast_to(terms[-1], result.shape), pixels)
-        return [result, *saved, jnp.stack(rows)]
+        result, *others = run(rest, *operands[: len(rest.operands)])
 
-    def add_up(self, partials: jax.Array, axis: int) -> jax.Array:
-        """Returns the stats of the whole, from those of parts that lie along an axis."""
-        if not self.ends_in_moments:
-            return partials.sum(axis)
-        merged = Moments(*partials[self.sum_count :]).merged_along(axis % partials.ndim - 1)
-        return jnp.concatenate([partials[: self.sum_count].sum(axis), jnp.stack(merged)])
+        def computed(each: Reduction) -> jax.Array:
+            if isinstance(each, Pool):
+                return pool(each, result)
+            wide, arrays = result.astype(FLOAT32), list(map(whole, operands))
+            terms = each.terms.evaluate(Step.__call__, wide, arrays)
+            return each.of(result, [jnp.broadcast_to(term, result.shape) for term in terms])
+
+        return [*[result][: self.stores_result], *others, *map(computed, self.stats)]
 
     @property
     def saved_dtypes(self) -> tuple[np.dtype, ...]:
@@ -174,7 +182,7 @@ class Elementwise:
         self,
         compute: Callable[..., jax.Array],
         accumulator: jax.Array,
-        operands: Sequence[jax.Array],
+        operands: Sequence[jax.Array] | Mapping[int, jax.Array],
     ) -> list[jax.Array]:
         """Returns the result, then the saved values. `compute(step, *inputs)` runs each step."""
         values = [accumulator]

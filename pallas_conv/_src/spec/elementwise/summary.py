@@ -3,6 +3,7 @@
 import re
 
 from pallas_conv._src.spec.elementwise.program import Elementwise, Operand, Step
+from pallas_conv._src.spec.elementwise.reductions import ChannelSums, Pool, Reduction
 
 # Runs of operations that have a name of their own, the longest first.
 _IDIOMS = {
@@ -28,8 +29,7 @@ def summary(epilogue: Elementwise) -> str:
         sources.append(None)
         if step.operation != "convert_element_type":
             words.append(_word(epilogue, step.operation, others[0] if others else None))
-    if epilogue.stats:
-        words.append(_stats(epilogue))
+    words += map(_reduction, epilogue.stats)
     text = ", ".join(words)
     for run, name in _IDIOMS.items():
         text = re.sub(rf"\b{run}\b", name, text)
@@ -38,14 +38,21 @@ def summary(epilogue: Elementwise) -> str:
     return text
 
 
-def _stats(epilogue: Elementwise) -> str:
-    kinds = []
-    if count := epilogue.sum_count:
-        kinds.append("1 sum" if count == 1 else f"{count} sums")
-    if epilogue.ends_in_moments:
+def _reduction(reduction: Reduction) -> str:
+    if isinstance(reduction, Pool):
+        name = reduction.operation if reduction.divisor == 1 else "average"
+        text = f"{'×'.join(map(str, reduction.window))} {name} pool"
+        return f"{text} alone" if reduction.is_alone else text
+    if isinstance(reduction, ChannelSums):
+        return f"{_sums(reduction.count)} across the channels"
+    kinds = [_sums(reduction.sum_count)] if reduction.sum_count else []
+    if reduction.ends_in_moments:
         kinds.append("a variance")
-    pixels = "each image" if epilogue.stats_per_image else "the pixels"
-    return f"{' and '.join(kinds)} over {pixels}"
+    return f"{' and '.join(kinds)} over {'each image' if reduction.per_image else 'the pixels'}"
+
+
+def _sums(count: int) -> str:
+    return "1 sum" if count == 1 else f"{count} sums"
 
 
 def _is_local_statistic(operand: Operand) -> bool:

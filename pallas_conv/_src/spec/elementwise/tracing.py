@@ -14,6 +14,7 @@ from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.spec import joined
 from pallas_conv._src.spec.dtypes import FLOATS, INT32
 from pallas_conv._src.spec.elementwise.program import DTYPES, OPERATIONS, Elementwise, Operand, Step
+from pallas_conv._src.spec.elementwise.reductions import PixelSums, Reduction
 from pallas_conv._src.spec.joined import Joined, Part, Source
 
 # Primitives that only wrap a function, and those that only relabel an array's elements.
@@ -96,15 +97,14 @@ def as_operands(program: Elementwise, arrays: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(map(_as_operand, arrays, program.operands))
 
 
-def with_stats(
+def with_sums(
     program: Elementwise,
     arrays: Sequence[Source],
     stats: Elementwise,
     others: Sequence[Source],
-    per_image: bool = False,
-    ends_in_moments: bool = False,
+    kind: Callable[[Elementwise], Reduction] = PixelSums,
 ) -> tuple[Elementwise, list[Source]]:
-    """Joins two programs and their operands' arrays. One that both read is loaded once."""
+    """Adds a `kind` of sums of the values of `stats`. An array that both read is loaded once."""
     operands, arrays, numbers = list(program.operands), list(arrays), []
     for operand, array in zip(stats.operands, others, strict=True):
         same = (i for i, known in enumerate(arrays) if _identity(known) == _identity(array))
@@ -116,9 +116,9 @@ def with_stats(
         dataclasses.replace(s, detail=numbers[int(s.detail)]) if s.operation == "operand" else s
         for s in stats.steps
     )
-    terms = Elementwise((), steps, stats.saved)
-    kinds = {"stats_per_image": per_image, "ends_in_moments": ends_in_moments}
-    return Elementwise(tuple(operands), program.steps, program.saved, terms, **kinds), arrays
+    sums = kind(Elementwise((), steps, stats.saved))
+    both = dataclasses.replace(program, operands=tuple(operands), stats=(*program.stats, sums))
+    return both, arrays
 
 
 def _identity(source: Source) -> Any:
@@ -318,7 +318,7 @@ def _parts(value: _Value, start: int, stop: int) -> list[tuple[_Value, Part]]:
 
 
 def _as_operand(array: Any, operand: Operand) -> Source:
-    """Returns the very array if it fits, by which `with_stats` knows it."""
+    """Returns the very array if it fits, by which `with_sums` knows it."""
     if isinstance(array, Joined):
         return array
     if isinstance(array, jax.Array) and Operand(array.shape, array.dtype) == operand:

@@ -19,7 +19,7 @@ from pallas_conv._src.util.integers import cdiv, round_up
 
 _MAX_UNSPILLED = 176  # pixels of a float8 tile, beyond which its registers run out
 # ptxas spills stats unless they have so many more registers, beside each of these.
-_FOR_OPERANDS, _FOR_A_PROLOGUE, _FOR_A_FURTHER_MASK = 16, 16, 8
+_FOR_OPERANDS, _FOR_A_PROLOGUE, _FOR_A_FURTHER_MASK, _FOR_A_FURTHER_KIND = 16, 16, 8, 48
 
 
 class Coefficients(Section, key="fprop"):
@@ -215,6 +215,7 @@ def _spills(spec: Spec, config: Config) -> bool:
         return False
     masks = len(tiling.ragged_axes(problem, config.stored_block))
     needed = wgmma.SPARE_REGISTERS + _FOR_A_FURTHER_MASK * max(0, masks - 1)
+    needed += _FOR_A_FURTHER_KIND * (len(spec.epilogue.stats) - 1)
     needed += _FOR_OPERANDS if cost.tiles_read(spec.epilogue) else 0
     needed += _FOR_A_PROLOGUE if spec.prologues[0].program.steps else 0
     held = math.prod(tiles.product_shape(problem, config)) // THREADS

@@ -192,6 +192,8 @@ class _Body:
 
 
 def why_not(spec: Spec) -> str | None:
+    if spec.epilogue.pool:
+        return "it stores the even and the odd outputs apart, so it makes no pool"
     problem = spec.problem
     if problem.traits.is_quantised:
         return f"its transforms do not fit in {problem.dtype}"

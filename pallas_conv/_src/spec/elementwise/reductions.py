@@ -1,0 +1,106 @@
+"""Describes the reductions that an epilogue can make of its stored result. Each gives one array."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_conv._src.spec.dtypes import FLOAT32
+from pallas_conv._src.spec.elementwise import moments
+from pallas_conv._src.spec.elementwise.moments import Moments
+from pallas_conv._src.spec.pooling import Operation
+
+if TYPE_CHECKING:
+    from pallas_conv._src.spec.elementwise.program import Elementwise
+
+type ArrayType = tuple[tuple[int, ...], np.dtype]
+
+
+@dataclasses.dataclass(frozen=True)
+class PixelSums:
+    """These sums are for each feature, as a batch norm's. They lie as `(count, *images, features)`.
+
+    `terms` is a program on the result and the epilogue's operands. Each of its values is summed.
+    """
+
+    terms: "Elementwise"
+    per_image: bool = False
+    ends_in_moments: bool = False  # the last value gives `Moments`, in place of one sum
+
+    @property
+    def sum_count(self) -> int:
+        """Returns the number of plain sums."""
+        return 1 + len(self.terms.saved) - self.ends_in_moments
+
+    @property
+    def count(self) -> int:
+        return self.sum_count + (moments.ROWS if self.ends_in_moments else 0)
+
+    def array_type(self, shape: Sequence[int], dtype: np.dtype) -> ArrayType:
+        return (self.count, *shape[: self.per_image], shape[-1]), FLOAT32
+
+    def of(self, result: jax.Array, terms: Sequence[jax.Array]) -> jax.Array:
+        """Computes them in plain JAX, from the values of `terms` in the result's shape."""
+        pixels = tuple(range(1 if self.per_image else 0, result.ndim - 1))
+        rows = [term.sum(pixels) for term in terms[: self.sum_count]]
+        if self.ends_in_moments:
+            rows += Moments.of(terms[-1], pixels)
+        return jnp.stack(rows)
+
+    def add_up(self, partials: jax.Array, axis: int) -> jax.Array:
+        """Returns the sums of the whole, from those of parts that lie along an axis."""
+        if not self.ends_in_moments:
+            return partials.sum(axis)
+        merged = Moments(*partials[self.sum_count :]).merged_along(axis % partials.ndim - 1)
+        return jnp.concatenate([partials[: self.sum_count].sum(axis), jnp.stack(merged)])
+
+
+@dataclasses.dataclass(frozen=True)
+class ChannelSums:
+    """These sums are for each pixel, as a layer norm's. They lie as `(count, images, *pixels)`."""
+
+    terms: "Elementwise"
+
+    @property
+    def count(self) -> int:
+        return 1 + len(self.terms.saved)
+
+    def array_type(self, shape: Sequence[int], dtype: np.dtype) -> ArrayType:
+        return (self.count, *shape[:-1]), FLOAT32
+
+    def of(self, result: jax.Array, terms: Sequence[jax.Array]) -> jax.Array:
+        return jnp.stack([term.sum(-1) for term in terms])
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """This pool's windows lie side by side. Any pixels after the last whole one are left out."""
+
+    operation: Operation
+    window: tuple[int, ...]  # along each spatial axis
+    divisor: float = 1.0  # of a sum, which makes it an average
+    is_alone: bool = False  # it is the call's only output, and the result is not written
+    terms: ClassVar[None] = None  # it reduces the result itself
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.window)
+
+    def array_type(self, shape: Sequence[int], dtype: np.dtype) -> ArrayType:
+        pixels = (size // taps for size, taps in zip(shape[1:-1], self.window, strict=True))
+        return (shape[0], *pixels, shape[-1]), dtype
+
+    def of(self, result: jax.Array, terms: Sequence[jax.Array] = ()) -> jax.Array:
+        window = (1, *self.window, 1)
+        if self.operation == "max":
+            return lax.reduce_window(result, -np.inf, lax.max, window, window, "VALID")
+        sums = lax.reduce_window(result.astype(FLOAT32), 0.0, lax.add, window, window, "VALID")
+        return (sums / self.divisor).astype(result.dtype)
+
+
+type Reduction = PixelSums | ChannelSums | Pool
