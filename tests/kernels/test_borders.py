@@ -3,16 +3,21 @@
 import dataclasses
 
 import harness
+import hypothesis
+import jax
 import numpy as np
 import problems
 import pytest
 from harness import on_gpu
+from hypothesis import strategies as st
 from input_work import GAIN, GRADIENT, LAYER_NORM, NORM, NOTHING, THREE, TWO, Case
-from plans import DIRECT, GEMM
+from plans import DIRECT, GEMM, spec_of
 from problems import F16, F32, layer
 
+from pallas_conv._src.kernels.rewrites import strips
+from pallas_conv._src.kernels.rewrites.rewrite import Rewrite
 from pallas_conv._src.planner import search
-from pallas_conv._src.spec.problem import PaddingMode
+from pallas_conv._src.spec.problem import PaddingMode, Problem
 
 REFLECT, EDGE, CIRCULAR = PaddingMode.REFLECT, PaddingMode.EDGE, PaddingMode.CIRCULAR
 COPY = "the padding is a copy"
@@ -103,8 +108,48 @@ def test_an_infinite_pixel_reaches_only_the_outputs_that_read_it():
     harness.assert_exact(result, problems.expected(each.problem, x, w), x.dtype)
 
 
+STRIPS = {
+    "reflect": case(REFLECT, layer((2, 5, 6, 16), 24, "dx", dtype=F32)),
+    "strided": case(EDGE, layer((2, 7, 8, 16), 8, "dx", taps=[5, 4], stride=[2, 3], groups=2)),
+    "depthwise": case(REFLECT, layer((2, 9, 16), 16, "dx", groups=16, dilation=3), DIRECT),
+}
+
+
+@pytest.mark.parametrize("name", harness.slow_except(STRIPS, "reflect"))
+def test_any_other_dx_gets_its_paddings_gradient_in_strips(name):
+    each = STRIPS[name]()
+    plan = in_place(each, sms=2)[0]
+    assert "in strips" in plan.reason
+    each.check(plan)
+
+
+@pytest.mark.slow
+@problems.quick(25)
+@hypothesis.given(
+    st.lists(problems.axes(size=6, taps=4, step=3, padding=4), min_size=1, max_size=3),
+    st.sampled_from([REFLECT, EDGE, CIRCULAR]),
+)
+def test_the_strips_are_all_that_zero_padding_lacks(axes, mode):
+    axes = tuple(dataclasses.replace(axis, lhs_dilation=1) for axis in axes)
+    zeros = Problem(1, axes, 6, 4, 2, F32, F32, computes="dx")
+    problem = dataclasses.replace(zeros, padding_mode=mode)
+    hypothesis.assume(all(axis.outputs for axis in axes) and strips.can_add(problem))
+    dy, w = problems.inputs(problem, np.random.default_rng(0))
+    amend = jax.jit(strips.around(problem, Rewrite(zeros)).amend)
+    dx = amend(dy, w, np.float32(problems.expected(zeros, dy, w)))
+    harness.assert_exact(dx, problems.expected(problem, dy, w), F32)
+
+
+@pytest.mark.parametrize(("size", "note"), [(16, COPY), (512, "in strips")])
+def test_strips_are_for_large_images(size, note):
+    problem = dataclasses.replace(layer((8, size, size, 32), 32, "dx"), padding_mode=REFLECT)
+    assert note in next(search.ranked(spec_of(problem), [GEMM])).reason
+
+
 COPIED = {
-    "reflected_dx": case(REFLECT, layer((2, 5, 6, 16), 16, "dx")),
+    "reflected_dx": case(REFLECT, layer((2, 5, 6, 16), 16, "dx", dtype=F32), lhs=GAIN),
+    "dx_of_wide_padding": case(EDGE, layer((2, 2, 6, 16), 16, "dx", padding=(2, 2))),
+    "by_choice_in_dx": case(REFLECT, layer((2, 5, 6, 16), 16, "dx")),
     "unaligned": case(EDGE, layer((2, 5, 6, 12), 16)),
     "unread_pixels": case(CIRCULAR, layer((2, 9, 9, 16), 16, "dw", stride=4)),
     "by_choice": case(REFLECT, layer((2, 5, 6, 16), 16)),

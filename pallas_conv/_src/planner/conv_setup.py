@@ -9,7 +9,7 @@ from typing import Any
 from pallas_conv._src.kernels import cost, prologues, unfitted
 from pallas_conv._src.kernels.algorithms import ALGORITHMS
 from pallas_conv._src.kernels.kernel import AnyConvKernel, Inputs, Outputs
-from pallas_conv._src.kernels.rewrites import dilation, padding, rewrite, unread, upsampling
+from pallas_conv._src.kernels.rewrites import dilation, padding, rewrite, strips, unread, upsampling
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
 from pallas_conv._src.planner.inputs import types
 from pallas_conv._src.planner.plan import Setup, Variant, setups
@@ -49,6 +49,8 @@ class ConvSetup(Setup):
         problem = original.problem
         leaves_padding = "lhs" in self.separate_inputs and _takes_one_pass(original)
         self._pads_in_place = not leaves_padding and _can_pad_in_place(problem, kernel)
+        is_bare = original.epilogue == Elementwise() and not original.input_work
+        self._adds_strips = not leaves_padding and is_bare and strips.can_add(problem)
         self.outer = self._outer_rewrite(problem)
         self.separate_epilogue = self.outer.moves_result and self.rest.epilogue != Elementwise()
         if self.separate_epilogue:  # XLA runs it, on sums that are not rounded yet
@@ -64,12 +66,15 @@ class ConvSetup(Setup):
         """Returns the rewrite around all of a plan's launches, which a NaN fallback shares."""
         if self._pads_in_place:
             return Rewrite(problem)
+        if self._adds_strips:
+            with_zeros = dataclasses.replace(problem, padding_mode=PaddingMode.ZEROS)
+            return strips.around(problem, _with_zero_padding(with_zeros, self.kernel))
         return padding.copy_padding(problem).then(_with_zero_padding, self.kernel)
 
     @property
     def further_variants(self) -> list[Variant]:
         """Offers XLA's padded copy, which a layer with a prologue has among its variants."""
-        if not self._pads_in_place or self.original.prologues[0]:
+        if not (self._pads_in_place or self._adds_strips) or self.original.prologues[0]:
             return []
         return [self.variant._replace(separate_inputs=self.separate_inputs | {"lhs"})]
 
@@ -199,7 +204,8 @@ def through(rewrite: Rewrite, run: Callable[[Inputs], Outputs], inputs: Inputs) 
     saved = list(map(rewrite.result, outputs.saved))
     if outputs.stored_input is not None:
         outputs = outputs._replace(stored_input=outputs.stored_input.reshape(inputs.lhs.shape))
-    return outputs._replace(result=rewrite.result(outputs.result), saved=saved)
+    result = rewrite.amend(inputs.lhs, inputs.rhs, rewrite.result(outputs.result))
+    return outputs._replace(result=result, saved=saved)
 
 
 def _reshaped(operands: Sequence[Source], program: Elementwise) -> list[Source]:

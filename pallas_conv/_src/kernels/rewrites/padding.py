@@ -91,13 +91,13 @@ def _padded(mode: PaddingMode, x: jax.Array, axis: int, low: int, high: int) -> 
         x = jax.reshard(x, sharding.update(spec=mesh_types.spec(splits)))
     parts = [x]
     if low:
-        parts.insert(0, _lead_in(mode, x, axis, low))
+        parts.insert(0, lead_in(mode, x, axis, low))
     if high:
-        parts.append(_continuation(mode, x, axis, high))
+        parts.append(continuation(mode, x, axis, high))
     return lax.concatenate(parts, axis)
 
 
-def _lead_in(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Array:
+def lead_in(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Array:
     """Returns the `count` pixels before the first. Flipping all of a sharded `x` would move it."""
     size, pixels = x.shape[axis], functools.partial(lax.slice_in_dim, x, axis=axis)
     if mode == PaddingMode.EDGE or size == 1:
@@ -111,7 +111,7 @@ def _lead_in(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Arra
     return lax.slice_in_dim(_repeated(period, axis, count), -count, None, axis=axis)
 
 
-def _continuation(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Array:
+def continuation(mode: PaddingMode, x: jax.Array, axis: int, count: int) -> jax.Array:
     """Returns the `count` pixels that follow the last one."""
     size, pixels = x.shape[axis], functools.partial(lax.slice_in_dim, x, axis=axis)
     if mode == PaddingMode.EDGE or size == 1:

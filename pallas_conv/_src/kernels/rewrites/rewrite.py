@@ -39,6 +39,8 @@ class Rewrite:
     # What it makes of the shape of a prologue's or an epilogue's operand.
     operand_shape: Callable[[Shape], Shape] = lambda shape: shape
     moves_result: bool = False  # so that no reshape fits an epilogue's operands to the new result
+    # What it adds to the caller's result, from the caller's inputs. Only the first rewrite may.
+    amend: Callable[[Any, Any, jax.Array], jax.Array] = lambda a, b, result: result
 
     def then(self, step: Callable[..., "Rewrite"], *args: Any) -> "Rewrite":
         after = step(self.problem, *args)
@@ -51,6 +53,7 @@ class Rewrite:
             tuple(None if i is None else self.sources[i] for i in after.sources),
             lambda shape: after.operand_shape(self.operand_shape(shape)),
             self.moves_result or after.moves_result,
+            self.amend,
         )
 
     def applied_to(self, spec: Spec) -> Spec:
