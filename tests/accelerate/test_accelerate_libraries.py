@@ -35,7 +35,7 @@ def test_linen_inference(dtype):
     plans = plans_of(accelerate(model.apply), variables, x)
     assert [(plan._layer, plan._fused, plan._problem.out_dtype) for plan in plans] == [
         ("LinenBlock/Conv_0", "batch norm, relu", dtype),
-        ("LinenBlock/ConvTranspose_0", "bias", dtype),
+        ("LinenBlock/ConvTranspose_0", "bias, gelu, residual", dtype),
     ]
     if dtype == jnp.float32:
         assert_same(model.apply, variables, x)
@@ -83,7 +83,11 @@ def test_equinox_stays_channels_last(form):
         "vmap_inside": (jax.vmap(model), accelerate(jax.vmap(model)), x),
         "vmap_outside": (jax.vmap(model), jax.vmap(accelerate(model)), x),
     }[form]
-    assert [plan._fused for plan in plans_of(fast, x)] == ["bias, relu", "bias, relu", "bias"]
+    assert [plan._fused for plan in plans_of(fast, x)] == [
+        "bias, relu, 2×2 max pool alone",
+        "bias, relu",
+        "bias",
+    ]
     if form != "vmap_outside":  # there JAX's rule for pooling adds two that change nothing
         assert count("transpose", fast, x) == 2 + 3  # the two ends, and the weights
     assert_close(fast(x), jax.jit(lambda x: plain(x))(x))

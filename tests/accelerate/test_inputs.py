@@ -90,9 +90,9 @@ def test_an_input_that_a_deep_weight_gradient_reads_is_stored_for_both_passes():
     def fn(x, w, b):
         return conv(jax.nn.relu(x * b), w)
 
-    forward, *_ = plans = plans_of(accelerate(with_gradients(fn)), X, normal(3, 3, 8, 128), B)
-    assert not any("relu" in plan._prologue for plan in plans)
-    assert "the weight gradient is faster on the stored value" in forward.reason
+    forward, *others = plans_of(accelerate(with_gradients(fn)), X, normal(3, 3, 8, 128), B)
+    assert forward._prologue == "scale, relu, stored"
+    assert not any("relu" in plan._prologue for plan in others)
 
 
 def test_a_mask_comes_from_an_input_that_turns_out_to_be_stored():
@@ -112,7 +112,7 @@ def test_an_input_that_is_also_returned_is_stored_once():
     def fn(x, w):
         return conv(z := jnp.tanh(x), w), z
 
-    assert prologues(fn, X, W) == [""]
+    assert prologues(fn, X, W) == ["tanh, stored"]
     assert_same(fn, X, W)
 
 

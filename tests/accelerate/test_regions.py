@@ -111,6 +111,7 @@ def test_a_residual_stream_is_stored_where_it_has_several_sources():
 
 def test_what_is_legal_is_fused_only_if_the_planner_expects_a_gain(monkeypatch):
     monkeypatch.setattr(profit, "why_store_input", lambda *_: "it does not pay")
+    monkeypatch.setattr(profit, "is_worth_storing_input", lambda _: False)
     [region] = regions_of(lambda x, w: conv(lax.tanh(x), w), X, W)
     assert (region.inputs[0].prologue, region.inputs[0].stop) == (set(), Stop("it does not pay"))
 

@@ -28,12 +28,12 @@ def plans_of(fn, *args):
 
 
 def pool(y):
-    return lax.reduce_window(y, 0.0, lax.add, (1, 2, 2, 1), (1, 2, 2, 1))
+    return lax.reduce_window(y, 0.0, lax.add, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
 
 
 BETWEEN = {
-    "a resize": lambda y: jax.image.resize(y, (16, 64, 64, 64), "bilinear"),
-    "a pad": lambda y: jnp.pad(y, ((0, 0), (1, 1), (1, 1), (0, 0)), "wrap"),
+    "a resize": lambda y: jax.image.resize(y, (16, 48, 48, 64), "bilinear"),
+    "a pad": lambda y: jnp.pad(y, ((0, 0), (1, 1), (1, 1), (0, 0)), "symmetric"),
     "a pixel shuffle": lambda y: (
         y.reshape(16, 32, 32, 2, 2, 16).transpose(0, 1, 3, 2, 4, 5).reshape(16, 64, 64, 16)
     ),
@@ -41,7 +41,7 @@ BETWEEN = {
     "a concatenation along the pixels": lambda y: jnp.concatenate([jnp.ones_like(y), y], 1),
     "a slice": lambda y: y[:, 1:],
     "a pool": pool,
-    "a matrix product": lambda y: y @ jnp.ones((64, 64), y.dtype),
+    "a matrix product": lambda y: y @ jnp.ones((16, 32, 64, 64), y.dtype),
     "cumsum": lambda y: lax.cumsum(y, 1),
 }
 

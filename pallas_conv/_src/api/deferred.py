@@ -111,7 +111,8 @@ def bind(
             call = noting(call, "the mesh has explicit axes")
         elif isinstance(value, Deferred):
             try:
-                found = _as_prologue(value, call.excess_precision)
+                is_sensitive = stores_lhs and call.result_is_sensitive
+                found = _as_prologue(value, call.excess_precision, is_sensitive)
             except NotFusableError as error:
                 call = noting(call, str(error))
             if found and not found[0] and not value.keeps_its_derivative:
@@ -151,7 +152,7 @@ def with_tangent(
 
 
 def _as_prologue(
-    value: Deferred, excess_precision: bool
+    value: Deferred, excess_precision: bool, is_sensitive: bool
 ) -> tuple[Prologue, Source, Sequence[Source]]:
     """Traces the value as a program of operands alone, and makes one of those its input."""
     [aval] = value.jaxpr.out_avals
@@ -167,7 +168,9 @@ def _as_prologue(
 
     own = _with_input(program, number)
     if excess_precision:
-        own = without_roundings(own, aval.dtype, input_is_rounded=True, result_is_sensitive=False)
+        own = without_roundings(
+            own, aval.dtype, input_is_rounded=True, result_is_sensitive=is_sensitive
+        )
     if len(program.steps) == 1:  # it only joins
         own = Elementwise()
     prologue = Prologue(own, program.operands[number].parts, value.users, value.max_is_relu)

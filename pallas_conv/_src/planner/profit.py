@@ -6,7 +6,7 @@ one launch cannot change. That search may still hand a prologue or a sum to XLA.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -15,11 +15,18 @@ from pallas_conv._src.spec.problem import Problem
 
 # From this many multiply-adds for each output, a layer is compute-bound: one more store is free.
 _PRODUCTS_THAT_HIDE_A_STORE = 1024
+# One warpgroup runs a prologue, and cannot keep up with memory on these, of which GELU has one.
+_TOO_SLOW_FOR_A_PROLOGUE = frozenset({"tanh", "erf", "erfc"})
 # `dw` runs its prologue each time that it loads an element. Above this many multiply-adds for each
 # element, storing the input once is faster.
 _MAX_PRODUCTS_AFTER_A_DW_PROLOGUE = 768
 # With fewer channels, XLA is faster on one sum over a whole image than on one for each channel.
 _MIN_CHANNELS_TO_SUM_APART = 8
+# With fewer pixels a Dense layer only reads its weights, and with fewer features it is a sum.
+_MIN_DENSE_PIXELS, _MIN_DENSE_FEATURES = 128, 8
+_MIN_SHUFFLED_FEATURES = 64  # a tile has as many, so fewer would waste products
+# XLA reads a smaller result sooner than it can launch the pass that adds a kernel's partial sums.
+_MIN_BYTES_TO_SUM_CHANNELS = 16 * 2**20
 _MIN_LAUNCHES_SAVED = 4  # or a `foreach` is not worth compiling
 _MAX_JOB_BYTES = 8 * 2**20  # a larger job takes much longer than its launch
 # These rough rates compare one pass over some weights. XLA spreads each array over the whole GPU,
@@ -45,8 +52,21 @@ def why_store_input(layers: Sequence[Problem], loads: int, elements: int | None)
     return None
 
 
-def hides_a_store(problem: Problem) -> bool:
-    """Returns whether a layer stores one more result for less than a prologue would cost."""
+def is_worth_storing_input(problem: Problem) -> bool:
+    """Returns whether a layer's tiles meet each pixel of its input as often as of its result."""
+    lhs, _ = problem.input_shapes
+    return lhs[:-1] == problem.result_shape[:-1]
+
+
+def is_worth_computing_once(loads: int, layers: int) -> bool:
+    """Returns whether the first of so many layers should store what each has as its prologue."""
+    return loads + 1 + (layers - 1) <= loads * layers
+
+
+def is_worth_a_further_store(problem: Problem, work: Set[str]) -> bool:
+    """Returns whether a layer stores one more result for less than such a prologue would cost."""
+    if not work.isdisjoint(_TOO_SLOW_FOR_A_PROLOGUE):
+        return True
     outputs = max(1, math.prod(problem.result_shape))
     return problem.useful_multiply_adds / outputs >= _PRODUCTS_THAT_HIDE_A_STORE
 
@@ -64,14 +84,29 @@ def transfers(are_in_memory: Sequence[bool]) -> int:
     return sum(1 if is_in_memory else 2 for is_in_memory in are_in_memory)
 
 
+def is_worth_offering_dense(pixels: int, features: int) -> bool:
+    """Returns whether a kernel might gain on a Dense layer, by the work that it could take over."""
+    return pixels >= _MIN_DENSE_PIXELS and features >= _MIN_DENSE_FEATURES
+
+
 def is_worth_folding_upsampling(problem: Problem) -> bool:
     """Returns whether the weights should take the repeats. With a stride, `dw` would be slower."""
     return not any(axis.upsampling > 1 and axis.stride > 1 for axis in problem.axes)
 
 
+def is_worth_storing_shuffled(features: int) -> bool:
+    """Returns whether a layer's tiles stay wide enough, if a pixel shuffle leaves so many."""
+    return features >= _MIN_SHUFFLED_FEATURES and features % 8 == 0
+
+
 def is_worth_summing_apart(channels: int) -> bool:
     """Returns whether a sum over pixels and channels should first be made for each channel."""
     return isinstance(channels, int) and channels >= _MIN_CHANNELS_TO_SUM_APART
+
+
+def is_worth_summing_channels(shape: Sequence[int], dtype: np.dtype) -> bool:
+    """Returns whether a kernel should make a layer norm's sums of such a result."""
+    return math.prod(shape) * dtype.itemsize >= _MIN_BYTES_TO_SUM_CHANNELS and shape[-1] >= 32
 
 
 def is_worth_gathering(result_bytes: int) -> bool:

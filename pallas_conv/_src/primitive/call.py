@@ -60,7 +60,8 @@ class Call:
     excess_precision: bool = False  # the epilogue may skip its roundings to `final_dtype`
     result_is_sensitive: bool = False  # but not its result's: what reads that could tell
     fast_math: bool = False  # "auto" may take a plan that is less accurate than XLA
-    is_dense: bool = False  # the program has it as a `dot_general`, which XLA gets in its place
+    # What the program has. The last two are `dot_general`s, and XLA gets no convolution for them.
+    origin: Literal["convolution", "dense", "resize"] = "convolution"
     # Why `accelerate` fused no more. Layers that differ only in this share their kernel.
     stopped_by: str | None = dataclasses.field(default=None, compare=False)
     prologue_stopped_by: str | None = dataclasses.field(default=None, compare=False)
@@ -150,7 +151,7 @@ class Call:
             self.prologues,
             fast_math=self.fast_math,
             is_rounded=self.rounded_to is not None,
-            is_dense=self.is_dense,
+            is_dense=self.origin == "dense",
         )
 
     def inputs(self, arrays: Sequence[Any]) -> Inputs:

@@ -18,7 +18,7 @@ from pallas_conv._src.spec.spec import Spec
 
 
 def _lower_sharded(ctx: Any, call: Call, spec: Spec, *arrays: Any) -> Any:
-    if call.is_dense:  # XLA can split a matrix product along any of its axes
+    if call.origin != "convolution":  # XLA can split such work along any of its axes
         return lowering.inline(ctx, Plan(spec), call, *arrays)
     if call.algorithm in ("auto", "xla") and (image := split_pixels.find(ctx, call)):
         return split_pixels.lower(ctx, call, spec, image, *arrays)

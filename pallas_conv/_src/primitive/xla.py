@@ -12,6 +12,7 @@ from jax import lax
 from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.kernels.rewrites import padding
 from pallas_conv._src.planner import xla_cost
+from pallas_conv._src.primitive import xla_products
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec.problem import Axis, PaddingMode, Problem, span
 
@@ -80,8 +81,10 @@ def _convolve(call: Call, on_cpu: bool, a: jax.Array, b: jax.Array) -> jax.Array
 
 
 def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
-    if call.is_dense:
-        return _matrix_product(call, x, w)
+    if call.origin == "dense":
+        return xla_products.dense(call, x, w)
+    if call.origin == "resize":
+        return xla_products.resize(call, x, w)
     call, x = _upsampled(call, x)
     if call.problem.padding_mode != PaddingMode.ZEROS:
         x = padding.padded(call.problem, x, call.layout.lhs_spec[2:])
@@ -103,19 +106,6 @@ def _forward(call: Call, on_cpu: bool, x: jax.Array, w: jax.Array) -> jax.Array:
         preferred_element_type=None if call.acc_dtype == x.dtype else call.acc_dtype,
         out_sharding=None,
     )
-
-
-def _matrix_product(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Runs a Dense layer as the program had it. It has groups only where `vmap` made them."""
-    problem = call.problem
-    dot = functools.partial(
-        lax.dot_general, precision=call.precision, preferred_element_type=call.acc_dtype
-    )
-    if problem.groups == 1:
-        return dot(x, w.reshape(w.shape[-2:]), (([x.ndim - 1], [0]), ([], [])))
-    x = x.reshape(-1, problem.groups, problem.group_channels)
-    w = w.reshape(-1, problem.groups, problem.group_features)
-    return dot(x, w, (([2], [0]), ([1], [1]))).swapaxes(0, 1).reshape(problem.y_shape)
 
 
 def _upsampled(call: Call, x: jax.Array) -> tuple[Call, jax.Array]:

@@ -9,6 +9,7 @@ is in `Memory`, and changes that for the next one. They are made in rounds, and 
 changes the memory returns an updated copy.
 """
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ from pallas_conv._src.accelerate.fusion import (
     rounding,
     sinks,
     stops,
+    stored_inputs,
 )
 from pallas_conv._src.accelerate.fusion.legality import images_of, takes_epilogue
 from pallas_conv._src.accelerate.fusion.memory import Memory
@@ -36,8 +38,12 @@ def fuse(graph: Graph, options: Options) -> Graph:
     replacements = []
     for region in regions:
         _logger.debug("%s", region)
-        replacements += [*ordering.barriers(region), outline.replacement(region, sensitive)]
-    return replace(graph, replacements)
+        replacements += [
+            *ordering.barriers(region),
+            outline.replacement(region, sensitive, options),
+        ]
+    in_order = dataclasses.replace(graph, nodes=stored_inputs.schedule(graph, regions))
+    return replace(in_order, replacements)
 
 
 def find_regions(graph: Graph) -> tuple[list[Region], Memory]:
@@ -50,6 +56,7 @@ def find_regions(graph: Graph) -> tuple[list[Region], Memory]:
     # Until prologues are found, any input that might have one counts as not stored.
     memory = Memory.of(graph).with_fused(prologues.candidates(graph))
     regions, memory = epilogues.grow(forward, memory)
+    regions, memory = sinks.add_pools(regions, memory)
     if backward:  # which reads what the forward pass stores, so that is settled first
         gradients, memory = epilogues.grow(backward, _after_forward_pass(graph, forward, memory))
         regions += gradients
@@ -60,8 +67,9 @@ def find_regions(graph: Graph) -> tuple[list[Region], Memory]:
     regions += [Region.of(n) for n in layers if images_of(n) and not takes_epilogue(n)]
     stored = {sink.value for region in regions for sink in region.sinks}
     regions = [prologues.attach(region, inputs, stored) for region in regions]
-    regions = stops.settle(graph, regions)
-    return sorted(regions, key=lambda region: region.anchor.position), memory
+    regions.sort(key=lambda region: region.anchor.position)
+    regions = stored_inputs.assign(graph, regions, memory)
+    return stops.settle(graph, regions), memory
 
 
 def _after_forward_pass(graph: Graph, forward: Sequence[Node], memory: Memory) -> Memory:

@@ -24,3 +24,4 @@ WITH_STATS = Budget(nodes=96, loads=3)  # an epilogue with all that it computes 
 
 MAX_STORES = 3  # each takes a tile of shared memory
 MAX_STATS = 6  # each takes registers. Six cover the gradients of two batch norms
+MAX_CHANNEL_SUMS = 4  # which cover two layer norms, or their gradients

@@ -1,7 +1,9 @@
 """What a kernel can take, whether or not that would pay."""
 
 from pallas_conv._src.accelerate.graph import Node, Value
+from pallas_conv._src.kernels.rewrites import padding
 from pallas_conv._src.spec.dtypes import FLOATS
+from pallas_conv._src.spec.problem import PaddingMode
 from pallas_conv._src.util.shapes import long_axes
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
@@ -11,6 +13,9 @@ FREE_CONVERSIONS = ("broadcast_in_dim", "pvary", "convert_element_type")
 def takes_epilogue(node: Node) -> bool:
     if not node.is_layer or not (call := node.call).is_bilinear or call.problem.computes == "dw":
         return False
+    is_padded = call.problem.padding_mode != PaddingMode.ZEROS
+    if call.problem.computes == "dx" and is_padded and not padding.is_cyclic(call.problem):
+        return False  # the padding's share is added after the kernel
     order = call.order(call.roles[-1])
     return {call.problem.dtype, call.problem.out_dtype} <= FLOATS and list(order) == sorted(order)
 

@@ -5,7 +5,8 @@
     dx = conv(dy, w)           dx = conv(dy, w)
 
 It is `w` that waits, because `dy` may never be stored. XLA drops the wait if nothing reads `dw`
-after the barrier, as when it has been cast for float32 parameters by then.
+after the barrier, as when it has been cast for float32 parameters by then. If the kernel of `dx`
+stores `dy`, it must come first, and its result waits instead.
 """
 
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from pallas_conv._src.accelerate.graph import Node, Replacement
 
 
 def barriers(region: Region) -> Iterator[Replacement]:
-    """Yields what is to go before the region's launch."""
+    """Yields the barriers between the region and its weight gradients."""
     # With several devices `dw` can end in a sum over them, which is better left to overlap.
     if _is_weight_gradient(region.anchor) or jax.device_count() > 1:
         return
@@ -33,9 +34,12 @@ def _is_weight_gradient(node: Node) -> bool:
 
 
 def _barrier(region: Region, weight_gradient: Node) -> Replacement:
-    values = [region.anchor.inputs[1], weight_gradient.output]
+    if region.inputs[0].is_stored:
+        at, values = weight_gradient, [region.result, weight_gradient.output]
+    else:
+        at, values = region.last, [region.anchor.inputs[1], weight_gradient.output]
     return Replacement.traced(
-        region.last,
+        at,
         values,
         lambda read: lax.optimization_barrier(list(map(read, values))),
         outputs=values,

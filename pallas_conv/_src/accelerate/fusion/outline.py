@@ -14,46 +14,60 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_conv._src.accelerate.fusion.region import Region, Stop, Store
+from pallas_conv._src.accelerate import pools
+from pallas_conv._src.accelerate.fusion.region import (
+    Pool,
+    Reduce,
+    Region,
+    Sink,
+    Stop,
+    Store,
+    SumChannels,
+)
 from pallas_conv._src.accelerate.graph import MOMENTS, Graph, Node, Replacement, Value, evaluate
+from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.api import deferred, fusion
 from pallas_conv._src.api.deferred import Deferred
 from pallas_conv._src.jax_compat import jaxprs
 from pallas_conv._src.primitive import primitive, taylor
 from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.spec import elementwise
 from pallas_conv._src.spec.elementwise import NotFusableError, moments
 from pallas_conv._src.spec.elementwise.moments import Moments
 
 type Arrays = Sequence[jax.Array]
 
 
-def replacement(region: Region, sensitive: Collection[Value]) -> Replacement:
+def replacement(region: Region, sensitive: Collection[Value], options: Options) -> Replacement:
     """Returns the launch that replaces a region. The `sensitive` values keep their roundings."""
     loads, prologues = list[Value](), []
     for each in region.inputs:
         own = each.loads
         prologues.append(Graph.between(own, [each.value]))
         loads += own
-    outputs, own = [sink.value for sink in region.sinks], region.loads
-    epilogue = Graph.between([region.anchor.output, *own], outputs)
+    sums, own = region.anchor.output, region.loads
+    epilogue = Graph.between([sums, *own], [sink.value for sink in region.sinks])
+    epilogue = pools.use_pool_kernels(epilogue, options)  # for wherever it runs unfused
     loads += own
 
-    stored = [sink.value for sink in region.sinks if isinstance(sink, Store)]
     call = dataclasses.replace(region.anchor.call, stopped_by=_surprise([region.stop]))
     call = deferred.noting(call, _surprise([each.stop for each in region.inputs]))
+    summed = {sink.value for sink in region.sinks if isinstance(sink, Reduce | SumChannels)}
+    pairs = zip(region.sinks, epilogue.outputs, strict=True)
     outline = _Outline(
         call,
         prologues,
         [each.users for each in region.inputs],
         epilogue,
-        store_count=len(stored),
-        is_sensitive=any(v in sensitive for v in stored if v is not region.anchor.output),
+        [dataclasses.replace(sink, value=value) for sink, value in pairs],
+        stores_input=region.inputs[0].is_stored,
+        is_sensitive=any(v in sensitive for v in set(region.written) - {sums, *summed}),
     )
     return Replacement.traced(
         region.last,
         loads,
         lambda read: outline.run(*map(read, loads)),
-        outputs=outputs,
+        outputs=region.written,
         context=region.anchor.context(),
     )
 
@@ -70,13 +84,15 @@ class _Outline:
     prologues: Sequence[Graph]  # one for each input. It has no nodes if the input is loaded
     users: Sequence[int]  # of each prologue
     epilogue: Graph  # from the layer's sums and the loads, to the stores and then the reductions
-    store_count: int
+    sinks: Sequence[Sink]  # of those outputs
+    stores_input: bool  # its first, which then follows the epilogue's outputs
     is_sensitive: bool
 
     def run(self, *arrays: jax.Array) -> list[jax.Array]:
         has_prologue = any(prologue.nodes for prologue in self.prologues)
         # `fusion.fuse` has its own derivative, but takes only one sink and no `dw`.
-        if len(self.epilogue.outputs) == 1 and not (self._is_weight_gradient and has_prologue):
+        has_one_output = len(self.epilogue.outputs) == 1 and not self.stores_input
+        if has_one_output and not (self._is_weight_gradient and has_prologue):
             return self._with_one_store(*arrays)
         fused = jax.custom_jvp(self._with_all_sinks)
         fused.defjvp(self._jvp, symbolic_zeros=True)  # type: ignore[arg-type]
@@ -88,33 +104,43 @@ class _Outline:
         if self._is_weight_gradient:
             return deferred.bind(dataclasses.replace(self.call, excess_precision=True), x, w)
 
-        stores = self.epilogue.outputs[: self.store_count]
-        reductions = [v.producer for v in self.epilogue.outputs[len(stores) :] if v.producer]
+        stores = [sink.value for sink in self.sinks if isinstance(sink, Store)]
+        over_pixels, over_channels = self._reductions(Reduce), self._reductions(SumChannels)
 
-        def activate(sums: jax.Array) -> list[jax.Array]:
-            return self._compute(stores, loads, self._sums, sums)
-
-        def terms(result: jax.Array) -> list[jax.Array]:
+        def terms(reductions: Sequence[Node], result: jax.Array) -> list[jax.Array]:
             found = self._compute([node.inputs[0] for node in reductions], loads, stores[0], result)
             return [term.astype(jnp.float32) for term in found]
 
-        per_image = any(map(_is_per_image, reductions))
-        has_moments = any(node.name == MOMENTS for node in reductions)
         try:
             outputs = fusion.fuse_several(
-                self._fused_call, x, deferred.computed(w), activate, terms, per_image, has_moments
+                self._fused_call,
+                x,
+                deferred.computed(w),
+                functools.partial(self._compute, stores, loads, self._sums),
+                functools.partial(terms, over_pixels),
+                per_image=any(map(_is_per_image, over_pixels)),
+                ends_in_moments=any(node.name == MOMENTS for node in over_pixels),
+                stores_x=self.stores_input,
+                channel_terms=functools.partial(terms, over_channels),
+                pool=self._pool,
             )
         except NotFusableError:
             return self._with_one_store(*arrays)
-        stats = [_stat(node, outputs[-1], row) for row, node in enumerate(reductions)]
-        return [*outputs[: len(stores)], *stats]
+
+        pooled = [outputs.pop()] if self._pool else []
+        rows = list(outputs.pop()) if over_channels else []
+        across = [row.astype(n.output.dtype) for n, row in zip(over_channels, rows, strict=True)]
+        sums = _stats(over_pixels, outputs.pop()) if over_pixels else []
+        inputs = [outputs.pop()] if self.stores_input else []
+        return [*outputs, *sums, *across, *pooled, *inputs]
 
     def _with_one_store(self, *arrays: jax.Array) -> list[jax.Array]:
         """Fuses the prologue and the way to the first store, and leaves the other sinks to XLA."""
         (x, w), loads = self._inputs(arrays)
         first, *rest = self.epilogue.outputs
+        inputs = [x := deferred.computed(x)] if self.stores_input else []
         result = self._convolve(x, w, lambda y: self._compute([first], loads, self._sums, y)[0])
-        return [result, *self._compute(rest, loads, first, result)]
+        return self._written([result, *self._compute(rest, loads, first, result), *inputs])
 
     def _convolve(
         self, x: deferred.Input, w: deferred.Input, activate: Callable[[jax.Array], jax.Array]
@@ -142,13 +168,20 @@ class _Outline:
 
         results, slopes = jax.jvp(plain, [primals[i] for i in moving], list(moving.values()))
         *of_inputs, of_loads = self._split([i in moving for i in range(len(primals))])
-        sums_move = any(_moves(*pair)[0] for pair in zip(self.prologues, of_inputs, strict=True))
+        inputs_move = [_moves(*pair)[0] for pair in zip(self.prologues, of_inputs, strict=True)]
+        outputs_move = _moves(self.epilogue, [any(inputs_move), *of_loads])
+        outputs_move += inputs_move[:1] if self.stores_input else []
         return results, [
             slope if moves else SymbolicZero(jax.typeof(slope))
-            for slope, moves in zip(
-                slopes, _moves(self.epilogue, [sums_move, *of_loads]), strict=True
-            )
+            for slope, moves in zip(slopes, self._written(outputs_move), strict=True)
         ]
+
+    def _written[T](self, outputs: list[T]) -> list[T]:
+        """Leaves out the result, if only its pool is wanted."""
+        return outputs[1:] if self._pool and self._pool.is_alone else outputs
+
+    def _reductions(self, kind: type[Reduce | SumChannels]) -> list[Node]:
+        return [s.value.producer for s in self.sinks if isinstance(s, kind) and s.value.producer]
 
     def _split[T](self, loads: Sequence[T]) -> list[list[T]]:
         """Returns the loads of each prologue, and then those of the epilogue."""
@@ -171,6 +204,10 @@ class _Outline:
     @property
     def _sums(self) -> Value:
         return self.epilogue.arguments[0]
+
+    @property
+    def _pool(self) -> elementwise.Pool | None:
+        return next((sink.reduction for sink in self.sinks if isinstance(sink, Pool)), None)
 
     @property
     def _is_weight_gradient(self) -> bool:
@@ -204,6 +241,10 @@ def _moves(graph: Graph, arguments_move: Sequence[bool]) -> list[bool]:
 def _is_per_image(reduction: Node) -> bool:
     rows = moments.ROWS if reduction.name == MOMENTS else 1
     return reduction.output.size != rows * reduction.inputs[0].shape[-1]
+
+
+def _stats(reductions: Sequence[Node], stats: jax.Array) -> list[jax.Array]:
+    return [_stat(node, stats, row) for row, node in enumerate(reductions)]
 
 
 def _stat(reduction: Node, stats: jax.Array, row: int) -> jax.Array:

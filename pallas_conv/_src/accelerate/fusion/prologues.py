@@ -20,6 +20,8 @@ from pallas_conv._src.planner import profit
 # A slice looks behind so many nested values with several users, to see if one array gives them.
 _SHARED_LEVELS = 4
 
+STORED_BY_ANOTHER = Stop("another layer stores it", is_expected=True)
+
 
 def candidates(graph: Graph) -> list[Value]:
     """Returns the layers' inputs that nothing else needs."""
@@ -44,7 +46,7 @@ def attach(region: Region, found: Mapping[Value, Input], stored: Collection[Valu
     inputs = []
     for each in region.inputs:
         if each.value in stored:
-            inputs.append(Input(each.value, Stop("another layer stores it", is_expected=True)))
+            inputs.append(Input(each.value, STORED_BY_ANOTHER))
         elif each.value in images_of(region.anchor):
             inputs.append(found[each.value])
         else:
@@ -74,18 +76,40 @@ def _input(value: Value, memory: Memory) -> Input:
     )
     if reason:
         return Input(value, Stop(reason))
+    return _computed_by(found, value, memory, len(layers))
+
+
+def as_stored_prologue(value: Value, memory: Memory) -> Input | None:
+    """Returns a prologue for an input that must be stored, if XLA is then left no pass for it."""
+    node = memory.free_producer(value)
+    if not (node and node.is_step and _is_image(value)):
+        return None
+    found = _best_slice(value, memory)
+    if _why_illegal(value, found, memory) or not found.loads:
+        return None
+    if not all(map(memory.can_load, found.loads)):
+        return None
+    return dataclasses.replace(_computed_by(found, value, memory, users=1), is_stored=True)
+
+
+def _computed_by(found: Slice, value: Value, memory: Memory, users: int) -> Input:
     nodes = {*found.nodes, *(node for load in found.loads for node in memory.joins_of(load))}
-    full_size = (load for load in loads_of([value], nodes) if load.shape[:-1] == value.shape[:-1])
+    loads = loads_of([value], nodes)
+    full_size = (v for v in loads if v.shape[:-1] == value.shape[:-1] and v.shape[-1] != 1)
     stop = next(filter(None, (_obstacle(load, memory) for load in full_size)), None)
     stop = stop or Stop("it starts from stored arrays", is_expected=True)
-    return Input(value, stop, frozenset(nodes), len(layers))
+    return Input(value, stop, frozenset(nodes), users)
+
+
+def _is_image(value: Value) -> bool:
+    return value.is_float and value.has_static_shape and value.size > value.shape[-1]
 
 
 def _why_no_pass_is_saved(value: Value, memory: Memory) -> Stop | None:
     node = memory.free_producer(value)
     if not node or not (node.is_elementwise or joins.is_join(value)):
         return _obstacle(value, memory) or Stop("it is in memory anyway", is_expected=True)
-    if not (value.is_float and value.has_static_shape and value.size > value.shape[-1]):
+    if not _is_image(value):
         return Stop("it is not an image of floats with a known size")
     if joins.is_join(value) or _only_layers_need(value):
         return None
@@ -112,11 +136,14 @@ def _best_slice(wanted: Value, memory: Memory) -> Slice:
     had better store.
     """
 
+    def is_written_here(value: Value) -> bool:
+        return value is wanted and not joins.is_join(value)
+
     def access(levels: int | None, root: Value, value: Value) -> Access:
         if not full_size_source(value, wanted.shape):
             is_free = memory.free_producer(value) and free_conversion(value)
             return Access.RECOMPUTE if is_free else Access.LOAD_SMALL
-        if memory.can_load(value) or not _can_recompute(value):
+        if (memory.can_load(value) and not is_written_here(value)) or not _can_recompute(value):
             return Access.LOAD
         is_shared = value.is_output or len(set(value.users)) > 1
         if levels is None or not is_shared or value is root:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Self
 
 from pallas_conv._src.accelerate.graph import Access, Node, Value, backward_slice, printer
+from pallas_conv._src.spec import elementwise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Input:
     stop: Stop
     prologue: frozenset[Node] = frozenset()  # empty if the kernel loads the value as it is
     users: int = 1  # the layers that each run this prologue
+    is_stored: bool = False  # the kernel writes the prologue's result too, for its other users
 
     @property
     def loads(self) -> Sequence[Value]:
@@ -44,6 +46,24 @@ class Reduce:
 
 
 @dataclasses.dataclass(frozen=True)
+class SumChannels:
+    """A sink that sums across the channels of each pixel."""
+
+    value: Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """A sink that pools the result. If that `is_alone`, the result itself is not written."""
+
+    value: Value
+    reduction: elementwise.Pool
+
+
+type Sink = Store | Reduce | SumChannels | Pool
+
+
+@dataclasses.dataclass(frozen=True)
 class Region:
     """A layer, the work on its inputs, the work on its result, and what it writes.
 
@@ -53,7 +73,7 @@ class Region:
     anchor: Node
     inputs: Sequence[Input]
     epilogue: frozenset[Node]
-    sinks: Sequence[Store | Reduce]  # the stores come first, and all others follow from the first
+    sinks: Sequence[Sink]  # the stores come first, and all others follow from the first
     stop: Stop
 
     @classmethod
@@ -67,6 +87,13 @@ class Region:
     @property
     def result(self) -> Value:
         return self.sinks[0].value
+
+    @property
+    def written(self) -> list[Value]:
+        """These are the values that its launch gives: those of its sinks, then any input."""
+        inputs = [each.value for each in self.inputs if each.is_stored]
+        is_only_pooled = any(isinstance(s, Pool) and s.reduction.is_alone for s in self.sinks)
+        return [*(sink.value for sink in self.sinks[is_only_pooled:]), *inputs]
 
     @property
     def last(self) -> Node:
@@ -84,6 +111,7 @@ class Region:
         lines = [f"region of {printer.name(self.anchor.output)}"]
         for each in self.inputs:
             work = f"computed by {_names(each.prologue)}" if each.prologue else "loaded"
+            work += " and stored" if each.is_stored else ""
             lines.append(f"  input {printer.name(each.value)}: {work}; {each.stop.reason}")
         lines.append(f"  epilogue: {_names(self.epilogue) or 'none'}; {self.stop.reason}")
         sinks = (f"{type(sink).__name__}({printer.name(sink.value)})" for sink in self.sinks)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 
-from pallas_conv._src.accelerate.fusion.region import Reduce, Region, Stop, Store
+from pallas_conv._src.accelerate.fusion.region import Reduce, Region, Stop, Store, SumChannels
 from pallas_conv._src.accelerate.graph import Access, Graph, Node, Value, backward_slice
 from pallas_conv._src.accelerate.patterns import titles
 
@@ -25,7 +25,7 @@ def settle(graph: Graph, regions: Sequence[Region]) -> list[Region]:
 
 def _left_to_xla(graph: Graph, regions: Sequence[Region]) -> set[Node]:
     """Returns the nodes that are still needed once each region is a launch."""
-    written = {sink.value for region in regions for sink in region.sinks}
+    written = {value for region in regions for value in region.written}
     wanted = [*graph.outputs, *(v for node in graph.nodes if node.eqn.effects for v in node.inputs)]
     for region in regions:
         wanted += [*region.loads, *(load for each in region.inputs for load in each.loads)]
@@ -77,7 +77,7 @@ def _elementwise_pass(first: Sequence[Node], on_xla: Collection[Node]) -> list[N
 
 def _reads_sums(steps: Sequence[Node], region: Region) -> bool:
     """Returns whether an operand of these steps follows from the region's sums, as a norm's do."""
-    sums = {sink.value for sink in region.sinks if isinstance(sink, Reduce)}
+    sums = {sink.value for sink in region.sinks if isinstance(sink, Reduce | SumChannels)}
     if not sums:
         return False
 

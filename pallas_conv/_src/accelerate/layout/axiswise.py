@@ -31,9 +31,12 @@ _NEUTRAL: dict[str, object] = {
 
 def run(node: Node, inputs: Sequence[View]) -> list[View] | None:
     """Returns the node's results, unless none of its inputs has a layer's layout."""
-    if not (leader := leader_of(inputs)) or not (leader := leader.intact()):
+    leader, touched = leader_of(inputs), _touched_axes(node)
+    if leader and not _can_stay_in_pieces(leader, inputs, touched):
+        leader = leader.intact()
+    if not leader:
         return None
-    layout = _layout(leader, _touched_axes(node))
+    layout = _layout(leader, touched)
     changes: dict[str, object] = {}
     for key, setting in node.params.items():
         if key in _NEUTRAL and setting is not None:
@@ -50,6 +53,12 @@ def run(node: Node, inputs: Sequence[View]) -> list[View] | None:
         View.laid_out(array, layout, value.shape, leads=True, origin=node)
         for array, value in zip(node.bind(arrays, **changes), node.outputs, strict=True)
     ]
+
+
+def _can_stay_in_pieces(leader: View, inputs: Sequence[View], touched: set[int]) -> bool:
+    """Returns whether the node leaves alone the axes that are in pieces, as a list of tokens is."""
+    is_only_array = all(view is leader or not view.shape for view in inputs)
+    return is_only_array and all(factors.of_axis(a, leader.shape) in leader.axes for a in touched)
 
 
 def _layout(leader: View, touched: set[int]) -> list[int | Factors]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_conv._src.accelerate.graph import Node, Value
 from pallas_conv._src.accelerate.layout import factors
@@ -19,7 +18,7 @@ from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.kernels.rewrites import padding, upsampling
 from pallas_conv._src.planner import profit
 from pallas_conv._src.primitive import primitive
-from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.primitive.call import Call, Role, channels_last
 from pallas_conv._src.spec.problem import Axis, PaddingMode
 
 
@@ -75,59 +74,100 @@ def image_order(convolution: Node) -> tuple[int, ...]:
 
 def replace(node: Node, view_of: Callable[[Value], View], options: Options) -> View:
     """Binds the primitive in the convolution's place, and returns its result."""
-    call = equations.describe(node.eqn, "auto", options.interpret)
-    call = dataclasses.replace(call, fast_math=options.fast_math)
-    lhs, rhs = map(view_of, node.inputs)
+    call, (lhs, rhs) = _as_written(node, options), map(view_of, node.inputs)
     if gradients.is_weight_gradient(node):
         channels, features, *taps = call.layout.out_spec
         order = (*taps, channels, features)
         call, x, dy = _weight_gradient(call, node, lhs, rhs)
-        return View.of(_bind(_channels_last(call, order), x, dy), order, origin=node)
+        return View.of(_bind(channels_last_call(call, order), x, dy), order, origin=node)
 
-    order, smaller_dx = call.order("y"), None
+    order = call.order("y")
     if unflipped := gradients.weights_of_input_gradient(node):
         call, image, weights = _input_gradient(call, lhs, view_of(unflipped))
-        dx = _channels_last(call, order)
-        smaller_dx = functools.partial(_smaller_dx, node, dx, image, weights)
     else:
         weights = _Weights(rhs, functools.partial(View.arranged, layout=call.order("w")))
         call, image = _image(call, lhs, image_order(node), weights.precision)
-    result = _bind(_channels_last(call, order), image, weights.given_to(call))
-    return View.of(result, order, leads=True, smaller_dx=smaller_dx, origin=node)
+    call = channels_last_call(call, order)
+    result = _bind(call, image, weights.given_to(call))
+    smaller = functools.partial(_smaller, node, call, image, weights)
+    return View.of(result, order, leads=True, smaller=smaller, origin=node)
+
+
+def by_role(
+    node: Node, view_of: Callable[[Value], View], options: Options
+) -> tuple[Call, dict[Role, View], Sequence[int]]:
+    """Returns a convolution's call, its inputs channels-last, and that order of its result's axes.
+
+    It has no inputs if it has groups, which lax moves between the axes.
+    """
+    call, (lhs, rhs) = _as_written(node, options), map(view_of, node.inputs)
+    image, order = lhs.transposed(image_order(node)), call.order("y")
+    outer, inner, *spatial = call.layout.rhs_spec
+    if call.problem.groups > 1:
+        return call, {}, order
+    if gradients.is_weight_gradient(node):
+        channels, features, *taps = call.layout.out_spec
+        dy = rhs.transposed((inner, *spatial, outer))
+        return _as_dw(call, node), {"x": image, "y": dy}, (*taps, channels, features)
+    if unflipped := gradients.weights_of_input_gradient(node):
+        w = view_of(unflipped).transposed((*spatial, outer, inner))
+        return _as_dx(call), {"y": image, "w": w}, order
+    return call, {"x": image, "w": rhs.transposed(call.order("w"))}, order
+
+
+def _as_written(node: Node, options: Options) -> Call:
+    call = equations.describe(node.eqn, "auto", options.interpret)
+    return dataclasses.replace(call, fast_math=options.fast_math)
 
 
 def _bind(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     return primitive.bind(call, lhs, rhs)[0]
 
 
-def _channels_last(call: Call, order: Sequence[int]) -> Call:
+def channels_last_call(call: Call, order: Sequence[int]) -> Call:
     """Returns the call on channels-last arrays. Its result has the old axes in this order."""
     rank = len(order)
     if sharding := call.out_sharding:
         axes = mesh_types.mesh_axes(sharding, rank)
         partitions = mesh_types.spec([axes[axis] for axis in order]).partitions
         sharding = sharding.update(spec=sharding.spec.update(partitions=partitions))
-    image, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
-    layout = lax.ConvDimensionNumbers(image, filters, image)
-    return dataclasses.replace(call, layout=layout, out_sharding=sharding)
+    return dataclasses.replace(call, layout=channels_last(rank), out_sharding=sharding)
 
 
-def _smaller_dx(
-    node: Node, call: Call, dy: jax.Array, weights: _Weights, enlargements: Sequence[Enlargement]
+def _smaller(
+    node: Node, call: Call, image: jax.Array, weights: _Weights, enlargements: Sequence[Enlargement]
 ) -> jax.Array | None:
-    """Returns `dx` of the layer that does the upsampling or the pad itself. None does both."""
-    counts, edges = zip(*enlargements, strict=True)
-    if any(map(any, edges)):
-        pixels = mesh_types.mesh_axes(call.out_sharding, len(edges) + 2)[1:-1]
-        if max(counts) > 1 or any(pixels) or not _takes_a_pad(call):
+    """Returns the result of the layer that does an upsampling, a pad or a crop itself."""
+    counts, edges, modes = zip(*enlargements, strict=True)
+    is_split = any(mesh_types.mesh_axes(call.out_sharding, len(edges) + 2)[1:-1])
+    own: Call | None
+    if not any(map(any, edges)):
+        own = _with_upsampling(call, counts)
+        if (
+            call.problem.computes == "y"
+            or max(counts) == 1
+            or _why_not_folded(own, weights.precision)
+        ):
             return None
-        call = _with_edges(call, edges)
+    elif max(counts) > 1 or is_split:
+        return None
+    elif call.problem.computes == "dx":
+        own = _padding_itself(call, edges, modes[0])
     else:
-        call = _with_upsampling(call, counts)
-        if not call.problem.is_upsampled or _why_not_folded(call, weights.precision):
-            return None
+        own = _cropping_itself(call, edges) if modes[0] == PaddingMode.ZEROS else None
     with node.context():
-        return _bind(call, dy, weights.given_to(call))
+        return _bind(own, image, weights.given_to(own)) if own else None
+
+
+def _cropping_itself(call: Call, edges: Sequence[tuple[int, int]]) -> Call | None:
+    """Returns the forward call that leaves out so many outputs at each end."""
+    if not all(isinstance(size, int) for size in call.problem.x_shape):
+        return None
+    axes = []
+    for axis, (low, high) in zip(call.problem.axes, edges, strict=True):
+        later = dataclasses.replace(axis, low=axis.low - low * axis.stride)
+        axes.append(_with_outputs(later, axis.outputs - low - high) if low or high else axis)
+    return call.with_problem(axes=tuple(axes))
 
 
 def _as_dw(call: Call, node: Node) -> Call:
@@ -224,34 +264,33 @@ def _why_not_folded(call: Call, weights: np.dtype) -> str | None:
 
 def _with_padding(call: Call, x: View, order: Sequence[int]) -> tuple[Call, jax.Array] | None:
     """Returns the call with what was put around the pixels as its padding, if it can take that."""
-    if x.unpadded is None or not _takes_a_pad(call):
+    if x.unpadded is None:
         return None
     array, edges, mode = x.unpadded
-    if mode != PaddingMode.ZEROS and not _takes_padding_mode(call):
-        return None
     pixels = {factors.of_axis(axis, x.shape): axis for axis in order[1:-1]}
     padded = {each: pair for each, pair in zip(x.axes, edges, strict=True) if any(pair)}
     if not padded.keys() <= pixels.keys():
         return None
 
     added = {pixels[each]: pair for each, pair in padded.items()}
-    call = _with_edges(call, [added.get(axis, (0, 0)) for axis in order[1:-1]])
+    if not (own := _padding_itself(call, [added.get(a, (0, 0)) for a in order[1:-1]], mode)):
+        return None
     shape = [size - sum(added.get(axis, ())) for axis, size in enumerate(x.shape)]
     inner = View.laid_out(array, [pixels[a] if a in padded else a for a in x.axes], shape)
-    return call.with_problem(padding_mode=mode), inner.arranged(order)
+    return own, inner.arranged(order)
 
 
-def _with_edges(call: Call, edges: Sequence[tuple[int, int]]) -> Call:
+def _padding_itself(call: Call, edges: Sequence[tuple[int, int]], mode: PaddingMode) -> Call | None:
     """Returns the call on an `x` that lacks so many pixels at each end, and is padded instead."""
+    if any(axis.lhs_dilation > 1 for axis in call.problem.axes):
+        return None
+    if mode != PaddingMode.ZEROS and not _takes_padding_mode(call):
+        return None
     axes = tuple(
         dataclasses.replace(a, size=a.size - low - high, low=a.low + low, high=a.high + high)
         for a, (low, high) in zip(call.problem.axes, edges, strict=True)
     )
-    return call.with_problem(axes=axes)
-
-
-def _takes_a_pad(call: Call) -> bool:
-    return all(axis.lhs_dilation == 1 for axis in call.problem.axes)
+    return call.with_problem(axes=axes, padding_mode=mode)
 
 
 def _takes_padding_mode(call: Call) -> bool:

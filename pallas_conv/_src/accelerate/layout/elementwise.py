@@ -1,5 +1,6 @@
 """Runs elementwise work in the layout of one of its inputs."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -9,7 +10,7 @@ from jax.extend import core
 from pallas_conv._src.accelerate.graph import Graph, Node
 from pallas_conv._src.accelerate.layout import factors
 from pallas_conv._src.accelerate.layout.factors import Axes
-from pallas_conv._src.accelerate.layout.view import Enlargement, SmallerDx, View, leader_of
+from pallas_conv._src.accelerate.layout.view import Enlargement, Smaller, View, leader_of
 from pallas_conv._src.api import rules
 from pallas_conv._src.jax_compat import jaxprs
 
@@ -23,13 +24,13 @@ def run(node: Node, inputs: list[View], bind: Bind, propagate: Propagate) -> lis
     shape = node.output.shape
     full_size = [view for view in inputs if view.shape == shape]
     leader = _before_repeating(node, inputs) or leader_of(full_size)
-    # After a pixel shuffle, another full-size operand would have to be shuffled back.
     if leader and any(view.is_whole and view.axes != leader.axes for view in full_size):
-        leader = leader.intact()
+        # After a pixel shuffle, another full-size operand might have to be shuffled back.
+        leader = _latest_if_alike(full_size) or leader.intact()
     if leader is None:
-        return None
+        return _outer_product(node, inputs, bind)
 
-    arrays = [view.operand_for(leader) for view in inputs]
+    arrays = [view.operand_for(leader.axes, shape) for view in inputs]
     if leader.is_plain or not node.is_call:
         [result] = bind(arrays)
     elif rules.is_relu(node.eqn):  # which later passes must still know
@@ -38,8 +39,29 @@ def run(node: Node, inputs: list[View], bind: Bind, propagate: Propagate) -> lis
         result = _custom_jvp(node.eqn, leader.axes, propagate)(*arrays)
     else:
         return None
-    smaller_dx = _smaller_dx_through(node, inputs, bind)
-    return [View(result, leader.axes, shape, leader.leads, smaller_dx=smaller_dx, origin=node)]
+    smaller = _smaller_through(node, inputs, arrays, leader.axes, bind)
+    return [View(result, leader.axes, shape, leader.leads, smaller=smaller, origin=node)]
+
+
+def _latest_if_alike(views: Sequence[View]) -> View | None:
+    """Returns the latest layer's result, if the arrays differ only in shape. It can then go on."""
+    orders = {factors.joined(factors.flat(view.axes)) for view in views if view.is_whole}
+    results = {
+        view.origin.position: view for view in views if view.leads and view.is_whole and view.origin
+    }
+    return results[max(results)] if results and len(orders) == 1 else None
+
+
+def _outer_product(node: Node, inputs: Sequence[View], bind: Bind) -> list[View] | None:
+    """Runs work on a value for each pixel and one for each channel, as a layer norm's scale is."""
+    shape = node.output.shape
+    for view in inputs:
+        missing = [axis for axis, size in enumerate(view.shape) if size != shape[axis]]
+        if view.leads and view.is_whole and len(missing) == 1 and not node.is_call:
+            axes = (*view.axes, factors.of_axis(missing[0], shape))
+            [result] = bind([each.operand_for(axes, shape) for each in inputs])
+            return [View(result, axes, shape, leads=True, origin=node)]
+    return None
 
 
 def _before_repeating(node: Node, inputs: Sequence[View]) -> View | None:
@@ -55,20 +77,27 @@ def _before_repeating(node: Node, inputs: Sequence[View]) -> View | None:
     return None
 
 
-def _smaller_dx_through(node: Node, inputs: Sequence[View], bind: Bind) -> SmallerDx | None:
-    """Lets a cast of a `dx`, or a sum of two, come after a crop or a sum over repeated pixels."""
-    parts = [view.smaller_dx for view in inputs if view.smaller_dx and view.axes == inputs[0].axes]
-    is_linear = node.name in ("convert_element_type", "add_any")
-    if len(parts) < len(inputs) or not is_linear:
+def _smaller_through(
+    node: Node, inputs: Sequence[View], arrays: Arrays, axes: Axes, bind: Bind
+) -> Smaller | None:
+    """Lets a bias and the like come after a crop, and a cast or a sum after any gradient's sums."""
+    parts = [view.smaller if view.axes == axes else None for view in inputs]
+    by_pixel = [math.prod(array.shape[1:-1]) != 1 for array in arrays]
+    if not any(parts) or any(varies and not p for varies, p in zip(by_pixel, parts, strict=True)):
         return None
-    if not jnp.issubdtype(node.output.dtype, jnp.floating):
+    if node.is_call or not jnp.issubdtype(node.output.dtype, jnp.floating):
         return None
+    is_linear = all(parts) and node.name in ("convert_element_type", "add_any")
 
-    def smaller_dx(enlargements: Sequence[Enlargement]) -> jax.Array | None:
-        arrays = [array for part in parts if (array := part(enlargements)) is not None]
-        return bind(arrays)[0] if len(arrays) == len(parts) else None
+    def smaller(enlargements: Sequence[Enlargement]) -> jax.Array | None:
+        if not is_linear and any(each != Enlargement(edges=each.edges) for each in enlargements):
+            return None
+        pairs = zip(parts, arrays, strict=True)
+        own = [part(enlargements) if part else array for part, array in pairs]
+        found = [array for array in own if array is not None]
+        return bind(found)[0] if len(found) == len(own) else None
 
-    return smaller_dx
+    return smaller
 
 
 def _has_plain_jvp(node: Node) -> bool:

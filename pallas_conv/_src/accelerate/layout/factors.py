@@ -6,7 +6,7 @@ upsampling a spatial axis has one factor, of stride 2, and nothing holds the fac
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pallas_conv._src.util.shapes import long_axes
@@ -38,6 +38,16 @@ type Cuts = dict[int, list[int]]  # for each of the value's axes, the strides in
 
 def of_axis(axis: int, shape: Sequence[int]) -> Factors:
     return () if shape[axis] == 1 else (Factor(int(axis), 1, shape[axis]),)
+
+
+def plain(shape: Sequence[int]) -> Axes:
+    """Returns the axes of the array that is the value itself."""
+    return tuple(of_axis(axis, shape) for axis in range(len(shape)))
+
+
+def moved(axes: Axes, places: Mapping[int, int]) -> Axes:
+    """Returns the array's axes once each long axis of its value has gone to another place."""
+    return tuple(tuple(f._replace(axis=places[f.axis]) for f in each) for each in axes)
 
 
 def flat(axes: Iterable[Factors]) -> list[Factor]:

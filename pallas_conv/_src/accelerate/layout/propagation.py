@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
 from jax import lax
@@ -11,15 +11,19 @@ from pallas_conv._src.accelerate.graph import Graph, Node, Value
 from pallas_conv._src.accelerate.layout import (
     axiswise,
     convolutions,
+    dense,
     elementwise,
     factors,
+    interpolation,
     reductions,
+    shuffles,
 )
 from pallas_conv._src.accelerate.layout.factors import Factors
 from pallas_conv._src.accelerate.layout.upstream import Upstream
 from pallas_conv._src.accelerate.layout.view import Enlargement, Unpadded, View
 from pallas_conv._src.accelerate.options import Options
 from pallas_conv._src.accelerate.patterns import pads, resize, staged_reductions
+from pallas_conv._src.spec.problem import PaddingMode
 
 _RELABELS = ("transpose", "broadcast_in_dim", "squeeze", "reshape")
 
@@ -40,6 +44,7 @@ class _Propagation:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._options, self._upstream = options, Upstream(graph)
         self._views: dict[Value, View] = {}
+        self._pixels: tuple[int, ...] = ()  # the latest layer's batch and spatial sizes
 
     def read(self, value: Value) -> View:
         if value not in self._views:
@@ -49,13 +54,15 @@ class _Propagation:
     def write(self, values: Iterable[Value], views: Iterable[View]) -> None:
         for value, view in zip(values, views, strict=True):
             view = self._upstream.in_layout_of_its_layer(value, view)
-            if view.smaller_dx and value.use_count > 1:  # its `dx` would run twice
-                view = dataclasses.replace(view, smaller_dx=None)
+            if view.smaller and value.use_count > 1:  # its layer would run twice
+                view = dataclasses.replace(view, smaller=None)
             self._views[value] = view
 
     def apply(self, node: Node) -> list[View]:
-        if convolutions.can_replace(node):
-            return [convolutions.replace(node, self.read, self._options)]
+        if layer := self._as_layer(node):
+            if layer.leads:
+                self._pixels = layer.array.shape[:-1]
+            return [layer]
 
         inputs, results = list(map(self.read, node.inputs)), None
         idle = _idle_sharding(node)
@@ -69,6 +76,18 @@ class _Propagation:
         if node.name == "convert_element_type":
             return [_noting_cast(node, inputs[0], results[0], idle)]
         return results
+
+    def _as_layer(self, node: Node) -> View | None:
+        """Binds the primitive in a node's place, if that is a convolution or can run as one."""
+        if convolutions.can_replace(node):
+            shuffled = shuffles.replace(node, self.read, self._options)
+            return shuffled or convolutions.replace(node, self.read, self._options)
+        if node.name != "dot_general":
+            return None
+        result = interpolation.replace(node, self.read, self._options)
+        if not result and (found := self._upstream.dense.get(node)):
+            return dense.replace(node, found, self.read, self._pixels, self._options)
+        return result
 
     def _relabelled(self, node: Node, inputs: list[View]) -> list[View] | None:
         """Returns the result of a node that computes nothing, as another view of its input."""
@@ -103,12 +122,20 @@ class _Propagation:
         if node.name == "scatter-add" and inputs[2].leads:
             return _sum_of_repeats(node, inputs[2])
         if node.name in axiswise.OPERATIONS:
-            return _cropped_dx(node, inputs[0]) or axiswise.run(node, inputs)
+            edges = pads.cropped_edges(node) if inputs[0].smaller else None
+            cropped = edges and _without_edges(node, inputs[0], edges, PaddingMode.ZEROS)
+            return cropped or axiswise.run(node, inputs)
+        fold = pads.folded(node.output, self._can_be_smaller) if node.name == "add_any" else None
+        if fold and (folded := _without_edges(node, self.read(fold.source), fold.edges, fold.mode)):
+            return folded
         reaches_a_layer = any(value in self._upstream.reaching for value in node.outputs)
         if (reaches_a_layer or any(view.leads for view in inputs)) and node.is_elementwise:
             run_rule = functools.partial(propagate, self._options)
             return elementwise.run(node, inputs, lambda arrays: node.bind(arrays, **idle), run_rule)
         return None
+
+    def _can_be_smaller(self, value: Value) -> bool:
+        return value in self._views and self._views[value].smaller is not None
 
     def _pad(self, node: Node) -> pads.Pad | None:
         if node.name == "concatenate" and node.output in self._upstream.reaching:
@@ -138,22 +165,19 @@ def _sum_of_repeats(scatter: Node, updates: View) -> list[View] | None:
     return reductions.run(scatter, lax.reduce_sum, runs, [axis + 1]) if runs else None
 
 
-def _cropped_dx(crop: Node, dx: View) -> list[View] | None:
-    """Lets a layer's `dx` leave out the pixels at its edges, which is the gradient of a pad."""
-    if not dx.smaller_dx or (edges := pads.cropped_edges(crop)) is None:
+def _without_edges(
+    node: Node, larger: View, edges: Sequence[tuple[int, int]], mode: PaddingMode
+) -> list[View] | None:
+    """Lets a layer do the node's work, which is a crop of its result or the gradient of a pad."""
+    cut = {factors.of_axis(i, larger.shape): i for i, pair in enumerate(edges) if any(pair)}
+    pixels = larger.axes[1:-1]
+    if not larger.smaller or not cut.keys() <= set(pixels):
         return None
-    shape = crop.output.shape
-    cut = {factors.of_axis(axis, dx.shape): axis for axis, pair in enumerate(edges) if any(pair)}
-    pixels = dx.axes[1:-1]
-    if not cut.keys() <= set(pixels):
+    own = [Enlargement(edges=edges[cut[a]] if a in cut else (0, 0), mode=mode) for a in pixels]
+    if (array := larger.smaller(own)) is None:
         return None
-    array = dx.smaller_dx(
-        [Enlargement(edges=edges[cut[a]] if a in cut else (0, 0)) for a in pixels]
-    )
-    if array is None:
-        return None
-    layout = [cut.get(each, each) for each in dx.axes]
-    return [View.laid_out(array, layout, shape, leads=True, origin=crop)]
+    layout = [cut.get(each, each) for each in larger.axes]
+    return [View.laid_out(array, layout, node.output.shape, leads=True, origin=node)]
 
 
 def _noting_pad(padded: View, source: View, pad: pads.Pad) -> View:

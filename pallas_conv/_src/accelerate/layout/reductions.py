@@ -36,13 +36,13 @@ def run(node: Node, reduce: Reduce, source: View, axes: Collection[int]) -> list
     kept = [axis for axis in long_axes(view.shape) if axis not in axes]
     result = result.moved(dict(zip(kept, long_axes(shape), strict=True)), shape)
     if result.array.dtype != dtype:  # there was a cast between two stages that are now one
-        result = dataclasses.replace(result, array=result.array.astype(dtype), smaller_dx=None)
+        result = dataclasses.replace(result, array=result.array.astype(dtype), smaller=None)
     return [dataclasses.replace(result, origin=node)]
 
 
 def _as_one_dx(view: View, axes: Collection[int]) -> View | None:
     """Lets a layer's `dx` sum runs of neighbouring pixels, which is the gradient of upsampling."""
-    if (smaller_dx := view.smaller_dx) is None:
+    if (smaller := view.smaller) is None:
         return None
     layout, counts = factors.without(view.axes, axes), []
     for each, left in zip(view.axes, layout, strict=True):
@@ -51,16 +51,16 @@ def _as_one_dx(view: View, axes: Collection[int]) -> View | None:
             return None
         counts += factors.shape_of([run])
     if layout == view.axes:  # it sums along axes of length 1, such as Equinox's batch
-        return View(view.array, layout, view.shape, leads=True, smaller_dx=smaller_dx)
+        return View(view.array, layout, view.shape, leads=True, smaller=smaller)
     images, *pixels, channels = counts
-    if (images, channels) != (1, 1) or (array := smaller_dx([*map(Enlargement, pixels)])) is None:
+    if (images, channels) != (1, 1) or (array := smaller([*map(Enlargement, pixels)])) is None:
         return None
 
     def further(more: Sequence[Enlargement]) -> jax.Array | None:
         pairs = zip(pixels, more, strict=True)
-        return smaller_dx([each._replace(repeats=count * each.repeats) for count, each in pairs])
+        return smaller([each._replace(repeats=count * each.repeats) for count, each in pairs])
 
-    return View(array, layout, view.shape, leads=True, smaller_dx=further)
+    return View(array, layout, view.shape, leads=True, smaller=further)
 
 
 def _in_stages(reduce: Reduce, view: View, axes: Collection[int]) -> View:

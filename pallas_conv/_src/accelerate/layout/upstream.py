@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pallas_conv._src.accelerate.graph import Graph, Node, Value
 from pallas_conv._src.accelerate.layout import convolutions
 from pallas_conv._src.accelerate.layout.view import View
+from pallas_conv._src.accelerate.patterns import dense
 from pallas_conv._src.spec.joined import JOINS
 from pallas_conv._src.util.shapes import differ_by_unit_axes
 
@@ -16,6 +17,7 @@ type Order = Sequence[int]  # a convolution's input's axes, in the order of chan
 
 class Upstream:
     def __init__(self, graph: Graph) -> None:
+        self.dense = dense.find(graph)
         # The convolution that each value reaches through only elementwise work and moves.
         self.reaching: dict[Value, Node] = {}
         self._grouped: dict[Value, Order] = {}  # the values that a group norm reshapes
@@ -25,6 +27,8 @@ class Upstream:
             self._pass_batch_through(node)
             if convolutions.can_replace(node):
                 self._start_at(node)
+            elif node in self.dense:
+                self.reaching.update(dict.fromkeys(self.dense[node].images, node))
             elif len(node.outputs) == 1 and (convolution := self.reaching.get(node.output)):
                 self._pass_through(node, convolution)
 
@@ -55,7 +59,11 @@ class Upstream:
         elif node.name in _MOVES:
             self.reaching[node.inputs[0]] = convolution
 
-        if node.name == "reshape" and _splits_channels(node, convolution):
+        if (
+            node.name == "reshape"
+            and convolution not in self.dense
+            and _splits_channels(node, convolution)
+        ):
             value = node.inputs[0]
             while cast := value.made_by("convert_element_type"):
                 [value] = cast.inputs

@@ -13,6 +13,7 @@ from jax import lax
 from pallas_conv._src.accelerate.graph import Node
 from pallas_conv._src.accelerate.layout import factors
 from pallas_conv._src.accelerate.layout.factors import Axes, Factor, Factors
+from pallas_conv._src.accelerate.patterns.interpolation import Filter
 from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.spec.problem import PaddingMode
 from pallas_conv._src.util.shapes import differ_by_unit_axes, long_axes
@@ -22,20 +23,30 @@ type Layout = Iterable[int | Factors]
 
 
 class Enlargement(NamedTuple):
-    """This says how a layer's input was upsampled, or padded with zeros, along one spatial axis."""
+    """This says how an array is larger than another along one axis: it is upsampled, or padded."""
 
     repeats: int = 1
     edges: tuple[int, int] = (0, 0)
+    mode: PaddingMode = PaddingMode.ZEROS
 
 
-# Computes a `dx` anew, as the gradient of the input from before these enlargements, if it can.
-type SmallerDx = Callable[[Sequence[Enlargement]], jax.Array | None]
+# Computes a layer's result anew, if it can, with the gradient of these enlargements applied to it:
+# a sum over the repeats, a crop, or a fold of the edges onto the pixels that they were copied from.
+type Smaller = Callable[[Sequence[Enlargement]], jax.Array | None]
 
 
 class Unpadded(NamedTuple):
     array: jax.Array
     edges: Sequence[tuple[int, int]]
     mode: PaddingMode
+
+
+class Interpolated(NamedTuple):
+    """This is an array, and the filter that then upsamples it along each of some axes."""
+
+    array: jax.Array
+    filters: Mapping[int, Filter]
+    is_gradient: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +58,8 @@ class View:
     shape: tuple[int, ...]
     leads: bool = False  # it has a convolution's layout, so what reads it should keep that
     unpadded: Unpadded | None = None  # what `array` is a padding of
-    smaller_dx: SmallerDx | None = None  # if `array` is a `dx` that nothing else reads
+    interpolated: Interpolated | None = None  # what `array` was upsampled from
+    smaller: Smaller | None = None  # if `array` is a layer's result that nothing else reads
     before_cast: jax.Array | None = None  # the floats that `array` was converted from
     origin: Node | None = None  # which made `array`, and whose mesh its moves need
     _arranged: dict[Axes, jax.Array] = dataclasses.field(default_factory=dict, init=False)
@@ -74,7 +86,7 @@ class View:
     @property
     def is_plain(self) -> bool:
         """Whether the array is the value."""
-        return self.axes == _axes(range(len(self.shape)), self.shape)
+        return self.axes == factors.plain(self.shape)
 
     @property
     def is_intact(self) -> bool:
@@ -110,8 +122,7 @@ class View:
 
     def moved(self, places: Mapping[int, int], shape: Sequence[int]) -> Self:
         """Returns the same array as a value of another shape, given where each long axis goes."""
-        axes = tuple(tuple(f._replace(axis=places[f.axis]) for f in each) for each in self.axes)
-        return dataclasses.replace(self, axes=axes, shape=tuple(shape))
+        return dataclasses.replace(self, axes=factors.moved(self.axes, places), shape=tuple(shape))
 
     def transposed(self, order: Sequence[int]) -> Self:
         places = {int(axis): place for place, axis in enumerate(order)}
@@ -189,15 +200,15 @@ class View:
                 self._arranged[axes] = self._arrange(axes)
         return self._arranged[axes]
 
-    def operand_for(self, leader: "View") -> jax.Array:
-        """Returns an operand for work on the leader's array, short where lax can broadcast."""
+    def operand_for(self, axes: Axes, shape: tuple[int, ...]) -> jax.Array:
+        """Returns an operand for work on such an array, short where lax can broadcast."""
         if not self.shape:
             return self.value()
-        if self.shape == leader.shape:
-            return self.arranged(leader.axes)
+        if self.shape == shape:
+            return self.arranged(axes)
         held = {factor.axis for factor in factors.flat(self.axes)}
-        layout = [each if any(f.axis in held for f in each) else () for each in leader.axes]
-        return dataclasses.replace(self, shape=leader.shape).arranged(layout)
+        layout = [each if any(f.axis in held for f in each) else () for each in axes]
+        return dataclasses.replace(self, shape=shape).arranged(layout)
 
     def _held(self, axis: int) -> int:
         return math.prod(f.size for f in factors.flat(self.axes) if f.axis == axis)

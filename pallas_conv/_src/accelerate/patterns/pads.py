@@ -5,16 +5,20 @@ held as runs, so the work does not grow with an axis's length.
 """
 
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 
-from pallas_conv._src.accelerate.graph import Node, Value
+from pallas_conv._src.accelerate.graph import Access, Graph, Node, Value, backward_slice
+from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.spec.problem import PaddingMode
 
 _MODES = (PaddingMode.CIRCULAR, PaddingMode.REFLECT, PaddingMode.EDGE)
 _MAX_DEPTH = 32  # nodes. A longer chain is no pad
+_IN_A_FOLD = ("split", "rev", "pad", "add_any", "reshape", "reduce_sum", "broadcast_in_dim")
+_MAX_FOLD_NODES = 64
 _MAX_RUNS = 32  # along an axis
 
 
@@ -65,12 +69,18 @@ def with_zeros(value: Value) -> Pad | None:
 
 
 def cropped_edges(node: Node) -> list[tuple[int, int]] | None:
-    """Returns how much a negative pad takes from each end of each axis, if the node is one.
+    """Returns how much a slice or a negative pad takes from each end of each axis, if it is one.
 
-    JAX writes the gradient of a pad that way.
+    JAX writes the gradient of a pad the second way.
     """
-    if node.name != "pad" or 0 in node.output.shape:
+    if node.name not in ("pad", "slice") or 0 in node.output.shape:
         return None
+    if node.name == "slice":
+        params, [source] = node.params, node.inputs
+        if not source.has_static_shape or set(params["strides"] or ()) - {1}:
+            return None
+        bounds = zip(params["start_indices"], params["limit_indices"], source.shape, strict=True)
+        return [(int(start), size - int(stop)) for start, stop, size in bounds]
     edges = []
     for sizes in node.params["padding_config"]:
         low, high, interior = sizes
@@ -93,6 +103,34 @@ def with_own_pixels(value: Value) -> Pad | None:
         if len(edges) == len(selection.indices) and any(map(any, edges)):
             return Pad(selection.source, edges, mode)
     return None
+
+
+def folded(value: Value, is_source: Callable[[Value], bool]) -> Pad | None:
+    """Returns the larger gradient that a value folds back, as the gradient of a pad does.
+
+    Transposed once more, such work is the pad itself.
+    """
+
+    def access(each: Value) -> Access:
+        if each is not value and is_source(each):
+            return Access.LOAD
+        node = each.made_by(*_IN_A_FOLD)
+        is_linear = node is not None and (node.name != "pad" or node.inputs[1].is_zero)
+        return Access.RECOMPUTE if is_linear and each.has_static_shape else Access.IMPOSSIBLE
+
+    found = backward_slice([value], access, _MAX_FOLD_NODES, max_loads=1)
+    if not found.is_complete or not found.loads or mesh_types.explicit_sharding(value.aval):
+        return None
+    [source] = found.loads
+    has_literal = any(
+        v.is_literal for node in found.nodes if node.name != "pad" for v in node.inputs
+    )
+    if has_literal or source.ndim != value.ndim or source.size <= value.size:
+        return None
+    transposed = jax.linear_transpose(Graph.between([source], [value]).run, source.aval)
+    graph = Graph.trace(lambda array: transposed([array]), value.aval)
+    pad = with_own_pixels(graph.outputs[0])
+    return pad._replace(source=source) if pad and pad.source is graph.arguments[0] else None
 
 
 def _edges(indices: _Indices, size: int, mode: PaddingMode) -> tuple[int, int] | None:
@@ -159,9 +197,10 @@ class _Tracker:
         if not all(value.has_static_shape for value in node.inputs):
             return None
         match node.name:
-            case "slice" if set(params["strides"] or ()) <= {1}:
+            case "slice" | "pad" if edges := cropped_edges(node):
                 source, indices = self.selection(node.inputs[0], depth)
-                starts, stops = map(int, params["start_indices"]), map(int, params["limit_indices"])
+                starts = [low for low, _ in edges]
+                stops = map(operator.add, starts, node.output.shape)
                 return _Selection(source, tuple(map(_sliced, indices, starts, stops)))
             case "rev":
                 found = self.selection(node.inputs[0], depth)
@@ -193,13 +232,16 @@ class _Tracker:
         spread = reshape.inputs[0].made_by("broadcast_in_dim")
         if not spread or not spread.inputs[0].has_static_shape:
             return None
-        shapes = spread.inputs[0].shape, spread.output.shape, reshape.output.shape
+        [source], placed = spread.inputs, spread.params["broadcast_dimensions"]
+        if (total := source.made_by("reduce_sum")) and total.inputs[0].size == source.size:
+            [source] = total.inputs  # a gradient drops the axis of size 1 so
+        shapes = source.shape, spread.output.shape, reshape.output.shape
         for axis, count in enumerate(reshape.output.shape):
             head, tail = shapes[0][:axis], shapes[0][axis + 1 :]
             expected = (*head, 1, *tail), (*head, 1, count, *tail), (*head, count, *tail)
-            is_new_axis = axis + 1 not in spread.params["broadcast_dimensions"]
+            is_new_axis = axis + 1 not in placed
             if count and shapes == expected and is_new_axis:
-                found = self.selection(spread.inputs[0], depth)
+                found = self.selection(source, depth)
                 [only] = found.indices[axis]
                 return found.along(axis, (_Run(only.first, 0, count) if count > 1 else only,))
         return None

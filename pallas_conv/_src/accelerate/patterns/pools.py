@@ -68,8 +68,8 @@ def _axes(node: Node) -> tuple[Axis, ...]:
 
 def _sum(call: PoolCall, x: Value, y: Value) -> Pool:
     """Returns the sum, or the average if it is only divided."""
-    if y.use_count == 1 and y.users and (divisor := _divisor(y.users[0])):
-        return Pool(dataclasses.replace(call, divisor=divisor), x, y.users[0].output)
+    if y.use_count == 1 and y.users and (count := divisor(y.users[0])):
+        return Pool(dataclasses.replace(call, divisor=count), x, y.users[0].output)
     return Pool(call, x, y)
 
 
@@ -88,12 +88,12 @@ def _sum_gradient(call: PoolCall, spread: Value, dx: Value) -> Pool | None:
     call = dataclasses.replace(call, computes="dx", axes=tuple(axes))
     if call.y_shape != dy.shape:
         return None
-    if dy.producer and (divisor := _divisor(dy.producer)):
-        return Pool(dataclasses.replace(call, divisor=divisor), dy.producer.inputs[0], dx)
+    if dy.producer and (count := divisor(dy.producer)):
+        return Pool(dataclasses.replace(call, divisor=count), dy.producer.inputs[0], dx)
     return Pool(call, dy, dx)
 
 
-def _divisor(node: Node) -> float | None:
+def divisor(node: Node) -> float | None:
     """Returns the count that this node divides an array by, if it does."""
     if node.name != "div" or not node.inputs[1].is_literal or node.inputs[1].shape:
         return None

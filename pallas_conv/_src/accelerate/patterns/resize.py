@@ -1,27 +1,15 @@
 """Recognises nearest upsampling in a gather, as `jax.image.resize` has it, and in its gradient."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from pallas_conv._src.accelerate.graph import Access, Node, Value, backward_slice
+from pallas_conv._src.accelerate.patterns import constants
 from pallas_conv._src.jax_compat import mesh_types
 
-# What indices are computed with. NumPy does it without compiling anything.
-_OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,  # of integers it is then truncated, as in lax
-    "floor": np.floor,
-    "lt": np.less,
-    "select_n": lambda which, *cases: np.choose(which, cases),
-    "convert_element_type": np.asarray,
-    "broadcast_in_dim": np.asarray,
-}
-_MAX_NODES = 64
+_OPERATIONS = constants.ELEMENTWISE | {"broadcast_in_dim": lambda vector: vector}
 _CHUNK = 2**16  # indices at a time, so that a long signal takes no more memory
 
 
@@ -61,10 +49,9 @@ def _repeats(indices: Value, count: int) -> bool:
         if node := value.made_by("iota", *_OPERATIONS):
             is_elementwise = all(map(is_along_indices, node.inputs))
             return Access.RECOMPUTE if is_elementwise else Access.IMPOSSIBLE
-        is_known = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
-        return Access.LOAD_SMALL if is_known else Access.IMPOSSIBLE
+        return Access.LOAD_SMALL if constants.is_known(value) else Access.IMPOSSIBLE
 
-    found = backward_slice([indices], access, _MAX_NODES)
+    found = backward_slice([indices], access, constants.MAX_NODES)
     if not (found.is_complete and is_along_indices(indices)):
         return False
     for start in range(0, indices.size, _CHUNK):

@@ -60,11 +60,17 @@ def _is_local_statistic(operand: Operand) -> bool:
     return operand.is_per_pixel if operand.varies_by_pixel else operand.shape[0] > 1
 
 
+def _is_an_image(operand: Operand) -> bool:
+    """Says whether it is more than a vector, or than the vector for each row of a shuffled bias."""
+    is_for_each_row = len(operand.shape) > 3 and operand.shape[0] == operand.shape[-2] == 1
+    return operand.varies_by_pixel and not is_for_each_row
+
+
 def _word(epilogue: Elementwise, operation: str, other: Step | None) -> str:
     if other is None:
         return operation
     if other.operation == "constant":
         return "relu" if (operation, other.detail) == ("max", "0.0") else operation
-    if operation == "add" and set(epilogue.operands[int(other.detail)].shape[1:-1]) - {1}:
+    if operation == "add" and _is_an_image(epilogue.operands[int(other.detail)]):
         return "residual"
     return {"add": "bias", "sub": "shift", "mul": "scale"}.get(operation, operation)
