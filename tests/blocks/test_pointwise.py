@@ -14,6 +14,7 @@ from pallas_conv._src.api.arguments import ACTIVATIONS
 from pallas_conv._src.blocks import pointwise
 from pallas_conv._src.blocks.launch import launch
 from pallas_conv._src.spec.elementwise import Elementwise, Step, program, trace
+from pallas_conv._src.spec.elementwise.shortcuts import shortened
 
 SIZE = 1024
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 0.5, -0.5, 1, -1, 2.5, -2.5, 3, -3, 6, 88, -88]
@@ -82,6 +83,59 @@ def test_accuracy(results, name):
     tail = (expected < 1e-2) & (abs(POINTS) > 1) & (name in EXPONENTIAL_TAILS)
     for part, rtol in ((kept & ~tail, 1e-6), (kept & tail, 2e-5)):
         np.testing.assert_allclose(actual[part], expected[part], rtol, ABSOLUTE.get(name, TINY))
+
+
+def operations(epilogue):
+    return [step.operation for step in epilogue.steps if step.operation != "constant"]
+
+
+def slope(function):
+    return lambda y: jax.vjp(function, y)[1](jnp.ones_like(y))[0]
+
+
+SHORTENED = {
+    "gelu": jax.nn.gelu,
+    "exact_gelu": FUNCTIONS["exact_gelu"],
+    "gelu_slope": slope(jax.nn.gelu),
+    "exact_gelu_slope": lambda y: (
+        0.5 * lax.erfc(-y * 0.5**0.5) + y * lax.exp(-lax.square(-y * 0.5**0.5)) * 0.39894228
+    ),
+    "quick_gelu": lambda y: y * lax.logistic(1.702 * y),
+    "cube_by_products": lambda y: 0.5 * y * (lax.tanh(0.8 * (y + 0.04 * y * y * y)) + 1),
+    "gaussian": lambda y: lax.exp(-0.5 * y**2),
+    "terms_that_cancel": lambda y: 1 + lax.tanh(y - 0.5 * y**3),
+}
+
+
+@pytest.mark.parametrize("name", SHORTENED)
+def test_a_shortcut_is_as_accurate_as_xla_and_has_its_nans(name):
+    function = SHORTENED[name]
+    epilogue, arrays = traced(function, POINTS)
+    assert not {"tanh", "erfc", "exp", "logistic"} & set(operations(shortened(epilogue)))
+    [actual], plain = run([(epilogue, arrays)]), np.asarray(jax.jit(function)(POINTS))
+    finite = np.isfinite(plain)
+    np.testing.assert_array_equal(actual[~finite], plain[~finite])
+    exact = in_float64(function, POINTS)[finite]
+    ours, theirs = (abs(each[finite] - exact) / (1 + abs(exact)) for each in (actual, plain))
+    assert ours.max() <= max(theirs.max(), 2**-22)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: jnp.where(1 + lax.tanh(y) > 0, y, 0),
+        lambda y: (1 + lax.tanh(y)).astype(jnp.int32),
+        lambda y: 1 + lax.tanh(y).astype(jnp.bfloat16),
+        lambda y: 2 + lax.tanh(y),
+        lambda y: (1 + (t := lax.tanh(y))) * t,
+        lambda y: lax.exp(-y),
+        lambda y: lax.exp(1e-30 * (1e30 * y)),
+    ],
+    ids=["compared", "truncated", "rounded", "not_one", "needed", "no_factor", "extreme_factors"],
+)
+def test_near_misses_are_run_as_written(function):
+    epilogue, _ = traced(function, POINTS)
+    assert operations(shortened(epilogue)) == operations(epilogue)
 
 
 @pytest.mark.parametrize("function", [lax.sin, lax.cos])

@@ -15,6 +15,7 @@ from pallas_conv._src.blocks import packed, sine
 from pallas_conv._src.blocks.instructions import bits, instruction
 from pallas_conv._src.blocks.power import power
 from pallas_conv._src.spec.elementwise import Elementwise, NotFusableError, Step, trace
+from pallas_conv._src.spec.elementwise.shortcuts import shortened
 
 # On 16-bit pairs these take half the instructions. A product would fuse, and lose its rounding.
 _EXACT_IN_PAIRS = ("add", "sub", "select_n")
@@ -41,7 +42,7 @@ def apply(
     epilogue: Elementwise, layout: Any, tile: jax.Array, *operand_tiles: jax.Array
 ) -> list[jax.Array]:
     """Returns the epilogue's result and saved values, from tiles of one shape and layout."""
-    return epilogue.evaluate(_TileMath(tile.shape, layout).compute, tile, operand_tiles)
+    return shortened(epilogue).evaluate(_TileMath(tile.shape, layout).compute, tile, operand_tiles)
 
 
 def terms(
@@ -52,13 +53,13 @@ def terms(
 ) -> list[jax.Array]:
     """Returns the terms of some sums, from a tile of the stored result."""
     wide = packed.widened(result, layout)
-    return program.evaluate(_TileMath(result.shape, layout).compute, wide, operand_tiles)
+    return shortened(program).evaluate(_TileMath(result.shape, layout).compute, wide, operand_tiles)
 
 
 class _TileMath:
     """This does what Mosaic GPU lacks, gets wrong or does slowly, for one kind of tile.
 
-    A method named after a lax primitive replaces it. IEEE division and square root are avoided:
+    A method named after an operation runs it. IEEE division and square root are avoided:
     they call a subroutine for rare inputs, and the branch stops neighbouring elements overlapping.
     """
 
@@ -99,8 +100,13 @@ class _TileMath:
         return lax.integer_pow(x, exponent)
 
     def logistic(self, x: jax.Array) -> jax.Array:
-        decay = instruction("ex2.approx.ftz.f32", lax.exp2, self._layout, x * -math.log2(math.e))
-        return self._reciprocal(1 + decay)
+        return self.binary_logistic(x * -math.log2(math.e))
+
+    def binary_logistic(self, x: jax.Array) -> jax.Array:
+        return self._reciprocal(1 + self.flushed_exp2(x))
+
+    def flushed_exp2(self, x: jax.Array) -> jax.Array:
+        return instruction("ex2.approx.ftz.f32", lax.exp2, self._layout, x)
 
     def expm1(self, x: jax.Array) -> jax.Array:
         series = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
@@ -118,9 +124,12 @@ class _TileMath:
         return lax.select(abs(x) < 2**-25, x, result)
 
     def erfc(self, x: jax.Array) -> jax.Array:
+        return self.erfc_from(x, lax.exp(-x * x))
+
+    def erfc_from(self, x: jax.Array, gaussian: jax.Array) -> jax.Array:
         # 1 - erf(x) would cancel to nothing in the tail, which is GELU's whole negative side.
         t = self._reciprocal(1 + 0.5 * abs(x))
-        tail = t * _polynomial(t - 0.5, _erfc_coefficients()) * lax.exp(-x * x)
+        tail = t * _polynomial(t, _erfc_coefficients()) * gaussian
         return lax.select(x < 0, 2 - tail, tail)
 
     def sin(self, x: jax.Array) -> jax.Array:
@@ -185,11 +194,13 @@ def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> jax.Array:
 
 @functools.cache
 def _erfc_coefficients() -> list[float]:
-    """Fits erfc(x) exp(x²) / t, which is nearly flat, in powers of t - ½, for t = 1 / (1 + x/2)."""
+    """Fits erfc(x) exp(x²) / t, which is nearly flat, in powers of t = 1 / (1 + x/2)."""
     lowest = 1 / 6.25  # x = 10.5, past which erfc is zero in float32
     t = lowest + (1 - lowest) * (np.polynomial.chebyshev.chebpts1(64) + 1) / 2
-    scaled = np.array([math.erfc(x) * math.exp(x * x) for x in 2 / t - 2])
-    return np.polynomial.polynomial.polyfit(t - 0.5, scaled / t, deg=10).tolist()
+    x = 2 / t - 2
+    flat = np.vectorize(math.erfc)(x) * np.exp(x * x) / t
+    weights = 1 / flat / (1 + x * x / 4)  # in the tail, the rounding of x² outweighs the fit
+    return np.polynomial.polynomial.polyfit(t, flat, deg=8, w=weights).tolist()
 
 
 @functools.cache

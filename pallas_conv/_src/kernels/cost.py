@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.device import SM90
-from pallas_conv._src.spec.elementwise import Elementwise, PixelSums, Pool, Step
+from pallas_conv._src.spec.elementwise import Elementwise, PixelSums, Pool
+from pallas_conv._src.spec.elementwise.shortcuts import shortened
 from pallas_conv._src.spec.prologue import InputWork
 from pallas_conv._src.spec.spec import Spec
 
@@ -19,6 +20,9 @@ OPERATION_COSTS = SM90.folder / "operations.json"
 _SLOW_STEPS: dict[str, dict[str, float]] = json.loads(OPERATION_COSTS.read_bytes())
 # In a prologue these take longer in a tile of the usual size than in that command's small one.
 _SLOW_STEPS["prologue"] |= {name: 1.7 * _SLOW_STEPS["prologue"][name] for name in ("sin", "cos")}
+for _costs in _SLOW_STEPS.values():  # the parts of those that `shortened` takes apart
+    _costs["binary_logistic"], _costs["flushed_exp2"] = _costs["logistic"], _costs["exp2"]
+    _costs["erfc_from"] = _costs["erfc"] - _costs["exp"]
 _SIGMOID_INSTRUCTIONS = 11  # that take as long as one
 # An epilogue beyond the instruction cache's 128 KiB, less the mainloop, waits for its own code.
 _CACHED_INSTRUCTIONS, _UNCACHED_SLOWDOWN = 7500, 2.8
@@ -128,12 +132,15 @@ def unrolling_penalty(epilogue: Elementwise, outputs: int) -> float:
 def epilogue_steps(epilogue: Elementwise) -> tuple[int, float]:
     """Returns the `step_counts` of an epilogue, together with its stats."""
     programs = [epilogue, *(each.terms for each in epilogue.stats if each.terms)]
-    return step_counts([step for program in programs for step in program.steps], "epilogue")
+    return step_counts(programs, "epilogue")
 
 
-def step_counts(steps: Sequence[Step], side: Literal["prologue", "epilogue"]) -> tuple[int, float]:
+def step_counts(
+    programs: Sequence[Elementwise], side: Literal["prologue", "epilogue"]
+) -> tuple[int, float]:
     """Returns the number of steps that take one instruction, and the others' cost in sigmoids."""
     costs = _SLOW_STEPS[side]
+    steps = (step for program in programs for step in shortened(program).steps)
     names = [step.operation for step in steps if step.operation not in _FREE_STEPS]
     slow = [costs[name] for name in names if name in costs]
     return len(names) - len(slow), sum(slow)

@@ -147,5 +147,5 @@ def instructions(spec: Spec, boxes: Sequence[Box]) -> float:
 @functools.lru_cache(maxsize=256)
 def _element_cycles(spec: Spec, prologue: Prologue) -> float:
     coef, program = spec.coefficients[Coefficients], prologue.program
-    plain, slow = cost.step_counts(program.steps, "prologue")
+    plain, slow = cost.step_counts([program], "prologue")
     return coef.element + coef.step * (plain + len(program.operands)) + coef.slow_step * slow

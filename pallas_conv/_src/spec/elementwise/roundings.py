@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from pallas_conv._src.spec.dtypes import FLOAT32
+from pallas_conv._src.spec.dtypes import FLOAT32, FLOATS
 from pallas_conv._src.spec.elementwise.program import Elementwise, Step
 
 _CONVERT = "convert_element_type"
@@ -62,6 +62,15 @@ def without_roundings(
 def can_tell(operation: str, input_dtype: np.dtype, dtype: np.dtype) -> bool:
     """Says whether an operation can tell how its input was rounded."""
     return operation in _DISCONTINUOUS or (operation == _CONVERT and input_dtype != dtype)
+
+
+def decisive(program: Elementwise) -> set[int]:
+    """Finds the values that a comparison, or anything else that jumps, is computed from."""
+    found: set[int] = set()
+    for number, step in reversed(list(enumerate(program.steps, start=1))):
+        if number in found or step.operation in _DISCONTINUOUS or step.dtype not in FLOATS:
+            found.update(step.inputs)
+    return found
 
 
 def _sensitive(program: Elementwise, result_is_sensitive: bool) -> set[int]:
