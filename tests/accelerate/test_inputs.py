@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from comparisons import assert_same, plans_of, with_gradients
+from comparisons import assert_close, assert_same, count, plans_of, with_gradients
 from norms import CHANNELS_LAST
 from small_layers import NCHW, W_FIRST, X_FIRST, B, W, X, conv, normal
 
@@ -141,3 +141,55 @@ def test_on_the_kernels(in_a_loop):
     plans = plans_of(ours, *args)
     assert all(plan._prologue and not plan._plan.separate_inputs for plan in plans), plans
     harness.assert_exact(ours(*args), jax.jit(fn)(*jax.tree.map(np.float32, args)), jnp.bfloat16)
+
+
+def carrying(x, carried, w):
+    joined = jnp.concatenate([carried, jax.nn.silu(x)], 1)
+    return conv(joined, w), joined[:, -2:]
+
+
+def returning_the_join(x, carried, w):
+    joined = jnp.concatenate([carried, x], 1)
+    return conv(joined, w), joined
+
+
+# A function of an image, two more rows and weights; and its layer's prologue.
+ALONG_PIXELS = {
+    "carried_rows": (carrying, "2 joined"),
+    "work_on_them": (lambda x, c, w: conv(jnp.cos(jnp.concatenate([c, x], 1)), w), "2 joined, cos"),
+    "rolled": (lambda x, c, w: conv(jnp.concatenate([x[:, :, 3:], x[:, :, :3]], 2), w), "2 joined"),
+    "slice": (lambda x, c, w: conv(x[:, 1:-2], w), "slice"),
+    "slice_of_channels_of_a_join": (
+        lambda x, c, w: conv(halves_swapped(jnp.concatenate([c, x], 1)), w),
+        "2 joined",
+    ),
+    "slice_of_two_axes": (lambda x, c, w: conv(x[:, 1:, 1:], w), ""),
+    "every_other_row": (lambda x, c, w: conv(x[:, ::2], w), ""),
+    "batch": (lambda x, c, w: conv(jnp.concatenate([x, x]), w), ""),
+    "slice_that_xla_computes": (lambda x, c, w: conv(jnp.tanh(x)[:, 1:], w), ""),
+    "join_that_is_stored": (returning_the_join, ""),
+}
+
+
+@pytest.mark.parametrize("name", ALONG_PIXELS)
+def test_pixels_are_joined_and_cut_with_no_copy(name):
+    fn, expected = ALONG_PIXELS[name]
+    args = X, normal(len(X), 2, *X.shape[2:]), W
+    assert prologues(fn, *args) == [expected]
+    assert_same(fn, *args)
+
+
+def test_carried_rows_under_vmap():
+    plain, ours = (jax.vmap(fn, (0, None, None)) for fn in (carrying, accelerate(carrying)))
+    args = normal(3, *X.shape), normal(len(X), 2, *X.shape[2:]), W
+    assert [plan._prologue for plan in plans_of(ours, *args)] == ["2 joined"]
+    assert_close(ours(*args), plain(*args))
+    assert_same(plain, *args)
+
+
+def test_a_cropped_residual_is_read_where_it_lies():
+    def fn(x, w):
+        return conv(x, w, ((0, 0), (1, 1))) + x[:, 2:]
+
+    assert count("slice", accelerate(fn), X, W) == 0
+    assert_same(fn, X, W)

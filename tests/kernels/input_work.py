@@ -55,13 +55,14 @@ class Work:
 
 
 def in_parts(array, parts):
-    """Arrays that hold it, and NaN in the channels that are not to be read."""
+    """Arrays that hold it, and NaN in all that is not to be read."""
     if not parts:
         return array
     arrays, first = [], 0
     for part in parts:
-        arrays.append(np.full((*array.shape[:-1], part.channels), np.nan, array.dtype))
-        arrays[-1][..., part.start : part.stop] = array[..., first : first + part.size]
+        arrays.append(np.full(part.array_shape(array.shape), np.nan, array.dtype))
+        own, joined = (np.moveaxis(each, part.axis, 0) for each in (arrays[-1], array))
+        own[part.start : part.stop] = joined[first : first + part.size]
         first += part.size
     return Joined(tuple(arrays), parts)
 

@@ -170,6 +170,17 @@ def test_xla_does_not_abort_on_a_transposed_image_that_is_smaller_than_its_windo
     assert "cudnn" in optimised(both, x, w)
 
 
+def test_carried_frames_are_never_joined():
+    def causal(x, carried, w):
+        joined = jnp.concatenate([carried, jax.nn.silu(x)], 1)
+        return conv(joined, w, padding=(0, 1, 1)), joined[:, -2:]
+
+    types = bfloat16(1, 4, 64, 64, 96), bfloat16(1, 2, 64, 64, 96), bfloat16(3, 3, 3, 96, 96)
+    program = optimised(accelerate(causal), *types)
+    assert '"mosaic_gpu' in program
+    assert " concatenate(" not in program
+
+
 def test_exports_from_this_jax_and_from_any_older_one_compile(tmp_path):
     """A run under an older jax leaves its export in the folder `$PALLAS_CONV_EXPORTS`."""
 

@@ -38,8 +38,8 @@ BETWEEN = {
         y.reshape(16, 32, 32, 2, 2, 16).transpose(0, 1, 3, 2, 4, 5).reshape(16, 64, 64, 16)
     ),
     "a channel shuffle": lambda y: y.reshape(16, 32, 32, 4, 16).swapaxes(3, 4).reshape(y.shape),
-    "a concatenation along the pixels": lambda y: jnp.concatenate([jnp.ones_like(y), y], 1),
-    "a slice": lambda y: y[:, 1:],
+    "a concatenation along the batch": lambda y: jnp.concatenate([jnp.ones_like(y), y]),
+    "a slice": lambda y: y[:, 1:, 1:],
     "a pool": pool,
     "a matrix product": lambda y: y @ jnp.ones((16, 32, 64, 64), y.dtype),
     "cumsum": lambda y: lax.cumsum(y, 1),

@@ -1,12 +1,14 @@
-"""Fills in a window's `padding`, once a load has left zeros there.
+"""Fills in a window's `padding`, and what lies across a seam, once a load has left zeros there.
 
-Along each axis, a box has a slab of padding at either end, or none. The threads share out a slab's
-pieces of 16 bytes, and copy each from the pixel that it repeats. They start all the copies before
-they wait for any. The corners lie in two slabs, and are written twice.
+Along each axis, a box has a slab of padding at either end, or none. So it has beyond the seams of a
+joined array. The threads share out a slab's pieces of 16 bytes, and copy each from the pixel that
+belongs there. They start all the copies before they wait for any. The corners lie in two slabs, and
+are written twice.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -56,24 +58,22 @@ class _Pieces(NamedTuple):
     wanted: bool | jax.Array
 
 
+type _Work = Callable[[Window, Tile, _Pieces], None]
+
+
 @dataclasses.dataclass
 class Border:
-    """A border is the padding in block `index` of windows that differ only in their channels."""
+    """A border is what loads leave out of block `index`, of windows that have the same pixels."""
 
     windows: Sequence[Window]
     index: Sequence[Any]
     tiles: Sequence[Tile]
 
     def __post_init__(self) -> None:
-        window = self.windows[0]
-        self._slabs = []
-        for axis, padding in window.padding.items():
-            if window.box.block[axis] > 1:  # or the load itself went to the right pixel
-                starts = origin(window, self.index)
-                edges = 0, padding.size, padding.size + max(padding.high, 0)
-                low, end, last = (positions_before(window, starts, axis, n) for n in edges)
-                self._slabs.append(_Slab(axis, low, end, last - end))
-        self._exists = sum(slab.low + slab.high for slab in self._slabs) > 0
+        padding = _padding_slabs(self.windows[0], self.index)
+        seams = [_seam_slabs(window, self.index) for window in self.windows]
+        self._slabs = [padding + own for own in seams]
+        self._exists = sum(slab.low + slab.high for slab in itertools.chain(padding, *seams)) > 0
 
     def fill(self) -> None:
         self.start()
@@ -81,12 +81,12 @@ class Border:
 
     def start(self) -> None:
         """Starts the copies. The loads of the tiles must have arrived."""
-        if self._slabs:
+        if any(self._slabs):
             pl.when(self._exists)(lambda: self._for_each(self.windows, _copy))
 
     def finish(self) -> None:
-        """Waits until every thread of the warpgroup can read the padding."""
-        if not self._slabs:
+        """Waits until every thread of the warpgroup can read the border."""
+        if not any(self._slabs):
             return
 
         @pl.when(self._exists)
@@ -96,21 +96,38 @@ class Border:
                 self._for_each([each for each in self.windows if each.to_tf32], _round)
             self.windows[0].copies.sync()
 
-    def _for_each(
-        self, windows: Sequence[Window], work: Callable[[Window, Tile, _Pieces], None]
-    ) -> None:
-        for window, tile in zip(self.windows, self.tiles, strict=True):
-            for part, holds_block in joins.sources(window, self.index) if window in windows else ():
-
-                @pl.when(holds_block)
-                def _() -> None:
-                    for slab in self._slabs:
-                        _walk(part, self.index, slab, functools.partial(work, part, tile))
+    def _for_each(self, windows: Sequence[Window], work: _Work) -> None:
+        for window, tile, slabs in zip(self.windows, self.tiles, self._slabs, strict=True):
+            for slab in slabs if window in windows else ():
+                _walk(window, self.index, tile, slab, work)
 
 
-def _walk(
-    window: Window, index: Sequence[Any], slab: _Slab, work: Callable[[_Pieces], None]
-) -> None:
+def _padding_slabs(window: Window, index: Sequence[Any]) -> list[_Slab]:
+    slabs = []
+    for axis, padding in window.padding.items():
+        if window.box.block[axis] > 1:  # or the load itself went to the right pixel
+            starts = origin(window, index)
+            edges = 0, padding.size, padding.size + max(padding.high, 0)
+            low, end, last = (positions_before(window, starts, axis, n) for n in edges)
+            slabs.append(_Slab(axis, low, end, last - end))
+    return slabs
+
+
+def _seam_slabs(window: Window, index: Sequence[Any]) -> list[_Slab]:
+    """Returns what lies beyond the seams on either side of the part that a block is loaded from."""
+    if not (isinstance(window, joins.JoinedWindow) and window.crosses_seams):
+        return []
+    before = functools.partial(positions_before, window, origin(window, index), window.axis)
+    last = before(window.shape[window.axis])
+    low: Index = 0
+    end = last
+    for seam, is_passed in zip(window.seams, window.seams_passed(index), strict=True):
+        low = jnp.where(is_passed, before(seam), low)
+        end = jnp.where(is_passed, end, jnp.minimum(end, before(seam)))
+    return [_Slab(window.axis, low, end, last - end)]
+
+
+def _walk(window: Window, index: Sequence[Any], tile: Tile, slab: _Slab, work: _Work) -> None:
     """Gives `work` all the pieces of a slab, one for each thread at a time."""
     box, starts, lanes = window.box, origin(window, index), channel_multiple(window.box.dtype)
     layer = [*box.block[:-1], box.block[-1] // lanes]  # the pieces at one position along the axis
@@ -130,12 +147,16 @@ def _walk(
             coordinate, size = start + position[axis] * step, window.shape[axis]
             if padding := window.padding.get(axis):
                 size += max(padding.high, 0)
+            elif window.low[axis] > 0:  # zeros stay
+                tests.append(coordinate >= 0)
             tests.append(coordinate < size)
             source.append(padding.source(coordinate) if padding else coordinate)
         row: Index = 0
         for axis in box.order[:-1]:
             row = row * box.block[axis] + position[axis]
-        work(_Pieces(row, position[-1], source, functools.reduce(operator.and_, tests)))
+        wanted = functools.reduce(operator.and_, tests)
+        for part, element, lies_there in joins.locate(window, source):
+            work(part, tile, _Pieces(row, position[-1], element, wanted & lies_there))
 
     repeat(ceil_divide(count, THREADS), visit)
 
@@ -167,7 +188,7 @@ def _wait_for_copies(_: Any) -> None:
 def _emit(text: str, window: Window, tile: Tile, pieces: _Pieces) -> None:
     """Runs PTX on each piece's address in shared memory, its `wanted`, and its source's address."""
     slot = tile.slot
-    source = sum(map(operator.mul, pieces.source, window.strides))
+    source = sum(map(operator.mul, pieces.source, window.strides), window.offset)
     numbers = map(per_thread, (slot.offset, pieces.row, pieces.column, source))
     _emit_p.bind(window.ref, slot.ref, pieces.wanted, *numbers, text=text, box=slot.box)
 

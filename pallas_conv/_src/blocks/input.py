@@ -100,7 +100,7 @@ class Input(Resource):
             self.windows.append(_vector_window(self.windows[0], list(map(whole, vectors))))
 
     def border(self, index: Sequence[Any], loaded: Sequence[Tile]) -> Border:
-        """Returns the part of these boxes that repeats the input's own pixels. It may be empty."""
+        """Returns the part of these boxes that loads leave to the threads. It may be empty."""
         return Border(self.windows[: self._with_pixels], index, loaded[: self._with_pixels])
 
     def transform(

@@ -77,10 +77,16 @@ class Window(Resource):
             math.prod(array.shape[axis + 1 :]) if size > 1 or axis == rank - 1 else 0
             for axis, size in enumerate(array.shape)
         )
+        self.offset = 0  # in elements, from the start of the array to that of the window
         self._check(array.shape)
         copies.check(self)
         is_output = isinstance(array, jax.ShapeDtypeStruct)
         self.ref: Any = array if is_output else lambda: self._source(jnp.asarray(array))
+
+    @property
+    def on_arrays(self) -> Sequence["Window"]:
+        """Lists the windows that copy its blocks. A joined array has one for each part."""
+        return [self]
 
     def load(self, index: Sequence[Any], tile: Tile, barriers: Any, barrier: Index) -> None:
         """Starts to copy block `index` into `tile`, and then arrives at `barriers[barrier]`."""

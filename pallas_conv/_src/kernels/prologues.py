@@ -1,6 +1,8 @@
 """Says which prologues and joined arrays a kernel can take, and what they cost it."""
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -13,12 +15,21 @@ from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.elementwise import Elementwise, Operand
-from pallas_conv._src.spec.joined import Source, seams
-from pallas_conv._src.spec.problem import ALIGNMENT, PaddingMode, Problem, channel_multiple
+from pallas_conv._src.spec.joined import Parts, Source, along_pixels, seams
+from pallas_conv._src.spec.problem import (
+    ALIGNMENT,
+    MAX_ELEMENTS,
+    Axis,
+    PaddingMode,
+    Problem,
+    channel_multiple,
+)
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
 
 _MAX_ARRAYS, _MAX_VECTORS = 2, 8  # beside the input. Each takes registers, and an array a box too
+_MAX_PARTS_OF_PIXELS = 4  # each has code of its own, and the threads try each for a border
+_PLANES = -4  # the axis along which every box is one pixel thick, except in Winograd
 _STEPS_OF_A_STORE = 6  # its address and its mask take about as many instructions
 
 
@@ -39,7 +50,11 @@ def are_fusable(spec: Spec, groups: int | None = None) -> bool:
     for prologue, shape in zip(spec.prologues, problem.input_shapes, strict=True):
         if prologue and not _is_fusable(prologue, Operand(shape, problem.dtype), groups):
             return False
-    return all(_is_aligned(each, groups) for each in spec.epilogue.operands if each.parts)
+    joined = [each for each in spec.epilogue.operands if each.parts]
+    # Only the first input has its border filled in by every kernel.
+    if _crossed(spec.prologues[1]) or any(_boxes_cross_seams(each.parts) for each in joined):
+        return False
+    return all(_is_aligned(each, groups) for each in joined)
 
 
 def _is_fusable(prologue: Prologue, source: Operand, groups: int) -> bool:
@@ -59,16 +74,68 @@ def _is_fusable(prologue: Prologue, source: Operand, groups: int) -> bool:
 
 def _is_aligned(array: Operand, groups: int) -> bool:
     """Says whether a window can read it where it lies."""
-    if array.parts and groups > 1:
+    parts = _along_channels(array.parts)
+    if (parts and groups > 1) or (not parts and len(array.parts) > _MAX_PARTS_OF_PIXELS):
         return False
-    edges = [n for part in array.parts for n in (part.channels, part.start, part.stop)]
+    if any(math.prod(part.array_shape(array.shape)) > MAX_ELEMENTS for part in array.parts):
+        return False
+    edges = [n for part in parts for n in (part.channels, part.start, part.stop)]
     return not any(n % channel_multiple(array.dtype) for n in (array.shape[-1] // groups, *edges))
+
+
+def _along_channels(parts: Parts) -> Parts:
+    return () if along_pixels(parts) else parts
+
+
+def _arrays(prologue: Prologue) -> list[Parts]:
+    return [prologue.parts, *(operand.parts for operand in prologue.program.operands)]
+
+
+def _boxes_cross_seams(parts: Parts) -> bool:
+    return len(parts) > 1 and along_pixels(parts) and parts[0].axis != _PLANES
+
+
+@functools.lru_cache(maxsize=256)
+def _crossed(prologue: Prologue) -> list[Parts]:
+    """Lists the parts of each array whose boxes may lie across a seam."""
+    return list(filter(_boxes_cross_seams, _arrays(prologue)))
+
+
+def has_seams_of_pixels(spec: Spec) -> bool:
+    """Says whether the first input or any operand is concatenated along the pixels."""
+    arrays = *_arrays(spec.prologues[0]), *(each.parts for each in spec.epilogue.operands)
+    return any(len(parts) > 1 and along_pixels(parts) for parts in arrays)
+
+
+def has_border(spec: Spec) -> bool:
+    """Says whether threads fill in parts of the first input's boxes, for padding or at a seam."""
+    return borders.has_border(spec.problem) or bool(_crossed(spec.prologues[0]))
+
+
+def border_cycles(spec: Spec, box: Box, is_hidden: bool = False) -> float:
+    """Estimates the time for a box's border. A seam costs what padding would on its thin side."""
+    total = borders.cycles(spec, box, is_hidden)
+    for parts in _crossed(spec.prologues[0]):
+        number = len(spec.problem.axes) + 1 + parts[0].axis
+        for pair in itertools.pairwise(parts):
+            depth = min(box.block[1 + number] // 2, *(part.size for part in pair))
+            total += borders.cycles(_padded_only(spec, number, depth), box, is_hidden)
+    return total
+
+
+@functools.lru_cache(maxsize=256)
+def _padded_only(spec: Spec, number: int, depth: int) -> Spec:
+    """Returns the spec of a layer that repeats so many pixels in front of one spatial axis."""
+    own, axes = spec.problem.axes[number], [Axis(axis.size) for axis in spec.problem.axes]
+    axes[number] = Axis(own.size, stride=own.stride, low=depth)
+    problem = dataclasses.replace(spec.problem, axes=tuple(axes), padding_mode=PaddingMode.EDGE)
+    return spec.replace(problem=problem)
 
 
 @functools.lru_cache(maxsize=256)
 def seam_spacing(prologue: Prologue) -> int:
     """Returns what a box's channels must divide so as to cross no seam, or 0 if there is none."""
-    arrays = prologue.parts, *(operand.parts for operand in prologue.program.operands)
+    arrays = map(_along_channels, _arrays(prologue))
     return math.gcd(*(seam for parts in arrays for seam in seams(parts)))
 
 
@@ -79,7 +146,8 @@ def box_fits(prologue: Prologue, channels: int) -> bool:
 
 def tile_fits(epilogue: Elementwise, features: int) -> bool:
     """Says whether joined operands can be loaded in tiles of so many features."""
-    return not any(seam % features for each in epilogue.operands for seam in seams(each.parts))
+    arrays = (_along_channels(each.parts) for each in epilogue.operands)
+    return not any(seam % features for parts in arrays for seam in seams(parts))
 
 
 def padded_axes(problem: Problem) -> list[int]:
@@ -140,7 +208,7 @@ def store_cycles(spec: Spec, box: Box) -> float:
 
 def instructions(spec: Spec, boxes: Sequence[Box]) -> float:
     """Counts those of a consumer that pads and runs the prologues, as others hide its waits."""
-    alone = borders.cycles(spec, boxes[0]) + cycles(spec, boxes)
+    alone = border_cycles(spec, boxes[0]) + cycles(spec, boxes)
     return spec.coefficients[Coefficients].instructions * alone
 
 

@@ -10,6 +10,8 @@ from pallas_conv._src.accelerate.patterns import joins
 # The prefixes of the operations whose inputs and results XLA stores. Ours begin with the first.
 _KERNELS = ("pallas_", "dot_general", "conv_general_dilated", "scan", "while", "cond")
 _WINDOWS = ("reduce_window", "select_and_scatter")  # and of those whose results it stores
+# XLA joins pixels in the pass that computes them, and so copies only those that are in memory.
+_MIN_COPIED_SHARE = 1 / 8
 
 
 @dataclasses.dataclass
@@ -52,13 +54,35 @@ class Memory:
 
     def can_load(self, value: Value) -> bool:
         """Returns whether a kernel can read a value without a pass that stores it."""
-        return self.is_materialised(value) or joins.is_join(value)
+        return self.is_materialised(value) or self.reads_through(value)
+
+    def reads_through(self, value: Value) -> bool:
+        """Returns whether a value is a join that a kernel should read from its parts."""
+        if not joins.is_of_pixels(value):
+            return joins.is_join(value)
+        return not value.is_output and self._copied_share(value) >= _MIN_COPIED_SHARE
 
     def joins_of(self, value: Value) -> list[Node]:
         """Returns the nodes by which a kernel reads a value from its parts, unless it is stored."""
-        if not (value.producer and joins.is_join(value)) or self.is_materialised(value):
+        if not (value.producer and self.reads_through(value)) or self.is_materialised(value):
             return []
-        return [value.producer, *(n for part in value.producer.inputs for n in self.joins_of(part))]
+        inner = (part for part in value.producer.inputs if _joins_alike(part, value))
+        return [value.producer, *(node for part in inner for node in self.joins_of(part))]
+
+    def _copied_share(self, value: Value) -> float:
+        """Returns the share of a join's parts that are in memory anyway."""
+        assert value.producer
+        copied = 0.0
+        for part in value.producer.inputs:
+            if self.is_materialised(part):
+                copied += part.size
+            elif _joins_alike(part, value):
+                copied += part.size * self._copied_share(part)
+        return copied / max(1, sum(part.size for part in value.producer.inputs))
+
+
+def _joins_alike(part: Value, whole: Value) -> bool:
+    return joins.axis_of(part) == joins.axis_of(whole)
 
 
 def _is_kernel(node: Node) -> bool:

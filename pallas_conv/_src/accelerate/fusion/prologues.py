@@ -107,7 +107,7 @@ def _is_image(value: Value) -> bool:
 
 def _why_no_pass_is_saved(value: Value, memory: Memory) -> Stop | None:
     node = memory.free_producer(value)
-    if not node or not (node.is_elementwise or joins.is_join(value)):
+    if not node or not (node.is_elementwise or memory.reads_through(value)):
         return _obstacle(value, memory) or Stop("it is in memory anyway", is_expected=True)
     if not _is_image(value):
         return Stop("it is not an image of floats with a known size")

@@ -1,4 +1,4 @@
-"""Recognises joins: concatenations, splits and slices along the channels, which need no copy."""
+"""Recognises joins: concatenations, splits and slices along one axis, which need no copy."""
 
 from collections.abc import Collection
 
@@ -8,10 +8,19 @@ from pallas_conv._src.spec import joined
 MAX_NESTED = 12  # joins that a kernel reads through
 
 
-def is_join(value: Value) -> bool:
-    """Returns whether a value only joins or cuts the channels of others."""
+def axis_of(value: Value) -> int | None:
+    """Returns the axis along which a value only joins or cuts others, if it does."""
     node = value.made_by(*joined.JOINS)
-    return node is not None and bool(joined.ranges(node.eqn, node.outputs.index(value)))
+    ranges = node and joined.ranges(node.eqn, node.outputs.index(value))
+    return ranges[0][1].axis if ranges else None
+
+
+def is_join(value: Value) -> bool:
+    return axis_of(value) is not None
+
+
+def is_of_pixels(value: Value) -> bool:
+    return axis_of(value) not in (None, joined.CHANNELS)
 
 
 def concatenates_channels(value: Value) -> bool:

@@ -108,7 +108,7 @@ def _copy(
     wanted: bool | jax.Array = True,
 ) -> None:
     slot = tile.slot
-    transfer = Transfer(slot.box, window.shape, window.strides, window.step)
+    transfer = Transfer(slot.box, window.shape, window.strides, window.step, window.offset)
     scalars = map(jnp.int32, (wanted, slot.offset, *starts))
     _copy_p.bind(window.ref, slot.ref, *scalars, transfer=transfer, loads=loads, share=share)
 
@@ -137,6 +137,8 @@ def _lower_copy(
     # Or a store would keep the residual's addresses in registers, all through the mainloop.
     thread = threads.thread() if loads else threads.thread_anew()
     element, first = transfer.first_element(starts, thread), threads.address(array)
+    if transfer.offset:
+        first += transfer.offset * itemsize
     for coordinate, stride in zip(element, transfer.strides, strict=True):
         first += coordinate.widened() * (stride * itemsize)
 

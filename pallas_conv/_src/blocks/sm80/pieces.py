@@ -54,6 +54,7 @@ class Transfer:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     step: tuple[int, ...]
+    offset: int = 0  # in elements, from the start of the array
 
     def first_element(self, starts: Sequence[Any], thread: Any) -> list[Any]:
         """Returns the array's coordinates of a thread's first piece."""

@@ -44,6 +44,7 @@ class TensorMap(mgpu.MemRefTransform):
     box: tuple[int, ...]
     swizzle: int | None
     to_tf32: bool = False  # a load rounds float32 to the nearest TF32 number, and ties to even
+    offset: int = 0  # in elements, from the start of the array
 
     def check(self, itemsize: int) -> None:
         """Applies the rules of `cuTensorMapEncodeTiled`. A driver that refuses aborts."""
@@ -79,7 +80,7 @@ class TensorMap(mgpu.MemRefTransform):
         return span * itemsize < _SMALL_BYTES and not is_dense
 
     def apply(self, ref: ir.Value) -> ir.Value:
-        return restride(ref, 0, self.extents, self.strides)
+        return restride(ref, self.offset, self.extents, self.strides)
 
     def transform_gmem_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return self.extents

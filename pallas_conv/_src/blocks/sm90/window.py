@@ -104,7 +104,8 @@ def has_small_irregular_descriptor(resources: Any) -> bool:
         view.is_small_and_irregular(window.box.dtype.itemsize)
         for window in leaves
         if isinstance(window, Window) and window.copies is TMA
-        for view in tensor_maps(window)
+        for each in window.on_arrays
+        for view in tensor_maps(each)
     )
 
 
@@ -179,4 +180,5 @@ def _descriptor(
         extent = 1 + sum((axis.extent - 1) * (axis.stride // unit) for axis in moving)
         axes.insert(0, _Coordinate(start, extent, unit))
     starts, extents, strides, sizes = zip(*axes, strict=True)
-    return tma.TensorMap(extents, strides, sizes, window.box.swizzle, window.to_tf32), starts
+    view = tma.TensorMap(extents, strides, sizes, window.box.swizzle, window.to_tf32, window.offset)
+    return view, starts

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from pallas_conv._src.spec.elementwise import Elementwise, Pool
+from pallas_conv._src.spec import joined
+from pallas_conv._src.spec.elementwise import Elementwise, Operand, Pool
 from pallas_conv._src.spec.problem import Axis, Problem
 from pallas_conv._src.spec.prologue import Prologue
 from pallas_conv._src.spec.spec import Spec
@@ -60,19 +61,37 @@ class Rewrite:
         """Returns the new problem, with the prologues and the epilogue that can follow it."""
 
         def reshaped(program: Elementwise) -> Elementwise:
-            operands = (replace(o, shape=self.operand_shape(o.shape)) for o in program.operands)
+            operands = tuple(map(reshaped_operand, program.operands))
             stats = (pooled(each) if isinstance(each, Pool) else each for each in program.stats)
-            return replace(program, operands=tuple(operands), stats=tuple(stats))
+            return replace(program, operands=operands, stats=tuple(stats))
+
+        def reshaped_operand(old: Operand) -> Operand:
+            shape = self.operand_shape(old.shape)
+            return replace(old, shape=shape, parts=joined.reshaped(old.parts, old.shape, shape))
 
         def pooled(pool: Pool) -> Pool:
             return replace(pool, window=self.operand_shape((1, *pool.window, 1))[1:-1])
 
-        kept = (Prologue() if i is None else spec.prologues[i] for i in self.sources)
-        return spec.replace(
+        def kept(source: int | None, shape: Shape) -> Prologue:
+            if source is None or not (old := spec.prologues[source]):
+                return Prologue()
+            parts = joined.reshaped(old.parts, spec.problem.input_shapes[source], shape)
+            return replace(old, program=reshaped(old.program), parts=parts)
+
+        new = spec.replace(
             problem=self.problem,
             epilogue=Elementwise() if self.moves_result else reshaped(spec.epilogue),
-            prologues=tuple(replace(each, program=reshaped(each.program)) for each in kept),
+            prologues=tuple(map(kept, self.sources, self.problem.input_shapes)),
         )
+        # Where it cuts a joined axis, none of the input work follows it.
+        return new if _joins(new) >= _joins(spec) else new.without(new.input_work)
+
+
+def _joins(spec: Spec) -> int:
+    """Counts the arrays that are joined along the pixels."""
+    programs = spec.epilogue, *(prologue.program for prologue in spec.prologues)
+    operands = (operand.parts for program in programs for operand in program.operands)
+    return sum(map(joined.along_pixels, (*operands, *(each.parts for each in spec.prologues))))
 
 
 def three_axes(problem: Problem, signal_axis: int) -> Rewrite:

@@ -40,7 +40,7 @@ class Operand:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    parts: Parts = ()  # if it is joined from ranges of other arrays' channels
+    parts: Parts = ()  # if it is joined from ranges of other arrays
 
     @property
     def bytes(self) -> int:

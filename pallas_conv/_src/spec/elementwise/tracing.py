@@ -69,7 +69,7 @@ def check(jaxpr: Any) -> None:
 def from_jaxpr(jaxpr: Any, joins: bool = False) -> tuple[Elementwise, tuple[Any, ...]]:
     """Does what `trace` does, for a jaxpr that returns the result and then any values to save.
 
-    With `joins`, an operand that it concatenates or cuts along the channels is `Joined`.
+    With `joins`, an operand that it concatenates or cuts along one axis is `Joined`.
     """
     program, arrays = to_program(jaxpr, joins)
     return program, as_operands(program, arrays)
@@ -158,7 +158,7 @@ def why_not_fusable(jaxpr: Any) -> str | None:
         needed.update(equation.inputs)
         shape = equation.outputs[0].shape
         is_view = _viewed_axes(equation, _without_units(shape, (*range(len(shape)),))) is not None
-        if is_view or (shape and joined.ranges(equation.original, 0)):
+        if is_view or (shape and _ranges(equation.outputs[0])):
             continue
         if reason := _why_not_an_operation(equation.original):
             return reason
@@ -283,8 +283,9 @@ class _Builder:
         values, operand = [value], Operand(shape, dtype)
         is_whole = value.shape == self.shape and operand.varies_by_pixel
         if self._joins and is_whole and value.dtype in FLOATS:
-            values, parts = map(list, zip(*_parts(value, 0, shape[-1]), strict=True))
-            if parts != [Part(shape[-1], 0, shape[-1])]:
+            axis = ranges[0][1].axis if (ranges := _ranges(value)) else joined.CHANNELS
+            values, parts = map(list, zip(*_parts(value, axis, 0, shape[axis]), strict=True))
+            if parts != [Part(shape[axis], 0, shape[axis], axis)]:
                 operand = Operand(shape, dtype, tuple(parts))
         self.loaded += values
         self.operands.append(operand)
@@ -298,19 +299,24 @@ class _Builder:
         return len(self.steps)
 
 
-def _parts(value: _Value, start: int, stop: int) -> list[tuple[_Value, Part]]:
-    """Says where these channels of a value come from, through any concatenations and slices."""
+def _ranges(value: _Value) -> list[tuple[int, Part]] | None:
     source = value.source
-    ranges = source and joined.ranges(source.original, source.outputs.index(value))
-    if not (source and ranges):
-        return [(value, Part(value.shape[-1], start, stop))]
+    return joined.ranges(source.original, source.outputs.index(value)) if source else None
+
+
+def _parts(value: _Value, axis: int, start: int, stop: int) -> list[tuple[_Value, Part]]:
+    """Says where a range of a value comes from, through concatenations and slices of that axis."""
+    source, ranges = value.source, _ranges(value)
+    if not (source and ranges and ranges[0][1].axis == axis):
+        return [(value, Part(value.shape[axis], start, stop, axis))]
     found: list[tuple[_Value, Part]] = []
     for number, part in ranges:
         first, last = max(start, 0), min(stop, part.size)
         start, stop = start - part.size, stop - part.size
         if first >= last:
             continue
-        for array, own in _parts(source.inputs[number], part.start + first, part.start + last):
+        taken = part.start + first, part.start + last
+        for array, own in _parts(source.inputs[number], axis, *taken):
             if found and found[-1][0] is array and found[-1][1].stop == own.start:
                 own = dataclasses.replace(own, start=found.pop()[1].start)  # they were one range
             found.append((array, own))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pallas_conv._src.blocks.input import Operands
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.sm90 import roles, wgmma
-from pallas_conv._src.kernels import borders, cost, prologues, sinks, tiling
+from pallas_conv._src.kernels import cost, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.fprop_sm90 import tiles
 from pallas_conv._src.kernels.implicit_gemm.geometry import Config, Halo, Weights
@@ -125,7 +125,7 @@ class Tile:
         if spec.prologues[0].is_stored:  # by one of the boxes that hold a pixel
             holders = each_step.boxes * geometry.grid(problem, config)[-1]
             self.prologue += prologues.store_cycles(spec, self.box) / holders
-        self.border = borders.cycles(spec, self.box)
+        self.border = prologues.border_cycles(spec, self.box)
         self.split_bytes = self.box.bytes if problem.exact_float32 else 0
         subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
         self.epilogue = self.work.epilogue + (config.epilogue_subtiles - 1) * subtile

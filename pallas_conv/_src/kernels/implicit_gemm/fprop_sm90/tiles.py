@@ -10,7 +10,7 @@ from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import accumulators, roles, tma, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator
-from pallas_conv._src.kernels import borders, kernel, prologues, sinks, tiling
+from pallas_conv._src.kernels import kernel, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER, Config, Halo, Weights
 from pallas_conv._src.kernels.taps import taps_of
@@ -40,7 +40,7 @@ def helpers(spec: Spec) -> roles.Helpers:
     """Returns the helper warpgroups. A transform stage rewrites boxes, or fills their borders."""
     if spec.prologues[0].program.steps:
         return roles.PRODUCER_AND_PROLOGUE
-    if spec.problem.exact_float32 or borders.has_border(spec.problem):
+    if spec.problem.exact_float32 or prologues.has_border(spec):
         return roles.PRODUCER_AND_TRANSFORM
     return roles.PRODUCER
 
@@ -261,7 +261,7 @@ def loads_early(spec: Spec, config: Config, x_stages: int) -> bool:
 
     That leaves too little time for a load and a prologue or a border, so such boxes go earlier.
     """
-    has_work = spec.prologues[0].program.steps or borders.has_border(spec.problem)
+    has_work = spec.prologues[0].program.steps or prologues.has_border(spec)
     if not has_work or config.weights != Weights.STREAMED:
         return False
     each_step = geometry.boxes_of(spec.problem, config.halo)

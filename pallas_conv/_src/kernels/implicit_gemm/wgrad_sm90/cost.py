@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box
 from pallas_conv._src.blocks.sm90 import roles, wgmma
-from pallas_conv._src.kernels import borders, cost, prologues
+from pallas_conv._src.kernels import cost, prologues
 from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import partial_bytes
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90 import tiles
 from pallas_conv._src.kernels.implicit_gemm.wgrad_sm90.tiles import Allocation, Config
@@ -77,7 +77,7 @@ def step_time(spec: Spec, config: Config, allocation: Allocation) -> StepTime:
         tma += float32.byte * loaded
         transform = float32.prologue * transform + _rewriting_cycles(spec, config, allocation)
         lost = float32.sharing * transform
-    transform += borders.cycles(spec, x, is_hidden=tiles.is_transformed(spec, 1))
+    transform += prologues.border_cycles(spec, x, is_hidden=tiles.is_transformed(spec, 1))
     latency = (coef.latency + tma) / (ring.count - tiles.stages_in_use(spec, config))
     return StepTime(_multiply_cycles(spec, config) + lost, transform, tma, latency)
 

@@ -10,7 +10,7 @@ from pallas_conv._src.blocks.registers import ADDRESS_REGISTERS, THREADS
 from pallas_conv._src.blocks.shared import Box, Stages, buffer_room
 from pallas_conv._src.blocks.sm90 import roles, tma, wgmma
 from pallas_conv._src.blocks.sm90.accumulators import Accumulator, SplitAccumulator
-from pallas_conv._src.kernels import borders, kernel, prologues, tiling
+from pallas_conv._src.kernels import kernel, prologues, tiling
 from pallas_conv._src.kernels.implicit_gemm import wgrad_geometry as geometry
 from pallas_conv._src.kernels.implicit_gemm.geometry import SMEM_ORDER
 from pallas_conv._src.kernels.implicit_gemm.wgrad_geometry import WIDE, Config
@@ -66,7 +66,7 @@ def helpers(spec: Spec, config: Config) -> roles.Helpers:
     """Returns the helper warpgroups. A second one takes registers that large tiles need."""
     has_prologue = any(prologue.program.steps for prologue in spec.prologues)
     if not swap_ab(spec.problem):
-        has_work = has_prologue or borders.has_border(spec.problem)
+        has_work = has_prologue or prologues.has_border(spec)
         return roles.PRODUCER_THAT_TRANSFORMS if has_work else roles.PRODUCER
     both = roles.PRODUCER_AND_PROLOGUE if has_prologue else roles.PRODUCER_AND_TRANSFORM
     return both if _fits_registers(spec.problem, config, both) else roles.PRODUCER_THAT_TRANSFORMS

@@ -209,7 +209,9 @@ def why_not(spec: Spec) -> str | None:
 
 def fuses_input_work(spec: Spec) -> bool:
     """Takes only joins: the transform stage has no time to spare, and sees every input twice."""
-    return not spec.prologues[0].program.steps and prologues.are_fusable(spec)
+    # It fills in no border, and its boxes may be thick along any axis.
+    has_work = spec.prologues[0].program.steps or prologues.has_seams_of_pixels(spec)
+    return not has_work and prologues.are_fusable(spec)
 
 
 def rewrite(spec: Spec) -> Rewrite:
