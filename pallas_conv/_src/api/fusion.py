@@ -22,8 +22,8 @@ from pallas_conv._src.primitive import derivatives, primitive, taylor
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import elementwise
 from pallas_conv._src.spec.dtypes import FLOATS
-from pallas_conv._src.spec.elementwise import ChannelSums, PixelSums, Pool, Reduction
-from pallas_conv._src.spec.elementwise.roundings import without_roundings
+from pallas_conv._src.spec.elementwise import ChannelSums, Gate, PixelSums, Pool, Reduction
+from pallas_conv._src.spec.elementwise.roundings import decisive, without_roundings
 from pallas_conv._src.spec.joined import Source
 
 type Arrays = Sequence[jax.Array]
@@ -88,11 +88,13 @@ def fuse_several(
     *,
     channel_terms: Callable[[jax.Array], Arrays] = lambda result: [],
     pool: Pool | None = None,
+    gate: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
 ) -> list[jax.Array]:
     """Returns the results of `activate`, `x` if it `stores_x`, and then any reductions.
 
     Those are the `PixelSums` of `terms(result)`, the `ChannelSums` of `channel_terms(result)` and
-    the result's `pool`. One that `is_alone` is all that is returned.
+    the result's `pool`. One that `is_alone` is all that is returned, and so is a `gate` of the
+    result's two halves.
 
     The caller supplies the derivative. JAX may forget it, so it must be that of the arithmetic.
     """
@@ -100,7 +102,9 @@ def fuse_several(
     traced = [jax.make_jaxpr(fn)(_sums(call, x)) for fn in (activate, terms, channel_terms)]
     if any(map(rules.has_own_derivative, traced)):
         raise elementwise.NotFusableError("it has a stop_gradient or a custom_vjp")
-    program, operands = _program(call, traced[0], is_sensitive=call.result_is_sensitive)
+    gated = _gate(call, x, gate) if gate else None
+    is_sensitive = call.result_is_sensitive or bool(gated and decisive(gated.program))
+    program, operands = _program(call, traced[0], is_sensitive=is_sensitive)
     over_pixels = functools.partial(PixelSums, per_image=per_image, ends_in_moments=ends_in_moments)
     kinds: list[Callable[..., Reduction]] = [over_pixels, ChannelSums]
     for summed, kind in zip(traced[1:], kinds, strict=True):
@@ -111,7 +115,33 @@ def fuse_several(
     if pool:
         _check_pool(call, pool, has_company=bool(program.saved or program.stats or stores_x))
         program = dataclasses.replace(program, stats=(*program.stats, pool))
+    if gated:
+        if program.saved or program.stats or stores_x:
+            raise ValueError("a gate must be the call's only output")
+        program = dataclasses.replace(program, stats=(gated,))
     return deferred.bind(dataclasses.replace(call, epilogue=program), x, w, operands, stores_x)
+
+
+def _gate(call: Call, x: Input, gate: Callable[[jax.Array, jax.Array], jax.Array]) -> Gate:
+    """Traces a function of two halves, which may read no other array and must keep their dtype."""
+    dtype, programs = call.problem.out_dtype, []
+
+    def trace(sums: jax.Array) -> None:
+        first, second = jnp.split(sums, 2, axis=-1)
+        second = second.astype(dtype)
+        traced = elementwise.to_jaxpr(lambda first: gate(first, second), jax.typeof(first))
+        if rules.has_own_derivative(traced):
+            raise elementwise.NotFusableError("it has a stop_gradient or a custom_vjp")
+        is_rounded, is_sensitive = dtype == call.final_dtype, call.result_is_sensitive
+        program, read = _program(
+            call, traced, input_is_rounded=is_rounded, is_sensitive=is_sensitive
+        )
+        if [*map(id, read)] != [id(second)] or traced.out_avals[0].dtype != dtype:
+            raise elementwise.NotFusableError("it is not a gate of just the two halves")
+        programs.append(dataclasses.replace(program, operands=()))
+
+    jax.eval_shape(trace, _sums(call, x))
+    return Gate(*programs)
 
 
 def _check_pool(call: Call, pool: Pool, has_company: bool) -> None:

@@ -128,12 +128,13 @@ class Output(Resource):
 
     def results(self, launched: Iterable[jax.Array]) -> list[jax.Array]:
         """Returns any stored result, the saved values and the reductions, from their arrays."""
-        sinks = self._sinks if self._epilogue.stores_result else self._sinks[1:]
+        sinks = [*self._stores[not self._epilogue.stores_result :], *self._reductions]
         return [sink.result(array) for sink, array in zip(sinks, launched, strict=True)]
 
     @property
     def _sinks(self) -> list[Sink]:
-        return [*self._stores, *self._reductions]
+        stores = [] if self._epilogue.gate else self._stores  # a gate takes over the result's tile
+        return [*stores, *self._reductions]
 
     def _cut(self, accs: Sequence[jax.Array], count: int) -> Iterator[jax.Array]:
         box, transposed = self._stores[0].staging.box, self._arrangement.feature_axis == 0

@@ -51,7 +51,7 @@ def terms(
     result: jax.Array,
     operand_tiles: Sequence[jax.Array] | Mapping[int, jax.Array],
 ) -> list[jax.Array]:
-    """Returns the terms of some sums, from a tile of the stored result."""
+    """Returns the terms of some sums, or a gate's value, from a tile of the stored result."""
     wide = packed.widened(result, layout)
     return shortened(program).evaluate(_TileMath(result.shape, layout).compute, wide, operand_tiles)
 

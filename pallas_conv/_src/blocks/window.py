@@ -88,6 +88,11 @@ class Window(Resource):
         """Lists the windows that copy its blocks. A joined array has one for each part."""
         return [self]
 
+    @property
+    def part_pitch(self) -> int:
+        """Each of a box's parts starts so many elements after the last, in the array."""
+        return self.box.part_width
+
     def load(self, index: Sequence[Any], tile: Tile, barriers: Any, barrier: Index) -> None:
         """Starts to copy block `index` into `tile`, and then arrives at `barriers[barrier]`."""
         if interpreting():

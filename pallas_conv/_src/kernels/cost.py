@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.device import SM90
-from pallas_conv._src.spec.elementwise import Elementwise, PixelSums, Pool
+from pallas_conv._src.spec.elementwise import Elementwise, Gate, PixelSums, Pool
 from pallas_conv._src.spec.elementwise.shortcuts import shortened
 from pallas_conv._src.spec.prologue import InputWork
 from pallas_conv._src.spec.spec import Spec
@@ -96,6 +96,7 @@ def memory_cycles(spec: Spec) -> float:
     traffic = (lhs * touched + rhs) * problem.dtype.itemsize
     traffic += sum(result * dtype.itemsize for dtype in epilogue.saved_dtypes)
     stored = epilogue.stores_result + (1 / epilogue.pool.taps if epilogue.pool else 0)
+    stored += 0.5 if epilogue.gate else 0
     traffic += stored * result * problem.out_dtype.itemsize
     traffic += lhs * problem.dtype.itemsize if spec.prologues[0].is_stored else 0
     programs = (epilogue, *(prologue.program for prologue in spec.prologues))
@@ -129,10 +130,14 @@ def unrolling_penalty(epilogue: Elementwise, outputs: int) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def epilogue_steps(epilogue: Elementwise) -> tuple[int, float]:
+def epilogue_steps(epilogue: Elementwise) -> tuple[float, float]:
     """Returns the `step_counts` of an epilogue, together with its stats."""
     programs = [epilogue, *(each.terms for each in epilogue.stats if each.terms)]
-    return step_counts(programs, "epilogue")
+    plain, slow = step_counts(programs, "epilogue")
+    if not epilogue.gate:
+        return plain, slow
+    gate_plain, gate_slow = step_counts([epilogue.gate.program], "epilogue")  # for every two sums
+    return plain + gate_plain / 2, slow + gate_slow / 2
 
 
 def step_counts(
@@ -173,6 +178,9 @@ def separate_stats_cycles(spec: Spec) -> float:
     for each in epilogue.stats:
         if isinstance(each, Pool):
             total += copy_cycles(spec, result + result / each.taps)
+            continue
+        if isinstance(each, Gate):
+            total += copy_cycles(spec, result + result / 2)
             continue
         operands = sum(epilogue.operands[i].bytes for i in each.terms.operands_read)
         if isinstance(each, PixelSums):

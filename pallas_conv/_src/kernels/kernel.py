@@ -98,6 +98,7 @@ class ConvKernel[C, A: Allocation](Kernel[Spec, C, A]):
     run: Run[C, A]
     fuses_input_work: Callable[[Spec], bool] = lambda spec: False  # all that the spec has
     stores_input: bool = False  # it can write out the result of its first prologue
+    gates: bool = False  # its tiles can hold both halves of the features, for a `Gate`
     reads_channels_first: bool = False  # so that XLA need not transpose such arrays
     takes_padding_mode: Callable[[Problem], bool] = lambda problem: False  # or XLA pads a copy
     is_nan_fallback: bool = False  # it can overwrite a `first_attempt`

@@ -1,6 +1,7 @@
 """Gives a forward kernel the `Output` that its spec asks for, and says what the sinks cost.
 
-A new sink is a `Reduction` in the epilogue, a `Sink` and a case of `_kind`. No kernel changes.
+A new sink is a `Reduction` in the epilogue, a `Sink` and a case of `_kind`. Only a `Gate` needs
+tiles of its own.
 """
 
 import functools
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks import gates
 from pallas_conv._src.blocks.channel_sums import ChannelSummer
 from pallas_conv._src.blocks.output import Output, Staging
 from pallas_conv._src.blocks.pools import Pooler
@@ -23,9 +25,9 @@ from pallas_conv._src.kernels.kernel import Outputs
 from pallas_conv._src.kernels.nan_fallback import Checksums
 from pallas_conv._src.kernels.taps import phase_count
 from pallas_conv._src.spec.dtypes import FLOATS
-from pallas_conv._src.spec.elementwise import ChannelSums, PixelSums, Pool, Reduction
+from pallas_conv._src.spec.elementwise import ChannelSums, Gate, PixelSums, Pool, Reduction
 from pallas_conv._src.spec.joined import Source
-from pallas_conv._src.spec.problem import ALIGNMENT
+from pallas_conv._src.spec.problem import ALIGNMENT, Problem
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
 
@@ -95,6 +97,16 @@ def _pool(spec: Spec, pool: Pool) -> _Kind:
     )
 
 
+def _gate(spec: Spec, gate: Gate) -> _Kind:
+    dtype = spec.problem.out_dtype
+    return _Kind(
+        lambda tiles, blocks: gates.Gater(gate, dtype, tiles.arrangement.layout, blocks),
+        lambda *_: 0,
+        lambda _: 0,
+        lambda _: 0,
+    )
+
+
 def _checksums(spec: Spec) -> _Kind:
     return _Kind(
         lambda tiles, _: Checksums(tiles),
@@ -112,6 +124,8 @@ def _kind(spec: Spec, reduction: Reduction) -> _Kind:
             return _channel_sums(spec, reduction)
         case Pool():
             return _pool(spec, reduction)
+        case Gate():
+            return _gate(spec, reduction)
 
 
 @functools.lru_cache(maxsize=256)
@@ -123,13 +137,22 @@ def _wanted(spec: Spec) -> list[_Kind]:
 def why_not(asked: Spec, spec: Spec) -> str | None:
     """Says why no tile can make the stats that were `asked` for, once rewritten to `spec`."""
     pool = spec.epilogue.pool
-    if (pool or spec.epilogue.channel_sums) and spec.problem.out_dtype not in FLOATS:
+    if spec.epilogue.gate and not _has_halves(asked.problem, spec.problem):
+        return "its tiles do not hold both halves of the features"
+    if (
+        pool or spec.epilogue.channel_sums or spec.epilogue.gate
+    ) and spec.problem.out_dtype not in FLOATS:
         return f"it does not reduce {spec.problem.out_dtype}"
     if not (pool and asked.epilogue.pool):
         return None
     if pool.taps != asked.epilogue.pool.taps or phase_count(spec.problem) > 1:
         return "its tiles do not hold whole windows of the pool"
     return "the pool's window is too large" if pool.taps > _MAX_POOL_TAPS else None
+
+
+def _has_halves(asked: Problem, problem: Problem) -> bool:
+    is_plain = problem.groups == 1 and not problem.mirrored and problem.features == asked.features
+    return is_plain and problem.features % (2 * gates.WIDTH) == 0
 
 
 def output(

@@ -13,7 +13,7 @@ from pallas_conv._src.kernels.rewrites import dilation, padding, rewrite, strips
 from pallas_conv._src.kernels.rewrites.rewrite import Copy, Rewrite
 from pallas_conv._src.planner.inputs import types
 from pallas_conv._src.planner.plan import Setup, Variant, setups
-from pallas_conv._src.spec.elementwise import ChannelSums, Elementwise, PixelSums, Pool
+from pallas_conv._src.spec.elementwise import ChannelSums, Elementwise, Gate, PixelSums, Pool
 from pallas_conv._src.spec.joined import Source
 from pallas_conv._src.spec.problem import MAX_ELEMENTS, PaddingMode, Problem
 from pallas_conv._src.spec.prologue import NO_PROLOGUES, InputWork
@@ -28,6 +28,7 @@ _SEPARATE_STATS = {
     PixelSums: "XLA sums over the pixels afterwards",
     ChannelSums: "XLA sums across the channels afterwards",
     Pool: "the pool runs afterwards",
+    Gate: "XLA runs the gate afterwards",
 }
 
 
@@ -88,6 +89,8 @@ class ConvSetup(Setup):
             return f"an array has 2³¹ elements or more once {' and '.join(self._copy_notes)}"
         if self.rest.epilogue.stats and (self.spec.problem.spreads_nan or self.separate_epilogue):
             return "it makes no stats"
+        if self.rest.epilogue.gate and not self.kernel.gates:
+            return "it runs no gate"
         if reason := sinks.why_not(self.rest, self.spec):
             return reason
         if self.rest.input_work and not self._fuses_input_work:

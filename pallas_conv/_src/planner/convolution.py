@@ -131,6 +131,8 @@ class _ConvRules(Rules[Spec]):
             epilogue["stats_per_image"] = True
         if across := program.channel_sums:
             epilogue["channel_sums"] = _described(across.terms)["steps"] + ["sum"] * across.count
+        if gate := program.gate:
+            epilogue["gate"] = _described(gate.program)["steps"]
         if pool := program.pool:
             epilogue["pool"] = dataclasses.replace(pool, divisor=1)
         subject: dict[str, Any] = {"problem": spec.problem, "epilogue": epilogue}

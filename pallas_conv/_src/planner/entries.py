@@ -124,7 +124,7 @@ def _program_key(fields: Entry, **defaults: Any) -> Entry:
     program: Entry = {"operands": [], "steps": [], **defaults}
     program |= {part: value for part, value in fields.items() if value is not None}
     program["operands"] = [{"parts": []} | operand for operand in program["operands"]]
-    for part in ("steps", "stats", "channel_sums"):
+    for part in ("steps", "stats", "channel_sums", "gate"):
         if part in program:
             program[part] = [step for step in program[part] if step != "convert_element_type"]
     return program

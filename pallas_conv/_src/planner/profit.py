@@ -27,6 +27,7 @@ _MIN_DENSE_PIXELS, _MIN_DENSE_FEATURES = 128, 8
 _MIN_SHUFFLED_FEATURES = 64  # a tile has as many, so fewer would waste products
 # XLA reads a smaller result sooner than it can launch the pass that adds a kernel's partial sums.
 _MIN_BYTES_TO_SUM_CHANNELS = 16 * 2**20
+_GATED_TILE = 128  # features, from both halves together
 _MIN_LAUNCHES_SAVED = 4  # or a `foreach` is not worth compiling
 _MAX_JOB_BYTES = 8 * 2**20  # a larger job takes much longer than its launch
 # These rough rates compare one pass over some weights. XLA spreads each array over the whole GPU,
@@ -107,6 +108,13 @@ def is_worth_summing_apart(channels: int) -> bool:
 def is_worth_summing_channels(shape: Sequence[int], dtype: np.dtype) -> bool:
     """Returns whether a kernel should make a layer norm's sums of such a result."""
     return math.prod(shape) * dtype.itemsize >= _MIN_BYTES_TO_SUM_CHANNELS and shape[-1] >= 32
+
+
+def is_worth_gating(problem: Problem) -> bool:
+    """Returns whether a layer's tiles can hold both halves. If not, a prologue may run the gate."""
+    is_plain = problem.computes == "y" and problem.groups == 1
+    is_transposed = any(axis.lhs_dilation * axis.upsampling > 1 for axis in problem.axes)
+    return is_plain and not is_transposed and problem.features % _GATED_TILE == 0
 
 
 def is_worth_gathering(result_bytes: int) -> bool:

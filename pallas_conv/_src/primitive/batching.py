@@ -14,7 +14,7 @@ from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.jax_compat.mesh_types import MeshAxes
 from pallas_conv._src.primitive import primitive
 from pallas_conv._src.primitive.call import Call, Role
-from pallas_conv._src.spec.elementwise import PixelSums, Pool, Reduction
+from pallas_conv._src.spec.elementwise import Gate, PixelSums, Pool, Reduction
 from pallas_conv._src.spec.joined import Joined
 
 
@@ -133,7 +133,7 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[Any], *, ca
 
 def _unfold_stats(reduction: Reduction, array: jax.Array, count: int) -> jax.Array:
     """Takes the mapped axis out of the images of a folded call's stats, and puts it first."""
-    if isinstance(reduction, Pool):
+    if isinstance(reduction, Pool | Gate):
         return array.reshape(count, -1, *array.shape[1:])
     array = array.reshape(len(array), count, -1, *array.shape[2:])
     if isinstance(reduction, PixelSums) and not reduction.per_image:

@@ -57,6 +57,7 @@ def find_regions(graph: Graph) -> tuple[list[Region], Memory]:
     memory = Memory.of(graph).with_fused(prologues.candidates(graph))
     regions, memory = epilogues.grow(forward, memory)
     regions, memory = sinks.add_pools(regions, memory)
+    regions, memory = sinks.add_gates(regions, memory)
     if backward:  # which reads what the forward pass stores, so that is settled first
         gradients, memory = epilogues.grow(backward, _after_forward_pass(graph, forward, memory))
         regions += gradients

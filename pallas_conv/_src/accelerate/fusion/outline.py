@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from pallas_conv._src.accelerate import pools
 from pallas_conv._src.accelerate.fusion.region import (
+    Gate,
     Pool,
     Reduce,
     Region,
@@ -23,9 +24,11 @@ from pallas_conv._src.accelerate.fusion.region import (
     Stop,
     Store,
     SumChannels,
+    replaces_result,
 )
 from pallas_conv._src.accelerate.graph import MOMENTS, Graph, Node, Replacement, Value, evaluate
 from pallas_conv._src.accelerate.options import Options
+from pallas_conv._src.accelerate.patterns import gates
 from pallas_conv._src.api import deferred, fusion
 from pallas_conv._src.api.deferred import Deferred
 from pallas_conv._src.jax_compat import jaxprs
@@ -123,6 +126,7 @@ class _Outline:
                 stores_x=self.stores_input,
                 channel_terms=functools.partial(terms, over_channels),
                 pool=self._pool,
+                gate=self._gate if isinstance(self.sinks[-1], Gate) else None,
             )
         except NotFusableError:
             return self._with_one_store(*arrays)
@@ -177,8 +181,13 @@ class _Outline:
         ]
 
     def _written[T](self, outputs: list[T]) -> list[T]:
-        """Leaves out the result, if only its pool is wanted."""
-        return outputs[1:] if self._pool and self._pool.is_alone else outputs
+        """Leaves out the result, if only its pool or its gate is wanted."""
+        return outputs[1:] if any(map(replaces_result, self.sinks)) else outputs
+
+    def _gate(self, *arrays: jax.Array) -> jax.Array:
+        result, gated = self.epilogue.outputs
+        pairs = zip(gates.halves_of(result) or (), arrays, strict=True)
+        return evaluate([gated], {half: jnp.astype(array, half.dtype) for half, array in pairs})[0]
 
     def _reductions(self, kind: type[Reduce | SumChannels]) -> list[Node]:
         return [s.value.producer for s in self.sinks if isinstance(s, kind) and s.value.producer]

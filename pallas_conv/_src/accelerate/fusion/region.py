@@ -60,7 +60,18 @@ class Pool:
     reduction: elementwise.Pool
 
 
-type Sink = Store | Reduce | SumChannels | Pool
+@dataclasses.dataclass(frozen=True)
+class Gate:
+    """A sink that combines the two halves of the result's channels, which is then not written."""
+
+    value: Value
+
+
+type Sink = Store | Reduce | SumChannels | Pool | Gate
+
+
+def replaces_result(sink: Sink) -> bool:
+    return isinstance(sink, Gate) or (isinstance(sink, Pool) and sink.reduction.is_alone)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +103,8 @@ class Region:
     def written(self) -> list[Value]:
         """These are the values that its launch gives: those of its sinks, then any input."""
         inputs = [each.value for each in self.inputs if each.is_stored]
-        is_only_pooled = any(isinstance(s, Pool) and s.reduction.is_alone for s in self.sinks)
-        return [*(sink.value for sink in self.sinks[is_only_pooled:]), *inputs]
+        is_replaced = any(map(replaces_result, self.sinks))
+        return [*(sink.value for sink in self.sinks[is_replaced:]), *inputs]
 
     @property
     def last(self) -> Node:

@@ -1,7 +1,7 @@
 """Gives each region further sinks, which follow from its result while the kernel has that at hand.
 
 A further store is a value that would cost a pass, such as `relu(y)` beside `y`. The reductions are
-a norm's statistics or squeeze-excite's, the gradients of scales and biases, and a pool.
+a norm's statistics or squeeze-excite's, the gradients of scales and biases, a pool and a gate.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ from pallas_conv._src.accelerate.fusion.legality import FREE_CONVERSIONS
 from pallas_conv._src.accelerate.fusion.memory import Memory
 from pallas_conv._src.accelerate.fusion.recompute import Operands, Recomputer
 from pallas_conv._src.accelerate.fusion.region import (
+    Gate,
     Pool,
     Reduce,
     Region,
@@ -22,7 +23,7 @@ from pallas_conv._src.accelerate.fusion.region import (
     loads_of,
 )
 from pallas_conv._src.accelerate.graph import MOMENTS, Node, Value
-from pallas_conv._src.accelerate.patterns import separate_windows
+from pallas_conv._src.accelerate.patterns import gates, separate_windows
 from pallas_conv._src.planner import profit
 from pallas_conv._src.spec.elementwise import moments
 from pallas_conv._src.util.shapes import long_axes
@@ -43,6 +44,21 @@ def add_pools(regions: Iterable[Region], memory: Memory) -> tuple[list[Region], 
             nodes = region.epilogue | {*found.nodes}
             region = dataclasses.replace(region, epilogue=nodes, sinks=[*region.sinks, sink])
             memory.assigned.update(found.nodes)
+        grown.append(region)
+    return grown, memory
+
+
+def add_gates(regions: Iterable[Region], memory: Memory) -> tuple[list[Region], Memory]:
+    """Returns the regions with the gates of their results' halves, which are then in memory."""
+    grown, memory = [], memory.copy()
+    for region in regions:
+        problem = region.anchor.call.problem
+        may_gate = _takes_further_sinks(region) and profit.is_worth_gating(problem)
+        found = gates.find(region.result) if may_gate else None
+        if found and memory.assigned.isdisjoint(found.nodes):
+            nodes, sinks = region.epilogue | {*found.nodes}, [*region.sinks, Gate(found.value)]
+            region = dataclasses.replace(region, epilogue=nodes, sinks=sinks)
+            memory.assigned.update(n for n in found.nodes if not gates.is_number(n.outputs[0]))
         grown.append(region)
     return grown, memory
 

@@ -101,12 +101,12 @@ def copy(
     start: Sequence[Any],
     shared: Any,
     offset: Any,
-    parts: tuple[int, int],
+    parts: tuple[int, int, int],
     barrier: tuple[Any, Any] | None,
 ) -> None:
     """Starts to load the box at `start` into `shared` at `offset`; with no barrier, to store it.
 
-    `parts` is a count and a spacing in `shared`: so many boxes side by side along the last axis.
+    `parts` is a count of boxes, their spacing in `shared`, and their pitch along the last axis.
     `barrier` is an array of barriers and an index. It gets one arrival, complete with the data.
     """
     if view.is_small_and_irregular(array.dtype.itemsize):
@@ -152,7 +152,7 @@ def _lower_copy(
         )
     as_index = gpu_lowering._as_index
     start, signal = [*map(as_index, rest[: len(view.box)])], rest[len(view.box) :]
-    count, spacing = parts
+    count, spacing, pitch = parts
     leader = ctx.module_ctx.single_lane_predicate
     barrier = signal[0][as_index(signal[1])] if signal else None
     if barrier is not None:
@@ -165,7 +165,7 @@ def _lower_copy(
     scratch = ctx.launch_ctx.scratch  # Mosaic adds a descriptor to it on its first use
     descriptor = scratch.next_offset
     for part in range(count):
-        last = arith.addi(start[-1], as_index(part * view.box[-1]))
+        last = arith.addi(start[-1], as_index(part * pitch))
         tile = restride(
             shared, arith.addi(as_index(offset), as_index(part * spacing)), view.box, contiguous
         )

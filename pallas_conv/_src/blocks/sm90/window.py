@@ -113,7 +113,8 @@ def _copy(
     window: Window, starts: Sequence[Index], tile: Tile, barrier: tuple[Any, Index] | None
 ) -> None:
     slot = tile.slot
-    parts = slot.box.parts, slot.box.part_size  # which may have more room than the window's box
+    # The slot's box may have more room than the window's.
+    parts = slot.box.parts, slot.box.part_size, window.part_pitch
     for applies, view, place in _descriptors(window, starts):
 
         @pl.when(applies)

@@ -140,14 +140,16 @@ class Arrays:
         separates_images: bool = False,
     ) -> Output:
         problem, config = self.problem, self.config
-        images, *sizes, _, features = config.subtile_block
+        images, *sizes, _, features = geometry.output_block(config, bool(spec.epilogue.gate))
+        half_tiles = geometry.weight_tiles(problem, config)
 
-        def index_map(work: WorkTile, subtile: int) -> tuple[Index, ...]:
-            tile = work.tile
+        def index_map(work: WorkTile, number: int) -> tuple[Index, ...]:
+            tile, (half, subtile) = work.tile, divmod(number, config.epilogue_subtiles)
             blocks = Spatial(tile.plane, tile.row * config.epilogue_subtiles + subtile, tile.column)
             axes = zip(work.first_output, blocks, sizes, self.taps, strict=True)
             starts = (first + block * size * taps.phases for first, block, size, taps in axes)
-            return (tile.image, *starts, work.split * problem.groups + tile.group, tile.feature)
+            group = work.split * problem.groups + tile.group
+            return (tile.image, *starts, group, tile.feature + half * half_tiles)
 
         def position(work: WorkTile) -> tuple[Index, ...]:
             return (work.tile.image, *work.first_output, *work.tile[1:])

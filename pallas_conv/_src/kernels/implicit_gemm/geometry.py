@@ -71,6 +71,12 @@ class Config:
         return (images, planes, self.epilogue_subtiles * rows, *others)
 
 
+def output_block(config: Config, is_gated: bool) -> tuple[int, ...]:
+    """Returns the block of `y` that the epilogue takes at a time. A gate's halves take turns."""
+    *pixels, features = config.subtile_block
+    return (*pixels, features // 2 if is_gated else features)
+
+
 def subtile_rows(rows: int, row_pixels: int, count: int) -> int:
     """Returns the rows of each of `count` subtiles, which must start with a whole run of pixels."""
     if count == 1:

@@ -16,7 +16,7 @@ from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.workload import data, sample
 from pallas_conv._src.spec import device
 from pallas_conv._src.spec.dtypes import FLOATS
-from pallas_conv._src.spec.elementwise import PixelSums, Pool, Reduction
+from pallas_conv._src.spec.elementwise import Gate, PixelSums, Pool, Reduction
 from pallas_conv._src.spec.elementwise.moments import Moments
 
 # These operations change an error in a sum by about as much as they change the sum.
@@ -67,7 +67,11 @@ class ConvWorkload(Workload):
                 if step.operation not in harmless or step.dtype not in FLOATS:
                     return True
                 from_sums.add(number)
-        return False
+        gate = self.call.epilogue.gate
+        steps = gate.program.steps if gate else ()
+        return any(
+            s.inputs and (s.operation not in harmless or s.dtype not in FLOATS) for s in steps
+        )
 
     def matches_sample(self, results: Arrays, arguments: Arrays) -> jax.Array:
         call, (lhs, rhs, *operands) = self.call.with_separate_inputs(arguments)
@@ -79,6 +83,11 @@ class ConvWorkload(Workload):
         if pool and pool.is_alone:
             at = _within(at, results[0].shape)
             ends = _pooled(pool, _ranges(call, lhs, rhs, operands, _windows(pool, at))[0])
+            return self.matches([results[0][at]], [_nearest_in_range(results[0][at], ends)])
+        if gate := call.epilogue.gate:
+            *pixels, feature = at = _within(at, results[0].shape)
+            halves = (at, (*pixels, feature + results[0].shape[-1]))
+            ends = _gated(gate, *(_ranges(call, lhs, rhs, operands, each)[0] for each in halves))
             return self.matches([results[0][at]], [_nearest_in_range(results[0][at], ends)])
 
         ranges = _ranges(call, lhs, rhs, operands, at)
@@ -142,6 +151,12 @@ def _pooled(pool: Pool, ranges: jax.Array) -> jax.Array:
     return dataclasses.replace(pool, window=(pool.taps,)).of(ends)[:, 0]
 
 
+def _gated(gate: Gate, first: jax.Array, second: jax.Array) -> jax.Array:
+    """Returns the gate of each nearby value of the first half with each of the second."""
+    pairs = jnp.stack(jnp.broadcast_arrays(first[:, None], second), axis=-1)
+    return gate.of(pairs).reshape(-1, first.shape[-1])
+
+
 def _nearest_in_range(values: jax.Array, ranges: jax.Array) -> jax.Array:
     """Moves each value into the range of its column. A range that is not finite says nothing."""
     nearest = jnp.fmin(jnp.fmax(values, ranges.min(0)), ranges.max(0))
@@ -150,7 +165,7 @@ def _nearest_in_range(values: jax.Array, ranges: jax.Array) -> jax.Array:
 
 def _rows(reduction: Reduction, stats: jax.Array) -> list[jax.Array]:
     """Splits sums, whose rows differ in size. Any moments are taken about a common centre."""
-    if isinstance(reduction, Pool):
+    if isinstance(reduction, Pool | Gate):
         return [stats]
     if not (isinstance(reduction, PixelSums) and reduction.ends_in_moments):
         return list(stats)

@@ -11,7 +11,13 @@ import numpy as np
 from jax import lax
 
 from pallas_conv._src.spec.dtypes import FLOAT32, FLOATS, INT32
-from pallas_conv._src.spec.elementwise.reductions import ChannelSums, PixelSums, Pool, Reduction
+from pallas_conv._src.spec.elementwise.reductions import (
+    ChannelSums,
+    Gate,
+    PixelSums,
+    Pool,
+    Reduction,
+)
 from pallas_conv._src.spec.joined import Parts, Source, whole
 
 NUMBERS = FLOATS | {INT32}
@@ -129,6 +135,10 @@ class Elementwise:
         return next((each for each in self.stats if isinstance(each, Pool)), None)
 
     @property
+    def gate(self) -> Gate | None:
+        return next((each for each in self.stats if isinstance(each, Gate)), None)
+
+    @property
     def stats_per_image(self) -> bool:
         return bool(self.pixel_sums and self.pixel_sums.per_image)
 
@@ -139,7 +149,7 @@ class Elementwise:
 
     @property
     def stores_result(self) -> bool:
-        return not (self.pool and self.pool.is_alone)
+        return not (self.gate or (self.pool and self.pool.is_alone))
 
     @property
     def operands_read(self) -> list[int]:
@@ -168,6 +178,8 @@ class Elementwise:
         def computed(each: Reduction) -> jax.Array:
             if isinstance(each, Pool):
                 return pool(each, result)
+            if isinstance(each, Gate):
+                return each.of(result)
             wide, arrays = result.astype(FLOAT32), list(map(whole, operands))
             terms = each.terms.evaluate(Step.__call__, wide, arrays)
             return each.of(result, [jnp.broadcast_to(term, result.shape) for term in terms])

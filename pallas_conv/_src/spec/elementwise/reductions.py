@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
@@ -103,4 +104,19 @@ class Pool:
         return (sums / self.divisor).astype(result.dtype)
 
 
-type Reduction = PixelSums | ChannelSums | Pool
+@dataclasses.dataclass(frozen=True)
+class Gate:
+    """This is a function of the two halves of the features, such as GLU. It is the only output."""
+
+    program: "Elementwise"  # on the first half. Its one operand is the second
+    terms: ClassVar[None] = None
+
+    def array_type(self, shape: Sequence[int], dtype: np.dtype) -> ArrayType:
+        return (*shape[:-1], shape[-1] // 2), dtype
+
+    def of(self, result: jax.Array, terms: Sequence[jax.Array] = ()) -> jax.Array:
+        first, second = jnp.split(result, 2, axis=-1)
+        return self.program.evaluate(operator.call, first.astype(FLOAT32), [second])[0]
+
+
+type Reduction = PixelSums | ChannelSums | Pool | Gate

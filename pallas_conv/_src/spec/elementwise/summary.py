@@ -3,7 +3,7 @@
 import re
 
 from pallas_conv._src.spec.elementwise.program import Elementwise, Operand, Step
-from pallas_conv._src.spec.elementwise.reductions import ChannelSums, Pool, Reduction
+from pallas_conv._src.spec.elementwise.reductions import ChannelSums, Gate, Pool, Reduction
 
 # Runs of operations that have a name of their own, the longest first.
 _IDIOMS = {
@@ -43,6 +43,8 @@ def _reduction(reduction: Reduction) -> str:
         name = reduction.operation if reduction.divisor == 1 else "average"
         text = f"{'×'.join(map(str, reduction.window))} {name} pool"
         return f"{text} alone" if reduction.is_alone else text
+    if isinstance(reduction, Gate):
+        return "one half gates the other"
     if isinstance(reduction, ChannelSums):
         return f"{_sums(reduction.count)} across the channels"
     kinds = [_sums(reduction.sum_count)] if reduction.sum_count else []

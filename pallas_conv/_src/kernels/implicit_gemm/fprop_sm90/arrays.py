@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
+from pallas_conv._src.blocks import gates
 from pallas_conv._src.blocks.loops import Index, divide
 from pallas_conv._src.blocks.matrix import Matrix
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Tile
@@ -64,12 +65,13 @@ class TmaArrays(fprop_arrays.Arrays):
         axes = zip(self.problem.axes, self.boxes.axes, strict=True)
         return [axis.low // axis.dilation % sharing.period for axis, sharing in axes]
 
-    def w_windows(self, w: jax.Array, box: Box) -> list[Window]:
+    def w_windows(self, w: jax.Array, box: Box, is_gated: bool) -> list[Window]:
         """Makes a window for each part of the weights."""
         problem = self.problem
         w = by_group(w.reshape(-1, *w.shape[-2:]), problem.groups)  # (tap, channel, group, feature)
         if self._features_lead and not problem.mirrored:
-            w = w.swapaxes(1, 3)
+            w = (gates.interleaved(w) if is_gated else w).swapaxes(1, 3)  # in one copy
+        window = gates.InterleavedWindow if is_gated and not self._features_lead else Window
         if box.block[0] > len(w):  # steps of channels count as taps
             w = w.reshape(*box.block[:2], *w.shape[2:])
         parts = (
@@ -79,7 +81,7 @@ class TmaArrays(fprop_arrays.Arrays):
         spec = pl.BlockSpec(box.block, self._w_index if streams else self._resident_w_index)
         to_tf32 = problem.traits.is_tf32 and not problem.exact_float32
         return [
-            Window(TMA, align_channels(part), spec, swizzle=box.swizzle, to_tf32=to_tf32)
+            window(TMA, align_channels(part), spec, swizzle=box.swizzle, to_tf32=to_tf32)
             for part in parts
         ]
 

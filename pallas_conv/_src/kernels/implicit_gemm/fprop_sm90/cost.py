@@ -128,7 +128,8 @@ class Tile:
         self.border = prologues.border_cycles(spec, self.box)
         self.split_bytes = self.box.bytes if problem.exact_float32 else 0
         subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile
-        self.epilogue = self.work.epilogue + (config.epilogue_subtiles - 1) * subtile
+        subtiles = 2 if spec.epilogue.gate else config.epilogue_subtiles
+        self.epilogue = self.work.epilogue + (subtiles - 1) * subtile
 
         # A tap takes as long as its products, unless the producer is slower.
         producer = coef.tap + coef.copy * (self.streams + self.boxes_per_tap)
@@ -193,6 +194,7 @@ def _work(spec: Spec, config: Config) -> _Work:
     partials = spec.epilogue.stat_count * (config.images if spec.epilogue.stats_per_image else 1)
     epilogue += partials * (coef.stat_across_warps if config.swap_ab else coef.stat)
     store = coef.stored_byte * phase_count(problem) * m * n * problem.out_dtype.itemsize
+    store /= 2 if spec.epilogue.gate else 1
 
     # Wide tiles touch longer runs of addresses.
     traffic = coef.traffic + coef.narrow_traffic / config.columns

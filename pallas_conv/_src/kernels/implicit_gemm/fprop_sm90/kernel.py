@@ -24,7 +24,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_conv._src.blocks import loops
+from pallas_conv._src.blocks import gates, loops
 from pallas_conv._src.blocks.input import Input
 from pallas_conv._src.blocks.launch import Launch, launch_with
 from pallas_conv._src.blocks.loops import Index, divide, minimum, nested
@@ -73,6 +73,7 @@ class _Body:
 
     arrays: TmaArrays
     helpers: roles.Helpers
+    is_gated: bool  # a tile's features are from both halves
     is_rewritten: bool  # the transform stage goes over the whole of each box
     loads_early: bool  # each box is asked for before the weights of the box before it
     input: Input
@@ -103,7 +104,8 @@ class _Body:
             def _() -> None:
                 self.output.prefetch([work], work.consumer)  # the residual, and the like
                 acc = self.mainloop(work, start, resident_w)
-                self.output.store([work], work.consumer, acc)  # through the epilogue
+                halves = (acc[: gates.WIDTH], acc[gates.WIDTH :]) if self.is_gated else (acc,)
+                self.output.store([work], work.consumer, *halves)  # through the epilogue
 
         self.for_each_work_tile(visit)
 
@@ -295,7 +297,7 @@ def _launch(
 ) -> Outputs:
     problem, arrays = spec.problem, TmaArrays(spec.problem, config)
     program, helpers = spec.prologues[0].program, tiles.helpers(spec)
-    is_rewritten = tiles.is_rewritten(spec)
+    is_gated, is_rewritten = bool(spec.epilogue.gate), tiles.is_rewritten(spec)
     to_tf32 = problem.traits.is_tf32 and not is_rewritten
     box, operands = allocation.x.boxes[0], inputs.prologue_operands[0]
     x = arrays.input(inputs.lhs, box, program, operands, to_tf32)
@@ -306,14 +308,16 @@ def _launch(
     output = arrays.output(
         spec, inputs.operands, CONSUMERS, arrangement, tiles.separates_images(config.images)
     )
-    w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0])
+    w_windows = arrays.w_windows(inputs.rhs, allocation.w.boxes[0], is_gated)
     loads_early = tiles.loads_early(spec, config, allocation.x.count)
     shares_weights = config.weights != Weights.STREAMED
     w_ring = Ring.for_windows(w_windows, allocation.w, readers=CONSUMERS, together=shares_weights)
     stored = arrays.stored_input(x.windows[0]) if spec.prologues[0].is_stored else None
     resources = x, w_windows, output, x_ring, w_ring, stored
     launched = launch_with(
-        lambda *resources: _Body(arrays, helpers, is_rewritten, loads_early, *resources).run(),
+        lambda *resources: _Body(
+            arrays, helpers, is_gated, is_rewritten, loads_early, *resources
+        ).run(),
         Launch(resources, allocation.ctas, allocation.warpgroups, arrays.copies.capability),
         KERNEL.name,
         interpret,
@@ -343,6 +347,7 @@ KERNEL: ConvKernel[Config, Allocation] = ConvKernel(
     run=functools.partial(fprop_split_k.run, _launch),
     fuses_input_work=_fuses_input_work,
     stores_input=True,
+    gates=True,
     takes_padding_mode=rewrites.keep_padding_mode,
     implied={"split_k": 1},
 )

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from pallas_conv._src.blocks import gates
 from pallas_conv._src.blocks.images import COUNTS
 from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import SWIZZLE_ROWS, Box, Stages, buffer_room
@@ -101,6 +102,17 @@ def ctas(spec: Spec, config: Config) -> int:
 
 
 def candidates(spec: Spec) -> Iterator[Config]:
+    every = _configs(spec)
+    return (each for each in every if _holds_halves(spec, each)) if spec.epilogue.gate else every
+
+
+def _holds_halves(spec: Spec, config: Config) -> bool:
+    """Says whether a tile suits a gate. A stage of weights must have just one tile's features."""
+    has_one_tile = w_block(spec.problem, config)[-1] == config.features
+    return has_one_tile and config.features == 2 * gates.WIDTH and config.epilogue_subtiles == 1
+
+
+def _configs(spec: Spec) -> Iterator[Config]:
     problem = spec.problem
     for features, tile_k in itertools.product(_features(problem), _tile_ks(spec)):
         placements = _weight_placements(spec, features, tile_k)
@@ -233,7 +245,8 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     x_boxes = prologues.loaded_boxes(spec, [x])
     x_boxes += x_boxes[:1] * (parts - 1)
     w = w_box(problem, config)
-    block, apart = config.subtile_block, separates_images(config.images)
+    block = geometry.output_block(config, bool(spec.epilogue.gate))
+    apart = separates_images(config.images)
     room = buffer_room(spec.architecture) - sinks.smem_bytes(
         spec, block, CONSUMERS, separates_images=apart
     )
