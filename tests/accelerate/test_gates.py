@@ -10,12 +10,16 @@ import numpy as np
 import pytest
 from comparisons import assert_close, assert_same, plans_of
 from jax import lax
+from jax.experimental import pallas as pl
 from plans import GEMM, call_of, ranked
 from problems import BF16, F32, layer
 from small_layers import conv, normal
 
 from pallas_conv import accelerate
 from pallas_conv._src.api import fusion
+from pallas_conv._src.blocks import gates
+from pallas_conv._src.blocks.sm90.window import TMA
+from pallas_conv._src.blocks.window import origin
 from pallas_conv._src.kernels.implicit_gemm.geometry import Weights
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive.call import Call
@@ -149,6 +153,16 @@ def test_each_kind_of_tile_pairs_the_halves(name):
 
     [found], [expected] = harness.run(kernel, *arrays), run(Plan(plan.spec), ["cpu"], call, *arrays)
     np.testing.assert_array_equal(np.float32(found), np.float32(expected))
+
+
+def test_on_a_gpu_a_tile_finds_the_weights_that_the_interpreter_gives_it():
+    features = np.arange(384)
+    spec = pl.BlockSpec((8, 128), lambda tile: (0, tile))
+    window = gates.InterleavedWindow(TMA, jnp.zeros((8, 384), BF16), spec, swizzle=128)
+    starts = [
+        origin(window, [t])[-1] + part * window.part_pitch for t in range(3) for part in (0, 1)
+    ]
+    assert starts == gates.interleaved(features)[:: window.box.part_width].tolist()
 
 
 def test_a_trial_notices_halves_that_are_swapped():
