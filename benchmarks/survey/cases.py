@@ -40,6 +40,11 @@ _MODELS = {
     "go_resnet_train": 1,
     "cifar_resnet18_train": 2,
     "group_norm_resnet50_train": 3,
+    "go_resnet_bfloat16_train": 1,
+    "convnext_t": 1,
+    "convnext_t_float32": 2,
+    "style_transfer": 1,
+    "periodic_resnet_train": 1,
 }
 _IN_8_BITS = (("float8", "float8_e4m3fn", "forward"), ("int8", "int8", "fused"))
 

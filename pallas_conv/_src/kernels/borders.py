@@ -8,15 +8,19 @@ from pallas_conv._src.blocks.registers import THREADS
 from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.kernels.rewrites import dilation
 from pallas_conv._src.kernels.rewrites.padding import is_filter, may_overflow
+from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.problem import ALIGNMENT, PaddingMode, Problem, channel_multiple
 from pallas_conv._src.spec.spec import Spec
 from pallas_conv._src.util.integers import cdiv
 
 _PLANE_AXIS = 1  # along which every box is one pixel thick
-# These cycles are not fitted. They are for the test that every box takes, for the wait for a
-# border's copies, and for one piece of each thread.
-_TEST, _WAIT, _TURN = 100, 700, 150
+
+
+class Coefficients(Section, key="border"):
+    test: float  # which every box takes
+    wait: float  # for a border's copies
+    turn: float  # for one piece of each thread
 
 
 def can_fill(problem: Problem, groups: int) -> bool:
@@ -48,11 +52,8 @@ def has_border(problem: Problem) -> bool:
     return any(axis != _PLANE_AXIS for axis in padding(problem))
 
 
-def cycles(spec: Spec, box: Box, is_hidden: bool = False) -> float:
-    """Estimates one warpgroup's time for the border of an average box of the first input.
-
-    The wait `is_hidden` if the warpgroup has other work to do in that time.
-    """
+def cycles(spec: Spec, box: Box) -> float:
+    """Estimates one warpgroup's time for the border of an average box of the first input."""
     problem = spec.problem
     if not has_border(problem):
         return 0
@@ -69,5 +70,5 @@ def cycles(spec: Spec, box: Box, is_hidden: bool = False) -> float:
             inside *= 1 - share
             slabs = (tile.bytes // length * depth for tile in walked)
             turns += share * sum(cdiv(size, ALIGNMENT * THREADS) for size in slabs)
-    wait = 0 if is_hidden else _WAIT * (1 - inside)
-    return _TEST + wait + _TURN * turns
+    coef = spec.coefficients[Coefficients]
+    return coef.test + coef.wait * (1 - inside) + coef.turn * turns

@@ -30,7 +30,6 @@ from pallas_conv._src.spec.spec import Spec
 _MAX_ARRAYS, _MAX_VECTORS = 2, 8  # beside the input. Each takes registers, and an array a box too
 _MAX_PARTS_OF_PIXELS = 4  # each has code of its own, and the threads try each for a border
 _PLANES = -4  # the axis along which every box is one pixel thick, except in Winograd
-_STEPS_OF_A_STORE = 6  # its address and its mask take about as many instructions
 
 
 class Coefficients(Section, key="prologue"):
@@ -38,6 +37,8 @@ class Coefficients(Section, key="prologue"):
     element: float  # like the next two
     step: float
     slow_step: float
+    stored_element: float  # if the result is stored too
+    stored_box: float
     sharing: float  # of its time, which the products lose: both use shared memory
     instructions: float  # for each cycle that a warpgroup alone would take
 
@@ -112,14 +113,14 @@ def has_border(spec: Spec) -> bool:
     return borders.has_border(spec.problem) or bool(_crossed(spec.prologues[0]))
 
 
-def border_cycles(spec: Spec, box: Box, is_hidden: bool = False) -> float:
+def border_cycles(spec: Spec, box: Box) -> float:
     """Estimates the time for a box's border. A seam costs what padding would on its thin side."""
-    total = borders.cycles(spec, box, is_hidden)
+    total = borders.cycles(spec, box)
     for parts in _crossed(spec.prologues[0]):
         number = len(spec.problem.axes) + 1 + parts[0].axis
         for pair in itertools.pairwise(parts):
             depth = min(box.block[1 + number] // 2, *(part.size for part in pair))
-            total += borders.cycles(_padded_only(spec, number, depth), box, is_hidden)
+            total += borders.cycles(_padded_only(spec, number, depth), box)
     return total
 
 
@@ -203,7 +204,8 @@ def packing_cycles(spec: Spec) -> float:
 
 def store_cycles(spec: Spec, box: Box) -> float:
     """Estimates what it adds to the prologue on a box if the result is stored too."""
-    return spec.coefficients[Coefficients].step * _STEPS_OF_A_STORE * math.prod(box.block)
+    coef = spec.coefficients[Coefficients]
+    return coef.stored_box + coef.stored_element * math.prod(box.block)
 
 
 def instructions(spec: Spec, boxes: Sequence[Box]) -> float:

@@ -21,6 +21,7 @@ from pallas_conv._src.spec.spec import Spec
 
 _BYTES = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
 _MAX_PHASES = 4096  # along an axis. Planning looks at each one.
+_NOTHING_TO_GAIN = "a matrix product with no more than a bias has nothing to gain"
 _DOUBT = 2  # on a card whose estimates come from its published rates
 _DOUBT_ON_HOPPER = 1.5  # on one that differs from the fitted card only in its memory or its clock
 
@@ -54,7 +55,7 @@ class _ConvRules(Rules[Spec]):
         if max(elements) > MAX_ELEMENTS:
             return "an array has 2³¹ elements or more"
         if spec.is_dense and _has_at_most_a_bias(spec):
-            return "a matrix product with no more than a bias has nothing to gain"
+            return _NOTHING_TO_GAIN
         if reason := upsampling.why_not(problem):
             return reason
         axes = list(map(upsampling.folded_axis, problem.axes))
@@ -78,6 +79,8 @@ class _ConvRules(Rules[Spec]):
             return None
         # Work that XLA would do in either case tells for neither side.
         rest = best.setup.rest if best else spec
+        if spec.is_dense and _has_at_most_a_bias(rest):
+            return _NOTHING_TO_GAIN
         if not xla_cost.is_faster(rest, best.cycles - best.setup.separate_cycles if best else 0):
             return None
         if spec.device.published:

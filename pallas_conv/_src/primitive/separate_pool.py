@@ -20,7 +20,9 @@ def run(target: Device | None, interpret: bool, pool: Pool, result: jax.Array) -
     windows = zip(result.shape, (1, *pool.window, 1), strict=True)
     axes = tuple(Axis(size, taps, stride=taps) for size, taps in windows)
     call = PoolCall(pool.operation, "y", axes, result.dtype, interpret, pool.divisor)
-    if target is None:
-        return primitive.bind(call, result)[0]
-    plan = choose.plan(call.spec(target), "auto", interpret)
-    return primitive.run(plan, ["cuda"], call, result)[0]
+    plan = choose.plan(call.spec(target), "auto", interpret) if target else None
+    if plan and plan.kernel:
+        return primitive.run(plan, ["cuda"], call, result)[0]
+    if plan or pool.operation == "sum":  # of which XLA's own pool would round each partial sum
+        return pool.of(result)
+    return primitive.bind(call, result)[0]

@@ -64,7 +64,9 @@ def _can_stay_in_pieces(leader: View, inputs: Sequence[View], touched: set[int])
 def _layout(leader: View, touched: set[int]) -> list[int | Factors]:
     """Returns the leader's own layout, such as `vmap`'s merged batch, if the node allows that."""
     alone = {each[0].axis for each in leader.axes if len(each) == 1}
-    if not touched <= alone:
+    batch = {factor.axis for factor in factors.flat(leader.axes[:1])}
+    joins_frames = len(leader.axes) < len(leader.shape) and bool(touched & batch - {0})
+    if not touched <= alone or joins_frames:  # which a layer for each frame has as its batch
         return list(leader.order)
     return [each[0].axis if each and each[0].axis in touched else each for each in leader.axes]
 

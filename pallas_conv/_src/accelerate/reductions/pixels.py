@@ -62,7 +62,7 @@ class LastLayers:
     """The position of the last layer that each value follows from, or -1 if there is none."""
 
     def __init__(self, graph: Graph) -> None:
-        self._positions: dict[Value, int] = {}
+        self._nodes, self._positions = graph.nodes, dict[Value, int]()
         for node in graph.nodes:
             last = node.position if node.is_layer else max(map(self.of, node.inputs), default=-1)
             for value in node.outputs:
@@ -70,6 +70,9 @@ class LastLayers:
 
     def of(self, value: Value) -> int:
         return self._positions.get(value, -1)
+
+    def node_of(self, value: Value) -> Node | None:
+        return self._nodes[self.of(value)] if self.of(value) >= 0 else None
 
     def is_late(self, vector: Vector, array: Value) -> bool:
         """Returns whether the vector is known only after the kernel that could sum the array."""

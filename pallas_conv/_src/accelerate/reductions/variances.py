@@ -3,8 +3,8 @@
     sum((x - mean)²)  →  moments(x).about(mean).squares
     sum(x - mean)     →  moments(x).about(mean).deviations      (in its gradient)
 
-The layer that makes `x` can then give both. Float32 values keep their two passes, since a centre
-that is only near the mean costs their last bit or two.
+The layer that makes `x` can then give both. A centre that is only near the mean costs a float32's
+last bit or two, so values keep their two passes unless they have 16 bits or come from TF32.
 """
 
 import functools
@@ -28,12 +28,13 @@ from pallas_conv._src.accelerate.reductions.pixels import (
     total,
 )
 from pallas_conv._src.spec.elementwise.moments import Moments
+from pallas_conv._src.spec.problem import FEW_CHANNELS
 
 
 class Deviation(NamedTuple):
-    """`x - mean`, where `x` is widened from 16 bits."""
+    """This is `x - mean`, for an `x` with fewer good bits than float32 has."""
 
-    x: Value  # before it is widened
+    x: Value  # before any widening
     mean: Vector
     per_image: bool
 
@@ -60,12 +61,20 @@ def deviations(sums: Sequence[PixelSum], layers: LastLayers) -> dict[Value, Devi
             continue
         wide, mean = subtraction.inputs[0], Vector.of(subtraction.inputs[1])
         cast = wide.made_by("convert_element_type")
-        if not cast or cast.inputs[0].dtype not in (jnp.bfloat16, jnp.float16):
+        x = cast.inputs[0] if cast else wide
+        if x.dtype not in (jnp.bfloat16, jnp.float16) and not _comes_from_tf32(x, layers):
             continue
         if wide.shape == each.term.shape and mean and layers.is_late(mean, wide):
             per_image = each.per_image or mean.images > 1
-            found[subtraction.output] = Deviation(cast.inputs[0], mean, per_image)
+            found[subtraction.output] = Deviation(x, mean, per_image)
     return found
+
+
+def _comes_from_tf32(x: Value, layers: LastLayers) -> bool:
+    if x.dtype != jnp.float32 or (layer := layers.node_of(x)) is None:
+        return False
+    problem = layer.call.problem
+    return not problem.exact_float32 and problem.group_channels > FEW_CHANNELS
 
 
 def _second_pass(

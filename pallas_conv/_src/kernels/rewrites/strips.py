@@ -72,11 +72,11 @@ class _Strip:
 
     @property
     def traffics(self) -> list[int]:
-        """Lists the bytes of XLA's kernels: two slices, the product, and the addition."""
+        """Lists the bytes of XLA's kernels: two slices, the product, the sum and the update."""
         layer, size = self.layer, self.problem.acc_dtype.itemsize
         dy, w, dx = (size * math.prod(n) for n in (layer.y_shape, layer.w_shape, layer.x_shape))
         patches = dy // layer.features * layer.channels * math.prod(layer.w_shape[:-2])
-        return [2 * dy, 2 * w, dy + w + patches, patches + 4 * dx]
+        return [2 * dy, 2 * w, dy + w + patches, patches + 4 * dx, 4 * dx]
 
     def added_to(self, dx: jax.Array, dy: jax.Array, w: jax.Array) -> jax.Array:
         problem, dimension = self.problem, 1 + self.axis
@@ -90,7 +90,8 @@ class _Strip:
         first = dx.shape[dimension] - count if is_at_end else 0
         edge = lax.slice_in_dim(dx, first, first + count, axis=dimension).astype(problem.acc_dtype)
         [gradient] = jax.linear_transpose(lambda x: _convolve(self.layer, self._of(x), w), edge)(dy)
-        total = (edge + gradient).astype(dx.dtype)
+        # Fused with a slice of `dx`, the update would be a pass over all of it.
+        total = lax.optimization_barrier((edge + gradient).astype(dx.dtype))
         return lax.dynamic_update_slice_in_dim(dx, total, first, dimension)
 
     def _of(self, edge: jax.Array) -> jax.Array:

@@ -292,5 +292,6 @@ def lookahead(spec: Spec, config: Config, x_stages: int, w_stages: int) -> float
     served = each_step.taps / each_step.boxes if each_step.boxes else 1
     if config.weights != Weights.STREAMED:
         return (x_stages - _HELD_BOXES) * served
-    earlier = served if loads_early(spec, config, x_stages) else 0
+    # With two stages each tap waits for its own weights, however early its box comes.
+    earlier = served if loads_early(spec, config, x_stages) and w_stages > 2 else 0
     return min(math.floor((x_stages - 1) * served), w_stages - 1 + earlier)

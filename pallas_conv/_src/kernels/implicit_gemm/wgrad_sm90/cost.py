@@ -77,7 +77,7 @@ def step_time(spec: Spec, config: Config, allocation: Allocation) -> StepTime:
         tma += float32.byte * loaded
         transform = float32.prologue * transform + _rewriting_cycles(spec, config, allocation)
         lost = float32.sharing * transform
-    transform += prologues.border_cycles(spec, x, is_hidden=tiles.is_transformed(spec, 1))
+    transform += prologues.border_cycles(spec, x)
     latency = (coef.latency + tma) / (ring.count - tiles.stages_in_use(spec, config))
     return StepTime(_multiply_cycles(spec, config) + lost, transform, tma, latency)
 
