@@ -21,10 +21,6 @@ from pallas_conv._src.util import host
 
 MODELS_AT_ONCE = 5  # more might not fit in the GPU's memory
 FLOAT32_STEPS = ("go_resnet_train", "cifar_resnet18_train", "group_norm_resnet50_train")
-_NOT_IN_THE_MANUAL = (
-    *("convnext_t_float32", "go_resnet_bfloat16_train", "style_transfer", "super_resolution"),
-    *("video_decoder", "stable_diffusion_unet", "periodic_resnet_train"),
-)
 PRESET = "BF16_BF16_F32"
 FILTER_PASSES = ("forward",)
 FILTER_XLA_SECONDS = 15  # XLA can tune a filter for minutes
@@ -32,6 +28,7 @@ POOL_PASSES = ("y", "dx")
 _MAX_JOBS = 12
 _SLOWEST_TO_COMPILE = (
     *("mobilenet_v2_train", "convnext_t_train", "ddpm_unet_train", "resnet50_train"),
+    *("stable_diffusion_unet", "periodic_resnet_train", "video_decoder", "convnext_t_float32"),
     *("unet_3d_train", "efficientnet_b0", "mobilenet_v2", "convnext_t", "detector", "ddpm_unet"),
     *("audio_codec", "hifi_gan", "vae_decoder", "impala_train", "resnet50"),
 )
@@ -138,9 +135,7 @@ def _jobs() -> int:
 
 
 PARTS = {
-    "models": Part(
-        [name for name in CASES if name not in FLOAT32_STEPS + _NOT_IN_THE_MANUAL], _models
-    ),
+    "models": Part([name for name in CASES if name not in FLOAT32_STEPS], _models),
     "float32": Part(FLOAT32_STEPS, _models),
     "preset": Part(FLOAT32_STEPS, functools.partial(_models, flags=[f"--precision={PRESET}"])),
     "start-up": Part(["resnet50", "resnet50_train"], _start_up),
