@@ -15,7 +15,7 @@ from pallas_conv._src.accelerate.patterns import pads
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
 
-EDGES = ((0, 0), (1, 1), (2, 1), (0, 0))
+EDGES = ((0, 0), (1, 1), (2, 0), (0, 0))
 MODES = {"wrap": "circular", "reflect": "reflect", "edge": "edge"}
 
 
@@ -26,11 +26,24 @@ def modes_of(fn, *args):
 @pytest.mark.parametrize("mode", MODES)
 def test_all_three_passes_take_the_padding(mode):
     def fn(x, w):
-        return conv(jnp.pad(jnp.tanh(x), EDGES, mode), w, "VALID")
+        return conv(jnp.pad(x, EDGES, mode), w, "VALID")
 
     step = accelerate(with_gradients(fn))
     assert modes_of(step, X, W) == [(each, MODES[mode]) for each in ("dw", "dx", "y")]
     assert count("concatenate", step, X, W) == count("split", step, X, W) == 0
+    assert_same(fn, X, W, orders=["outside"])
+
+
+@pytest.mark.parametrize(
+    "mode, stride, folds", [("wrap", 1, True), ("wrap", 2, False), ("edge", 1, False)]
+)
+def test_xla_folds_the_padding_in_a_pass_that_it_runs_anyway(mode, stride, folds):
+    def fn(x, w):
+        padded = jnp.pad(jnp.tanh(x), EDGES, mode)
+        return lax.conv_general_dilated(padded, w, (stride, 1), "VALID", dimension_numbers=NHWC)
+
+    dx, *others = modes_of(accelerate(with_gradients(fn)), X, W)[1:]
+    assert (dx, others) == (("dx", MODES[mode] if folds else "zeros"), [("y", MODES[mode])])
     assert_same(fn, X, W, orders=["outside"])
 
 

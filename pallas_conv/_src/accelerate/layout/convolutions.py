@@ -153,6 +153,8 @@ def _smaller(
         return None
     elif call.problem.computes == "dx":
         own = _padding_itself(call, edges, modes[0])
+        if own and modes[0] == PaddingMode.CIRCULAR and not padding.is_cyclic(own.problem):
+            return None
     else:
         own = _cropping_itself(call, edges) if modes[0] == PaddingMode.ZEROS else None
     with node.context():

@@ -125,14 +125,22 @@ class _Propagation:
             edges = pads.cropped_edges(node) if inputs[0].smaller else None
             cropped = edges and _without_edges(node, inputs[0], edges, PaddingMode.ZEROS)
             return cropped or axiswise.run(node, inputs)
-        fold = pads.folded(node.output, self._can_be_smaller) if node.name == "add_any" else None
-        if fold and (folded := _without_edges(node, self.read(fold.source), fold.edges, fold.mode)):
+        if node.name == "add_any" and (folded := self._folded(node)):
             return folded
         reaches_a_layer = any(value in self._upstream.reaching for value in node.outputs)
         if (reaches_a_layer or any(view.leads for view in inputs)) and node.is_elementwise:
             run_rule = functools.partial(propagate, self._options)
             return elementwise.run(node, inputs, lambda arrays: node.bind(arrays, **idle), run_rule)
         return None
+
+    def _folded(self, node: Node) -> list[View] | None:
+        """Lets a `dx` take over the gradient of a pad that ends in this node, where that pays."""
+        if (fold := pads.folded(node.output, self._can_be_smaller)) is None:
+            return None
+        # Only a circular `dx` has an epilogue. XLA folds any other for free in a pass that follows.
+        if fold.mode != PaddingMode.CIRCULAR and _has_a_pass_after(node.output):
+            return None
+        return _without_edges(node, self.read(fold.source), fold.edges, fold.mode)
 
     def _can_be_smaller(self, value: Value) -> bool:
         return value in self._views and self._views[value].smaller is not None
@@ -163,6 +171,16 @@ def _sum_of_repeats(scatter: Node, updates: View) -> list[View] | None:
     (axis, count), shape = found, scatter.output.shape
     runs = updates.reshaped((*shape[: axis + 1], count, *shape[axis + 1 :]))
     return reductions.run(scatter, lax.reduce_sum, runs, [axis + 1]) if runs else None
+
+
+def _has_a_pass_after(value: Value) -> bool:
+    """Returns whether anything but a convolution reads the value, in any layout."""
+    return any(
+        _has_a_pass_after(user.output)
+        if user.name in _RELABELS
+        else not convolutions.can_replace(user)
+        for user in value.users
+    )
 
 
 def _without_edges(
