@@ -105,6 +105,17 @@ def test_the_table_holds_only_what_the_model_gets_wrong(measured, tmp_path, monk
     assert entry["choices"][0]["decisions"] == fastest.stated_decisions
 
 
+def test_an_entry_stays_while_the_models_choice_is_not_timed(measured, tmp_path, monkeypatch):
+    path = tmp_path / "plans.json"
+    path.touch()
+    monkeypatch.setattr(tuning, "shipped_path", lambda architecture: path)
+    shipped.write(measured)
+    before = path.read_text()
+    slowest = max(measured[0].kernels, key=measured[0].kernels.get)
+    assert shipped.write([dataclasses.replace(measured[0], kernels={slowest: 30.0})]) == 1
+    assert path.read_text() == before
+
+
 @pytest.mark.slow
 def test_the_fit_finds_a_constant_again_and_saves_it(measured, tmp_path):
     def worst_error(rates):

@@ -9,7 +9,7 @@ import pytest
 from plans import ranked
 from problems import layer
 
-from pallas_conv._src.planner import tuning
+from pallas_conv._src.planner import entries, tuning
 from pallas_conv._src.spec import device
 
 PROCESS = """
@@ -95,7 +95,7 @@ def run_job(script, first, tmp_path):
 @pytest.mark.hopper
 def test_every_process_lowers_the_same_program(first, tmp_path):
     unusual = ranked(layer((8, 100, 64), 64, groups=64), "direct", target=device.H100)[20]
-    tuning.save(tmp_path / "0" / "tuning.json", [unusual])  # the other host has no file
+    tuning.save(tmp_path / "0" / "tuning.json", entries.from_plans([unusual]))  # on one host
     last, warned = run_job(PROCESS, first, tmp_path)
     assert last[0] == last[1]
     assert last[0].endswith(str(first == 0))

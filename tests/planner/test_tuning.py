@@ -31,7 +31,7 @@ from pallas_conv._src.compile.workload import Workload
 from pallas_conv._src.kernels.kernel import Outputs
 from pallas_conv._src.measure import timing
 from pallas_conv._src.planner import choose, format_1, inputs, search, shortlist, stored, tuning
-from pallas_conv._src.planner.entries import key_of
+from pallas_conv._src.planner.entries import from_plans, key_of
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import run as running
 from pallas_conv._src.primitive.pooling.call import PoolCall
@@ -285,7 +285,7 @@ def test_an_entry_serves_auto_named_algorithms_and_only_its_own_device():
 
 def test_the_cache_comes_before_the_shipped_table_which_serves_the_whole_model(cache, monkeypatch):
     monkeypatch.setattr(tuning, "shipped_path", lambda _: cache.with_name("shipped.json"))
-    tuning.save(cache.with_name("shipped.json"), [unusual(target=device.H100)])
+    tuning.save(cache.with_name("shipped.json"), from_plans([unusual(target=device.H100)]))
     assert chosen().config == chosen(target=device.H100).config == unusual().config
     tuning.remember([unusual("direct")])
     assert chosen().config == unusual("direct").config
@@ -428,7 +428,7 @@ def batches(cache):
 
 def test_concurrent_writers_lose_nothing(cache):
     def write(batch):
-        tuning.save(cache, [on_xla(dataclasses.replace(PROBLEM, batch=batch))])
+        tuning.save(cache, from_plans([on_xla(dataclasses.replace(PROBLEM, batch=batch))]))
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(write, [*range(1, 33)] * 2))

@@ -70,9 +70,9 @@ def why_not_writable(path: Path) -> str | None:
     return None
 
 
-def save(path: Path, plans: Iterable[Plan]) -> None:
-    """Adds plans to a file. Every other entry stays, even a damaged one."""
-    _add(path, entries.from_plans(plans), is_quick=False)
+def save(path: Path, new: Sequence[Entry]) -> None:
+    """Adds entries to a file. Every other entry stays, even a damaged one."""
+    _add(path, new, is_quick=False)
 
 
 def _remember(new: Sequence[Entry], is_quick: bool) -> None:
