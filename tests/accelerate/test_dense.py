@@ -125,6 +125,16 @@ def test_one_that_gains_nothing_gives_the_same_bits(dtype):
     np.testing.assert_array_equal(ours(*args)[-1], jax.jit(fn)(*args)[-1])
 
 
+def test_its_result_may_meet_an_array_of_a_symbolic_shape():
+    def fn(x, more):
+        return jnp.concatenate([conv(x, W) @ M, more])
+
+    more = normal(3, 8, 9, 16)
+    types = jax.export.symbolic_args_specs((X, more), ("...", "b, ..."))
+    exported = jax.export.export(jax.jit(accelerate(fn)))(*types)
+    assert_close(exported.call(X, more), jax.jit(fn)(X, more))
+
+
 def test_xla_is_given_the_product_again():
     fn = accelerate(lambda x: jnp.tanh(conv(x, W) @ M))
     text = jax.jit(fn).trace(X).lower(lowering_platforms=("cpu",)).as_text()

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from comparisons import assert_close, assert_same, count, plans_of, with_gradients
+from jax import lax
 from small_layers import NCHW, W_FIRST, W, conv, normal
 
 from pallas_conv import accelerate
@@ -81,6 +82,24 @@ def by_matrix(y, row, column, weight):
 
 def test_a_matrix_that_the_program_holds():
     assert resizes(accelerate(lambda x: by_matrix(conv(x, W), 6, 12, 0.75)), X) == [("y", 2, 1)]
+
+
+def test_a_matrix_that_is_computed_in_16_bits_stays_a_product():
+    def fn(x):  # bfloat16 cannot hold the later places, so these rows have other weights
+        places = lax.max(lax.min(lax.iota(jnp.bfloat16, 400) / 2 - 0.25, last), 0 * last)
+        matrix = jnp.maximum(0, 1 - abs(places - lax.iota(jnp.bfloat16, 200)[:, None]))
+        return jnp.einsum("nhwc,wk->nhkc", conv(x, W), matrix.astype(x.dtype))
+
+    x, last = normal(1, 2, 200, 8), jnp.bfloat16(199)
+    assert not resizes(accelerate(fn), x)
+    assert_close(accelerate(fn)(x), jax.jit(fn)(x))
+
+
+def test_float32_pixels_are_never_rounded_to_tf32():
+    step = accelerate(with_gradients(lambda x: resized(conv(x, W), 1, 2, 2, 1)))
+    with jax.default_matmul_precision(None):
+        plans = [plan for plan in plans_of(step, X) if plan._call.origin == "resize"]
+    assert [plan._problem.exact_float32 for plan in plans] == [True, True]
 
 
 NEAR_MISSES = {

@@ -97,6 +97,34 @@ def test_near_misses(name):
     assert_close(accelerate(fn)(*args), jax.jit(fn)(*args))
 
 
+def summed_with_another_layer(x, y, w):
+    joined, other = conv(y, w) + x, conv(y, -w)
+    return (joined * other).sum((0, 1, 2)), joined, other
+
+
+def added_to_a_gradient(x, y, w):
+    dx, dw = jax.vjp(conv, y, w)[1](jnp.sin(y * y))
+    return dx + x, dw
+
+
+EARLIER_LAUNCHES = {
+    "sum": summed_with_another_layer,
+    "residual": added_to_a_gradient,
+    "barrier": lambda x, y, w: jax.vjp(conv, x, w)[1](y),
+}
+
+
+@pytest.mark.parametrize("name", EARLIER_LAUNCHES)
+def test_no_layer_runs_twice_if_an_earlier_launch_needs_the_input(name):
+    def fn(x, y, w):
+        x = jnp.tanh(x + y)
+        return EARLIER_LAUNCHES[name](x, y, w), x, conv(x, 2 * w)
+
+    args = X, normal(1, *X.shape)[0], W
+    assert len(plans_of(accelerate(fn), *args)) == 3
+    assert_close(accelerate(fn)(*args), jax.jit(fn)(*args))
+
+
 def test_under_vmap_and_with_the_input_unused():
     def fn(x, w):
         return (y := jnp.tanh(x + 1)), conv(y, w)

@@ -9,8 +9,6 @@ after the barrier, as when it has been cast for float32 parameters by then. If t
 stores `dy`, it must come first, and its result waits instead.
 """
 
-from collections.abc import Iterator
-
 import jax
 from jax import lax
 
@@ -18,18 +16,22 @@ from pallas_conv._src.accelerate.fusion.region import Region
 from pallas_conv._src.accelerate.graph import Node, Replacement
 
 
-def barriers(region: Region) -> Iterator[Replacement]:
-    """Yields the barriers between the region and its weight gradients."""
+def barriers(region: Region) -> list[Replacement]:
+    """Returns the barriers between the region and its weight gradients."""
+    return [_barrier(region, each) for each in awaited(region)]
+
+
+def awaited(region: Region) -> list[Node]:
+    """Returns the earlier weight gradients that have the region's input as their `dy`."""
     # With several devices `dw` can end in a sum over them, which is better left to overlap.
-    if _is_weight_gradient(region.anchor) or jax.device_count() > 1:
-        return
+    if is_weight_gradient(region.anchor) or jax.device_count() > 1:
+        return []
     dy = region.anchor.inputs[0]
-    for user in filter(_is_weight_gradient, dy.users):
-        if user.inputs[1] is dy and user.position < region.anchor.position:
-            yield _barrier(region, user)
+    earlier = (user for user in dy.users if user.position < region.anchor.position)
+    return [user for user in earlier if is_weight_gradient(user) and user.inputs[1] is dy]
 
 
-def _is_weight_gradient(node: Node) -> bool:
+def is_weight_gradient(node: Node) -> bool:
     return node.is_layer and node.call.problem.computes == "dw"
 
 

@@ -8,9 +8,9 @@ The input's other users must then wait for that launch, even those that the prog
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from pallas_conv._src.accelerate.fusion import prologues
+from pallas_conv._src.accelerate.fusion import ordering, prologues
 from pallas_conv._src.accelerate.fusion.legality import takes_epilogue
 from pallas_conv._src.accelerate.fusion.memory import Memory
 from pallas_conv._src.accelerate.fusion.region import Input, Region
@@ -23,10 +23,13 @@ _MAX_DISTANCE = 512  # nodes between an input and the launch, so that the walks 
 def assign(graph: Graph, regions: Sequence[Region], memory: Memory) -> list[Region]:
     """Returns the regions, which are in the graph's order, with the inputs that they store."""
     written = {value for region in regions for value in region.written}
+    launches = {region.last: region for region in regions}
     storing: dict[Value, tuple[Node, Input]] = {}
     for region in regions:
         first = region.inputs[0]
-        if first.value in written or not _is_better_stored(first) or not _may_store(graph, region):
+        if first.value in written or not _is_better_stored(first):
+            continue
+        if not _may_store(region) or not _others_can_wait(graph, region, launches):
             continue
         if stored := prologues.as_stored_prologue(first.value, memory):
             storing[first.value] = region.anchor, stored
@@ -61,25 +64,32 @@ def _is_better_stored(first: Input) -> bool:
     return not first.prologue or profit.is_worth_computing_once(arrays, first.users)
 
 
-def _may_store(graph: Graph, region: Region) -> bool:
+def _may_store(region: Region) -> bool:
     anchor, value = region.anchor, region.anchor.inputs[0]
     if not takes_epilogue(anchor) or anchor.call.out_sharding or anchor.call.rounded_to:
         return False
     if not region.result.has_static_shape or not profit.is_worth_storing_input(anchor.call.problem):
         return False
-    if region.result not in region.written:  # a pool that is alone can have no company
+    if region.result not in region.written:  # a kernel that writes only a pool writes nothing else
         return False
-    if region.last.position - value.position > _MAX_DISTANCE or _is_reduced(value):
-        return False
+    return region.last.position - value.position <= _MAX_DISTANCE and not _is_reduced(value)
 
+
+def _others_can_wait(graph: Graph, region: Region, launches: Mapping[Node, Region]) -> bool:
+    """Returns whether all that follows from the region's first input can run after its launch.
+
+    No launch but a weight gradient's ever moves, so none may need such a value any sooner.
+    """
+    value = region.anchor.inputs[0]
     waiting, own = _waiting(graph, region), _own_nodes(region)
     late = {value, *(output for node in waiting for output in node.outputs)}
-    loads = [*region.loads, *region.inputs[1].loads]
-    # Were another layer among them, an earlier region would wait for this one, or be split by it.
-    is_first = not any(node.is_layer and node.call.problem.computes != "dw" for node in waiting)
+    needed = [*region.loads, *region.inputs[1].loads]
+    for node in graph.nodes[value.position + 1 : region.last.position]:
+        if (other := launches.get(node)) and not ordering.is_weight_gradient(node):
+            needed += [other.result, *other.loads, *(dw.output for dw in ordering.awaited(other))]
     return (
-        is_first
-        and late.isdisjoint(loads)
+        all(ordering.is_weight_gradient(node) for node in waiting if node.is_layer)
+        and late.isdisjoint(needed)
         and not any(node.eqn.effects for node in waiting)
         and not any(set(node.inputs) & (late - {value}) for node in own)
     )

@@ -63,7 +63,9 @@ def _run(work: Interpolated, options: Options) -> jax.Array:
     scale = functools.reduce(lax.mul, spread)
 
     problem = Problem(batch, axes, channels, channels, channels, dtype, out_dtype=FLOAT32)
-    call = Call.of(problem, precision=None, interpret=options.interpret, origin="resize")
+    # `jax.image.resize` asks for this precision, so no kernel may round its inputs to TF32.
+    precision = (lax.Precision.HIGHEST,) * 2
+    call = Call.of(problem, precision, interpret=options.interpret, origin="resize")
     if work.is_gradient:
         dy = (image.astype(FLOAT32) * scale).astype(dtype)
         return primitive.bind(call.computing("x", dtype, out_sharding=None), dy, weights)[0]

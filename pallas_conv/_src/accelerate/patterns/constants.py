@@ -33,7 +33,7 @@ def is_known(value: Value) -> bool:
 
 
 def evaluate(wanted: Value) -> np.ndarray | None:
-    """Returns a value that follows from constants alone. No float is rounded to 16 bits."""
+    """Returns a value that follows from constants alone, before any final rounding to 16 bits."""
 
     def access(value: Value) -> Access:
         if not value.has_static_shape or value.size > _MAX_ELEMENTS:
@@ -43,7 +43,7 @@ def evaluate(wanted: Value) -> np.ndarray | None:
         return Access.LOAD_SMALL if is_known(value) else Access.IMPOSSIBLE
 
     found = backward_slice([wanted], access, MAX_NODES)
-    if not found.is_complete:
+    if not found.is_complete or any(map(_reads_a_rounded_value, found.nodes)):
         return None
     arrays: dict[Value, np.ndarray] = {}
 
@@ -55,6 +55,12 @@ def evaluate(wanted: Value) -> np.ndarray | None:
         for node in found.nodes:
             arrays[node.output] = _apply(node, *map(read, node.inputs))
     return np.broadcast_to(read(wanted), wanted.shape)
+
+
+def _reads_a_rounded_value(node: Node) -> bool:
+    """Returns whether it computes with a 16-bit result, which XLA may or may not have rounded."""
+    results = (value for value in node.inputs if value.producer)
+    return node.name != "transpose" and any(v.is_float and v.dtype.itemsize < 4 for v in results)
 
 
 def _apply(node: Node, *inputs: np.ndarray) -> np.ndarray:

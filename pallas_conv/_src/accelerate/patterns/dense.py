@@ -159,8 +159,7 @@ def _has_work_after(result: Value, dense: Dense) -> bool:
         if len(result.users) != 1:
             break
         [user] = result.users
-        sizes = sorted(value.size for value in user.inputs)
-        is_bias = user.name == "add" and sizes[0] == dense.second.kept_size
+        is_bias = user.name == "add" and any(v.size == dense.second.kept_size for v in user.inputs)
         if not is_bias and user.name not in _FREE_TO_XLA:
             break
         result = user.output
