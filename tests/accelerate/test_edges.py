@@ -88,6 +88,14 @@ def test_a_layer_leaves_out_what_is_cropped(spacing):
     assert_same(fn, X, W, B, orders=["inside"] if spacing else ["inside", "outside"])
 
 
+def test_a_layer_may_read_work_on_an_array_of_one_python_number():
+    def fn(w):
+        x = jnp.sin(jnp.full(X.shape, 0.5))
+        return conv(x, w)[:, 1:]
+
+    assert_close(accelerate(fn)(W), jax.jit(fn)(W))
+
+
 @pytest.mark.parametrize(
     "rest",
     [

@@ -1,4 +1,4 @@
-"""Random small programs in plain JAX: layers among slices, loops, norms, masks and upsampling."""
+"""Random small programs in plain JAX: layers among slices, loops, norms, masks, pools and resizes."""
 
 import dataclasses
 import functools
@@ -30,7 +30,7 @@ class Program:
         def pick(choices):
             return list(choices)[rng.integers(len(choices))]
 
-        names = [name for name in STEPS if not (hard and name in _ONE_PASS_VARIANCES)]
+        names = [name for name in STEPS if not (hard and name in _FOR_NORMAL_IMAGES)]
         steps = tuple((pick(names), pick(KINDS), pick(ACTIVATIONS)) for _ in range(pick([1, 2, 2])))
         shape = (BATCH, *pick([(8, 8), (9, 7)]), pick(channels))
         dtype = pick(["bfloat16", "bfloat16", "float16", "float32"])
@@ -205,6 +205,75 @@ def _upsampled(upsample):
     return step
 
 
+def _enlarged_result(enlarge):
+    def step(x, layer):
+        y = layer.activation(enlarge(x, layer) * layer.gain)
+        return y[:, ::2, 1::2] + y[:, 1::2, ::2]
+
+    return step
+
+
+def _bilinear(x, layer):
+    images, height, width, channels = x.shape
+    return jax.image.resize(layer.convolve(x), (images, 2 * height, 2 * width, channels), "linear")
+
+
+def _for_each_phase(w, axis):
+    return jnp.concatenate([w * factor for factor in (1, -0.5, 0.25, -1)], axis)
+
+
+def _pixel_shuffle(x, layer):
+    images, height, width, channels = x.shape
+    y = layer.convolve(x, _for_each_phase(layer.weights[0], -1))
+    y = y.reshape(images, height, width, 2, 2, channels).swapaxes(2, 3)
+    return y.reshape(images, 2 * height, 2 * width, channels)
+
+
+def _windows(x):
+    """Returns the 2×2 windows of images that have six rows and columns."""
+    return x.reshape(len(x), 3, 2, 3, 2, -1)
+
+
+def _padded_like(y, x):
+    return jnp.pad(y, [(0, size - small) for size, small in zip(x.shape, y.shape, strict=True)])
+
+
+def _of_unshuffled_pixels(x, layer):
+    blocks = _windows(x[:, :6, :6]).swapaxes(2, 3).reshape(len(x), 3, 3, -1)
+    return _padded_like(layer(blocks, _for_each_phase(layer.weights[0], -2)), x)
+
+
+def _with_a_pool(x, layer):
+    return _padded_like(_windows(layer(x[:, :6, :6])).mean((2, 4)), x)
+
+
+def _with_a_dense_layer(x, layer):
+    matrix = jnp.resize(layer.weights[1], (x.shape[-1],) * 2) * x.shape[-1] ** -0.5
+    tokens = layer(x).reshape(len(x), -1, x.shape[-1])
+    return x + jnp.tanh(jnp.matmul(tokens, matrix, precision="highest")).reshape(x.shape)
+
+
+def _with_padding(mode):
+    def step(x, layer):
+        edge = len(layer.weights[0]) // 2
+        padded = jnp.pad(x, [(0, 0), (edge, edge), (edge, edge), (0, 0)], mode)
+        return layer.activation(layer.convolve(padded, padding="VALID") * layer.gain)
+
+    return step
+
+
+def _cropped(x, layer):
+    edge = len(layer.weights[0]) - 1
+    y = layer.convolve(x, padding=[(edge, edge)] * 2) * layer.gain + layer.bias
+    return layer.activation(y[:, : x.shape[1], edge:])
+
+
+def _with_a_shared_input(x, layer):
+    """The layer can store its input, which a reversal reads before it."""
+    shared = jnp.tanh(x * layer.scale)
+    return shared[:, :, ::-1] + layer(shared)[:, ::-1]
+
+
 def _masked_pool(x, layer):
     """Some windows hold nothing but −∞. The others' maxima are far apart, so no rounding ties."""
     is_kept = (np.arange(x.shape[1]) % 4 == 2)[:, None, None]
@@ -233,8 +302,7 @@ def _causal(x, layer):
 def _with_an_unread_edge(x, layer):
     """With a stride of 4 and no padding, no output reads the last pixel of the last row."""
     y = layer.convolve(x, stride=4, padding="VALID") * layer.gain + layer.bias
-    edges = [(0, size - small) for size, small in zip(x.shape, y.shape, strict=True)]
-    return jnp.pad(layer.activation(y), edges)
+    return _padded_like(layer.activation(y), x)
 
 
 def _guarded_mean(y):
@@ -278,13 +346,24 @@ STEPS = {
     "joined_norm": _norm_of_a_join,
     "resize": _upsampled(lambda x, shape: jax.image.resize(x, shape, "nearest")),
     "repeat": _upsampled(lambda x, shape: x.repeat(2, 1).repeat(2, 2)),
+    "bilinear": _enlarged_result(_bilinear),
+    "shuffle": _enlarged_result(_pixel_shuffle),
+    "unshuffle": _of_unshuffled_pixels,
+    "pool": _with_a_pool,
+    "dense_layer": _with_a_dense_layer,
+    "wrap": _with_padding("wrap"),
+    "reflect": _with_padding("reflect"),
+    "crop": _cropped,
+    "shared_input": _with_a_shared_input,
+    "joined_rows": lambda x, layer: layer(jnp.concatenate([x[:, -2:], x[:, :-2]], 1)),
     "vmap": _over_a_split_batch,
     "scan": _over_stacked_weights,
     "map": lambda x, layer: lax.map(layer, x.reshape(-1, CHUNK, *x.shape[1:])).reshape(x.shape),
     "branch": _in_a_branch,
     "checkpoint": lambda x, layer: jax.checkpoint(functools.partial(layer))(x),
 }
-_ONE_PASS_VARIANCES = {"batch_norm", "layer_norm", "group_norm", "vmap"}
+# A one-pass variance cancels at an offset, and JAX's resize spreads a NaN over a whole image.
+_FOR_NORMAL_IMAGES = {"batch_norm", "layer_norm", "group_norm", "vmap", "bilinear"}
 ACTIVATIONS = {  # smooth, so that a rounding cannot change a gradient entirely
     "none": lambda y: y,
     "silu": jax.nn.silu,

@@ -21,7 +21,8 @@ def on_the_cpu(program, dtype):
 def accelerated(program, on_kernels, interpret):
     arguments, fast = program.arguments(), accelerate(program.function(), interpret=interpret)
     if on_kernels:
-        assert "xla" not in [plan.algorithm for plan in explain(fast, *arguments)]
+        on_xla = [plan for plan in explain(fast, *arguments) if plan.algorithm == "xla"]
+        assert all("nothing to gain" in plan.reason for plan in on_xla)  # a bare Dense layer
     x, flat = jax.device_put(arguments)
     results = jax.tree.leaves(fast(x, flat))
     assert x.is_deleted() == program.donates

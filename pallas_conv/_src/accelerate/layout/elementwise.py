@@ -82,7 +82,7 @@ def _smaller_through(
 ) -> Smaller | None:
     """Lets a bias and the like come after a crop, and a cast or a sum after any gradient's sums."""
     parts = [view.smaller if view.axes == axes else None for view in inputs]
-    by_pixel = [math.prod(array.shape[1:-1]) != 1 for array in arrays]
+    by_pixel = [math.prod(jnp.shape(array)[1:-1]) != 1 for array in arrays]
     if not any(parts) or any(varies and not p for varies, p in zip(by_pixel, parts, strict=True)):
         return None
     if node.is_call or not jnp.issubdtype(node.output.dtype, jnp.floating):
