@@ -58,6 +58,16 @@ def test_equinox_pads_each_image():
     assert_same(fn, layer, x, orders=["outside"])
 
 
+def test_dx_runs_once_if_a_half_folded_gradient_is_wanted_too():
+    def fn(x, offsets):
+        rows = jnp.pad(x, (*EDGES[:2], (0, 0), (0, 0)), "wrap") + offsets
+        return conv(jnp.pad(rows, ((0, 0), (0, 0), *EDGES[2:]), "wrap"), W, "VALID")
+
+    args = X, normal(2, 8, 5, 8)
+    assert [each for each, _ in modes_of(accelerate(with_gradients(fn)), *args)] == ["dx", "y"]
+    assert_same(fn, *args, orders=["outside"])
+
+
 NO_PADS = {
     "symmetric": lambda x: jnp.pad(x, EDGES, "symmetric"),
     "two_modes": lambda x: jnp.pad(jnp.pad(x, (*EDGES[:2], (0, 0), (0, 0)), "wrap"), EDGES, "edge"),

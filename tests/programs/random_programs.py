@@ -1,4 +1,4 @@
-"""Random small programs in plain JAX: layers among slices, loops, norms, masks, pools and resizes."""
+"""Random small programs in plain JAX: layers among slices, loops, norms, pools and resizes."""
 
 import dataclasses
 import functools

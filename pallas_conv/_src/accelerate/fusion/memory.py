@@ -1,4 +1,4 @@
-"""Which of a graph's values will be in memory, and which XLA computes as it reads them."""
+"""Tracks which of a graph's values will be in memory, and which XLA computes on the fly."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -7,9 +7,9 @@ from typing import Self
 from pallas_conv._src.accelerate.graph import Graph, Node, Value
 from pallas_conv._src.accelerate.patterns import joins
 
-# The prefixes of the operations whose inputs and results XLA stores. Ours begin with the first.
+# XLA stores the inputs and results of the operations whose names begin with one of these.
 _KERNELS = ("pallas_", "dot_general", "conv_general_dilated", "scan", "while", "cond")
-_WINDOWS = ("reduce_window", "select_and_scatter")  # and of those whose results it stores
+_WINDOWS = ("reduce_window", "select_and_scatter")  # of these it stores only the results
 # XLA joins pixels in the pass that computes them, and so copies only those that are in memory.
 _MIN_COPIED_SHARE = 1 / 8
 
@@ -70,7 +70,7 @@ class Memory:
         return [value.producer, *(node for part in inner for node in self.joins_of(part))]
 
     def _copied_share(self, value: Value) -> float:
-        """Returns the share of a join's parts that are in memory anyway."""
+        """Returns the share of a join's elements that XLA would copy from stored arrays."""
         assert value.producer
         copied = 0.0
         for part in value.producer.inputs:

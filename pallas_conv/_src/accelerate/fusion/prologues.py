@@ -80,7 +80,7 @@ def _input(value: Value, memory: Memory) -> Input:
 
 
 def as_stored_prologue(value: Value, memory: Memory) -> Input | None:
-    """Returns a prologue for an input that must be stored, if XLA is then left no pass for it."""
+    """Returns a prologue that computes and stores an input, if it needs only stored arrays."""
     node = memory.free_producer(value)
     if not (node and node.is_step and _is_image(value)):
         return None

@@ -54,7 +54,7 @@ class SumChannels:
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """A sink that pools the result. If that `is_alone`, the result itself is not written."""
+    """This sink pools the result, which is not itself written if the pool `is_alone`."""
 
     value: Value
     reduction: elementwise.Pool

@@ -143,7 +143,7 @@ def _reductions(recomputer: Recomputer, own: Operands) -> tuple[list[Node], Stop
 
 
 def _across_channels(recomputer: Recomputer, own: Operands, others: Sequence[Node]) -> list[Node]:
-    """Returns the sums across the channels, or none if XLA would read the result for one."""
+    """Returns the sums across the channels if the kernel can make them all, and else none."""
     result = recomputer.last.output
     users = (user for v in (result, *_followers(recomputer, _FURTHEST_SUM)) for user in v.users)
     same_pass = (n for n in users if n.is_of_backward_pass == recomputer.last.is_of_backward_pass)

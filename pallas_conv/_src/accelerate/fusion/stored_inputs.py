@@ -103,7 +103,7 @@ def _is_reduced(value: Value) -> bool:
 
 
 def _waiting(graph: Graph, region: Region) -> list[Node]:
-    """Returns the other nodes before the region's launch that follow from its first input."""
+    """Returns the other nodes that depend on a region's first input and precede its launch."""
     value, own = region.anchor.inputs[0], _own_nodes(region)
     late, waiting = {value}, []
     for node in graph.nodes[value.position + 1 : region.last.position]:

@@ -1,4 +1,4 @@
-"""Turns a Dense layer's `dot_general` into a 1×1 layer, on its input as that already lies.
+"""Turns a Dense layer's `dot_general` into a 1×1 layer, in the layout that its input has.
 
 A model may flatten its pixels for the product. The layer keeps them apart, so that no reshape
 stands between it and the work on either side.
@@ -71,7 +71,7 @@ def _pixel_layout(image: View, rank: int, usual: Sequence[int]) -> Axes:
     if is_channels_last and image.leads:
         return tuple(own)
     shape = image.shape[:rank]
-    # After attention, say, the residual that the result meets has the latest layer's pixels.
+    # Tokens take the latest layer's shape, since a residual that is added next will have it too.
     has_usual_pixels = math.prod(usual) == math.prod(shape) and len(usual) in _PIXEL_RANKS
     if has_usual_pixels and (found := factors.reshaped(factors.plain(usual), usual, shape)):
         return found

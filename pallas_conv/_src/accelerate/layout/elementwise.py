@@ -44,7 +44,7 @@ def run(node: Node, inputs: list[View], bind: Bind, propagate: Propagate) -> lis
 
 
 def _latest_if_alike(views: Sequence[View]) -> View | None:
-    """Returns the latest layer's result, if the arrays differ only in shape. It can then go on."""
+    """Returns the latest layer's view if all differ only by reshapes, so its epilogue can grow."""
     orders = {factors.joined(factors.flat(view.axes)) for view in views if view.is_whole}
     results = {
         view.origin.position: view for view in views if view.leads and view.is_whole and view.origin
@@ -80,7 +80,11 @@ def _before_repeating(node: Node, inputs: Sequence[View]) -> View | None:
 def _smaller_through(
     node: Node, inputs: Sequence[View], arrays: Arrays, axes: Axes, bind: Bind
 ) -> Smaller | None:
-    """Lets a bias and the like come after a crop, and a cast or a sum after any gradient's sums."""
+    """Returns the `Smaller` of a node's result, if the node can run after the layer has shrunk.
+
+    Work that is the same at every pixel can follow a crop. Only a cast, or a sum of gradients, can
+    follow a step that adds pixels together.
+    """
     parts = [view.smaller if view.axes == axes else None for view in inputs]
     by_pixel = [math.prod(jnp.shape(array)[1:-1]) != 1 for array in arrays]
     if not any(parts) or any(varies and not p for varies, p in zip(by_pixel, parts, strict=True)):

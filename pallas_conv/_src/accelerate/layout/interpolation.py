@@ -1,4 +1,4 @@
-"""Runs bilinear upsampling and its kin as one transposed depthwise layer, in place of products.
+"""Runs linear or cubic upsampling as one transposed depthwise layer, in place of two products.
 
     t = dot_general(x, rows)                y = pallas_conv(x, taps of rows × taps of columns)
     y = dot_general(t, columns)       →     y = y × scales at the edges

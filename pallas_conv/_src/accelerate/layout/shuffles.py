@@ -77,7 +77,7 @@ def replace(node: Node, view_of: Callable[[Value], View], options: Options) -> V
 
 
 def _of(image: View) -> _Shuffle | None:
-    """Returns the shuffle by which a channels-last image's array holds it, if that is by one."""
+    """Returns the shuffle that turns a channels-last image into its array, if there is one."""
     last = len(image.shape) - 1
     if not image.is_whole or len(image.axes) != len(image.shape):
         return None
@@ -96,7 +96,7 @@ def _ahead(result: Value, order: Sequence[int]) -> _Shuffle | None:
         [node] = users
         if node.is_elementwise and node.output.shape == value.shape:
             operands = [each for each in node.variables if each is not value]
-            if any(each.shape == value.shape for each in operands):  # which would be shuffled too
+            if any(each.shape == value.shape for each in operands):  # it would need a shuffle too
                 return None
             has_operands |= bool(operands)
         elif (moved := _after_move(node, axes)) is None:
@@ -121,7 +121,7 @@ def _after_move(node: Node, axes: Axes) -> Axes | None:
 
 
 def _between(axes: Axes, shape: Sequence[int], channel_axis: int) -> _Shuffle | None:
-    """Returns the shuffle that leads to a value, which a layer's result holds along these axes."""
+    """Returns the shuffle from a layer's result to a later value, whose factors are `axes`."""
     _, *pixels, channels = axes
     if any(len(each) != 1 or each[0].end != shape[each[0].axis] for each in pixels):
         return None
@@ -139,7 +139,7 @@ def _between(axes: Axes, shape: Sequence[int], channel_axis: int) -> _Shuffle | 
 
 
 def _with_last_axis_in_features(shuffle: _Shuffle) -> _Shuffle:
-    """Leaves neighbours along the last axis side by side in one pixel, which is the same memory.
+    """Leaves the shuffle along the last spatial axis to a reshape, which moves nothing.
 
     A bias then differs from row to row but not along a row, so it stays a small array.
     """
@@ -148,7 +148,7 @@ def _with_last_axis_in_features(shuffle: _Shuffle) -> _Shuffle:
 
 
 def _folded(problem: Problem, role: Role, shuffle: _Shuffle) -> Problem | None:
-    """Returns the layer that has the shuffled array in this role, if there is a good one."""
+    """Returns the layer whose `x` or `y` is the shuffled array, unless it would be slower."""
     pairs = list(zip(problem.axes, shuffle.counts, strict=True))
     moved = [axis for axis, count in pairs if count > 1]
     if problem.groups > 1 or any(axis.dilation * axis.lhs_dilation > 1 for axis in moved):

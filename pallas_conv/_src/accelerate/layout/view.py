@@ -30,8 +30,9 @@ class Enlargement(NamedTuple):
     mode: PaddingMode = PaddingMode.ZEROS
 
 
-# Computes a layer's result anew, if it can, with the gradient of these enlargements applied to it:
-# a sum over the repeats, a crop, or a fold of the edges onto the pixels that they were copied from.
+# Runs a layer again so that it gives a smaller result, or returns None if it cannot. The layer does
+# the transpose of each enlargement: it sums the repeats, crops zeros, or adds each edge to the
+# pixels that it was copied from.
 type Smaller = Callable[[Sequence[Enlargement]], jax.Array | None]
 
 

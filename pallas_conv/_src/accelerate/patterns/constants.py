@@ -1,6 +1,6 @@
 """Evaluates, in NumPy, the indices and weights that a program computes from no argument.
 
-JAX would compile each operation for that.
+Evaluating them in JAX would compile each operation.
 """
 
 import operator
@@ -28,7 +28,7 @@ _MAX_ELEMENTS = 2**24
 
 
 def is_known(value: Value) -> bool:
-    """Returns whether it is a constant whose array can be read while tracing."""
+    """Returns whether a value is a constant whose array can be read while tracing."""
     return value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
 
 
@@ -58,7 +58,7 @@ def evaluate(wanted: Value) -> np.ndarray | None:
 
 
 def _reads_a_rounded_value(node: Node) -> bool:
-    """Returns whether it computes with a 16-bit result, which XLA may or may not have rounded."""
+    """Returns whether a node computes with a 16-bit result, which XLA may or may not round."""
     results = (value for value in node.inputs if value.producer)
     return node.name != "transpose" and any(v.is_float and v.dtype.itemsize < 4 for v in results)
 

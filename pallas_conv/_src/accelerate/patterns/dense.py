@@ -50,7 +50,7 @@ class Dense(NamedTuple):
 
 
 def find(graph: Graph) -> dict[Node, Dense]:
-    """Returns the passes that have work beside them, if the program has a convolution at all."""
+    """Returns the Dense passes with work to fuse. A program with no convolution has none."""
     products = [node for node in graph.nodes if is_plain_product(node)]
     if not products or not any(map(_has_convolution, graph.nodes)):
         return {}
@@ -60,7 +60,7 @@ def find(graph: Graph) -> dict[Node, Dense]:
         for node in products
         if (dense := _with_weights(node, activations)) and _has_work_beside(node, dense)
     }
-    # A weight gradient joins them, or their input would have to be stored for it.
+    # A weight gradient that stayed a product would force their fused inputs to be stored.
     roles = {Side(each.first.value, each.first.kept): each.computes for each in found.values()}
     for node in products:
         if node not in found and (dense := _weight_gradient(node, roles)):
@@ -73,7 +73,7 @@ def _has_convolution(node: Node) -> bool:
 
 
 def is_plain_product(node: Node) -> bool:
-    """Returns whether it multiplies two arrays of floats, with no batch axis and no algorithm."""
+    """Returns whether a node is a product of floats, with no batch axis and no dot algorithm."""
     if node.name != "dot_general" or any(node.params["dimension_numbers"][1]):
         return False
     if isinstance(node.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset)):
@@ -92,7 +92,7 @@ def is_plain_product(node: Node) -> bool:
 
 
 def _activations(graph: Graph) -> set[Value]:
-    """Returns the values that follow from a layer or a matrix product, as weights do not."""
+    """Returns the values that depend on a layer or a matrix product, and so are not weights."""
     found = set[Value]()
     for node in graph.nodes:
         if node.name == "dot_general" or _has_convolution(node) or found.intersection(node.inputs):
@@ -120,7 +120,7 @@ def _with_weights(product: Node, activations: set[Value]) -> Dense | None:
 
 
 def _has_pixels(image: Side) -> bool:
-    """Returns whether it has more axes than a batch of vectors, or had before a reshape."""
+    """Returns whether an operand has spatial axes, or had them before a reshape."""
     if len(image.kept) > 1:
         return True
     reshape = image.value.made_by("reshape")
@@ -154,7 +154,7 @@ def _has_work_before(image: Value) -> bool:
 
 
 def _has_work_after(result: Value, dense: Dense) -> bool:
-    """Returns whether more than a bias follows, which XLA's own product takes."""
+    """Returns whether the work after a product is more than a bias, which XLA fuses itself."""
     for _ in range(_MAX_NODES):
         if len(result.users) != 1:
             break

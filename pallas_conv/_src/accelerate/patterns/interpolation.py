@@ -14,8 +14,8 @@ from pallas_conv._src.accelerate.patterns.dense import Side
 from pallas_conv._src.spec.problem import Axis
 
 _MAX_REACH = 4  # pixels that an output reads along an axis, as a cubic filter does
-# JAX places each sample in float32. Unless the factor is a power of two, a weight is off by up to
-# this much more for each pixel before it.
+# JAX computes each sample's position in float32. Unless the factor is a power of two, the error of
+# its weights grows by up to this much with each pixel along the axis.
 _ROUNDING = 2.0**-22
 
 
@@ -53,7 +53,7 @@ def find(product: Node) -> Interpolation | None:
 
 
 def _as_filter(matrix: np.ndarray, dtype: np.dtype) -> Filter | None:
-    """Returns the filter of a matrix with a row for each input, rounded as that would be."""
+    """Returns the filter, rounded to `dtype`, of a matrix that has a row for each input pixel."""
     inputs, outputs = matrix.shape
     factor = outputs // inputs
     drift = np.arange(inputs)[:, None] if factor.bit_count() > 1 else 0
@@ -66,7 +66,7 @@ def _as_filter(matrix: np.ndarray, dtype: np.dtype) -> Filter | None:
     if first > 0 or not factor <= count + first or count > _MAX_REACH * factor:
         return None
 
-    # The first row whose columns have all their taps has the least drift, and no scale.
+    # The taps are read from an early row, where JAX's error is small, but past the scaled edge.
     row = (count - 1) // factor * 2
     if row >= inputs or factor * row + first + count > outputs:
         return None
@@ -88,13 +88,13 @@ def _as_filter(matrix: np.ndarray, dtype: np.dtype) -> Filter | None:
 
 
 def _phases(matrix: np.ndarray, first: int) -> np.ndarray:
-    """Returns the first tap that each column can have."""
+    """Returns, for each output pixel, the index of the first tap that falls on an input."""
     inputs, outputs = matrix.shape
     return (np.arange(outputs) - first) % (outputs // inputs)
 
 
 def _banded(taps: np.ndarray, first: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns the matrix whose first row has these taps from the column `first` on."""
+    """Returns a filter's matrix, in whose first row the taps begin at the column `first`."""
     inputs, outputs = shape
     tap = np.arange(outputs) - first - outputs // inputs * np.arange(inputs)[:, None]
     return np.where((tap >= 0) & (tap < len(taps)), taps.take(tap, mode="clip"), 0)

@@ -106,9 +106,9 @@ def with_own_pixels(value: Value) -> Pad | None:
 
 
 def folded(value: Value, is_source: Callable[[Value], bool]) -> Pad | None:
-    """Returns the larger gradient that a value folds back, as the gradient of a pad does.
+    """Returns the pad whose gradient a value is. Its `source` is the padded array's gradient.
 
-    Transposed once more, such work is the pad itself.
+    It transposes the value's nodes, and then looks for the pad itself.
     """
 
     def access(each: Value) -> Access:
@@ -234,7 +234,7 @@ class _Tracker:
             return None
         [source], placed = spread.inputs, spread.params["broadcast_dimensions"]
         if (total := source.made_by("reduce_sum")) and total.inputs[0].size == source.size:
-            [source] = total.inputs  # a gradient drops the axis of size 1 so
+            [source] = total.inputs  # this is how a gradient drops an axis of size 1
         shapes = source.shape, spread.output.shape, reshape.output.shape
         for axis, count in enumerate(reshape.output.shape):
             head, tail = shapes[0][:axis], shapes[0][axis + 1 :]

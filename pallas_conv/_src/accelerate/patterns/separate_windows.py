@@ -1,4 +1,4 @@
-"""Recognises a pool whose windows lie side by side, which the layer before it can make.
+"""Recognises a pool with no overlaps or gaps, which the previous layer's kernel can compute.
 
 It is one of lax's pools, or a reshape and then a maximum or a mean.
 """
@@ -72,7 +72,7 @@ def _of_reshape(image: Value, first: Node) -> Found | None:
 
 
 def _window(shape: Sequence[int], reduction: Node) -> tuple[int, ...] | None:
-    """Returns the window, if the reduction is over a new axis behind some of the spatial axes."""
+    """Returns the window, if spatial axes were split in two and the inner parts are reduced."""
     sizes, reduced = reduction.inputs[0].shape, reduction.params["axes"]
     kept = [axis for axis in range(len(sizes)) if axis not in reduced]
     if len(kept) != len(shape) or any(axis - 1 not in kept for axis in reduced):
