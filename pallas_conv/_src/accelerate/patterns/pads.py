@@ -121,6 +121,9 @@ def folded(value: Value, is_source: Callable[[Value], bool]) -> Pad | None:
     found = backward_slice([value], access, _MAX_FOLD_NODES, max_loads=1)
     if not found.is_complete or not found.loads or mesh_types.explicit_sharding(value.aval):
         return None
+    inner = (each for node in found.nodes for each in node.outputs if each is not value)
+    if any(each.is_output or not set(each.users) <= set(found.nodes) for each in inner):
+        return None  # the layer would run again for that value
     [source] = found.loads
     has_literal = any(
         v.is_literal for node in found.nodes if node.name != "pad" for v in node.inputs
