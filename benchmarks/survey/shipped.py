@@ -15,10 +15,14 @@ _SETTINGS = list(itertools.product((True, False), repeat=2))  # `may_fall_back` 
 
 def write(timed: Iterable[Timed]) -> int:
     """Replaces the table, and returns the number of its entries."""
-    found = [entry for each in timed if each.has_xla and (entry := _entry(each))]
+    found = {  # once for a layer that several networks have
+        entries.key_of(each.case.spec()): entry
+        for each in timed
+        if each.has_xla and (entry := _entry(each))
+    }
     path = tuning.shipped_path(SM90)
     path.unlink()
-    tuning.save(path, found)
+    tuning.save(path, list(found.values()))
     return len(found)
 
 

@@ -63,13 +63,15 @@ def test_equal_sums_become_one():
     assert is_left_alone(duplicates.merge_duplicates, fn(3), X, W)
 
 
-def test_only_a_variance_of_16_bit_values_uses_moments():
+def test_only_a_variance_of_16_bit_values_or_of_tf32_products_uses_moments():
     def fn(x, w):
         return conv(x, w).astype(jnp.float32).var(PIXELS)
 
     narrow = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16)
     assert MOMENTS in names(after(variances.use_moments, fn, *narrow))
-    assert is_left_alone(variances.use_moments, fn, X, W)
+    assert MOMENTS in names(after(variances.use_moments, fn, X, W))
+    with jax.default_matmul_precision("highest"):
+        assert is_left_alone(variances.use_moments, lambda x, w: fn(x, w), X, W)
 
 
 def test_a_sum_over_joined_channels_is_made_for_each_part():
