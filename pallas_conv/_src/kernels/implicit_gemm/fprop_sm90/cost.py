@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pallas_conv._src.blocks.input import Operands
 from pallas_conv._src.blocks.registers import THREADS
+from pallas_conv._src.blocks.shared import Box
 from pallas_conv._src.blocks.sm90 import roles, wgmma
 from pallas_conv._src.kernels import cost, prologues, sinks, tiling
 from pallas_conv._src.kernels.implicit_gemm import fprop_split_k, geometry
@@ -89,12 +90,30 @@ def _min_cycles(spec: Spec, split_k: int, *shape: int) -> float:
     config = Config(features, images, rows, columns, tile_k, Halo.NONE, split_k=split_k)
     work, coef = _work(spec, config), spec.coefficients[Coefficients]
     taps = geometry.split_steps(problem, config) * config.boxes(problem).taps
+    transform = _min_transform(spec, config) if taps else 0
     mainloop = taps * cost.smooth_max(work.products, coef.tap)
+    mainloop += spec.coefficients[prologues.Coefficients].sharing * transform
     consumers = (mainloop + phase_count(problem) * work.epilogue) / tiles.CONSUMERS
-    busy = TileTime(mainloop, tma=work.store, transform=0, consumers=consumers)
+    busy = TileTime(mainloop, work.store, transform, consumers)
     waves = cdiv(math.prod(geometry.grid(problem, config)), spec.device.sms)
     steady_state = cost.smooth_max(waves * cost.smooth_max(*busy), work.memory)
     return work.fixed + steady_state + coef.last_finish * work.epilogue
+
+
+def _min_transform(spec: Spec, config: Config) -> float:
+    """Returns the prologue's time on a tile, as if one box with no halo served all the taps."""
+    if not spec.prologues[0].program.steps:
+        return 0
+    box = tiles.x_box(spec.problem, config)
+    return geometry.split_steps(spec.problem, config) * _prologue_cycles(spec, config, box, 1)
+
+
+def _prologue_cycles(spec: Spec, config: Config, box: Box, boxes_per_step: int) -> float:
+    total = prologues.cycles(spec, [box])
+    if spec.prologues[0].is_stored:  # by one of the boxes that hold a pixel
+        holders = boxes_per_step * geometry.grid(spec.problem, config)[-1]
+        total += prologues.store_cycles(spec, box) / holders
+    return total
 
 
 def cycles(spec: Spec, config: Config, allocation: tiles.Allocation) -> float:
@@ -121,10 +140,7 @@ class Tile:
         operands = Operands.of(spec.prologues[0].program)
         self.arrays = 1 + len(operands.arrays)  # that each give such a box
         self.has_pixel_values = bool(operands.per_pixel)
-        self.prologue = prologues.cycles(spec, [self.box])
-        if spec.prologues[0].is_stored:  # by one of the boxes that hold a pixel
-            holders = each_step.boxes * geometry.grid(problem, config)[-1]
-            self.prologue += prologues.store_cycles(spec, self.box) / holders
+        self.prologue = _prologue_cycles(spec, config, self.box, each_step.boxes)
         self.border = prologues.border_cycles(spec, self.box)
         self.split_bytes = self.box.bytes if problem.exact_float32 else 0
         subtile = coef.subtile_with_operands if spec.epilogue.operands else coef.subtile

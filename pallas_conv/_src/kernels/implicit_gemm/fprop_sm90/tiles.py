@@ -84,6 +84,11 @@ def w_block(problem: Problem, config: Config) -> tuple[int, ...]:
     return (math.prod(taps), channels, 1, features)
 
 
+def x_box(problem: Problem, config: Config) -> Box:
+    row_bytes = config.tile_k * problem.dtype.itemsize
+    return Box(geometry.x_block(problem, config), SMEM_ORDER, problem.dtype, row_bytes)
+
+
 def w_box(problem: Problem, config: Config) -> Box:
     """Returns a stage of weights as it lies in shared memory."""
     taps, channels, _, features = w_block(problem, config)
@@ -238,10 +243,9 @@ def allocate(spec: Spec, config: Config) -> Allocation | None:
     """Gives shared memory to the rings so that their loads are as far ahead as can be."""
     spec = fprop_split_k.launched(spec, config)
     problem, parts = spec.problem, accumulator_type(spec.problem).parts
-    x_block = geometry.x_block(problem, config)
-    if max(x_block) > tma.MAX_EXTENT:
+    x = x_box(problem, config)
+    if max(x.block) > tma.MAX_EXTENT:
         return None
-    x = Box(x_block, SMEM_ORDER, problem.dtype, config.tile_k * problem.dtype.itemsize)
     x_boxes = prologues.loaded_boxes(spec, [x])
     x_boxes += x_boxes[:1] * (parts - 1)
     w = w_box(problem, config)
