@@ -29,6 +29,7 @@ SPELLINGS = {
     "resize": resized,
     "repeat": lambda x: x.repeat(2, 1).repeat(3, 2),
     "broadcast": broadcast,
+    "einops": lambda x: jnp.tile(x[:, :, None, :, None], (2, 1, 3, 1)).reshape(2, 12, 15, 8),
     "indices": lambda x: x[:, np.arange(12) // 2][:, :, np.arange(15) // 3],
     "keras": lambda x: pytest.importorskip("keras").layers.UpSampling2D((2, 3))(x),
     "of_each_image": jax.vmap(lambda x: jax.image.resize(x, (12, 15, 8), "nearest")),
@@ -199,6 +200,9 @@ def dilated(x, w):
 
 OTHERS = {
     "tiled": lambda x, w: conv(jnp.tile(x, (1, 2, 1, 1)), w),
+    "tiled_beside_a_new_axis": lambda x, w: conv(
+        jnp.tile(x[:, :, None], (1, 2, 2, 1, 1)).reshape(2, 24, 5, 8), w
+    ),
     "by_a_fraction": lambda x, w: conv(jax.image.resize(x, (2, 15, 5, 8), "nearest"), w),
     "other_indices": lambda x, w: conv(x[:, np.arange(12) % 6], w),
     "of_channels": lambda x, w: conv(x[..., :4].repeat(2, 3), w),

@@ -95,6 +95,8 @@ class _Propagation:
         if node.name == "gather" and self._is_near_a_layer(inputs[0], node.output):
             found = resize.repeated_axis(node)
             return [inputs[0].repeated(*found)] if found else None
+        if node.name == "tile":
+            return _as_broadcast(node, inputs[0])
         if node.name not in _RELABELS or len(inputs) != 1:
             return None
         [view], shape = inputs, node.output.shape
@@ -149,6 +151,14 @@ class _Propagation:
         if node.name == "concatenate" and node.output in self._upstream.reaching:
             return pads.with_own_pixels(node.output)
         return pads.with_zeros(node.output) if node.name == "pad" else None
+
+
+def _as_broadcast(tile: Node, view: View) -> list[View] | None:
+    """Returns the result of a `tile` that repeats only axes of length 1, as einops's does."""
+    shape, counts = tile.output.shape, tile.params["reps"]
+    if any(size != 1 and count != 1 for size, count in zip(view.shape, counts, strict=True)):
+        return None
+    return [view.moved({axis: axis for axis in range(len(shape))}, shape)]
 
 
 def _idle_sharding(node: Node) -> dict[str, None]:

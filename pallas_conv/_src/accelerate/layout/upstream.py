@@ -10,7 +10,7 @@ from pallas_conv._src.accelerate.patterns import dense
 from pallas_conv._src.spec.joined import JOINS
 from pallas_conv._src.util.shapes import differ_by_unit_axes
 
-_MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "gather"}
+_MOVES = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "tile", "gather"}
 
 type Order = Sequence[int]  # a convolution's input's axes, in the order of channels-last
 
