@@ -40,6 +40,8 @@ type _Block = Sequence[int]  # (image, plane, row, column, *group, feature)
 
 
 class _Kind(NamedTuple):
+    """This makes one kind of sink, and says what it costs."""
+
     sink: Callable[[WorkTiles, OutputBlocks], Sink]
     smem_bytes: Callable[[_Block, int], int]  # with such subtiles, and so many consumers
     instructions: Callable[[_Block], float]  # for each output of such a tile, beside its terms'
@@ -139,9 +141,8 @@ def why_not(asked: Spec, spec: Spec) -> str | None:
     pool = spec.epilogue.pool
     if spec.epilogue.gate and not _has_halves(asked.problem, spec.problem):
         return "its tiles do not hold both halves of the features"
-    if (
-        pool or spec.epilogue.channel_sums or spec.epilogue.gate
-    ) and spec.problem.out_dtype not in FLOATS:
+    needs_floats = pool or spec.epilogue.channel_sums or spec.epilogue.gate
+    if needs_floats and spec.problem.out_dtype not in FLOATS:
         return f"it does not reduce {spec.problem.out_dtype}"
     if not (pool and asked.epilogue.pool):
         return None
@@ -204,9 +205,8 @@ def smem_bytes(
     """Returns the shared memory of an output that is stored in such blocks, if it can be."""
     dtype, epilogue = spec.problem.out_dtype, spec.epilogue
     staging = Staging.of(block, (), dtype, epilogue, swizzled, row_multiple, separates_images)
-    return staging.bytes(consumers) + sum(
-        kind.smem_bytes(block, consumers) for kind in _wanted(spec)
-    )
+    for_sinks = sum(kind.smem_bytes(block, consumers) for kind in _wanted(spec))
+    return staging.bytes(consumers) + for_sinks
 
 
 def cycles(spec: Spec, tile: Sequence[int]) -> float:
