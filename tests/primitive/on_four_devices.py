@@ -22,11 +22,15 @@ from transformations import assert_close, normal, with_gradients
 
 import pallas_conv
 from pallas_conv._src.compile import cache
+from pallas_conv._src.compile.operation import OPERATIONS
 from pallas_conv._src.kernels.kernel import Outputs
+from pallas_conv._src.planner import profit
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import run as running
+from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.spec import device
 from pallas_conv._src.tools import reference
+from pallas_conv._src.tools.explain import words
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
 MIXED = (AxisType.Explicit, AxisType.Auto)
@@ -88,12 +92,10 @@ def launches(monkeypatch):
 
     def run(plan, inputs):
         problems.append(plan.spec.problem)
-        call = call_of(plan)
+        call = dataclasses.replace(call_of(plan), prologues=plan.setup.fused.prologues)
         if plan.separate_stats:
             call = dataclasses.replace(call, epilogue=call.epilogue.without_stats())
-        results = running.run(
-            Plan(plan.spec), ["cpu"], call, inputs.lhs, inputs.rhs, *inputs.operands
-        )
+        results = running.run(Plan(plan.spec), ["cpu"], call, *jax.tree.leaves(inputs))
         stats = [results.pop()] if call.epilogue.stats else []
         return Outputs(results[0], results[1:], stats=stats)
 
@@ -435,6 +437,164 @@ def assert_left_to_xla(ours, plain, args, launches, **shardings):
     assert_close(ours(*args), wanted, 1e-4)
     assert not launches
     assert traffic(ours) <= traffic(plain)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch, never_xla):
+    """Runs on XLA each call that gets a kernel, and lists those calls."""
+
+    def run(plan, platforms, call, *arrays):
+        if plan.kernel:
+            calls.append(call)
+        return running.run(Plan(plan.spec), ["cpu"], call, *arrays)
+
+    calls = []
+    monkeypatch.setitem(OPERATIONS, Call, dataclasses.replace(OPERATIONS[Call], run=run))
+    monkeypatch.setattr(device, "current", lambda platform=None: device.H100)
+    monkeypatch.setattr(profit, "is_worth_summing_channels", lambda *_: True)
+    return calls
+
+
+def standardised(y, axes):
+    return (y - y.mean(axes, keepdims=True)) * lax.rsqrt(y.var(axes, keepdims=True) + 1e-5)
+
+
+def from_moments(y, axes):
+    mean, squares = y.mean(axes, keepdims=True), (y * y).mean(axes, keepdims=True)
+    return (y - mean) * lax.rsqrt(squares - mean * mean + 1e-5)
+
+
+def plain_image_conv(x, w):
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+
+def residual_stream(x, w):
+    stream = jax.nn.relu(from_moments(plain_image_conv(x, w), (0, 1, 2)) + x)
+    return plain_image_conv(stream, w[:1, :1]) + stream
+
+
+def between(work):
+    return lambda x, w: plain_image_conv(work(plain_image_conv(x, w), x), w)
+
+
+FUSED = {  # a model, and what some kernel of its step must have
+    "batch_norm": (
+        between(lambda y, x: jax.nn.relu(from_moments(y, (0, 1, 2)))),
+        lambda call: call.problem.computes == "dw" and call.prologues[0].program.steps,
+    ),
+    "variance": (
+        between(lambda y, x: jax.nn.relu(standardised(y + 30, (0, 1, 2)))),
+        lambda call: any(each.ends_in_moments for each in call.epilogue.stats),
+    ),
+    "instance_norm": (
+        between(lambda y, x: jax.nn.silu(standardised(y, (1, 2)))),
+        lambda call: call.epilogue.stats_per_image,
+    ),
+    "layer_norm": (
+        between(lambda y, x: from_moments(y, -1)),
+        lambda call: call.epilogue.channel_sums,
+    ),
+    "residual_stream": (residual_stream, lambda call: call.stores_input),
+    "join": (
+        between(lambda y, x: jnp.concatenate([y[..., :32], x[..., 32:]], -1)),
+        lambda call: call.prologues[0].parts,
+    ),
+    "pool": (
+        between(lambda y, x: y.reshape(len(y), 4, 2, 4, 2, -1).mean((2, 4))),
+        lambda call: call.epilogue.pool,
+    ),
+}
+
+
+IMAGES = normal(8, 8, 8, 64) + np.float32(np.arange(8)).reshape(8, 1, 1, 1)  # shards' means differ
+WIDE_FILTER = normal(3, 3, 64, 64) / 24
+
+
+def described(calls):
+    return {(c.problem, words.prologues(c), words.epilogue(c)) for c in calls}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_sharded_batch_keeps_the_fusions_of_one_device(name, kernel_calls):
+    model, is_wanted = FUSED[name]
+    step = step_of(model)
+    wanted = jax.jit(step)(IMAGES, WIDE_FILTER)
+    alone = pallas_conv.explain(pallas_conv.accelerate(step), IMAGES[:4], WIDE_FILTER)
+    with jax.set_mesh(mesh_of(AUTO)):
+        args = jax.device_put((IMAGES, WIDE_FILTER), (P("data"), P()))
+        ours, plain = (f(step).lower(*args).compile() for f in (pallas_conv.accelerate, jax.jit))
+        assert_close(ours(*args), wanted, 1e-4)
+    assert any(map(is_wanted, kernel_calls))
+    assert described(kernel_calls) == described(plan._call for plan in alone)
+    for_moments = collections.Counter({"all-reduce": 2 * 64 * (name == "variance")})
+    assert traffic(ours) <= traffic(plain) + for_moments
+
+
+@pytest.mark.parametrize(
+    ("x_spec", "w_spec"),
+    [
+        (P(("data", "model")), P()),
+        (P("data"), P(None, None, "data")),
+        (P("data"), P(None, None, None, "model")),
+    ],
+    ids=["batch_on_two_axes", "gathered_weights", "split_features"],
+)
+@pytest.mark.parametrize("name", ["variance", "layer_norm", "residual_stream", "join"])
+def test_fusions_are_right_under_other_shardings(name, x_spec, w_spec, kernel_calls):
+    step = step_of(FUSED[name][0])
+    wanted = jax.jit(step)(IMAGES, WIDE_FILTER)
+    with jax.set_mesh(mesh_of(AUTO)):
+        args = jax.device_put((IMAGES, WIDE_FILTER), (x_spec, w_spec))
+        assert_close(pallas_conv.accelerate(step)(*args), wanted, 1e-4)
+    assert kernel_calls
+
+
+@pytest.mark.usefixtures("never_xla")
+@pytest.mark.parametrize("name", ["variance", "instance_norm"])
+def test_interpreted_kernels_keep_their_fusions(name, monkeypatch):
+    def run(plan, inputs):
+        specs.append(plan.spec)
+        return run_kernel(plan, inputs)
+
+    specs, run_kernel, model = [], running.run_kernel, FUSED[name][0]
+    monkeypatch.setattr(running, "run_kernel", run)
+    x, w = np.round(IMAGES[:2, :4, :, :16]), np.sign(WIDE_FILTER[:2, :2, :16, :16]) / 8
+    wanted = jax.jit(model)(x, w)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Auto,))):
+        fast = pallas_conv.accelerate(model, interpret=True)
+        assert_close(fast(jax.device_put(x, P("data")), w), wanted, 2e-3)  # for TF32
+    assert {spec.problem.batch for spec in specs} == {1}
+    assert any(spec.epilogue.stats for spec in specs)
+    assert any(spec.prologues[0].program.steps for spec in specs)
+
+
+def test_a_sharded_batch_keeps_its_gate(kernel_calls):
+    def model(x, w):
+        return jax.nn.glu(plain_image_conv(x, w))
+
+    w = normal(1, 1, 64, 128) / 8
+    with jax.set_mesh(mesh_of(AUTO)):
+        result = pallas_conv.accelerate(model)(jax.device_put(IMAGES, P("data")), w)
+    assert_close(result, model(IMAGES, w))
+    assert [(c.problem.batch, bool(c.epilogue.gate)) for c in kernel_calls] == [(4, True)]
+
+
+def test_an_export_for_eight_gpus_has_the_kernels_of_one(monkeypatch):
+    def kernels(batch, sharding=None):
+        x = jax.ShapeDtypeStruct((batch, 56, 56, 64), jnp.bfloat16, sharding=sharding)
+        w = jax.ShapeDtypeStruct(WIDE_FILTER.shape, jnp.bfloat16)
+        text = jax.export.export(jax.jit(fast), platforms=["cuda"])(x, w).mlir_module()
+        return sorted(re.findall(r'custom_call @mosaic_gpu.*kernel_hash = "(.*?)", ', text))
+
+    def norm(y, x):
+        return jax.nn.relu(from_moments(y.astype(jnp.float32), (1, 2))).astype(y.dtype)
+
+    monkeypatch.setenv("PALLAS_CONV_DEVICE", "H100")
+    fast = pallas_conv.accelerate(between(norm))
+    mesh = jax.sharding.AbstractMesh((8,), ("data",), (AxisType.Auto,))
+    alone = kernels(32)
+    assert len(alone) == 2
+    assert kernels(256, jax.NamedSharding(mesh, P("data"))) == alone
 
 
 def line_of_four(axis_type=AxisType.Auto):

@@ -17,7 +17,7 @@ from jax.interpreters import mlir
 
 from pallas_conv._src.compile import lowering
 from pallas_conv._src.compile.operation import OPERATIONS, AnyCall
-from pallas_conv._src.jax_compat import private
+from pallas_conv._src.jax_compat import mesh_types, private
 from pallas_conv._src.jax_compat.mesh_types import MeshAxes
 from pallas_conv._src.planner.plan import Plan
 from pallas_conv._src.primitive import program_shardings
@@ -40,6 +40,12 @@ def images_among[T](call: Call, arguments: Sequence[T], result: T) -> list[tuple
     lhs, rhs = ([arguments[i] for i in jax.tree.leaves(each)] for each in numbers[:2])
     arrays = zip(call.roles, (lhs, rhs, [result]), strict=True)
     return [(role, part) for role, parts in arrays if role != "w" for part in parts]
+
+
+def typed_images(call: Call, arguments: Sequence[Any], result: Any) -> list[Image]:
+    """Returns the images as their types describe them, which show only the explicit mesh axes."""
+    typed = images_among(call, arguments, result)
+    return [Image(role, mesh_types.split_axes(aval)) for role, aval in typed]
 
 
 def sharded_images(module_context: Any, call: Call) -> list[Image]:

@@ -18,8 +18,12 @@ from jax.interpreters import mlir
 
 from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.jax_compat.mesh_types import MeshAxes
-from pallas_conv._src.primitive import primitive, program_shardings
-from pallas_conv._src.primitive.call import Call, Role
+from pallas_conv._src.planner import inputs
+from pallas_conv._src.primitive import primitive, program_shardings, propagation, shard_layout
+from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.primitive.propagation import Image
+from pallas_conv._src.spec import joined
+from pallas_conv._src.spec.elementwise import PixelSums
 
 # Where devices hold the same part of an image, the partitioner of jax 0.11 can add each one's share
 # of a convolution's sums: in a grouped layer's `dw`, and in any pass whose pixels are sharded.
@@ -38,6 +42,24 @@ def xla_splits_well(ctx: Any, call: Call) -> bool:
     return group_inputs == 1
 
 
+def images(ctx: Any, call: Call) -> list[Image]:
+    """Returns how a call's images will be sharded, as far as that can be known."""
+    if not mesh_of(ctx).auto_axes:
+        return propagation.typed_images(call, ctx.avals_in, ctx.avals_out[0])
+    return propagation.sharded_images(ctx.module_context, call)
+
+
+def has_only_sharded_batch(call: Call, images: Sequence[Image]) -> bool:
+    """Says whether some of the images are split along the batch, and none in any other way."""
+    split = {
+        dimension == call.dimensions(image.role)[0]
+        for image in images
+        for dimension, axes in enumerate(image.axes)
+        if axes
+    }
+    return split == {True}
+
+
 def lower(ctx: Any, call: Call, *arrays: Any) -> Any:
     """Lowers a call to the same primitive on each shard."""
     mesh = mesh_of(ctx)
@@ -45,9 +67,9 @@ def lower(ctx: Any, call: Call, *arrays: Any) -> Any:
         # JAX supplies the devices only to primitives that give up exporting with an AbstractMesh.
         context = mlir.ShardingContext(mesh.size, devices, mesh)
         ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
-        return mlir.lower_fun(_partitioned_by_xla(call))(ctx, *arrays)
+        return mlir.lower_fun(_partitioned_by_xla(call, ctx.avals_in))(ctx, *arrays)
 
-    typed = (*ctx.avals_in[:2], ctx.avals_out[0])
+    typed = shard_layout.leaders(call, ctx.avals_in, ctx.avals_out)
     split = _Split.following(call, mesh, [mesh_types.mesh_axes(a.sharding, a.ndim) for a in typed])
     split = split.guessing(program_shardings.examples(ctx.module_context))
     with jax.sharding.use_abstract_mesh(mesh):
@@ -75,7 +97,7 @@ class _Split:
         split = cls(call, mesh)
         for part in ("batch", "features"):
             for role, axes in zip(call.roles, shardings, strict=True):
-                dimension = _dimensions(call, role).get(part)
+                dimension = shard_layout.dimensions(call, role).get(part)
                 if dimension is not None and not getattr(split, part):
                     split = split._with(part, axes[dimension])
         return split
@@ -89,7 +111,7 @@ class _Split:
             if len(shape) == len(x_shape) and shape[batch] == x_shape[batch]:
                 split = split._with("batch", (a for a in axes[batch] if a in automatic))
         for shape, axes in examples:
-            if shape == self.call.shape("w"):
+            if shape == self.call.shape("w") and not shard_layout.splits_only_batch(self.call):
                 split = split._with("features", (a for a in axes[features] if a in automatic))
         if split.batch or split.features:
             return split
@@ -109,17 +131,15 @@ class _Split:
     def _count(self, axes: MeshAxes) -> int:
         return math.prod(self.mesh.shape[name] for name in axes)
 
-    def specs(self) -> tuple[tuple[jax.P, ...], list[jax.P]]:
-        """Returns the partition specs of the primitive's arguments, and of its results."""
+    def specs(self, arrays: Sequence[Any]) -> tuple[tuple[jax.P, ...], list[jax.P]]:
+        """Returns the partition specs of these arguments of the primitive, and of its results."""
 
-        def spec(role: Role, shape: Sequence[int]) -> jax.P:
-            parts = {i: part for part, i in _dimensions(self.call, role).items() if shape[i] != 1}
-            return mesh_types.spec(
-                [getattr(self, parts[i]) if i in parts else () for i in range(len(shape))]
-            )
+        def spec(array: shard_layout.Array) -> jax.P:
+            axes = {i: getattr(self, part) for part, i in array.dimensions.items()}
+            return mesh_types.spec([axes.get(i, ()) for i in range(len(array.shape))])
 
-        *arguments, result = (spec(*array) for array in _arrays(self.call))
-        return tuple(arguments), [result] * len(self.call.result_dtypes)
+        arguments = shard_layout.arguments(self.call, arrays)
+        return tuple(map(spec, arguments)), list(map(spec, shard_layout.results(self.call)))
 
     def on_shard(self, *arrays: jax.Array) -> list[jax.Array]:
         problem, parts = self.call.problem, self._count(self.features)
@@ -129,15 +149,26 @@ class _Split:
             **{name: getattr(problem, name) // parts for name in ("features", *grouped)},
         )
         call = dataclasses.replace(call, out_sharding=None)
-        summed = tuple(name for part in _summed_parts(self.call) for name in getattr(self, part))
+        parts_summed = shard_layout.summed_parts(self.call)
+        summed = tuple(name for part in parts_summed for name in getattr(self, part))
         if self._count(summed) == 1:
-            return primitive.bind(call, *arrays)
+            return self._with_whole_stats(primitive.bind(call, *arrays))
         wide = jnp.dtype(jnp.float32) if problem.dtype.itemsize < 4 else problem.dtype
-        [partial] = primitive.bind(call.bilinear(wide), *arrays[:2])
-        return call.finish(lax.psum(partial, summed), *arrays[2:])
+        named, sums = call.inputs(arrays), call.bilinear(wide)
+        sums = dataclasses.replace(sums, prologues=call.prologues)
+        [partial] = primitive.bind(sums, *inputs.flat(named._replace(operands=())))
+        return call.finish(lax.psum(partial, summed), *map(joined.whole, named.operands))
+
+    def _with_whole_stats(self, results: list[jax.Array]) -> list[jax.Array]:
+        """Returns a shard's results, with its sums over the batch added to the other shards'."""
+        stats = self.call.epilogue.stats
+        for place, each in enumerate(stats, start=len(results) - len(stats)):
+            if isinstance(each, PixelSums) and not each.per_image and self.batch:
+                results[place] = each.across_devices(results[place], self.batch)
+        return results
 
     def on_all_shards(self, *arrays: jax.Array) -> list[jax.Array]:
-        in_specs, out_specs = self.specs()
+        in_specs, out_specs = self.specs(arrays)
         explicit = self.mesh.explicit_axes
         if explicit:  # `shard_map` moves nothing along these
             arrays = jax.reshard(arrays, tuple(_restricted(spec, explicit) for spec in in_specs))
@@ -149,28 +180,6 @@ class _Split:
             check_vma=False,
         )(*arrays)
         return jax.reshard(results, self.call.out_sharding or jax.P()) if explicit else results
-
-
-def _dimensions(call: Call, role: Role) -> dict[str, int]:
-    """Returns the dimension in which an array has each part that can be split."""
-    outer, inner = call.dimensions(role)[:2]
-    if role == "w":
-        return {"features": outer}
-    if role == "x" and call.problem.groups == 1:
-        return {"batch": outer}
-    return {"batch": outer, "features": inner}
-
-
-def _summed_parts(call: Call) -> tuple[str, ...]:
-    """Returns the parts that the result lacks, so that each shard has only a partial sum."""
-    kept = _dimensions(call, call.roles[-1])
-    return tuple(part for part in ("batch", "features") if part not in kept)
-
-
-def _arrays(call: Call) -> list[tuple[Role, tuple[int, ...]]]:
-    """Returns the role and shape of each argument of the primitive, then of its result."""
-    a, b, result = ((role, call.shape(role)) for role in call.roles)
-    return [a, b, *((result[0], operand.shape) for operand in call.epilogue.operands), result]
 
 
 def _restricted(spec: jax.P, kept: MeshAxes) -> jax.P:
@@ -189,38 +198,40 @@ def _devices_for_asking_xla(ctx: Any, call: Call, mesh: Any) -> tuple[Any, ...] 
     return devices if compiles_here and jax.config.jax_use_shardy_partitioner else None
 
 
-def _partitioned_by_xla(call: Call) -> Any:
+def _partitioned_by_xla(call: Call, avals: Sequence[Any]) -> Any:
     def partition(mesh: Any, arguments: Sequence[Any], results: Sequence[Any]) -> Any:
-        arrays = (*arguments[:2], results[0])
+        arrays = shard_layout.leaders(call, arguments, results)
         split = _Split.following(call, mesh, [_decode(mesh, array) for array in arrays])
         in_shardings, out_shardings = jax.tree.map(
-            functools.partial(jax.NamedSharding, mesh), split.specs()
+            functools.partial(jax.NamedSharding, mesh), split.specs(avals)
         )
         return mesh, split.on_shard, out_shardings, in_shardings
 
     whole = custom_partitioning(lambda *arrays: primitive.conv_p.bind(*arrays, call=call))
-    whole.def_partition(partition, decode_shardings=False, **_sharding_rule(call))
+    whole.def_partition(partition, decode_shardings=False, **_sharding_rule(call, avals))
     return whole
 
 
-def _sharding_rule(call: Call) -> dict[str, Any]:
+def _sharding_rule(call: Call, avals: Sequence[Any]) -> dict[str, Any]:
     """Tells XLA which dimensions go together, so that shardings flow through the call."""
     problem, sizes = call.problem, {}
 
-    def factors(index: int, role: Role, shape: Sequence[int]) -> str:
-        names = [f"own{index}_{i}" for i in range(len(shape))]
-        for part, i in _dimensions(call, role).items():
-            names[i] = part if shape[i] != 1 else names[i]
-            if part == "features" and 1 < problem.groups < shape[i]:  # whole groups only
-                inner = "group_channels" if role == "x" else "group_features"
+    def factors(index: int, array: shard_layout.Array) -> str:
+        names = [f"own{index}_{i}" for i in range(len(array.shape))]
+        for part, i in array.dimensions.items():
+            names[i] = part
+            if part == "features" and 1 < problem.groups < array.shape[i]:  # whole groups only
+                inner = "group_channels" if array.role == "x" else "group_features"
                 names[i], sizes[inner] = f"(features {inner})", getattr(problem, inner)
         return " ".join(names)
 
-    *arguments, result = (factors(i, *array) for i, array in enumerate(_arrays(call)))
+    arrays = *shard_layout.arguments(call, avals), *shard_layout.results(call)
+    each = [factors(index, array) for index, array in enumerate(arrays)]
     if len(sizes) == 2:  # then no dimension shows the number of groups
         sizes["features"] = problem.groups
-    rule = f"{', '.join(arguments)} -> {', '.join([result] * len(call.result_dtypes))}"
-    summed = tuple(part for part in _summed_parts(call) if part in rule.replace(",", " ").split())
+    rule = f"{', '.join(each[: len(avals)])} -> {', '.join(each[len(avals) :])}"
+    words = rule.replace(",", " ").split()
+    summed = tuple(part for part in shard_layout.summed_parts(call) if part in words)
     return {"sharding_rule": rule, "reduction_factors": summed, **sizes}
 
 

@@ -15,26 +15,14 @@ from jax.interpreters import mlir
 from pallas_conv._src.compile import lowering
 from pallas_conv._src.jax_compat import mesh_types
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive import propagation, sharding, xla
+from pallas_conv._src.primitive import sharding, xla
 from pallas_conv._src.primitive.call import Call, Role
 from pallas_conv._src.primitive.propagation import Image
 from pallas_conv._src.spec.spec import Spec
 
 
-def find(ctx: Any, call: Call) -> Image | None:
-    """Returns an image of the call whose pixels are sharded, if it has one."""
-    if not sharding.mesh_of(ctx).auto_axes:
-        return find_in_types(call, ctx.avals_in, ctx.avals_out[0])
-    return _first_split(call, propagation.sharded_images(ctx.module_context, call))
-
-
-def find_in_types(call: Call, arguments: Sequence[Any], result: Any) -> Image | None:
-    """Does the same from the arrays' types, which show only the explicit mesh axes."""
-    typed = propagation.images_among(call, arguments, result)
-    return _first_split(call, [Image(role, mesh_types.split_axes(aval)) for role, aval in typed])
-
-
-def _first_split(call: Call, images: Sequence[Image]) -> Image | None:
+def find(call: Call, images: Sequence[Image]) -> Image | None:
+    """Returns one of a call's images whose pixels are sharded, if there is one."""
     for image in images:
         _, _, *pixels = call.dimensions(image.role)
         if any(image.axes[dimension] for dimension in pixels):

@@ -1,6 +1,7 @@
 """Describes the reductions that an epilogue can make of its stored result. Each gives one array."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -59,6 +60,14 @@ class PixelSums:
             return partials.sum(axis)
         merged = Moments(*partials[self.sum_count :]).merged_along(axis % partials.ndim - 1)
         return jnp.concatenate([partials[: self.sum_count].sum(axis), jnp.stack(merged)])
+
+    def across_devices(self, own: jax.Array, axes: Sequence[str]) -> jax.Array:
+        """Returns the sums of the whole, from those of each device along these mesh axes."""
+        total = functools.partial(lax.psum, axis_name=axes)
+        if not self.ends_in_moments:
+            return total(own)
+        merged = Moments(*own[self.sum_count :]).merged(total, spread=lambda row: row)
+        return jnp.concatenate([total(own[: self.sum_count]), jnp.stack(merged)])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pallas_conv._src.accelerate import pools
 from pallas_conv._src.accelerate.layout import convolutions
 from pallas_conv._src.compile.operation import AnyCall, call_in, plan_for
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive import split_pixels
+from pallas_conv._src.primitive import propagation, split_pixels
 from pallas_conv._src.primitive.call import Call
 from pallas_conv._src.primitive.pooling.call import PoolCall
 from pallas_conv._src.spec import device as devices
@@ -66,8 +66,8 @@ def of_layer(found: Found, target: Device | None) -> ExplainedPlan:
     eqn, site = found
     if call := call_in(eqn):
         plan, avals = _plan(eqn, call, target), [var.aval for var in eqn.invars]
-        is_split = split_pixels.find_in_types(call, avals, eqn.outvars[0].aval)
-        if is_split and call.algorithm == "auto":
+        images = propagation.typed_images(call, avals, eqn.outvars[0].aval)
+        if split_pixels.find(call, images) and call.algorithm == "auto":
             reason = "its pixels are sharded, and XLA exchanges only the borders"
             plan = Plan(plan.spec, reason=reason)
     else:
