@@ -70,7 +70,7 @@ SPELLINGS = {
     "flax_max": ("max", lambda: max_pool),
     "flax_average": ("average", lambda: avg_pool),
     "equinox_max": ("max", lambda: after_a_layer(eqx.nn.MaxPool2d(3, 2, 1, use_ceil=True))),
-    "equinox_average": ("average", lambda: after_a_layer(eqx.nn.AvgPool2d(2, 2))),
+    "equinox_average": ("average", lambda: after_a_layer(eqx.nn.AvgPool2d(3, 2))),
     "keras_max": ("max", lambda: keras_pool("MaxPooling2D")),
     "keras_average": ("sum", lambda: keras_pool("AveragePooling2D")),
     "haiku_max": ("max", lambda: haiku_pool("max_pool", (1, 2, 2, 1))),

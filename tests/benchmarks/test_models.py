@@ -22,8 +22,9 @@ def test_every_convolution_is_reached(name):
     program = CASES[name].program(tiny=True)
     fast = pallas_conv.accelerate(program.function, interpret=True)
     plans = pallas_conv.explain(fast, *program.arguments)
-    assert plans
-    assert "xla" not in [plan.algorithm for plan in plans]
+    convolutions = [plan for plan in plans if plan._call.origin == "convolution"]
+    assert convolutions
+    assert "xla" not in [plan.algorithm for plan in convolutions]
 
 
 def run(tmp_path, *flags, name="conformer_block"):

@@ -64,7 +64,7 @@ def card(monkeypatch):
     state = types.SimpleNamespace(lowered=[], wrong=set(), times=[3.0, 2.0, 1.0], timed=[])
     state.error = None
 
-    def stand_in(plan, platforms, call, *arrays):
+    def stand_in(plan, platforms, call, *arrays, in_trial=False):
         [y] = run(Plan(plan.spec), platforms, call, *arrays)
         if not plan.kernel:
             return [y]

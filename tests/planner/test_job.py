@@ -48,7 +48,7 @@ jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 jax.devices()
 barrier = lambda name: jax._src.distributed.global_state.client.wait_at_barrier(name, 100_000)
 
-def stand_in(plan, platforms, call, *arrays):
+def stand_in(plan, platforms, call, *arrays, in_trial=False):
     [y] = run(Plan(plan.spec), platforms, call, *arrays)
     return [jnp.minimum(y, 512) if plan.kernel else y]
 

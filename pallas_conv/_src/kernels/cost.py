@@ -10,6 +10,7 @@ from pallas_conv._src.spec.coefficients import Section
 from pallas_conv._src.spec.device import SM90
 from pallas_conv._src.spec.elementwise import Elementwise, Gate, PixelSums, Pool
 from pallas_conv._src.spec.elementwise.shortcuts import shortened
+from pallas_conv._src.spec.problem import ALIGNMENT
 from pallas_conv._src.spec.prologue import InputWork
 from pallas_conv._src.spec.spec import Spec
 
@@ -120,6 +121,15 @@ def pass_cycles(spec: Spec, traffic: float) -> float:
 def copy_cycles(spec: Spec, traffic: float) -> float:
     """Estimates the time of one more kernel that is as fast as a copy, as a pool or a row's sum."""
     return pass_cycles(spec, 0) + traffic / spec.coefficients.physical.memory_bytes
+
+
+def prologue_packing_cycles(spec: Spec) -> float:
+    """Estimates the passes in which XLA packs the prologues' values for each pixel."""
+    total = 0.0
+    for prologue, shape in zip(spec.prologues, spec.problem.input_shapes, strict=True):
+        if any(operand.is_per_pixel for operand in prologue.program.operands):
+            total += pass_cycles(spec, 2 * math.prod(shape[:-1]) * ALIGNMENT)  # written, and read
+    return total
 
 
 def unrolling_penalty(epilogue: Elementwise, outputs: int) -> float:

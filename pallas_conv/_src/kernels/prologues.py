@@ -17,7 +17,6 @@ from pallas_conv._src.spec.dtypes import FLOATS
 from pallas_conv._src.spec.elementwise import Elementwise, Operand
 from pallas_conv._src.spec.joined import Parts, Source, along_pixels, seams
 from pallas_conv._src.spec.problem import (
-    ALIGNMENT,
     MAX_ELEMENTS,
     Axis,
     PaddingMode,
@@ -191,15 +190,6 @@ def cycles(spec: Spec, boxes: Sequence[Box]) -> float:
         for prologue, box in zip(spec.prologues, boxes, strict=False)
         if prologue.program.steps
     )
-
-
-def packing_cycles(spec: Spec) -> float:
-    """Estimates the passes in which XLA packs the operands that have a value for each pixel."""
-    total = 0.0
-    for prologue, shape in zip(spec.prologues, spec.problem.input_shapes, strict=True):
-        if Operands.of(prologue.program).per_pixel:  # it is written, and read by the kernel
-            total += cost.pass_cycles(spec, 2 * math.prod(shape[:-1]) * ALIGNMENT)
-    return total
 
 
 def store_cycles(spec: Spec, box: Box) -> float:

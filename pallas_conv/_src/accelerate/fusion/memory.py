@@ -58,8 +58,10 @@ class Memory:
 
     def reads_through(self, value: Value) -> bool:
         """Returns whether a value is a join that a kernel should read from its parts."""
+        if not joins.is_join(value):
+            return False
         if not joins.is_of_pixels(value):
-            return joins.is_join(value)
+            return True
         return not value.is_output and self._copied_share(value) >= _MIN_COPIED_SHARE
 
     def joins_of(self, value: Value) -> list[Node]:

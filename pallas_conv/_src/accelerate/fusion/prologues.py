@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from pallas_conv._src.accelerate.fusion import budget
 from pallas_conv._src.accelerate.fusion.legality import (
@@ -84,10 +84,10 @@ def as_stored_prologue(value: Value, memory: Memory) -> Input | None:
     node = memory.free_producer(value)
     if not (node and node.is_step and _is_image(value)):
         return None
-    found = _best_slice(value, memory)
+    found = _slices(value, memory)(None)
     if _why_illegal(value, found, memory) or not found.loads:
         return None
-    if not all(map(memory.can_load, found.loads)):
+    if not all(map(memory.can_load, _best_slice(value, memory).loads)):
         return None
     return dataclasses.replace(_computed_by(found, value, memory, users=1), is_stored=True)
 
@@ -135,6 +135,13 @@ def _best_slice(wanted: Value, memory: Memory) -> Slice:
     The earlier stop is at a value that has other users and follows from several arrays, which XLA
     had better store.
     """
+    deep, shallow = map(_slices(wanted, memory), (None, _SHARED_LEVELS))
+    is_no_worse = len(deep.loads) <= len(shallow.loads) and not _why_illegal(wanted, deep, memory)
+    return deep if is_no_worse else shallow
+
+
+def _slices(wanted: Value, memory: Memory) -> Callable[[int | None], Slice]:
+    """Returns what slices a value behind so many levels of shared values, or behind them all."""
 
     def is_written_here(value: Value) -> bool:
         return value is wanted and not joins.is_join(value)
@@ -157,9 +164,7 @@ def _best_slice(wanted: Value, memory: Memory) -> Slice:
         own = functools.partial(access, levels, root)
         return backward_slice([root], own, budget.PROLOGUE.nodes, budget.PROLOGUE.loads)
 
-    deep, shallow = slice_of(wanted, levels=None), slice_of(wanted, _SHARED_LEVELS)
-    is_no_worse = len(deep.loads) <= len(shallow.loads) and not _why_illegal(wanted, deep, memory)
-    return deep if is_no_worse else shallow
+    return functools.partial(slice_of, wanted)
 
 
 def _can_recompute(value: Value) -> bool:
