@@ -18,7 +18,7 @@ from pallas_conv._src.kernels.implicit_gemm import geometry, wgrad_geometry
 from pallas_conv._src.kernels.kernel import Inputs
 from pallas_conv._src.planner import search
 from pallas_conv._src.planner.plan import Plan
-from pallas_conv._src.primitive.call import Call
+from pallas_conv._src.primitive.call import Call, channels_last
 from pallas_conv._src.primitive.run import run_rewritten
 from pallas_conv._src.spec import device, elementwise
 from pallas_conv._src.spec.spec import Spec
@@ -190,8 +190,7 @@ def check_layer(problem, how, fused=PLAIN):
 def call_of(plan):
     """A channels-last call that the plan could run."""
     problem, rank = plan.spec.problem, len(plan.spec.problem.axes) + 2
-    image, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
-    layout = jax.lax.ConvDimensionNumbers(image, filters, image)
+    layout = channels_last(rank)
     dtypes = problem.acc_dtype, problem.out_dtype
     fusions = {"epilogue": plan.spec.epilogue, "prologues": plan.spec.prologues}
     return Call(problem, layout, None, *dtypes, None, plan.algorithm, False, **fusions)

@@ -161,10 +161,10 @@ class _Split:
 
     def _with_whole_stats(self, results: list[jax.Array]) -> list[jax.Array]:
         """Returns a shard's results, with its sums over the batch added to the other shards'."""
-        stats = self.call.epilogue.stats
+        stats, total = self.call.epilogue.stats, functools.partial(lax.psum, axis_name=self.batch)
         for place, each in enumerate(stats, start=len(results) - len(stats)):
             if isinstance(each, PixelSums) and not each.per_image and self.batch:
-                results[place] = each.across_devices(results[place], self.batch)
+                results[place] = each.merged(results[place], total, spread=lambda row: row)
         return results
 
     def on_all_shards(self, *arrays: jax.Array) -> list[jax.Array]:

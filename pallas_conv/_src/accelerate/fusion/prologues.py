@@ -20,6 +20,9 @@ from pallas_conv._src.planner import profit
 # A slice looks behind so many nested values with several users, to see if one array gives them.
 _SHARED_LEVELS = 4
 
+# A slicer looks behind so many levels of those values, or with None behind them all.
+type _Slicer = Callable[[int | None], Slice]
+
 STORED_BY_ANOTHER = Stop("another layer stores it", is_expected=True)
 
 
@@ -68,7 +71,7 @@ def _only_layers_need(value: Value) -> bool:
 def _input(value: Value, memory: Memory) -> Input:
     if stop := _why_no_pass_is_saved(value, memory):
         return Input(value, stop)
-    found = _best_slice(value, memory)
+    found = _best_slice(value, memory, _slicer(value, memory))
     layers = [user.call.problem for user in value.users if value in images_of(user)]
     elements = None if joins.is_join(value) else value.size
     reason = _why_illegal(value, found, memory) or profit.why_store_input(
@@ -84,10 +87,11 @@ def as_stored_prologue(value: Value, memory: Memory) -> Input | None:
     node = memory.free_producer(value)
     if not (node and node.is_step and _is_image(value)):
         return None
-    found = _slices(value, memory)(None)
+    slicer = _slicer(value, memory)
+    found = slicer(None)
     if _why_illegal(value, found, memory) or not found.loads:
         return None
-    if not all(map(memory.can_load, _best_slice(value, memory).loads)):
+    if not all(map(memory.can_load, _best_slice(value, memory, slicer).loads)):
         return None
     return dataclasses.replace(_computed_by(found, value, memory, users=1), is_stored=True)
 
@@ -129,19 +133,19 @@ def _obstacle(value: Value, memory: Memory) -> Stop | None:
     return Stop(f"it comes from {titles.title(node)}")
 
 
-def _best_slice(wanted: Value, memory: Memory) -> Slice:
+def _best_slice(wanted: Value, memory: Memory, slicer: _Slicer) -> Slice:
     """Goes back to what is stored anyway, unless stopping earlier takes fewer loads.
 
     The earlier stop is at a value that has other users and follows from several arrays, which XLA
     had better store.
     """
-    deep, shallow = map(_slices(wanted, memory), (None, _SHARED_LEVELS))
+    deep, shallow = slicer(None), slicer(_SHARED_LEVELS)
     is_no_worse = len(deep.loads) <= len(shallow.loads) and not _why_illegal(wanted, deep, memory)
     return deep if is_no_worse else shallow
 
 
-def _slices(wanted: Value, memory: Memory) -> Callable[[int | None], Slice]:
-    """Returns what slices a value behind so many levels of shared values, or behind them all."""
+def _slicer(wanted: Value, memory: Memory) -> _Slicer:
+    """Returns a value's slicer, which makes each slice only once."""
 
     def is_written_here(value: Value) -> bool:
         return value is wanted and not joins.is_join(value)

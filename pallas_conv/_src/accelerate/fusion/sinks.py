@@ -58,7 +58,7 @@ def add_gates(regions: Iterable[Region], memory: Memory) -> tuple[list[Region], 
         if found and memory.assigned.isdisjoint(found.nodes):
             nodes, sinks = region.epilogue | {*found.nodes}, [*region.sinks, Gate(found.value)]
             region = dataclasses.replace(region, epilogue=nodes, sinks=sinks)
-            memory.assigned.update(n for n in found.nodes if not gates.is_number(n.outputs[0]))
+            memory.assigned.update(n for n in found.nodes if not n.outputs[0].is_number)
         grown.append(region)
     return grown, memory
 

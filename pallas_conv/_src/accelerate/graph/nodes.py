@@ -89,10 +89,21 @@ class Value:
     @property
     def is_zero(self) -> bool:
         """Whether the program writes it as zeros."""
+        source = self._before_conversions
+        return source.is_literal and not np.any(source.array)
+
+    @property
+    def is_number(self) -> bool:
+        """Whether the program writes it as one number."""
+        source = self._before_conversions
+        return source.is_literal and not source.shape
+
+    @property
+    def _before_conversions(self) -> Value:
         value = self
         while node := value.made_by("convert_element_type", "pvary", "broadcast_in_dim"):
             value = node.inputs[0]
-        return value.is_literal and not np.any(value.array)
+        return value
 
     def made_by(self, *names: str) -> Node | None:
         """Returns its producer, if that is one of these operations."""

@@ -151,7 +151,7 @@ def _folded(problem: Problem, role: Role, shuffle: _Shuffle) -> Problem | None:
     """Returns the layer whose `x` or `y` is the shuffled array, unless it would be slower."""
     pairs = list(zip(problem.axes, shuffle.counts, strict=True))
     moved = [axis for axis, count in pairs if count > 1]
-    if problem.groups > 1 or any(axis.dilation * axis.lhs_dilation > 1 for axis in moved):
+    if any(axis.dilation * axis.lhs_dilation > 1 for axis in moved):
         return None
     [width] = factors.shape_of([shuffle.channels])
     if role == "x":

@@ -36,7 +36,7 @@ def find(whole: Value) -> Found | None:
     gated = None
     for _ in range(_MAX_STEPS):
         node = min(waiting, key=lambda user: user.position)
-        reads_only_halves = all(value in inside or is_number(value) for value in node.inputs)
+        reads_only_halves = all(value in inside or value.is_number for value in node.inputs)
         if not (node.is_step and reads_only_halves and node.output.shape == halves[0].shape):
             break
         inside.add(last := node.output)
@@ -47,10 +47,3 @@ def find(whole: Value) -> Found | None:
             break
         waiting.update(last.users)
     return Found(gated, slices.missing([gated], {whole: None})) if gated else None
-
-
-def is_number(value: Value) -> bool:
-    """Returns whether the program writes a value as one number."""
-    while node := value.made_by("convert_element_type", "pvary", "broadcast_in_dim"):
-        value = node.inputs[0]
-    return value.is_literal and not value.shape

@@ -124,19 +124,22 @@ class Elementwise:
 
     @property
     def pixel_sums(self) -> PixelSums | None:
-        return next((each for each in self.stats if isinstance(each, PixelSums)), None)
+        return self._stats_of(PixelSums)
 
     @property
     def channel_sums(self) -> ChannelSums | None:
-        return next((each for each in self.stats if isinstance(each, ChannelSums)), None)
+        return self._stats_of(ChannelSums)
 
     @property
     def pool(self) -> Pool | None:
-        return next((each for each in self.stats if isinstance(each, Pool)), None)
+        return self._stats_of(Pool)
 
     @property
     def gate(self) -> Gate | None:
-        return next((each for each in self.stats if isinstance(each, Gate)), None)
+        return self._stats_of(Gate)
+
+    def _stats_of[R](self, kind: type[R]) -> R | None:
+        return next((each for each in self.stats if isinstance(each, kind)), None)
 
     @property
     def stats_per_image(self) -> bool:

@@ -1,10 +1,9 @@
 """Describes the reductions that an epilogue can make of its stored result. Each gives one array."""
 
 import dataclasses
-import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import jax
@@ -56,18 +55,20 @@ class PixelSums:
 
     def add_up(self, partials: jax.Array, axis: int) -> jax.Array:
         """Returns the sums of the whole, from those of parts that lie along an axis."""
-        if not self.ends_in_moments:
-            return partials.sum(axis)
-        merged = Moments(*partials[self.sum_count :]).merged_along(axis % partials.ndim - 1)
-        return jnp.concatenate([partials[: self.sum_count].sum(axis), jnp.stack(merged)])
+        axis = axis % partials.ndim - partials.ndim  # from the end, so that it fits one row too
+        return self.merged(partials, lambda a: a.sum(axis), lambda row: jnp.expand_dims(row, axis))
 
-    def across_devices(self, own: jax.Array, axes: Sequence[str]) -> jax.Array:
-        """Returns the sums of the whole, from those of each device along these mesh axes."""
-        total = functools.partial(lax.psum, axis_name=axes)
+    def merged(
+        self,
+        parts: jax.Array,
+        total: Callable[[jax.Array], jax.Array],
+        spread: Callable[[jax.Array], jax.Array],
+    ) -> jax.Array:
+        """Returns the sums of the whole. `total` sums over the parts, and `spread` repeats."""
         if not self.ends_in_moments:
-            return total(own)
-        merged = Moments(*own[self.sum_count :]).merged(total, spread=lambda row: row)
-        return jnp.concatenate([total(own[: self.sum_count]), jnp.stack(merged)])
+            return total(parts)
+        whole = Moments(*parts[self.sum_count :]).merged(total, spread)
+        return jnp.concatenate([total(parts[: self.sum_count]), jnp.stack(whole)])
 
 
 @dataclasses.dataclass(frozen=True)
